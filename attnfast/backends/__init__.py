@@ -1,0 +1,106 @@
+"""Which backend serves a call."""
+
+import contextlib
+import functools
+import importlib
+import threading
+import warnings
+from collections.abc import Iterator
+
+import torch
+
+from attnfast.backends.base import DTYPES, Backend
+
+NAMES = ("reference", "cpu", "triton", "cuda")
+
+# Up to this many queries a call is a decoding step, bound by reading keys and values.
+FEW_QUERIES = 16
+
+# Device type -> the order of preference (for a step, for many queries).
+# The order for GPUs is reasoned, not timed: see docs/architecture.md.
+PREFERENCE = {
+    "cpu": (("cpu",), ("cpu",)),
+    "cuda": (("cuda", "triton"), ("triton", "cuda")),
+}
+
+# The backends that serve (a step, many queries).
+Choice = tuple[str, str]
+
+loaded: dict[str, Backend] = {}
+
+
+class _Forced(threading.local):
+    def __init__(self) -> None:
+        self.name: str | None = None
+
+
+forced = _Forced()
+
+
+def load(name: str) -> Backend:
+    """Import a fused backend on first use, so that `import attnfast` stays light."""
+    if name not in loaded:
+        loaded[name] = importlib.import_module(f"{__name__}.{name}").create()
+    return loaded[name]
+
+
+def available_backends() -> dict[str, str | None]:
+    """Map each backend's name to None if it is usable here, else to the reason it is not."""
+    return {name: None if name == "reference" else load(name).unavailable() for name in NAMES}
+
+
+@contextlib.contextmanager
+def use_backend(name: str) -> Iterator[None]:
+    """Run this thread's attention calls on one backend, or raise if it cannot serve them."""
+    if name not in NAMES:
+        raise ValueError(f"name must be one of {', '.join(map(repr, NAMES))}, got {name!r}")
+    if name != "reference" and (reason := load(name).unavailable()):
+        raise RuntimeError(f"backend {name!r} is not available: {reason}")
+    previous, forced.name = forced.name, name
+    try:
+        yield
+    finally:
+        forced.name = previous
+
+
+def choose(device: torch.device, dtype: torch.dtype, name: str | None) -> Choice | None:
+    """The fused backends for such tensors, or None for the reference. name forces one."""
+    return cached_choice(device, dtype, name)
+
+
+# What torch.compiler.assume_constant_result sets; calling that would import the compiler.
+choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+@functools.cache
+def cached_choice(device: torch.device, dtype: torch.dtype, name: str | None) -> Choice | None:
+    if name == "reference":
+        return None
+    if name is not None:
+        reason = _refusal(name, device)
+        if dtype not in DTYPES:
+            reason = f"it runs float32, float16 and bfloat16, got {dtype}"
+        if reason:
+            raise RuntimeError(f"backend {name!r} cannot serve this call: {reason}")
+        return name, name
+    if dtype not in DTYPES or device.type not in PREFERENCE:
+        return None
+    few, many = (
+        next((name for name in order if not _refusal(name, device)), None)
+        for order in PREFERENCE[device.type]
+    )
+    if few is None or many is None:
+        _warn_once("; ".join(f"{n}: {_refusal(n, device)}" for n in PREFERENCE[device.type][0]))
+        return None
+    return few, many
+
+
+def _refusal(name: str, device: torch.device) -> str | None:
+    backend = load(name)
+    return backend.unavailable() or backend.supports(device)
+
+
+@functools.cache
+def _warn_once(reasons: str) -> None:
+    message = f"attnfast is running its slow PyTorch reference, not a fused kernel ({reasons})"
+    warnings.warn(message, RuntimeWarning, stacklevel=2)

@@ -1,0 +1,5 @@
+"""Attention as nn.Modules."""
+
+from attnfast.layers.additive import AdditiveAttention
+
+__all__ = ["AdditiveAttention"]

@@ -1,0 +1,73 @@
+"""Additive attention in plain PyTorch: the definition that every kernel must match.
+
+It builds the (..., n, m, H) tensor that the kernels avoid. Leading dimensions broadcast.
+"""
+
+import torch
+from torch import Tensor
+
+
+def activate(x: Tensor, activation: str, negative_slope: float) -> Tensor:
+    if activation == "tanh":
+        return torch.tanh(x)
+    if activation == "relu":
+        return torch.relu(x)
+    return torch.nn.functional.leaky_relu(x, negative_slope)
+
+
+def hide(rows: Tensor, visible: Tensor) -> Tensor:
+    """Zero the rows (..., r, D) where visible (..., r) is False, since 0 * NaN is not 0."""
+    return torch.where(visible.unsqueeze(-1), rows, 0)
+
+
+def scores(
+    query: Tensor,
+    key: Tensor,
+    weight: Tensor,
+    activation: str,
+    negative_slope: float,
+    key_bias: Tensor | None = None,
+) -> Tensor:
+    """query (..., n, H), key (..., m, H), weight (..., H) -> (..., n, m)."""
+    summed = query.unsqueeze(-2) + key.unsqueeze(-3)
+    if key_bias is not None:
+        summed = summed + key_bias
+    hidden = activate(summed, activation, negative_slope)
+    weight = weight.to(hidden.dtype)
+    if weight.dim() == 1:
+        return hidden @ weight
+    return (hidden @ weight[..., None, :, None]).squeeze(-1)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    weight: Tensor,
+    activation: str,
+    negative_slope: float,
+    allowed: Tensor | None = None,
+    key_bias: Tensor | None = None,
+    dropout: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Return context (..., n, Dv) and weights (..., n, m).
+
+    allowed (..., n, m) is True where a query may attend, and dropout multiplies the weights.
+    The caller `hide`s keys and values that no query attends to, so that a loop does it once.
+    """
+    if allowed is None:
+        weights = scores(query, key, weight, activation, negative_slope, key_bias).softmax(-1)
+    else:
+        has_key = allowed.any(-1)
+        query = hide(query, has_key)
+        if key_bias is not None:
+            key_bias = hide(key_bias, allowed)
+        raw = scores(query, key, weight, activation, negative_slope, key_bias)
+        # A row of nothing but -inf would make the softmax NaN.
+        masked = hide(torch.where(allowed, raw, -torch.inf), has_key)
+        weights = torch.where(allowed, masked.softmax(-1), 0)
+    dropped = weights if dropout is None else weights * dropout
+    context = dropped.to(value.dtype) @ value
+    if allowed is not None:
+        context = hide(context, has_key)
+    return context.to(value.dtype), weights.to(value.dtype)
