@@ -1,0 +1,39 @@
+// When tanh(q + k) may be computed from exp(2q) and exp(2k). docs/numerics.md has the reasons.
+#pragma once
+
+#include "common/problem.h"
+
+namespace attnfast {
+
+// The bits of |x|. They order like the numbers, with NaN above all, so a maximum cannot lose it.
+using Magnitude = int32_t;
+
+ATTNFAST_INLINE Magnitude magnitude_of(float x) {
+  int32_t bits;
+  memcpy(&bits, &x, sizeof bits);
+  return bits & 0x7fffffff;
+}
+
+// Four terms may share a division while |q| and |k| stay below this: exp(2 * 8)^4 = 6e27.
+constexpr float kSharedDivisionLimit = 8.0f;
+// Each term has its own division up to here: exp(2 * 30) = 1e26.
+constexpr float kFactoredLimit = 30.0f;
+// The factored form has an absolute error of 1e-7, too much if q and k are all smaller than this.
+constexpr float kFactoredFloor = 0.125f;
+// The largest score weight multiplies those exponentials, and must leave them in range.
+constexpr float kWeightFloor = 1e-6f, kWeightLimit = 1e6f;
+
+// largest: of all the |q| and |k| that meet.
+ATTNFAST_INLINE bool can_factor(Magnitude largest) {
+  return largest >= magnitude_of(kFactoredFloor) && largest <= magnitude_of(kFactoredLimit);
+}
+
+ATTNFAST_INLINE bool can_share_division(Magnitude largest) {
+  return largest <= magnitude_of(kSharedDivisionLimit);
+}
+
+ATTNFAST_INLINE bool can_factor_weight(Magnitude largest) {
+  return largest >= magnitude_of(kWeightFloor) && largest <= magnitude_of(kWeightLimit);
+}
+
+}  // namespace attnfast

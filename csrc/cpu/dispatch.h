@@ -1,0 +1,30 @@
+// The kernels of each instruction set, and the choice between them at run time.
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "common/problem.h"
+
+namespace attnfast::cpu {
+
+struct Kernels {
+  using Kernel = void (*)(const Problem&);
+  Kernel cache_keys, scores, attend, scores_backward, attend_backward;
+};
+
+// Rows are padded to the widest vector, so that every instruction set can read one cache.
+constexpr int64_t kRowPadding = 16;
+
+// A cached key is exp(2k), padded with ones, and then its Magnitude.
+ATTNFAST_INLINE int64_t cache_width(int64_t width) {
+  return round_up(width, kRowPadding) + kRowPadding;
+}
+
+// Those that this CPU runs, slowest first.
+std::vector<std::string> instruction_sets();
+
+void run(std::string_view instruction_set, std::string_view kernel, const Problem& problem);
+
+}  // namespace attnfast::cpu

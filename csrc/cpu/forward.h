@@ -1,0 +1,140 @@
+// Scores, softmax and weighted sum.
+#pragma once
+
+#include "cpu/products.h"
+#include "cpu/scores.h"
+
+namespace attnfast::cpu::ATTNFAST_ISA {
+
+constexpr float kMasked = -__builtin_inff();
+
+// In place, over whole vectors. Returns whether any key was allowed.
+inline bool softmax(float* row, int64_t count) {
+  Vec peaks = splat(kMasked), totals{};
+  for (int64_t s = 0; s < count; s += kLanes) peaks = at_least(peaks, load(row + s));
+  const float peak = largest_lane(peaks);
+  for (int64_t s = 0; s < count; s += kLanes) {
+    const Vec x = load(row + s), below = x - peak;
+    const Vec e = ((x == kMasked) | (below < -80.0f)) ? Vec{} : exp(below);
+    store(row + s, e);
+    totals += e;
+  }
+  const float total = sum(totals), scale = 1.0f / total;
+  for (int64_t s = 0; s < count; s += kLanes) {
+    const Vec e = load(row + s);
+    store(row + s, e == 0.0f ? Vec{} : e * scale);  // 0 even beside a NaN
+  }
+  return total != 0.0f;
+}
+
+inline KeyList live_keys(const Problem& p, int64_t b, Scratch& scratch) {
+  const uint8_t* live = p.live ? p.live.at<uint8_t>(b) : nullptr;
+  return KeyList(p.keys, scratch, [=](int64_t j) { return !live || live[j]; });
+}
+
+// Turns a block's scores into what multiplies the values, and writes the weights if asked to.
+inline void normalise(const Problem& p, Block block, const KeyList& keys, float* scores,
+                      int64_t stride, bool write_weights, bool* has_key) {
+  Scratch scratch;
+  const bool spread = write_weights && keys.count < p.keys;
+  float* all = spread ? scratch.take<float>(padded(p.keys)) : nullptr;
+  if (spread) clear(all, padded(p.keys));
+  for (int64_t r = 0; r < block.queries.size(); ++r) {
+    const int64_t i = block.queries.begin + r;
+    float* row = scores + r * stride;
+    for (int64_t s = keys.count; s < padded(keys.count); ++s) row[s] = kMasked;
+    for (int64_t s = 0; p.mask && s < keys.count; ++s) {
+      row[s] = *p.mask.at<uint8_t>(block.b, i, keys.index[s]) ? row[s] : kMasked;
+    }
+    has_key[r] = softmax(row, padded(keys.count));
+    for (int64_t s = 0; spread && s < keys.count; ++s) all[keys.index[s]] = row[s];
+    if (write_weights) {
+      store_row(spread ? all : row, p.keys, row_of(p.weights, p.weights_dtype, block.b, i));
+    }
+    for (int64_t s = 0; p.dropout && s < keys.count; ++s) {
+      row[s] *= p.dropout.at<float>(block.b, i)[keys.index[s]];
+    }
+  }
+}
+
+inline void finish_block(const Problem& p, Block block, const KeyList& keys, float* scores,
+                         int64_t stride, int64_t part, int64_t parts) {
+  Scratch scratch;
+  bool* has_key = scratch.take<bool>(block.queries.size());
+  normalise(p, block, keys, scores, stride, p.weights && part == 0, has_key);
+  const Range columns = piece(p.value_width, kRowPadding, part, parts);
+  if (columns.size() == 0) return;
+  weighted_sum(p, block, keys, scores, stride, columns);
+  for (int64_t r = 0; r < block.queries.size(); ++r) {
+    // Another query's values may hold NaN.
+    const Row context = row_of(p.context, p.dtype, block.b, block.queries.begin + r);
+    if (!has_key[r]) clear_row(context + columns.begin, columns.size());
+  }
+}
+
+inline void score_keys(const Problem& p, Block block, const KeyList& keys, Range range,
+                       float* scores, int64_t stride) {
+  if (range.size() == 0) return;
+  Scratch scratch;
+  Scorer(p, block, scratch).score(keys.index, range, scores, stride);
+}
+
+inline void attend(const Problem& p) {
+  const Blocks blocks(p, 2 * p.width);
+  const int64_t parts = blocks.parts, stride = row_stride(p.keys);
+  const int64_t block_size = blocks.most_queries() * stride;
+  if (parts == 1) {
+    return for_each_task(blocks.count, blocks.threads, [&](int64_t at) {
+      Scratch scratch;
+      const KeyList keys = live_keys(p, blocks[at].b, scratch);
+      float* scores = scratch.take<float>(block_size);
+      score_keys(p, blocks[at], keys, {0, keys.count}, scores, stride);
+      finish_block(p, blocks[at], keys, scores, stride, 0, 1);
+    });
+  }
+  // Threads share out the keys and then the columns of the values. No sum is split, so the bits
+  // are those of one thread.
+  Scratch shared;
+  float* all_scores = shared.take<float>(blocks.count * block_size);
+  for_each_task(blocks.count * parts, blocks.threads, [&](int64_t task) {
+    const int64_t at = task / parts;
+    Scratch scratch;
+    const KeyList keys = live_keys(p, blocks[at].b, scratch);
+    const Range range = piece(keys.count, kTile, task % parts, parts);
+    score_keys(p, blocks[at], keys, range, all_scores + at * block_size, stride);
+  });
+  for_each_task(blocks.count * parts, blocks.threads, [&](int64_t task) {
+    const int64_t at = task / parts;
+    Scratch scratch;
+    const KeyList keys = live_keys(p, blocks[at].b, scratch);
+    float* scores = scratch.take<float>(block_size);
+    memcpy(scores, all_scores + at * block_size, block_size * sizeof(float));
+    finish_block(p, blocks[at], keys, scores, stride, task % parts, parts);
+  });
+}
+
+inline void scores(const Problem& p) {
+  const Blocks blocks(p, 2 * p.width);
+  for_each_task(blocks.count * blocks.parts, blocks.threads, [&](int64_t task) {
+    const Block block = blocks[task / blocks.parts];
+    const Range range = piece(p.keys, kTile, task % blocks.parts, blocks.parts);
+    const int64_t stride = row_stride(p.keys);
+    Scratch scratch;
+    float* found = scratch.take<float>(block.queries.size() * stride);
+    score_keys(p, block, live_keys(p, block.b, scratch), range, found, stride);
+    for (int64_t r = 0; r < block.queries.size(); ++r) {
+      memcpy(p.scores.at<float>(block.b, block.queries.begin + r) + range.begin,
+             found + r * stride + range.begin, range.size() * sizeof(float));
+    }
+  });
+}
+
+inline void cache_keys(const Problem& p) {
+  const int64_t rows = p.batch * p.keys, threads = threads_for_call(p);
+  for_each_task(threads, threads, [&](int64_t part) {
+    const Range mine = piece(rows, 1, part, threads);
+    for (int64_t at = mine.begin; at < mine.end; ++at) cache_key(p, at / p.keys, at % p.keys);
+  });
+}
+
+}  // namespace attnfast::cpu::ATTNFAST_ISA

@@ -1,0 +1,132 @@
+// Between rows of tensors, of any dtype and length, and float rows of whole vectors.
+#pragma once
+
+#include "common/factored.h"
+#include "cpu/dispatch.h"
+#include "cpu/functions.h"
+
+namespace attnfast::cpu::ATTNFAST_ISA {
+
+// Loops work on this many keys at a time.
+constexpr int kTile = 4;
+
+ATTNFAST_INLINE int64_t padded(int64_t count) { return round_up(count, kRowPadding); }
+
+// Rows a multiple of 4 KB apart would compete for the same few cache lines.
+ATTNFAST_INLINE int64_t row_stride(int64_t count) { return padded(count) + kRowPadding; }
+
+// A run of elements in a tensor.
+struct Row {
+  char* data;
+  DType dtype;
+
+  ATTNFAST_INLINE Row operator+(int64_t count) const {
+    return {data + count * size_of(dtype), dtype};
+  }
+};
+
+ATTNFAST_INLINE Row row_of(const Operand& tensor, DType dtype, int64_t a, int64_t b = 0,
+                           int64_t c = 0) {
+  return Row{static_cast<char*>(tensor.data), dtype} + tensor.offset(a, b, c);
+}
+
+template <DType kType>
+ATTNFAST_INLINE Vec read(const char* from) {
+  if constexpr (kType == DType::kFloat32) {
+    Vec x;
+    memcpy(&x, from, sizeof x);
+    return x;
+  } else {
+    Halves x;
+    memcpy(&x, from, sizeof x);
+    return kType == DType::kFloat16 ? from_float16(x) : from_bfloat16(x);
+  }
+}
+
+template <DType kType, typename Use>
+ATTNFAST_INLINE void read_row_as(const char* from, int64_t count, const Use& use) {
+  const int64_t size = size_of(kType);
+  int64_t at = 0;
+  for (; at + kLanes <= count; at += kLanes) use(at, read<kType>(from + at * size));
+  if (at < count) {
+    char tail[sizeof(Vec)] = {};
+    memcpy(tail, from + at * size, (count - at) * size);
+    use(at, read<kType>(tail));
+    at += kLanes;
+  }
+  for (; at < padded(count); at += kLanes) use(at, Vec{});
+}
+
+// Calls use(position, vector) over the row, padded with zeros.
+template <typename Use>
+ATTNFAST_INLINE void read_row(Row row, int64_t count, const Use& use) {
+  if (row.dtype == DType::kFloat32) return read_row_as<DType::kFloat32>(row.data, count, use);
+  if (row.dtype == DType::kFloat16) return read_row_as<DType::kFloat16>(row.data, count, use);
+  read_row_as<DType::kBFloat16>(row.data, count, use);
+}
+
+inline void load_row(Row row, int64_t count, float* to) {
+  read_row(row, count, [=](int64_t at, Vec x) { store(to + at, x); });
+}
+
+// The row as padded floats: itself if it is that already, else a copy in `spare`.
+ATTNFAST_INLINE const float* view_row(Row row, int64_t count, float* spare) {
+  if (row.dtype == DType::kFloat32 && count == padded(count)) {
+    return reinterpret_cast<const float*>(row.data);
+  }
+  load_row(row, count, spare);
+  return spare;
+}
+
+template <typename Narrow>
+ATTNFAST_INLINE void store_row_as(const float* from, int64_t count, char* to,
+                                  const Narrow& narrow) {
+  constexpr int64_t size = sizeof(narrow(Vec{})) / kLanes;
+  int64_t at = 0;
+  for (; at + kLanes <= count; at += kLanes) {
+    const auto x = narrow(load(from + at));
+    memcpy(to + at * size, &x, sizeof x);
+  }
+  if (at < count) {
+    const auto x = narrow(load(from + at));
+    memcpy(to + at * size, &x, (count - at) * size);
+  }
+}
+
+// `from` is padded; the row is not.
+inline void store_row(const float* from, int64_t count, Row row) {
+  if (row.dtype == DType::kFloat32) {
+    store_row_as(from, count, row.data, [](Vec x) { return x; });
+  } else if (row.dtype == DType::kFloat16) {
+    store_row_as(from, count, row.data, [](Vec x) { return to_float16(x); });
+  } else {
+    store_row_as(from, count, row.data, [](Vec x) { return to_bfloat16(x); });
+  }
+}
+
+ATTNFAST_INLINE void clear_row(Row row, int64_t count) {
+  memset(row.data, 0, count * size_of(row.dtype));
+}
+
+ATTNFAST_INLINE void clear(float* row, int64_t count) {
+  for (int64_t at = 0; at < count; at += kLanes) store(row + at, Vec{});
+}
+
+ATTNFAST_INLINE void prefetch(Row row, int64_t count) {
+  for (int64_t at = 0; at < count * size_of(row.dtype); at += 64) __builtin_prefetch(row.data + at);
+}
+
+// The largest Magnitude among the vectors that it has seen.
+struct Largest {
+  Ints lanes{};
+
+  ATTNFAST_INLINE void add(Vec x) {
+    const Ints size = Ints(x) & 0x7fffffff;
+    lanes = size > lanes ? size : lanes;
+  }
+  ATTNFAST_INLINE Magnitude get() const { return largest_lane(lanes); }
+};
+
+ATTNFAST_INLINE Magnitude larger(Magnitude a, Magnitude b) { return a < b ? b : a; }
+
+}  // namespace attnfast::cpu::ATTNFAST_ISA

@@ -1,0 +1,51 @@
+// Threads and scratch memory. Compiled once, for the baseline instruction set.
+#pragma once
+
+#include "common/problem.h"
+
+namespace attnfast::cpu {
+
+// The signatures of torch_parallel_for and torch_get_num_threads. Both return 0 on success.
+struct ThreadPool {
+  using Body = void (*)(int64_t begin, int64_t end, void* context);
+  int32_t (*parallel_for)(int64_t begin, int64_t end, int64_t grain, Body body, void* context);
+  int32_t (*thread_count)(uint32_t* count);
+};
+
+void use_thread_pool(ThreadPool pool);
+
+// How many threads this many elements of work repay.
+int64_t threads_for(int64_t elements);
+
+// Threads take tasks as they become free, so no result may depend on which thread ran a task.
+void run_tasks(int64_t count, int64_t threads, void (*task)(int64_t, const void*),
+               const void* context);
+
+template <typename Task>
+void for_each_task(int64_t count, int64_t threads, const Task& task) {
+  const auto call = [](int64_t index, const void* context) {
+    (*static_cast<const Task*>(context))(index);
+  };
+  run_tasks(count, threads, call, &task);
+}
+
+// Uninitialised, 64-byte aligned buffers that last as long as this object. Each thread keeps its
+// small ones for the next call.
+class Scratch {
+ public:
+  Scratch();
+  ~Scratch();
+  Scratch(const Scratch&) = delete;
+  Scratch& operator=(const Scratch&) = delete;
+
+  template <typename T>
+  ATTNFAST_INLINE T* take(int64_t count) {
+    return static_cast<T*>(take_bytes(static_cast<size_t>(count) * sizeof(T)));
+  }
+
+ private:
+  void* take_bytes(size_t bytes);
+  size_t first_;
+};
+
+}  // namespace attnfast::cpu

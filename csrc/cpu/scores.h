@@ -1,0 +1,153 @@
+// The scores of a block of queries. Vector lanes run along H.
+//
+// With a = exp(-2q) and e = exp(2k), w tanh(q + k) = -2 (w a / (a + e) - w / 2). The denominator
+// is then an addition, which many CPUs run beside their multiplications.
+#pragma once
+
+#include "cpu/key_tile.h"
+#include "cpu/partition.h"
+
+namespace attnfast::cpu::ATTNFAST_ISA {
+
+template <typename Form>
+inline Four direct_scores(Form form, const float* query, const TileRows& keys, const float* weight,
+                          int64_t width) {
+  Vec sums[kTile] = {};
+  for (int64_t h = 0; h < width; h += kLanes) {
+    const Vec q = load(query + h), w = load(weight + h);
+    for (int c = 0; c < kTile; ++c) sums[c] = fma(w, form.value(q, load(keys[c] + h)), sums[c]);
+  }
+  return sum_each(sums);
+}
+
+// One query in factored form.
+struct Factors {
+  const float* exps;        // a
+  const float* numerators;  // w a
+  const float* halves;      // w / 2
+  const float* centres;     // the sums of each four vectors of halves
+};
+
+// The first `shared` units take one division for four terms. Subtracting w / 2 on the way, not at
+// the end, keeps the sums small when the weights share a sign.
+ATTNFAST_INLINE Four factored_scores(const Factors& f, const TileRows& keys, int64_t shared,
+                                     int64_t width) {
+  Vec sums[kTile] = {};
+  int64_t h = 0;
+  for (; h < shared; h += 4 * kLanes) {
+    Vec a[4], u[4];
+    for (int t = 0; t < 4; ++t) {
+      a[t] = load(f.exps + h + t * kLanes);
+      u[t] = load(f.numerators + h + t * kLanes);
+    }
+    for (int c = 0; c < kTile; ++c) {
+      const float* e = keys[c] + h;
+      const Vec d0 = a[0] + load(e), d1 = a[1] + load(e + kLanes);
+      const Vec n01 = fma(u[0], d1, u[1] * d0), d01 = d0 * d1;
+      const Vec d2 = a[2] + load(e + 2 * kLanes), d3 = a[3] + load(e + 3 * kLanes);
+      const Vec n23 = fma(u[2], d3, u[3] * d2), d23 = d2 * d3;
+      sums[c] += fma(n01, d23, n23 * d01) / (d01 * d23) - load(f.centres + h / 4);
+    }
+  }
+  for (; h < width; h += kLanes) {
+    const Vec a = load(f.exps + h), u = load(f.numerators + h), half = load(f.halves + h);
+    for (int c = 0; c < kTile; ++c) sums[c] += u / (a + load(keys[c] + h)) - half;
+  }
+  return sum_each(sums) * -2.0f;
+}
+
+class Scorer {
+ public:
+  Scorer(const Problem& p, Block block, Scratch& scratch)
+      : p_(p),
+        block_(block),
+        width_(padded(p.width)),
+        shared_(width_ / (4 * kLanes) * (4 * kLanes)),
+        stride_(2 * width_ + kRowPadding),
+        weight_(scratch.take<float>(width_)),
+        halves_(scratch.take<float>(width_)),
+        centres_(scratch.take<float>(shared_ / 4)),
+        factors_(scratch.take<float>(block.queries.size() * stride_)),
+        magnitudes_(scratch.take<Magnitude>(block.queries.size())),
+        spare_(scratch.take<float>(width_)),
+        tile_(p, block.b, 0, p.width, scratch) {
+    load_weight();
+    for (int64_t r = 0; factored_ && r < block.queries.size(); ++r) factor_query(r);
+  }
+
+  // Fills scores[r * stride + s] for the block's query r and the keys index[s], s in `range`,
+  // in whole tiles.
+  void score(const int64_t* index, Range range, float* scores, int64_t stride) {
+    for (int64_t s = range.begin; s < range.end; s += kTile) {
+      for (int64_t r = 0; r < block_.queries.size(); ++r) {
+        if (r == 0 || p_.key_bias) tile_.seek(index + s, block_.queries.begin + r);
+        const Four four = score_tile(r);
+        memcpy(scores + r * stride + s, &four, sizeof four);
+      }
+    }
+  }
+
+ private:
+  Row query(int64_t r) const {
+    return row_of(p_.query, p_.dtype, block_.b, block_.queries.begin + r);
+  }
+
+  void load_weight() {
+    Largest largest;
+    read_row(row_of(p_.weight, DType::kFloat32, block_.b), p_.width, [&](int64_t h, Vec w) {
+      largest.add(w);
+      store(weight_ + h, w);
+      store(halves_ + h, w * 0.5f);
+    });
+    factored_ = p_.activation == Activation::kTanh && can_factor_weight(largest.get());
+    for (int64_t h = 0; h < shared_; h += 4 * kLanes) {
+      const float* half = halves_ + h;
+      store(centres_ + h / 4, (load(half) + load(half + kLanes)) +
+                                  (load(half + 2 * kLanes) + load(half + 3 * kLanes)));
+    }
+  }
+
+  void factor_query(int64_t r) {
+    float* exps = factors_ + r * stride_;
+    Largest largest;
+    read_row(query(r), p_.width, [&](int64_t h, Vec q) {
+      largest.add(q);
+      const Vec a = exp(q * -2.0f);
+      store(exps + h, a);
+      store(exps + width_ + h, a * load(weight_ + h));
+    });
+    magnitudes_[r] = largest.get();
+  }
+
+  ATTNFAST_INLINE Four score_tile(int64_t r) {
+    if (factored_) {
+      const Magnitude largest = larger(magnitudes_[r], tile_.magnitude());
+      if (can_factor(largest)) {
+        const float* exps = factors_ + r * stride_;
+        return factored_scores({exps, exps + width_, halves_, centres_}, tile_.exps(),
+                               can_share_division(largest) ? shared_ : 0, width_);
+      }
+    }
+    return score_directly(r);
+  }
+
+  __attribute__((noinline)) Four score_directly(int64_t r) {
+    const float* row = view_row(query(r), p_.width, spare_);
+    return with_direct_form(
+        p_, [&](auto form) { return direct_scores(form, row, tile_.plain(), weight_, width_); });
+  }
+
+  const Problem& p_;
+  const Block block_;
+  const int64_t width_, shared_, stride_;
+  float* const weight_;
+  float* const halves_;
+  float* const centres_;
+  float* const factors_;
+  Magnitude* const magnitudes_;
+  float* const spare_;
+  KeyTile tile_;
+  bool factored_ = false;
+};
+
+}  // namespace attnfast::cpu::ATTNFAST_ISA

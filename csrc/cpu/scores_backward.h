@@ -1,0 +1,202 @@
+// From the gradient of the scores to those of query, key, weight and key bias.
+//
+// A task takes one batch row and a slab of the H units, for all queries and keys. Every sum then
+// belongs to one task, so threads need neither atomics nor a merge.
+#pragma once
+
+#include <type_traits>
+
+#include "cpu/key_tile.h"
+#include "cpu/partition.h"
+
+namespace attnfast::cpu::ATTNFAST_ISA {
+
+// Per-query arrays are stored [vector of the slab][query], the order of the inner loop.
+struct TileSums {
+  int64_t queries, width;
+  float* gradients;  // of the scores: [query][key of the tile]
+  float* query;      // to be multiplied by the weight
+  float* key;        // [key of the tile][unit], likewise
+  float* weight;
+};
+
+template <bool kNeedKeys, typename Form>
+inline void backward_tile(Form form, const float* packed, const TileRows& keys, TileSums sums) {
+  constexpr int64_t kRun = 256;  // longer sums in one register would lose accuracy
+  const int64_t queries = sums.queries;
+  for (int64_t first = 0; first < queries; first += kRun) {
+    const int64_t last = lesser(first + kRun, queries);
+    for (int64_t h = 0; h < sums.width; h += kLanes) {
+      Vec k[kTile], key_sums[kTile] = {}, weight_sum{};
+      for (int c = 0; c < kTile; ++c) k[c] = load(keys[c] + h);
+      for (int64_t i = first; i < last; ++i) {
+        const int64_t at = h * queries + i * kLanes;
+        const Vec q = load(packed + at);
+        Vec query_sum = load(sums.query + at), weight_part{};
+        for (int c = 0; c < kTile; ++c) {
+          const Vec gradient = splat(sums.gradients[i * kTile + c]);
+          Vec value = form.value(q, k[c]);
+          // A masked query or key may hold NaN, and only the direct forms can meet it.
+          if constexpr (!std::is_same_v<Form, FactoredTanh>) {
+            value = gradient == 0.0f ? Vec{} : value;
+          }
+          const Vec carried = form.carry(gradient, q, k[c], value);
+          query_sum += carried;
+          key_sums[c] += carried;
+          weight_part = c == 0 ? gradient * value : weight_part + gradient * value;
+        }
+        store(sums.query + at, query_sum);
+        weight_sum += weight_part;
+      }
+      if constexpr (kNeedKeys) {
+        for (int c = 0; c < kTile; ++c) {
+          float* to = sums.key + c * sums.width + h;
+          store(to, first == 0 ? key_sums[c] : load(to) + key_sums[c]);
+        }
+        store(sums.weight + h, load(sums.weight + h) + weight_sum);
+      }
+    }
+  }
+}
+
+class Slab {
+ public:
+  // With a key bias every query has keys of its own, so queries are taken one at a time.
+  Slab(const Problem& p, int64_t b, Range units, Scratch& scratch)
+      : p_(p),
+        b_(b),
+        units_(units),
+        queries_(p.key_bias ? 1 : p.queries),
+        width_(padded(units.size())),
+        plain_(scratch.take<float>(queries_ * width_)),
+        exps_(scratch.take<float>(queries_ * width_)),
+        weight_(scratch.take<float>(width_)),
+        row_(scratch.take<float>(width_)),
+        sums_{queries_,
+              width_,
+              scratch.take<float>(queries_ * kTile),
+              scratch.take<float>(queries_ * width_),
+              scratch.take<float>(kTile * width_),
+              scratch.take<float>(width_)},
+        tile_(p, b, units.begin, units.size(), scratch) {}
+
+  void run() {
+    load_row(slab_of(p_.weight, DType::kFloat32, 0), units_.size(), weight_);
+    clear(sums_.weight, width_);
+    for (int64_t first = 0; first < p_.queries; first += queries_) {
+      pack_queries(first);
+      clear(sums_.query, queries_ * width_);
+      for (int64_t j = 0; j < p_.keys; j += kTile) run_tile(first, j);
+      for (int64_t i = 0; i < queries_; ++i) {
+        write_scaled(sums_.query + i * kLanes, queries_,
+                     slab_of(p_.grad_query, p_.dtype, first + i));
+      }
+    }
+    if (p_.grad_weight) {
+      store_row(sums_.weight, units_.size(), slab_of(p_.grad_weight, DType::kFloat32, 0));
+    }
+  }
+
+ private:
+  Row slab_of(const Operand& tensor, DType dtype, int64_t i, int64_t j = 0) const {
+    return row_of(tensor, dtype, b_, i, j) + units_.begin;
+  }
+
+  void pack_queries(int64_t first) {
+    Largest largest;
+    for (int64_t i = 0; i < queries_; ++i) {
+      if (i + 4 < queries_) prefetch(slab_of(p_.query, p_.dtype, first + i + 4), units_.size());
+      read_row(slab_of(p_.query, p_.dtype, first + i), units_.size(), [&](int64_t h, Vec q) {
+        largest.add(q);
+        store(plain_ + h * queries_ + i * kLanes, q);
+      });
+    }
+    magnitude_ = largest.get();
+    if (p_.activation != Activation::kTanh) return;
+    for (int64_t at = 0; at < queries_ * width_; at += kLanes) {
+      store(exps_ + at, exp(load(plain_ + at) * -2.0f));
+    }
+  }
+
+  // Returns whether any is not zero: a tile of padding is skipped.
+  bool pack_gradients(int64_t first, int64_t j, int64_t count) {
+    using FourInts = int32_t __attribute__((vector_size(16)));
+    FourInts any{};
+    for (int64_t i = 0; i < queries_; ++i) {
+      const float* from = p_.grad_scores.at<float>(b_, first + i) + j;
+      Four four;
+      if (count == kTile) {
+        memcpy(&four, from, sizeof four);
+      } else {
+        four = Four{from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
+      }
+      any |= four != 0.0f;
+      memcpy(sums_.gradients + i * kTile, &four, sizeof four);
+    }
+    return any[0] | any[1] | any[2] | any[3];
+  }
+
+  template <typename Form>
+  void run_form(Form form, const float* packed, const TileRows& keys) {
+    if (p_.grad_weight) return backward_tile<true>(form, packed, keys, sums_);
+    backward_tile<false>(form, packed, keys, sums_);
+  }
+
+  void run_tile(int64_t first, int64_t j) {
+    const int64_t count = lesser(kTile, p_.keys - j);
+    const bool matters = pack_gradients(first, j, count);
+    if (matters) {
+      int64_t keys[2 * kTile];
+      for (int c = 0; c < 2 * kTile; ++c) keys[c] = lesser(j + c, p_.keys - 1);
+      tile_.seek(keys, first);
+      if (queries_ > 4) tile_.announce(keys + kTile);
+      if (p_.activation == Activation::kTanh && can_factor(larger(magnitude_, tile_.magnitude()))) {
+        run_form(FactoredTanh{}, exps_, tile_.exps());
+      } else {
+        with_direct_form(p_, [&](auto form) { run_form(form, plain_, tile_.plain()); });
+      }
+    }
+    for (int64_t c = 0; p_.grad_weight && c < count; ++c) {
+      const Row to = p_.key_bias ? slab_of(p_.grad_key_bias, p_.dtype, first, j + c)
+                                 : slab_of(p_.grad_key, p_.dtype, j + c);
+      if (matters) {
+        write_scaled(sums_.key + c * width_, 1, to);
+      } else {
+        clear_row(to, units_.size());
+      }
+    }
+  }
+
+  void write_scaled(const float* sums, int64_t spacing, Row to) {
+    for (int64_t h = 0; h < width_; h += kLanes) {
+      store(row_ + h, load(sums + h * spacing) * load(weight_ + h));
+    }
+    store_row(row_, units_.size(), to);
+  }
+
+  const Problem& p_;
+  const int64_t b_;
+  const Range units_;
+  const int64_t queries_, width_;
+  float* const plain_;
+  float* const exps_;
+  float* const weight_;
+  float* const row_;
+  const TileSums sums_;
+  KeyTile tile_;
+  Magnitude magnitude_ = 0;
+};
+
+inline void scores_backward(const Problem& p) {
+  const int64_t threads = threads_for_call(p);
+  const int64_t widest = greater(32, padded(8192 / (p.key_bias ? 1 : p.queries)));
+  int64_t slabs = ceil_div(p.width, widest);
+  slabs *= parts_to_balance(p.batch * slabs, threads);
+  for_each_task(p.batch * slabs, threads, [&](int64_t task) {
+    const Range units = piece(p.width, kRowPadding, task % slabs, slabs);
+    Scratch scratch;
+    if (units.size() > 0) Slab(p, task / slabs, units, scratch).run();
+  });
+}
+
+}  // namespace attnfast::cpu::ATTNFAST_ISA

@@ -1,0 +1,162 @@
+// The vector type of this build. Arithmetic is the compiler's vector extension; only what that
+// cannot say is written per instruction set. ATTNFAST_ISA names the build's namespace.
+#pragma once
+
+#include "common/problem.h"
+
+#if defined(ATTNFAST_EMULATE_AVX512)
+#define SIMDE_ENABLE_NATIVE_ALIASES
+#include <simde/x86/avx512.h>
+#include <simde/x86/f16c.h>
+#elif defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#else
+#error "the CPU kernels need x86-64 or aarch64"
+#endif
+
+#if defined(__AVX512F__) || defined(ATTNFAST_EMULATE_AVX512)
+#define ATTNFAST_LANES 16
+#elif defined(__AVX2__)
+#define ATTNFAST_LANES 8
+#else
+#define ATTNFAST_LANES 4
+#endif
+
+namespace attnfast::cpu::ATTNFAST_ISA {
+
+constexpr int64_t kLanes = ATTNFAST_LANES;
+
+using Vec = float __attribute__((vector_size(kLanes * 4)));
+using Ints = int32_t __attribute__((vector_size(kLanes * 4)));
+using Bits = uint32_t __attribute__((vector_size(kLanes * 4)));
+using Halves = uint16_t __attribute__((vector_size(kLanes * 2)));
+using Four = float __attribute__((vector_size(16)));
+
+template <typename To, typename From>
+ATTNFAST_INLINE To bit_cast(From from) {
+  static_assert(sizeof(To) == sizeof(From));
+  To to;
+  memcpy(&to, &from, sizeof to);
+  return to;
+}
+
+// Unaligned, and as floats, so that the compiler knows what a store cannot change.
+using LooseVec = float __attribute__((vector_size(kLanes * 4), aligned(4)));
+ATTNFAST_INLINE Vec load(const float* from) { return *reinterpret_cast<const LooseVec*>(from); }
+ATTNFAST_INLINE void store(float* to, Vec x) { *reinterpret_cast<LooseVec*>(to) = x; }
+ATTNFAST_INLINE Vec splat(float x) { return x - Vec{}; }
+
+// Stops the compiler from loading a vector again for each of its uses.
+ATTNFAST_INLINE void keep_in_register([[maybe_unused]] Vec& x) {
+#if defined(__x86_64__) && !defined(ATTNFAST_EMULATE_AVX512)
+  asm("" : "+v"(x));
+#endif
+}
+
+// at_least and at_most keep a NaN in x.
+#if ATTNFAST_LANES == 16
+
+ATTNFAST_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+ATTNFAST_INLINE Vec at_least(Vec x, Vec bound) { return _mm512_max_ps(bound, x); }
+ATTNFAST_INLINE Vec at_most(Vec x, Vec bound) { return _mm512_min_ps(bound, x); }
+// In two halves, which the emulator has too.
+ATTNFAST_INLINE Vec from_float16(Halves x) {
+  struct Narrow {
+    __m128i low, high;
+  } in = bit_cast<Narrow>(x);
+  struct Wide {
+    __m256 low, high;
+  } out{_mm256_cvtph_ps(in.low), _mm256_cvtph_ps(in.high)};
+  return bit_cast<Vec>(out);
+}
+
+#elif ATTNFAST_LANES == 8
+
+ATTNFAST_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+ATTNFAST_INLINE Vec at_least(Vec x, Vec bound) { return _mm256_max_ps(bound, x); }
+ATTNFAST_INLINE Vec at_most(Vec x, Vec bound) { return _mm256_min_ps(bound, x); }
+ATTNFAST_INLINE Vec from_float16(Halves x) { return _mm256_cvtph_ps(__m128i(x)); }
+
+#elif defined(__aarch64__)
+
+ATTNFAST_INLINE Vec fma(Vec a, Vec b, Vec c) { return vfmaq_f32(c, a, b); }
+ATTNFAST_INLINE Vec at_least(Vec x, Vec bound) { return vmaxq_f32(bound, x); }
+ATTNFAST_INLINE Vec at_most(Vec x, Vec bound) { return vminq_f32(bound, x); }
+ATTNFAST_INLINE Vec from_float16(Halves x) { return vcvt_f32_f16(bit_cast<float16x4_t>(x)); }
+
+#else
+
+ATTNFAST_INLINE Vec fma(Vec a, Vec b, Vec c) { return a * b + c; }
+ATTNFAST_INLINE Vec at_least(Vec x, Vec bound) { return _mm_max_ps(bound, x); }
+ATTNFAST_INLINE Vec at_most(Vec x, Vec bound) { return _mm_min_ps(bound, x); }
+ATTNFAST_INLINE Vec from_float16(Halves x) {
+  const Bits bits = __builtin_convertvector(x, Bits);
+  const Bits size = bits & 0x7fff;
+  const Bits finite = Bits(Vec(size << 13) * 0x1p112f);  // rebias, subnormals included
+  return Vec((size >= 0x7c00 ? finite | 0x7f800000 : finite) | (bits & 0x8000) << 16);
+}
+
+#endif
+
+// Rounds to nearest even. Only results are stored, so one form serves every build.
+ATTNFAST_INLINE Halves to_float16(Vec x) {
+  const Bits size = Bits(x) & 0x7fffffff;
+  const Bits normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
+  const Bits subnormal = Bits(Vec(size) + 0.5f) - Bits(splat(0.5f));  // ulp(0.5) is 2^-24
+  Bits half = Vec(size) < 0x1p-14f ? subnormal : normal;
+  half = Vec(size) >= 65520.0f ? Bits{} + 0x7c00 : half;
+  half = x != x ? Bits{} + 0x7e00 : half;
+  return __builtin_convertvector(half | (Bits(x) >> 16 & 0x8000), Halves);
+}
+
+ATTNFAST_INLINE Vec from_bfloat16(Halves x) {
+#if ATTNFAST_LANES == 8
+  return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(x))) << 16);  // GCC would widen it in two halves
+#else
+  return Vec(__builtin_convertvector(x, Bits) << 16);
+#endif
+}
+
+ATTNFAST_INLINE Halves to_bfloat16(Vec x) {
+  const Bits rounded = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16;
+  return __builtin_convertvector(x != x ? Bits{} + 0x7fc0 : rounded, Halves);
+}
+
+ATTNFAST_INLINE Four quarter(Vec x, int at) {
+  return Four{x[4 * at], x[4 * at + 1], x[4 * at + 2], x[4 * at + 3]};
+}
+
+ATTNFAST_INLINE Four fold(Vec x) {
+#if ATTNFAST_LANES == 16
+  return (quarter(x, 0) + quarter(x, 1)) + (quarter(x, 2) + quarter(x, 3));
+#elif ATTNFAST_LANES == 8
+  return _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
+#else
+  return x;
+#endif
+}
+
+ATTNFAST_INLINE Four add_pairs(Four a, Four b) {
+  return Four{a[0], a[2], b[0], b[2]} + Four{a[1], a[3], b[1], b[3]};
+}
+
+// The sums of the lanes of four vectors.
+ATTNFAST_INLINE Four sum_each(const Vec (&x)[4]) {
+  return add_pairs(add_pairs(fold(x[0]), fold(x[1])), add_pairs(fold(x[2]), fold(x[3])));
+}
+
+ATTNFAST_INLINE float sum(Vec x) {
+  const Four four = fold(x);
+  return (four[0] + four[1]) + (four[2] + four[3]);
+}
+
+template <typename Vector>
+ATTNFAST_INLINE auto largest_lane(Vector x) {
+  auto largest = x[0];
+  for (int lane = 1; lane < kLanes; ++lane) largest = x[lane] > largest ? x[lane] : largest;
+  return largest;
+}
+
+}  // namespace attnfast::cpu::ATTNFAST_ISA
