@@ -1,0 +1,36 @@
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from tests.targets import TARGETS
+
+settings.register_profile(
+    "attnfast",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=25,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("attnfast")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=[pytest.param(t, id=t.name, marks=t.marks) for t in TARGETS])
+def target(request):
+    """Runs the test on one build of one backend, and fails it if no kernel of that build ran."""
+    with request.param.running() as running:
+        yield running
+    assert running.calls, f"no kernel of {running.name} ran"
+
+
+@pytest.fixture
+def cpu():
+    """As `target`, for tests of what all backends share: the installed CPU kernels only."""
+    with TARGETS[0].running() as running:
+        yield running
+    assert running.calls, "no CPU kernel ran"

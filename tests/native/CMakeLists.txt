@@ -1,0 +1,17 @@
+cmake_minimum_required(VERSION 3.24)
+project(attnfast_cpu_server LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(ATTNFAST_WERROR ON)
+add_compile_options(-O1)
+if(SANITISE)
+  add_compile_options(-g1 -fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=address,undefined)
+endif()
+
+find_package(Threads REQUIRED)
+include(../../csrc/cpu/kernels.cmake)
+attnfast_cpu_kernels(cpu_kernels)
+add_executable(cpu_server cpu_server.cpp)
+target_link_libraries(cpu_server PRIVATE cpu_kernels Threads::Threads)

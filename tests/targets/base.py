@@ -1,0 +1,90 @@
+import contextlib
+import dataclasses
+import os
+from collections.abc import Callable
+from unittest import mock
+
+import pytest
+import torch
+
+import attnfast
+from attnfast import accuracy, backends
+from attnfast.backends.base import DTYPES
+
+OUTPUTS = {
+    "scores": {"scores"},
+    "attend": {"context", "weights"},
+    "scores_backward": {"grad_query", "grad_key", "grad_weight"},
+    "attend_backward": {"grad_scores", "grad_query", "grad_key", "grad_weight", "grad_key_bias"},
+    "cache_keys": {"key_cache"},
+}
+
+
+def missing(reason):
+    """Skip for want of something that CI installs, so that there it fails."""
+    if os.environ.get("CI"):
+        pytest.fail(reason)
+    pytest.skip(reason)
+
+
+@dataclasses.dataclass
+class Target:
+    name: str
+    backend: str
+    # A context manager that gives the Backend, or skips.
+    open: Callable
+    device: str = "cpu"
+    dtypes: tuple = DTYPES
+    # Emulators get fewer generated examples, and skip the tests that need large inputs.
+    slow: bool = False
+    marks: tuple = ()
+    # (kernel, problem, tensors) of each call in the current test
+    calls: list = dataclasses.field(default_factory=list)
+
+    @contextlib.contextmanager
+    def running(self):
+        running = dataclasses.replace(self, calls=[])
+        with self.open() as backend:
+            real_run = backend.run
+
+            def run(kernel, problem, tensors):
+                # An element that a kernel leaves unwritten then shows.
+                for name in OUTPUTS[kernel]:
+                    if tensors.get(name) is not None:
+                        tensors[name].fill_(torch.nan)
+                running.calls.append((kernel, problem, dict(tensors)))
+                real_run(kernel, problem, tensors)
+
+            with (
+                mock.patch.object(backend, "run", run),
+                mock.patch.dict(backends.loaded, {self.backend: backend}),
+                attnfast.use_backend(self.backend),
+            ):
+                backends.cached_choice.cache_clear()
+                try:
+                    yield running
+                finally:
+                    backends.cached_choice.cache_clear()
+
+    def need(self, dtype=torch.float32, large=False):
+        if dtype not in self.dtypes or (large and self.slow):
+            self.calls.append("skipped")
+            pytest.skip(f"{self.name} does not run {'large inputs' if large else dtype}")
+
+    def randn(self, *shape, scale=1.0, dtype=torch.float32):
+        return (torch.randn(shape) * scale).to(self.device, dtype)
+
+    def tensor(self, data):
+        return torch.as_tensor(data).to(self.device)
+
+    def inputs(self, batch, queries, keys, width, value_width, scale=1.0, dtype=torch.float32):
+        return {
+            "query": self.randn(batch, queries, width, scale=scale, dtype=dtype),
+            "key": self.randn(batch, keys, width, scale=scale, dtype=dtype),
+            "value": self.randn(batch, keys, value_width, dtype=dtype),
+            "weight": self.randn(width, scale=2 / max(width, 1) ** 0.5, dtype=dtype),
+        }
+
+    def check(self, function, inputs):
+        """The accuracy rule, for the outputs and all gradients of function(**inputs)."""
+        assert accuracy.violations(function, inputs) == []

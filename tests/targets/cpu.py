@@ -1,0 +1,83 @@
+import contextlib
+import functools
+import platform
+import shutil
+from pathlib import Path
+
+import pytest
+
+from attnfast.backends import cpu
+from tests.targets.base import Target, missing
+from tests.targets.remote import Remote, build
+
+ON_X86 = platform.machine() == "x86_64"
+
+
+def _installed():
+    backend = cpu.create()
+    if backend.unavailable():
+        missing(backend.unavailable())
+    return backend
+
+
+@contextlib.contextmanager
+def _native(instruction_set=None):
+    backend = _installed()
+    if instruction_set and instruction_set not in backend.module.instruction_sets():
+        pytest.skip(f"this CPU lacks {instruction_set}")
+    yield cpu.CpuBackend(backend.module, instruction_set or backend.instruction_set)
+
+
+def _require(*programs):
+    for program in programs:
+        if not shutil.which(program):
+            missing(f"{program} is not installed")
+
+
+@functools.cache
+def _sanitised():
+    return Remote(build("native", "cpu-sanitised", "-DSANITISE=ON") / "cpu_server")
+
+
+@functools.cache
+def _avx512():
+    if not Path("/usr/include/simde").exists():
+        missing("SIMDe (libsimde-dev) is not installed")
+    return Remote(build("native", "cpu-avx512", "-DATTNFAST_EMULATE_AVX512=ON") / "cpu_server")
+
+
+@functools.cache
+def _neon():
+    compiler = "aarch64-linux-gnu-g++"
+    _require(compiler, "qemu-aarch64")
+    folder = build(
+        "native",
+        "cpu-neon",
+        "-DCMAKE_SYSTEM_NAME=Linux",
+        "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
+        f"-DCMAKE_CXX_COMPILER={compiler}",
+        "-DCMAKE_EXE_LINKER_FLAGS=-static",
+    )
+    return Remote("qemu-aarch64", folder / "cpu_server")
+
+
+@contextlib.contextmanager
+def _remote(start, instruction_set=None):
+    _require("cmake", "ninja")
+    installed, remote = _installed(), start()
+    remote.cache_width = installed.module.cache_width
+    yield cpu.CpuBackend(remote, instruction_set or installed.instruction_set)
+
+
+def _target(name, opener, *arguments):
+    return Target(f"cpu-{name}", "cpu", functools.partial(opener, *arguments))
+
+
+TARGETS = [_target("best", _native), _target("sanitised", _remote, _sanitised)]
+if ON_X86:
+    TARGETS += [
+        _target("sse2", _native, "sse2"),
+        _target("avx2", _native, "avx2"),
+        _target("avx512-simde", _remote, _avx512, "avx512"),
+        _target("neon-qemu", _remote, _neon, "neon"),
+    ]

@@ -1,0 +1,99 @@
+"""Runs kernels in another process, which may be sanitised or of another architecture.
+
+Each tensor travels as exactly the bytes that it spans. tests/native/serve.h is the other end.
+"""
+
+import atexit
+import ctypes
+import fcntl
+import functools
+import struct
+import subprocess
+import tempfile
+import threading
+from pathlib import Path
+
+from tests.targets.base import OUTPUTS
+
+ROOT = Path(__file__).parents[2]
+
+
+@functools.cache
+def build(source, name, *options):
+    """Configure and build the CMake project tests/<source> in build/<name>, and return that."""
+    folder = ROOT / "build" / name
+    folder.mkdir(parents=True, exist_ok=True)
+    with open(folder / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)  # other pytest workers want the same build
+        for command in (
+            ["cmake", "-S", ROOT / "tests" / source, "-B", folder, "-G", "Ninja", *options],
+            ["cmake", "--build", folder],
+        ):
+            done = subprocess.run(command, capture_output=True, text=True)
+            assert done.returncode == 0, done.stdout + done.stderr
+    return folder
+
+
+class KernelCrash(AssertionError):
+    pass
+
+
+def _text(string):
+    return struct.pack("q", len(string)) + string.encode()
+
+
+def _span(tensor):
+    if tensor.numel() == 0:
+        return 0
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()
+
+
+class Remote:
+    def __init__(self, *command):
+        self.command = command
+        self.process = None
+        self.lock = threading.Lock()
+        atexit.register(self.close)
+
+    def close(self):
+        process, self.process = self.process, None
+        if process is not None:
+            process.communicate()
+
+    def run(self, variant, kernel, shape, tensors):
+        """Stands in for a native module's `run`."""
+        present = {name: x for name, x in tensors.items() if x is not None}
+        sent = {name: ctypes.string_at(x.data_ptr(), _span(x)) for name, x in present.items()}
+        request = [_text(variant), _text(kernel), struct.pack("5q3ifq", *shape, len(present))]
+        for name, x in present.items():
+            strides = (*x.stride(), 0, 0, 0)[:3]
+            sizes = struct.pack("5q", *strides, x.data_ptr() % 16, len(sent[name]))
+            request += [_text(name), sizes, sent[name]]
+        reply = self._exchange(b"".join(request), sum(map(len, sent.values())) + 1)
+        start = 0
+        for name, x in present.items():
+            returned, start = reply[start : start + len(sent[name])], start + len(sent[name])
+            if name in OUTPUTS[kernel]:
+                ctypes.memmove(x.data_ptr(), returned, len(returned))
+            else:
+                assert name == "workspace" or returned == sent[name], f"{kernel} wrote to {name}"
+
+    def _exchange(self, request, reply_size):
+        with self.lock:
+            if self.process is None:
+                self.log = tempfile.TemporaryFile()  # noqa: SIM115 (lives as long as the process)
+                self.process = subprocess.Popen(
+                    self.command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=self.log
+                )
+            try:
+                self.process.stdin.write(request)
+                self.process.stdin.flush()
+                reply = self.process.stdout.read(reply_size)
+            except BrokenPipeError:
+                reply = b""
+            if len(reply) < reply_size:
+                self.close()
+                self.log.seek(0)
+                raise KernelCrash(self.log.read().decode(errors="replace"))
+            return reply
