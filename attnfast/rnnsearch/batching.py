@@ -1,0 +1,56 @@
+"""Turn sentence pairs into token ids, and group sentences of like length into batches."""
+
+import random
+from collections.abc import Iterable, Sequence
+
+from attnfast.rnnsearch.text import Pair
+from attnfast.rnnsearch.vocabulary import Vocabulary
+
+Example = tuple[list[int], list[int]]
+
+
+def encode_pairs(
+    pairs: Sequence[Pair], source: Vocabulary, target: Vocabulary, max_length: int
+) -> tuple[list[Example], str]:
+    """Return the usable pairs as token ids, and a sentence that counts the skipped ones."""
+    examples = []
+    skipped: dict[str, list[int]] = {}
+    for line, pair in enumerate(pairs, 1):
+        example = source.encode(pair[0]), target.encode(pair[1])
+        shorter, longer = sorted(len(tokens) - 1 for tokens in example)
+        if shorter == 0:
+            skipped.setdefault("with an empty side", []).append(line)
+        elif longer > max_length:
+            skipped.setdefault(f"longer than --max-length {max_length}", []).append(line)
+        else:
+            examples.append(example)
+    counts = [
+        f"skipped {len(lines):,} {reason} (first at line {lines[0]})"
+        for reason, lines in skipped.items()
+    ]
+    return examples, "; ".join([f"{len(examples):,} pairs", *counts])
+
+
+def fill_batches(order: Iterable[int], sizes: Sequence[int], budget: int) -> list[list[int]]:
+    """Cut indices, ordered by rising size, into batches of at most `budget` padded tokens.
+
+    A sentence larger than the budget gets a batch of its own.
+    """
+    batches: list[list[int]] = []
+    for index in order:
+        if not batches or (len(batches[-1]) + 1) * sizes[index] > budget:
+            batches.append([])
+        batches[-1].append(index)
+    return batches
+
+
+def bucket(examples: Sequence[Example], budget: int, seed: str = "") -> list[list[Example]]:
+    """Return shuffled batches of like length. Their number does not depend on `seed`."""
+    generator = random.Random(seed)
+    sizes = [max(len(source), len(target)) for source, target in examples]
+    order = sorted(
+        range(len(examples)), key=lambda i: (sizes[i], len(examples[i][1]), generator.random())
+    )
+    batches = fill_batches(order, sizes, budget)
+    generator.shuffle(batches)
+    return [[examples[index] for index in batch] for batch in batches]

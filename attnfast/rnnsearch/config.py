@@ -1,0 +1,102 @@
+"""The model's sizes and the training settings, each checked when it is made."""
+
+import math
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+
+ATTENTIONS = ("additive", "none")
+PRECISIONS = ("float32", "bfloat16", "float16")
+
+# Token ids that every vocabulary reserves. Those below END are never generated.
+PAD, UNKNOWN, START, END = range(4)
+
+
+class InputError(ValueError):
+    """A file or an option cannot be used. The message says why, and needs no traceback."""
+
+
+def check_integer(name: str, value: object, minimum: int = 1, maximum: int = 2**31 - 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or not minimum <= value <= maximum:
+        raise InputError(f"{name} must be an integer from {minimum} to {maximum:,}, got {value!r}")
+
+
+def check_number(name: str, value: object, minimum: float = 0, maximum: float = math.inf) -> None:
+    if not (
+        isinstance(value, int | float) and math.isfinite(value) and minimum <= value <= maximum
+    ):
+        wanted = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
+        raise InputError(f"{name} must be a number {wanted}, got {value!r}")
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise InputError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+
+
+def usable_device(device: str | torch.device) -> torch.device:
+    """Return `device` once it has been seen to hold a tensor."""
+    try:
+        torch.zeros(1, device=device).item()
+    except (RuntimeError, AssertionError, ImportError) as error:
+        reason = str(error).splitlines()[0].split(". ")[0]
+        raise InputError(f"device {str(device)!r} cannot be used: {reason}") from None
+    return torch.device(device)
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    """The shape of a model. A new field needs a default under which saved models still load.
+
+    `attention="none"` is the baseline RNNencdec. Training treats the vocabulary sizes as upper
+    limits. When `maxout` equals `embedding`, the output layer shares the target embeddings.
+    """
+
+    source_vocabulary: int = 4000
+    target_vocabulary: int = 4000
+    embedding: int = 256
+    hidden: int = 256
+    maxout: int = 256
+    attention: str = "additive"
+    dropout: float = 0.25
+
+    def __post_init__(self) -> None:
+        for name in ("source_vocabulary", "target_vocabulary"):
+            check_integer(name, getattr(self, name), minimum=END + 2)
+        for name in ("embedding", "hidden", "maxout"):
+            check_integer(name, getattr(self, name))
+        check_choice("attention", self.attention, ATTENTIONS)
+        check_number("dropout", self.dropout, maximum=0.99)
+
+
+PRESETS = {
+    "laptop": ModelConfig(),
+    "paper": ModelConfig(30_000, 30_000, embedding=620, hidden=1000, maxout=500),
+}
+
+
+@dataclass(frozen=True)
+class TrainingConfig:
+    """Everything besides the model and the text that decides the result of training."""
+
+    epochs: int = 12
+    batch_tokens: int = 1000
+    max_length: int = 200
+    learning_rate: float = 0.002
+    weight_decay: float = 0.1
+    label_smoothing: float = 0.1
+    clip_norm: float = 1.0
+    teacher_forcing: float = 1.0
+    precision: str = "float32"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        for name in ("epochs", "batch_tokens", "max_length"):
+            check_integer(name, getattr(self, name))
+        for name in ("learning_rate", "weight_decay", "clip_norm"):
+            check_number(name, getattr(self, name))
+        for name in ("label_smoothing", "teacher_forcing"):
+            check_number(name, getattr(self, name), maximum=1)
+        check_choice("precision", self.precision, PRECISIONS)
+        check_integer("seed", self.seed, minimum=0, maximum=2**63 - 1)

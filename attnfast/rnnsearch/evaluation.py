@@ -1,0 +1,125 @@
+"""BLEU and chrF from sacreBLEU, overall and by source length, for several models side by side."""
+
+import json
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from attnfast.extras import require
+from attnfast.rnnsearch import plots
+from attnfast.rnnsearch.config import InputError, check_choice, check_integer
+from attnfast.rnnsearch.saving import write_file
+from attnfast.rnnsearch.text import FilePath, Pair, clean_pairs
+from attnfast.rnnsearch.translator import Translator
+
+# sacreBLEU's others need further packages, or download a model.
+TOKENIZERS = ("13a", "intl", "zh", "char", "none")
+_PROGRESS_STEP = 512  # sentences
+
+
+@dataclass(frozen=True)
+class Scores:
+    """Each model's scores on the sentences of `min_words` to `max_words` source words."""
+
+    min_words: int
+    max_words: int
+    sentences: int
+    bleu: dict[str, float]
+    chrf: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Report:
+    overall: Scores
+    by_length: list[Scores]
+    signatures: dict[str, str]
+    skipped: int  # pairs with an empty side
+
+    def table(self) -> str:
+        names = list(self.overall.bleu)
+        header = [f"{name} {metric}" for metric in ("BLEU", "chrF") for name in names]
+        rows = [["Source words", "Sentences", *header]]
+        for scores in (self.overall, *self.by_length):
+            label = "all" if scores is self.overall else _label(scores)
+            figures = [f"{value:.1f}" for value in (*scores.bleu.values(), *scores.chrf.values())]
+            rows.append([label, f"{scores.sentences:,}", *figures])
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        lines += [f"{metric}: {signature}" for metric, signature in self.signatures.items()]
+        if self.skipped:
+            lines.append(f"Pairs skipped for an empty side: {self.skipped:,}")
+        return "\n".join(lines)
+
+    def save_json(self, path: FilePath) -> None:
+        write_file(path, (json.dumps(asdict(self), indent=2) + "\n").encode())
+
+    def save_plot(self, path: FilePath) -> None:
+        """Draw BLEU against source length into a .png or .svg file."""
+        ranges = {_label(s): (s.min_words + s.max_words) / 2 for s in self.by_length}
+        curves = {name: [s.bleu[name] for s in self.by_length] for name in self.overall.bleu}
+        plots.save(plots.bleu_figure(ranges, curves), path)
+
+
+def evaluate(
+    translators: Mapping[str, Translator],
+    pairs: Iterable[Pair],
+    *,
+    beam: int = 5,
+    length_penalty: float = 1.0,
+    tokenize: str = "13a",
+    lowercase: bool = False,
+    bucket_words: int = 10,
+    quiet: bool = False,
+) -> Report:
+    """Score named translators on (source, reference) pairs, in buckets `bucket_words` wide."""
+    check_choice("tokenize", tokenize, TOKENIZERS)
+    check_integer("bucket_words", bucket_words)
+    if not isinstance(translators, Mapping) or not translators:
+        raise InputError(f"translators must map names to Translators, got {translators!r:.60}")
+    sacrebleu = require("sacrebleu")
+    bleu = sacrebleu.BLEU(tokenize=tokenize, lowercase=lowercase, force=tokenize == "none")
+    chrf = sacrebleu.CHRF(lowercase=lowercase)
+    given = clean_pairs(pairs, "pairs")
+    whole = sorted(filter(all, given), key=lambda pair: len(pair[0]))  # like lengths batch well
+    if not whole:
+        raise InputError("the test text has no pair with words on both sides")
+    sources, references = zip(*whole, strict=True)
+    outputs = {
+        name: _translate(name, translator, sources, quiet, beam=beam, length_penalty=length_penalty)
+        for name, translator in translators.items()
+    }
+
+    def score(min_words: int, max_words: int, lines: Sequence[int]) -> Scores:
+        expected = [[references[line] for line in lines]]
+        chosen = {name: [output[line] for line in lines] for name, output in outputs.items()}
+        bleu_scores, chrf_scores = (
+            {name: metric.corpus_score(output, expected).score for name, output in chosen.items()}
+            for metric in (bleu, chrf)
+        )
+        return Scores(min_words, max_words, len(lines), bleu_scores, chrf_scores)
+
+    lengths = [len(source.split()) for source in sources]
+    buckets: dict[int, list[int]] = {}
+    for line, length in enumerate(lengths):
+        buckets.setdefault(length - (length - 1) % bucket_words, []).append(line)
+    overall = score(min(lengths), max(lengths), range(len(lengths)))
+    by_length = [score(low, low + bucket_words - 1, buckets[low]) for low in sorted(buckets)]
+    signatures = {"BLEU": str(bleu.get_signature()), "chrF": str(chrf.get_signature())}
+    return Report(overall, by_length, signatures, len(given) - len(whole))
+
+
+def _translate(
+    name: str, translator: Translator, sources: Sequence[str], quiet: bool, **search: Any
+) -> list[str]:
+    output: list[str] = []
+    hidden = quiet or not sys.stderr.isatty()
+    with require("tqdm").tqdm(desc=name, total=len(sources), leave=False, disable=hidden) as bar:
+        for start in range(0, len(sources), _PROGRESS_STEP):
+            output += translator.translate(sources[start : start + _PROGRESS_STEP], **search)
+            bar.update(len(output) - start)
+    return output
+
+
+def _label(scores: Scores) -> str:
+    return f"{scores.min_words}-{scores.max_words}"

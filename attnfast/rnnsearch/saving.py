@@ -1,0 +1,60 @@
+"""Write files so that nothing is ever left half written."""
+
+import errno
+import os
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from attnfast.rnnsearch.text import FilePath
+
+
+def write_files(folder: Path, files: Mapping[str, bytes], remove: tuple[str, ...] = ()) -> None:
+    """Write all files in full under other names, then `remove` some, then rename in order.
+
+    A crash or a full disk therefore leaves each file whole, in its old state or its new one.
+    """
+    drafts = {name: folder / f".{name}.partial" for name in files}
+    try:
+        for name, draft in drafts.items():
+            with open(draft, "wb") as file:
+                file.write(files[name])
+                file.flush()
+                os.fsync(file.fileno())
+        for name in remove:
+            (folder / name).unlink(missing_ok=True)
+        for name, draft in drafts.items():
+            os.replace(draft, folder / name)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(folder / name)) from None
+    finally:
+        for draft in drafts.values():
+            draft.unlink(missing_ok=True)
+
+
+def write_file(path: FilePath, contents: bytes) -> None:
+    path = Path(path)
+    if _is_stream(path):
+        path.write_bytes(contents)
+    else:
+        check_writable(path)
+        path = path.resolve()
+        write_files(path.parent, {path.name: contents})
+
+
+def check_writable(path: Path) -> None:
+    """Create the file's folder, and raise now the error that writing it later would."""
+    try:
+        if path.is_dir():
+            raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
+        if not _is_stream(path):
+            if not path.parent.exists():
+                path.parent.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=path.parent).close()
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def _is_stream(path: Path) -> bool:
+    """Whether `path` is a pipe or a device, which must be written to and never replaced."""
+    return path.is_fifo() or path.is_char_device()

@@ -1,0 +1,77 @@
+"""A trained model with its vocabularies: text in, text out."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from attnfast.rnnsearch.alignment import MAX_TOKENS, Alignment
+from attnfast.rnnsearch.batching import fill_batches
+from attnfast.rnnsearch.config import InputError, usable_device
+from attnfast.rnnsearch.folder import load_model
+from attnfast.rnnsearch.model import RNNsearch
+from attnfast.rnnsearch.search import beam_search, check_search
+from attnfast.rnnsearch.text import FilePath, clean_sentence
+from attnfast.rnnsearch.vocabulary import Vocabulary
+
+# These bound a batch's memory: its encoder states, and the scores of its beams' next tokens.
+_BATCH_TOKENS, _BATCH_BEAMS = 4000, 320
+
+
+@dataclass(frozen=True)
+class Translator:
+    model: RNNsearch
+    source: Vocabulary
+    target: Vocabulary
+
+    @classmethod
+    def load(cls, folder: FilePath, device: str | torch.device = "cpu") -> "Translator":
+        """Load the best model of a folder that `train` wrote. No pickle is run."""
+        device = usable_device(device)
+        model, blueprint = load_model(Path(folder))
+        return cls(model.to(device).eval(), blueprint.source, blueprint.target)
+
+    def translate(
+        self, sentences: Iterable[str], *, beam: int = 5, length_penalty: float = 1.0
+    ) -> list[str]:
+        """Return one line of text for each sentence, in order. An empty one stays empty."""
+        if isinstance(sentences, str):
+            raise InputError(
+                "sentences must be a list of strings, got one string: put it in a list"
+            )
+        check_search(beam, length_penalty)
+        sources = [
+            self.source.encode(clean_sentence(sentence, f"sentences[{number}]"))
+            for number, sentence in enumerate(sentences)
+        ]
+        order = [index for index, tokens in enumerate(sources) if len(tokens) > 1]
+        order.sort(key=lambda index: len(sources[index]))
+        sizes = [max(len(tokens), _BATCH_TOKENS * beam // _BATCH_BEAMS) for tokens in sources]
+        translations = [""] * len(sources)
+        for batch in fill_batches(order, sizes, _BATCH_TOKENS):
+            hypotheses = beam_search(
+                self.model, [sources[i] for i in batch], beam=beam, length_penalty=length_penalty
+            )
+            for index, hypothesis in zip(batch, hypotheses, strict=True):
+                translations[index] = self.target.decode(hypothesis.tokens)
+        return translations
+
+    def align(self, sentence: str, *, beam: int = 5, length_penalty: float = 1.0) -> Alignment:
+        """Translate one sentence, and return the attention between its words and the result's."""
+        sentence = clean_sentence(sentence, "sentence")
+        pieces = self.source.split(sentence)
+        if not 0 < len(pieces) <= MAX_TOKENS:
+            raise InputError(
+                f"a heat map needs a sentence of 1 to {MAX_TOKENS} tokens, got {len(pieces):,}"
+            )
+        (hypothesis,) = beam_search(
+            self.model,
+            [self.source.encode(sentence)],
+            beam=beam,
+            length_penalty=length_penalty,
+            need_alignments=True,
+        )
+        assert hypothesis.alignment is not None
+        translated = self.target.pieces(hypothesis.tokens)
+        return Alignment.from_pieces(pieces, translated, hypothesis.alignment)

@@ -1,0 +1,142 @@
+import codecs
+import gzip
+import io
+import unicodedata
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from attnfast.rnnsearch import InputError, read_lines, read_pairs, read_parallel
+from attnfast.rnnsearch.text import MAX_CHARACTERS, clean, stream_lines
+
+LINES = ["Un élève naïf.", "", "Le café est fermé !", "Fin"]
+TEXT = "".join(f"{line}\n" for line in LINES)
+# The last three hold a line feed's byte in UTF-16, or take four bytes.
+AWKWARD = "ae\u0301 \t\r\f\v\x1c\x85\u2028\u2029\ufeff猫\u010a\u0a15\U0001f600"
+AS_SAVED = {
+    "clean": TEXT.encode(),
+    "bom": TEXT.encode("utf-8-sig"),
+    "concatenated boms": TEXT.replace("\n", "\n\ufeff").encode(),
+    "crlf": TEXT.replace("\n", "\r\n").encode(),
+    "cr": TEXT.replace("\n", "\r").encode(),
+    "utf-16": TEXT.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16-be": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
+    "utf-16-le without mark": TEXT.encode("utf-16-le"),
+    "utf-16-be without mark": TEXT.encode("utf-16-be"),
+    "utf-32": TEXT.encode("utf-32"),
+    "gzip": gzip.compress(TEXT.encode()),
+    "gzip of utf-16": gzip.compress(TEXT.encode("utf-16")),
+    "gzip in two parts": gzip.compress(TEXT[:5].encode()) + gzip.compress(TEXT[5:].encode()),
+    "decomposed": unicodedata.normalize("NFD", TEXT).encode(),
+    "no final newline": TEXT.rstrip().encode(),
+    "padded": TEXT.replace("\n", " \t\n ").rstrip(" ").encode(),
+} | {
+    f"{separator!a} inside": TEXT.replace(" ", separator).encode()
+    for separator in "\f\v\r\x1c\x1d\x1e\x85\xa0\u2028\u2029"
+}
+
+
+@pytest.fixture
+def save(tmp_path):
+    def save(contents, name="text"):
+        (tmp_path / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
+        return tmp_path / name
+
+    return save
+
+
+@pytest.mark.parametrize("form", AS_SAVED)
+def test_text_as_people_save_it_reads_like_a_clean_file(save, form):
+    assert read_lines(save(AS_SAVED[form])) == LINES
+
+
+class Trickle(io.RawIOBase):
+    """A pipe that delivers a few bytes at a time."""
+
+    def __init__(self, contents, size):
+        self.contents, self.size = io.BytesIO(contents), size
+
+    def readable(self):
+        return True
+
+    def readinto(self, buffer):
+        return self.contents.readinto(memoryview(buffer)[: self.size])
+
+
+@settings(max_examples=100)
+@given(
+    st.lists(st.lists(st.sampled_from(AWKWARD), max_size=8).map("".join)),
+    st.sampled_from(["utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from(["\n", "\r\n"]),
+    st.integers(4, 30),
+)
+def test_no_character_and_no_block_boundary_shifts_a_line(lines, encoding, newline, size):
+    contents = "".join(line + newline for line in lines).encode(encoding)
+    blocks = stream_lines(io.BufferedReader(Trickle(contents, size)), "pipe")
+    assert [clean(line) for block in blocks for line in block] == list(map(clean, lines))
+
+
+@pytest.mark.parametrize("before", [0, 2, 30_000])
+def test_another_encoding_names_the_file_the_line_and_the_option(save, before):
+    path = save(("plain\n" * before + "café\nmore\n").encode("cp1252"), "old.txt")
+    with pytest.raises(InputError, match=rf"old\.txt, line {before + 1} .*--encoding"):
+        read_lines(path)
+    assert read_lines(path, "cp1252")[before] == "café"
+
+
+@pytest.mark.parametrize("form", ["clean", "bom", "utf-16", "gzip"])
+def test_the_encoding_of_one_side_does_not_garble_a_unicode_side(save, form):
+    pairs = read_parallel(save(AS_SAVED[form], "a"), save(TEXT.encode("cp1252"), "b"), "cp1252")
+    assert pairs == [(line, line) for line in LINES]
+
+
+@pytest.mark.parametrize(
+    ("contents", "encoding", "message"),
+    [
+        (gzip.compress(TEXT.encode())[:-10], None, "damaged gzip"),
+        (b"\x1f\x8bnot gzip at all", None, "damaged gzip"),
+        (b"one\ntwo\0three and four\n", None, "line 2"),
+        ("one\nfermé".encode()[:-1], None, "line 2"),
+        (TEXT, "klingon", "unknown encoding"),
+        (TEXT, "hex", "unknown encoding"),
+    ],
+    ids=["cut gzip", "false gzip", "binary", "cut character", "no codec", "not a text codec"],
+)
+def test_unreadable_files_get_a_message(save, contents, encoding, message):
+    with pytest.raises(InputError, match=message):
+        read_lines(save(contents), encoding)
+
+
+@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
+@pytest.mark.parametrize("closed", [True, False])
+def test_the_length_limit_names_the_line(save, newline, closed):
+    def file(length):
+        return save(f"short{newline}{'a' * length}{newline * closed}")
+
+    assert len(read_lines(file(MAX_CHARACTERS))) == 2
+    with pytest.raises(InputError, match="line 2 is longer than the limit of 50,000"):
+        read_lines(file(MAX_CHARACTERS + 1))
+
+
+def test_sides_of_unequal_length_give_both_counts(save):
+    with pytest.raises(InputError, match=r"a has 3 lines but .*b has 2"):
+        read_parallel(save("x\ny\nz\n", "a"), save("x\ny\n", "b"))
+
+
+def test_empty_lines_keep_the_pairing_and_may_trail(save):
+    pairs = read_parallel(save("a\n\nc\n\n\n", "a"), save("A\nB\nC", "b"))
+    assert pairs == [("a", "A"), ("", "B"), ("c", "C")]
+
+
+@pytest.mark.parametrize(
+    "row", ['Go "on"\tVa !', 'Go "on"\tVa !\tCC-BY 2.0', '1276\tGo "on"\t1115\tVa !']
+)
+def test_pairs_are_read_as_tatoeba_ships_them(save, row):
+    pairs = read_pairs(save(f"{row}\r\n\r\nno tab\r\n"))
+    assert pairs == [('Go "on"', "Va !"), ("", ""), ("no tab", "")]
+
+
+def test_a_file_without_tabs_is_not_a_file_of_pairs(save):
+    with pytest.raises(InputError, match="no line with a tab"):
+        read_pairs(save("Go,Va\n"))

@@ -1,0 +1,198 @@
+import errno
+import os
+import shutil
+from dataclasses import replace
+
+import pytest
+import torch
+
+import attnfast
+from attnfast.rnnsearch import InputError, ModelConfig, TrainingConfig, Translator, plots, train
+from attnfast.rnnsearch.batching import bucket, encode_pairs
+from attnfast.rnnsearch.distributed import Workers
+from attnfast.rnnsearch.trainer import Trainer
+from tests.rnnsearch import toy
+
+PAIRS, VALIDATION = toy.pairs(24), toy.pairs(5, seed=1)
+EXAMPLES = [([4, 5, 6, 3], [7, 8, 3]), ([9, 3], [5, 6, 7, 8, 3])]
+CPU = Workers(torch.device("cpu"))
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_drawing():
+    """Drawing costs more than these trainings do; the command's tests look at the real plot."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(plots, "loss_figure", lambda *losses: losses)
+        patch.setattr(plots, "render", lambda losses, kind: repr(losses).encode())
+        yield
+
+
+def run(out, pairs=PAIRS, **options):
+    defaults = {"validation": VALIDATION, "model": toy.TINY, "settings": toy.BRIEF, "quiet": True}
+    return train(pairs, out, **defaults | options)
+
+
+def fail_at(monkeypatch, owner, name, call, error):
+    """Make the `call`th call of a function raise."""
+    original, calls = getattr(owner, name), iter(range(1, 10**6))
+
+    def failing(*arguments):
+        if next(calls) == call:
+            raise error
+        return original(*arguments)
+
+    monkeypatch.setattr(owner, name, failing)
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory, no_drawing):
+    out = tmp_path_factory.mktemp("unbroken")
+    run(out)
+    return out
+
+
+def test_training_on_the_fused_kernel_learns_to_translate(tmp_path):
+    with attnfast.use_backend("cpu"):
+        run(
+            tmp_path,
+            toy.pairs(600),
+            model=ModelConfig(100, 100, 16, 24, 16, dropout=0),
+            settings=TrainingConfig(epochs=6, batch_tokens=150, learning_rate=0.02),
+        )
+    sources, targets = zip(*toy.pairs(50, seed=2), strict=True)
+    translations = Translator.load(tmp_path).translate(sources)
+    assert sum(map(str.__eq__, translations, targets)) >= 45
+
+
+def test_the_first_50_losses_are_those_of_the_reference():
+    translator = Translator.load(toy.FORMAT_1)
+    examples, _ = encode_pairs(toy.pairs(600), translator.source, translator.target, 50)
+    batches, losses = bucket(examples, 60)[:50], {}
+    for backend in ("cpu", "reference"):
+        trainer = Trainer(translator.model.config, TrainingConfig(), CPU)
+        with attnfast.use_backend(backend):
+            losses[backend] = [trainer.update(b, step, 50) for step, b in enumerate(batches)]
+    assert len(losses["cpu"]) == 50
+    assert losses["cpu"] == pytest.approx(losses["reference"], rel=1e-5)
+
+
+def test_gradients_are_clipped():
+    def norm(clip_norm):
+        trainer = Trainer(toy.TINY, TrainingConfig(clip_norm=clip_norm), CPU)
+        trainer.update(EXAMPLES, 0, 10)
+        return torch.nn.utils.get_total_norm([p.grad for p in trainer.model.parameters()]).item()
+
+    assert norm(0.01) == pytest.approx(0.01, rel=1e-3)
+    assert norm(0) > 0.1
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "float16"])
+def test_mixed_precision_computes_in_that_type_and_follows_float32(precision):
+    dtypes, losses = [], {}
+    for name in ("float32", precision):
+        trainer = Trainer(replace(toy.TINY, dropout=0), TrainingConfig(precision=name), CPU)
+        trainer.model.output.register_forward_hook(lambda _, __, out: dtypes.append(out.dtype))
+        with attnfast.use_backend("cpu"):
+            losses[name] = [trainer.update(EXAMPLES, step, 8) for step in range(8)]
+    assert dtypes[-1] == getattr(torch, precision)
+    assert losses[precision] == pytest.approx(losses["float32"], rel=0.03)
+    assert losses[precision][-1] < losses[precision][0]
+
+
+def test_the_seed_decides_the_result_and_the_callers_generator_is_left_alone(tmp_path, unbroken):
+    generator = torch.get_rng_state()
+    run(tmp_path, settings=replace(toy.BRIEF, seed=1))
+    assert toy.contents(tmp_path)["loss.png"] != toy.contents(unbroken)["loss.png"]
+    assert torch.equal(torch.get_rng_state(), generator)
+
+
+def test_the_best_model_is_kept_and_not_the_last(tmp_path, monkeypatch):
+    scripted, biases = [3.0, 1.0, 2.0], []
+
+    def validate(trainer, _):
+        biases.append(trainer.model.output.bias.detach().clone())
+        return scripted[len(biases) - 1]
+
+    monkeypatch.setattr(Trainer, "validate", validate)
+    assert run(tmp_path, settings=replace(toy.BRIEF, epochs=3)).validation_loss == scripted
+    kept = Translator.load(tmp_path).model.output.bias
+    assert [torch.equal(kept, bias) for bias in biases] == [False, True, False]
+
+
+@pytest.mark.parametrize(
+    "changes", [{}, {"precision": "float16", "teacher_forcing": 0.5}], ids=["plain", "float16"]
+)
+def test_resuming_within_an_epoch_gives_the_same_bytes(tmp_path, monkeypatch, changes):
+    settings = replace(toy.BRIEF, **changes)
+    updates = run(tmp_path / "whole", settings=settings).updates
+    assert updates >= 6
+    fail_at(monkeypatch, Trainer, "update", updates - 1, KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path / "broken", settings=settings, save_minutes=0)
+    fail_at(monkeypatch, Trainer, "update", 3, AssertionError("did not start from the checkpoint"))
+    run(tmp_path / "broken", settings=settings, resume=True)
+    assert toy.contents(tmp_path / "broken") == toy.contents(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("rename", range(1, 10))
+def test_a_crash_between_any_two_files_can_be_resumed(tmp_path, monkeypatch, unbroken, rename):
+    fail_at(monkeypatch, os, "replace", rename, KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path)
+    run(tmp_path, resume=True)
+    assert toy.contents(tmp_path) == toy.contents(unbroken)
+
+
+@pytest.mark.parametrize("options", [{"overwrite": True}, {"resume": True}], ids=str)
+def test_a_full_disk_leaves_the_folder_as_it_was(tmp_path, monkeypatch, unbroken, options):
+    out = shutil.copytree(unbroken, tmp_path / "model")
+    fail_at(monkeypatch, os, "fsync", 2, OSError(errno.ENOSPC, "No space left on device"))
+    with pytest.raises(OSError, match=r"No space left.*model"):
+        run(out, settings=replace(toy.BRIEF, epochs=3), **options)
+    assert toy.contents(out) == toy.contents(unbroken)
+
+
+def test_resuming_can_add_epochs(tmp_path, unbroken):
+    out = shutil.copytree(unbroken, tmp_path / "model")
+    before = run(out, resume=True).training_loss
+    after = run(out, settings=replace(toy.BRIEF, epochs=3), resume=True).training_loss
+    assert len(after) == 3
+    assert after[:2] == before
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "already holds a model.*--resume.*--overwrite"),
+        ({"resume": True, "overwrite": True}, "exclude"),
+        ({"resume": True, "pairs": PAIRS[1:]}, "other text"),
+        ({"resume": True, "validation": None}, "other text"),
+        ({"resume": True, "model": replace(toy.TINY, hidden=9)}, "hidden 8, not 9"),
+        ({"resume": True, "settings": replace(toy.BRIEF, seed=5)}, "seed 0, not 5"),
+        ({"overwrite": True, "pairs": [("", "x")]}, "no pair"),
+        ({"overwrite": True, "pairs": ["ab"]}, r"pairs\[0\] must be a \(source, target\) pair"),
+        ({"overwrite": True, "validation": []}, "validation text has nothing"),
+        ({"overwrite": True, "settings": replace(toy.BRIEF, learning_rate=1e30)}, "diverged"),
+    ],
+)
+def test_a_refused_or_failed_run_changes_nothing(unbroken, options, message):
+    before = toy.contents(unbroken)
+    with pytest.raises(InputError, match=message):
+        run(unbroken, **options)
+    assert toy.contents(unbroken) == before
+
+
+@pytest.mark.parametrize("resume", [False, True])
+@pytest.mark.parametrize("name", ["config.json", "model.safetensors", "loss.png"])
+def test_another_programs_files_are_not_replaced(tmp_path, name, resume):
+    (tmp_path / name).write_bytes(b"precious")
+    with pytest.raises(InputError):
+        run(tmp_path, resume=resume)
+    assert toy.contents(tmp_path) == {name: b"precious"}
+
+
+def test_overwriting_replaces_the_model_and_spares_other_files(tmp_path, unbroken):
+    out = shutil.copytree(toy.FORMAT_1, tmp_path / "model")
+    (out / "notes.txt").write_bytes(b"mine")
+    run(out, overwrite=True)
+    assert toy.contents(out) == toy.contents(unbroken) | {"notes.txt": b"mine"}

@@ -1,0 +1,71 @@
+import pytest
+import sacrebleu
+import torch
+
+from attnfast.rnnsearch import Alignment, InputError, Translator, evaluate
+from tests.rnnsearch import toy
+
+
+@pytest.fixture(scope="module")
+def translator():
+    return Translator.load(toy.FORMAT_1)
+
+
+def test_translations_keep_their_order_across_batches(translator):
+    pairs = toy.pairs(150, seed=3)
+    pairs[7:7] = [("", ""), (" \u2028", ""), ("\x01", "")]
+    assert translator.translate(source for source, _ in pairs) == [target for _, target in pairs]
+
+
+@pytest.mark.parametrize(
+    ("sentences", "message"),
+    [
+        ("one string", "put it in a list"),
+        (["cat", None], r"sentences\[1\] must be a string"),
+        (["cat", "a" * 50_001], r"sentences\[1\] is longer than the limit"),
+        (["caf\udce9"], "not valid Unicode"),
+    ],
+    ids=["string", "none", "long", "surrogate"],
+)
+def test_bad_sentences_are_named(translator, sentences, message):
+    with pytest.raises(InputError, match=message):
+        translator.translate(sentences)
+
+
+def test_the_alignment_crosses_where_the_word_order_does(translator):
+    alignment = translator.align("red cat sees old pupil")
+    assert alignment.translation == "chat rouge voit élève âgé"
+    attended = [alignment.source[column] for column in alignment.weights.argmax(1)]
+    assert attended == ["cat", "red", "sees", "pupil", "old", "<end>"]
+
+
+def test_words_that_the_vocabulary_lacks_keep_their_labels(translator):
+    alignment = translator.align("Žižek sees 猫 $5")
+    assert alignment.source == ["Žižek", "sees", "猫", "$5", "<end>"]
+    torch.testing.assert_close(alignment.weights.sum(1), torch.ones(len(alignment.target)))
+
+
+def test_source_pieces_add_up_and_target_pieces_average():
+    weights = torch.tensor([[0.1, 0.2, 0.7, 0], [0.3, 0.4, 0.1, 0.2], [0, 0, 0, 1]])
+    alignment = Alignment.from_pieces(["▁a", "b", "▁c"], ["▁", "x"], weights)
+    assert (alignment.source, alignment.target) == (["ab", "c", "<end>"], ["x", "<end>"])
+    torch.testing.assert_close(alignment.weights, torch.tensor([[0.5, 0.4, 0.1], [0, 0, 1]]))
+
+
+def test_scores_are_sacrebleus_overall_and_in_each_bucket(translator):
+    # Every third reference is off, so that the scores are neither 0 nor 100.
+    pairs = toy.pairs(40, seed=4)
+    pairs[::3] = [(source, f"{target} hier".upper()) for source, target in pairs[::3]]
+    report = evaluate({"toy": translator}, [*pairs, ("cat", "")], bucket_words=2, lowercase=True)
+
+    assert [(s.min_words, s.max_words) for s in report.by_length] == [(3, 4), (5, 6)]
+    assert report.skipped == 1
+    for scores in (report.overall, *report.by_length):
+        chosen = [p for p in pairs if scores.min_words <= len(p[0].split()) <= scores.max_words]
+        sources, references = zip(*chosen, strict=True)
+        texts = translator.translate(sources), [references]
+        assert scores.sentences == len(chosen)
+        assert 0 < scores.bleu["toy"] < 100
+        assert scores.bleu["toy"] == sacrebleu.corpus_bleu(*texts, lowercase=True).score
+        assert scores.chrf["toy"] == sacrebleu.CHRF(lowercase=True).corpus_score(*texts).score
+    assert "case:lc|eff:no|tok:13a" in report.signatures["BLEU"]
