@@ -1,0 +1,69 @@
+"""The `attnfast` command.
+
+Each subcommand is a module with a docstring, `add_arguments(parser)` and `run(options)`, which may
+return an exit status. A module imports optional packages only when it runs.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+import torch
+
+import attnfast
+from attnfast.extras import MissingExtraError
+from attnfast.rnnsearch import InputError
+
+COMMANDS = (
+    "train",
+    "translate",
+    "evaluate",
+    "align",
+    "demo",
+)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="attnfast", description="Fused additive attention, and a translator built on it."
+    )
+    parser.add_argument("--version", action="version", version=f"attnfast {attnfast.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name in COMMANDS:
+        module = importlib.import_module(f"{__name__}.{name}")
+        summary = (module.__doc__ or "").partition("\n")[0]
+        command = commands.add_parser(name, help=summary, description=summary)
+        module.add_arguments(command)
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status. A user's mistake is reported in one line."""
+    options = build_parser().parse_args(arguments)
+    try:
+        return int(options.run(options) or 0)
+    except KeyboardInterrupt as interrupt:
+        message, status = str(interrupt) or "interrupted", 130
+    except BrokenPipeError:
+        # The reader, such as `head`, has had enough. Python would complain again on exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except (InputError, MissingExtraError) as error:
+        message, status = str(error), 1
+    except OSError as error:
+        message, status = f"{error.filename}: {error.strerror}" if error.filename else str(error), 1
+    except (MemoryError, RuntimeError) as error:
+        if not _is_out_of_memory(error):
+            raise
+        message, status = "out of memory: use a smaller model, batch or beam", 1
+    print(f"attnfast {options.command}: {message}", file=sys.stderr)
+    return status
+
+
+def _is_out_of_memory(error: Exception) -> bool:
+    # Torch's CPU allocator raises a plain RuntimeError.
+    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
+    return typed or "DefaultCPUAllocator" in str(error)

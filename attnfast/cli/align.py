@@ -1,0 +1,30 @@
+"""Translate a sentence and draw its attention as a heat map."""
+
+import argparse
+from pathlib import Path
+
+from attnfast.cli import common
+from attnfast.rnnsearch import Translator
+from attnfast.rnnsearch.plots import check_picture
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, metavar="DIR", help="a folder that `train` wrote")
+    parser.add_argument("sentence", nargs="+", metavar="WORDS", help="the sentence to translate")
+    parser.add_argument(
+        "--out",
+        type=Path,
+        default="alignment.png",
+        metavar="FILE",
+        help="a .png or .svg file (default: alignment.png)",
+    )
+    common.add_search(parser)
+    common.add_device(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    check_picture(options.out)
+    translator = Translator.load(options.model, options.device)
+    alignment = translator.align(" ".join(options.sentence), **common.search_options(options))
+    alignment.save_plot(options.out)
+    common.write_lines([alignment.translation])

@@ -1,0 +1,67 @@
+"""Options and output that several commands share."""
+
+import argparse
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from attnfast.rnnsearch import InputError, read_pairs, read_parallel
+from attnfast.rnnsearch.text import Pair
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--device", default="cpu", help="cpu, cuda, cuda:1, ... (default: cpu)")
+
+
+def add_encoding(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--encoding", help="of text that is not UTF-8 or UTF-16, such as cp1252")
+
+
+def add_search(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--beam", type=int, default=5, metavar="N", help="beam width; 1 is greedy (default: 5)"
+    )
+    parser.add_argument(
+        "--length-penalty",
+        type=float,
+        default=1.0,
+        metavar="X",
+        help="divide each log-probability by its length to this power (default: 1)",
+    )
+
+
+def search_options(options: argparse.Namespace) -> dict[str, Any]:
+    return {"beam": options.beam, "length_penalty": options.length_penalty}
+
+
+def add_corpus(parser: argparse.ArgumentParser, title: str, prefix: str = "") -> None:
+    group = parser.add_argument_group(title, "two parallel files, or one file of pairs")
+    for name, meaning in (
+        ("source", "one sentence a line"),
+        ("target", "their translations, line for line"),
+        ("pairs", "source<TAB>target on each line"),
+    ):
+        group.add_argument(f"--{prefix}{name}", type=Path, metavar="FILE", help=meaning)
+
+
+def read_corpus(options: argparse.Namespace, prefix: str = "") -> list[Pair]:
+    """Read the files named by the options of `add_corpus`."""
+    source, target, pairs = corpus_files(options, prefix)
+    if source and target and not pairs:
+        return read_parallel(source, target, options.encoding)
+    if pairs and not (source or target):
+        return read_pairs(pairs, options.encoding)
+    raise InputError(f"give either --{prefix}source and --{prefix}target, or --{prefix}pairs")
+
+
+def corpus_files(options: argparse.Namespace, prefix: str = "") -> list[Path | None]:
+    names = (f"{prefix}{name}".replace("-", "_") for name in ("source", "target", "pairs"))
+    return [getattr(options, name) for name in names]
+
+
+def write_lines(lines: Iterable[str]) -> None:
+    """Print at once, as UTF-8 whatever the locale, which may lack the target language's letters."""
+    sys.stdout.flush()
+    sys.stdout.buffer.write("".join(f"{line}\n" for line in lines).encode(errors="replace"))
+    sys.stdout.buffer.flush()

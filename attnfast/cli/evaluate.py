@@ -1,0 +1,73 @@
+"""Score models with BLEU and chrF, overall and by source length."""
+
+import argparse
+from pathlib import Path
+
+from attnfast.cli import common
+from attnfast.rnnsearch import InputError, Translator, evaluate
+from attnfast.rnnsearch.evaluation import TOKENIZERS
+from attnfast.rnnsearch.folder import MODEL_FILES
+from attnfast.rnnsearch.plots import check_picture
+from attnfast.rnnsearch.saving import check_writable
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("models", type=Path, nargs="+", metavar="DIR", help="model folders")
+    common.add_corpus(parser, "test text")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the scores as JSON")
+    parser.add_argument(
+        "--plot", type=Path, metavar="FILE", help="draw BLEU against length, as .png or .svg"
+    )
+    parser.add_argument(
+        "--tokenize",
+        choices=TOKENIZERS,
+        default="13a",
+        help="sacreBLEU's tokeniser; none for text that is tokenised already (default: 13a)",
+    )
+    parser.add_argument("--lowercase", action="store_true", help="ignore case")
+    parser.add_argument(
+        "--bucket-words",
+        type=int,
+        default=10,
+        metavar="N",
+        help="width of each range of source lengths (default: 10)",
+    )
+    common.add_search(parser)
+    common.add_encoding(parser)
+    common.add_device(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    pairs = common.read_corpus(options)
+    names = [folder.resolve().name for folder in options.models]
+    if len(set(names)) < len(names):
+        names = [str(folder) for folder in options.models]
+    translators = {
+        name: Translator.load(folder, options.device)
+        for name, folder in zip(names, options.models, strict=True)
+    }
+    if options.plot:
+        check_picture(options.plot)
+    if options.json:
+        _check_json(options)
+    report = evaluate(
+        translators,
+        pairs,
+        tokenize=options.tokenize,
+        lowercase=options.lowercase,
+        bucket_words=options.bucket_words,
+        **common.search_options(options),
+    )
+    common.write_lines([report.table()])
+    if options.json:
+        report.save_json(options.json)
+    if options.plot:
+        report.save_plot(options.plot)
+
+
+def _check_json(options: argparse.Namespace) -> None:
+    check_writable(options.json)
+    inputs = [path for path in common.corpus_files(options) if path]
+    inputs += [folder / name for folder in options.models for name in MODEL_FILES]
+    if options.json.resolve() in {path.resolve() for path in inputs}:
+        raise InputError(f"--json would overwrite {options.json}, which is an input")

@@ -1,0 +1,107 @@
+"""Train an RNNsearch translator on parallel text."""
+
+import argparse
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from attnfast.cli import common
+from attnfast.rnnsearch import PRESETS, TrainingConfig, train
+from attnfast.rnnsearch.config import ATTENTIONS, PRECISIONS
+from attnfast.rnnsearch.folder import CHECKPOINT
+
+# Each of these is the field of that name in ModelConfig or TrainingConfig.
+_MODEL_OPTIONS = {
+    "attention": "none is the baseline RNNencdec, with one fixed context vector",
+    "embedding": "size of a word vector",
+    "hidden": "size of each GRU's state, and of the attention",
+    "maxout": "units in the readout",
+    "dropout": "dropout probability",
+}
+_TRAINING_OPTIONS = {
+    "epochs": "passes over the text",
+    "batch_tokens": "tokens in a batch, over all processes",
+    "max_length": "skip pairs with a side of more tokens",
+    "learning_rate": "the peak, after a warm-up and before a linear fall to zero",
+    "weight_decay": "AdamW's weight decay",
+    "label_smoothing": "share of the target spread over all tokens",
+    "clip_norm": "largest gradient norm; 0 turns clipping off",
+    "teacher_forcing": "how often the decoder is fed the true previous word, not its own guess",
+    "precision": "bfloat16 and float16 train in mixed precision",
+    "seed": "decides the first weights, the batches and dropout",
+}
+_CHOICES = {"attention": ATTENTIONS, "precision": PRECISIONS}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    common.add_corpus(parser, "training text")
+    common.add_corpus(parser, "validation text (optional; it chooses the best epoch)", "valid-")
+    parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the model folder")
+    existing = parser.add_mutually_exclusive_group()
+    existing.add_argument("--resume", action="store_true", help="go on from DIR's checkpoint")
+    existing.add_argument("--overwrite", action="store_true", help="replace the model in DIR")
+    parser.add_argument(
+        "--save-minutes",
+        type=float,
+        default=5.0,
+        metavar="X",
+        help="time between checkpoints within an epoch (default: 5)",
+    )
+    parser.add_argument("--quiet", action="store_true", help="show no progress")
+    common.add_encoding(parser)
+    common.add_device(parser)
+
+    model = parser.add_argument_group("model", "the defaults are those of the laptop preset")
+    model.add_argument("--preset", choices=PRESETS, default="laptop", help="sizes to start from")
+    model.add_argument(
+        "--vocabulary",
+        type=int,
+        metavar="N",
+        help=f"most subwords per language (default: {PRESETS['laptop'].source_vocabulary})",
+    )
+    _add_fields(model, _MODEL_OPTIONS, PRESETS["laptop"])
+    _add_fields(parser.add_argument_group("training"), _TRAINING_OPTIONS, TrainingConfig())
+
+
+def run(options: argparse.Namespace) -> None:
+    sizes = _given(options, _MODEL_OPTIONS)
+    if options.vocabulary is not None:
+        sizes |= dict.fromkeys(("source_vocabulary", "target_vocabulary"), options.vocabulary)
+    model = replace(PRESETS[options.preset], **sizes)
+    settings = TrainingConfig(**_given(options, _TRAINING_OPTIONS))
+    validated = any(common.corpus_files(options, "valid-"))
+    try:
+        train(
+            common.read_corpus(options),
+            options.out,
+            validation=common.read_corpus(options, "valid-") if validated else None,
+            model=model,
+            settings=settings,
+            device=options.device,
+            resume=options.resume,
+            overwrite=options.overwrite,
+            save_minutes=options.save_minutes,
+            quiet=options.quiet,
+        )
+    except KeyboardInterrupt:
+        if not (options.out / CHECKPOINT).exists():
+            raise
+        raise KeyboardInterrupt(
+            "interrupted: the same command with --resume goes on from the last checkpoint"
+        ) from None
+
+
+def _add_fields(group: argparse._ArgumentGroup, meanings: dict[str, str], defaults: object) -> None:
+    for name, meaning in meanings.items():
+        default = getattr(defaults, name)
+        group.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=type(default),
+            choices=_CHOICES.get(name),
+            metavar={int: "N", float: "X"}.get(type(default)),
+            help=f"{meaning} (default: {default})",
+        )
+
+
+def _given(options: argparse.Namespace, names: dict[str, str]) -> dict[str, Any]:
+    return {name: value for name in names if (value := getattr(options, name)) is not None}

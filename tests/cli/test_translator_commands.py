@@ -1,0 +1,198 @@
+import gzip
+import io
+import json
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+from attnfast.cli import COMMANDS
+from attnfast.rnnsearch import Translator
+from attnfast.rnnsearch.trainer import Trainer
+from tests.rnnsearch import toy
+
+MODEL = toy.FORMAT_1
+SMALL = ["--embedding", 8, "--hidden", 8, "--maxout", 8, "--epochs", 1]
+PARALLEL = ["--source", "text.en", "--target", "text.fr"]
+TEXT = "naïve cat sees café\n\ndog\flikes\u2028old pupil"
+TRANSLATION = "chat naïf voit bistro\n\nchien aime élève âgé\n"
+
+
+@pytest.fixture(autouse=True)
+def text(tmp_path):
+    toy.write(tmp_path, toy.pairs(20))
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_every_command_has_help(attnfast, capsys, command):
+    with pytest.raises(SystemExit, match="0"):
+        attnfast(command, "--help")
+    assert f"usage: attnfast {command}" in capsys.readouterr().out
+
+
+def test_train_reports_and_saves_the_same_model_from_either_kind_of_file(attnfast):
+    rows = "".join(f"{source}\t{target}\tCC-BY\r\n" for source, target in toy.pairs(20))
+    Path("pairs.tsv").write_text(f"\r\n{rows}no translation\r\n", encoding="utf-16", newline="")
+    validation = ["--valid-source", "text.en", "--valid-target", "text.fr"]
+    quiet = attnfast("train", *PARALLEL, *SMALL, *validation, "--out", "a", "--quiet")
+    result = attnfast("train", "--pairs", "pairs.tsv", *SMALL, *validation, "--out", "b")
+
+    assert quiet == (0, "", "")
+    assert result.status == 0
+    assert "training: 20 pairs; skipped 2 with an empty side (first at line 1)" in result.err
+    assert re.search(
+        r"epoch 1/1: loss \S+ validation \S+ \(best\), \S+ tokens/s, \S+ left", result.err
+    )
+    assert Path("a/model.safetensors").read_bytes() == Path("b/model.safetensors").read_bytes()
+    assert Path("b/loss.png").read_bytes().startswith(b"\x89PNG")
+    assert attnfast("translate", "b", "--input", "text.en").out.count("\n") == 20
+
+
+def test_the_baseline_trains_and_translates_but_has_no_alignment(attnfast):
+    options = ["--preset", "paper", "--attention", "none", "--vocabulary", 30, "--out", "m"]
+    assert attnfast("train", *PARALLEL, *SMALL, *options).status == 0
+    model = Translator.load("m").model
+    assert (model.attention, model.config.hidden, model.config.target_vocabulary) == (None, 8, 30)
+    assert attnfast("translate", "m", stdin=b"cat\ndog\n").out.count("\n") == 2
+    assert "no alignments" in attnfast("align", "m", "cat").err
+
+
+def test_ctrl_c_says_how_to_go_on(attnfast, monkeypatch):
+    update = Trainer.update
+
+    def interrupted(trainer, batch, step, steps):
+        if step == 2:
+            raise KeyboardInterrupt
+        return update(trainer, batch, step, steps)
+
+    monkeypatch.setattr(Trainer, "update", interrupted)
+    options = ["--batch-tokens", 20, "--save-minutes", 0, "--out", "m"]
+    result = attnfast("train", *PARALLEL, *SMALL, *options)
+    assert result.status == 130
+    assert "--resume" in result.err
+    assert attnfast("translate", "m", stdin=b"cat\n").status == 0
+
+
+@pytest.mark.parametrize(
+    ("contents", "options"),
+    [
+        (TEXT.encode(), []),
+        (gzip.compress(TEXT.replace("\n", "\r\n").encode("utf-16")), ["--beam", 1]),
+        (TEXT.replace("\u2028", " ").encode("cp1252"), ["--encoding", "cp1252"]),
+    ],
+    ids=["utf-8", "gzip of utf-16", "cp1252"],
+)
+def test_translate_writes_one_line_for_each_line(attnfast, contents, options):
+    Path("input").write_bytes(contents)
+    assert attnfast("translate", MODEL, "--input", "input", *options) == (0, TRANSLATION, "")
+    assert attnfast("translate", MODEL, *options, stdin=contents) == (0, TRANSLATION, "")
+
+
+def test_translate_answers_a_line_before_it_reads_the_next(attnfast, capsys):
+    lines, answers = [b"cat sees dog\n", b"\n", b"dog finds cat\n", b""], []
+
+    class Typist(io.RawIOBase):
+        def readable(self):
+            return True
+
+        def readinto(self, buffer):
+            answers.append(capsys.readouterr().out)
+            return io.BytesIO(lines.pop(0)).readinto(buffer)
+
+    assert attnfast("translate", MODEL, stdin=Typist()).status == 0
+    assert answers == ["", "chat voit chien\n", "\n", "chien trouve chat\n"]
+
+
+def test_translate_takes_empty_input(attnfast):
+    assert attnfast("translate", MODEL) == (0, "", "")
+
+
+def test_evaluate_puts_models_side_by_side(attnfast):
+    shutil.copytree(MODEL, "twin")
+    outputs = ["--json", "new/scores.json", "--plot", "bleu.svg", "--bucket-words", 4]
+    result = attnfast("evaluate", MODEL, "twin", *PARALLEL, *outputs)
+    header, overall, *_ = result.out.splitlines()
+    assert "format1 BLEU  twin BLEU  format1 chrF  twin chrF" in header
+    assert overall.split() == ["all", "20", *["100.0"] * 4]
+    report = json.loads(Path("new/scores.json").read_text())
+    assert report["overall"]["bleu"] == pytest.approx({"format1": 100, "twin": 100})
+    assert [scores["max_words"] for scores in report["by_length"]] == [4, 8]
+    assert f"BLEU: {report['signatures']['BLEU']}" in result.out
+    assert "twin" in Path("bleu.svg").read_text()
+
+
+def test_align_draws_the_words(attnfast):
+    assert attnfast("align", MODEL, "red cat sees dog") == (0, "chat rouge voit chien\n", "")
+    assert Path("alignment.png").read_bytes().startswith(b"\x89PNG")
+    assert attnfast("align", MODEL, "cat", "finds", r"$\oops$", "--out", "map.SVG").status == 0
+    assert all(word in Path("map.SVG").read_text() for word in ("<svg", "finds", r"$\oops$"))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("train --out m", "either --source and --target, or --pairs"),
+        ("train --out m --source text.en --pairs text.fr", "either --source"),
+        ("train --out m BOTH --valid-source text.en", "--valid-target"),
+        ("train --out m --source nowhere --target text.fr", "cannot read nowhere"),
+        ("train --out m --source . --target text.fr", "cannot read ."),
+        ("train --out m --source long --target text.fr", "long, line 601 is longer"),
+        (
+            "train --out m --source text.en --target latin --encoding cp1252",
+            "20 lines but latin has 2",
+        ),
+        ("train --out m --pairs text.en", "no line with a tab"),
+        ("train --out text.en BOTH", "Not a directory"),
+        ("train --out m BOTH --epochs 0", "epochs must be"),
+        ("train --out m BOTH --vocabulary 8", "raise --vocabulary"),
+        ("train --out m BOTH --max-length 1", "skipped 20 longer than --max-length 1"),
+        ("train --out m BOTH --device gpu", "device 'gpu' cannot be used"),
+        ("translate nowhere", "no such folder"),
+        ("translate .", "no config.json"),
+        ("translate MODEL --device cuda:99", "device 'cuda:99' cannot be used"),
+        ("translate MODEL --device meta", "device 'meta' cannot be used"),
+        ("translate MODEL --beam 0", "beam must be"),
+        ("translate MODEL --input latin", "latin, line 2 is not utf-8 text: name the file's"),
+        ("translate MODEL --input long", "long, line 601 is longer than the limit"),
+        ("evaluate MODEL --source empty --target empty", "no pair"),
+        ("evaluate MODEL BOTH --plot bleu.txt", ".png or .svg"),
+        ("evaluate MODEL BOTH --json text.fr", "would overwrite text.fr"),
+        ("evaluate MODEL BOTH --json .", "Is a directory"),
+        ("align MODEL \x01", "1 to 500 tokens, got 0"),
+        ("align MODEL cat --out text.en/map.png", "Not a directory"),
+        ("demo --lengths 0", "--lengths must be"),
+    ],
+)
+def test_a_mistake_gets_one_line_and_no_output(attnfast, arguments, message):
+    Path("latin").write_bytes("cat\ncafé\n".encode("cp1252"))
+    Path("long").write_text("cat\n" * 600 + "cat " * 20_000)
+    Path("empty").touch()
+    words = arguments.replace("BOTH", " ".join(PARALLEL)).split()
+    result = attnfast(*(MODEL if word == "MODEL" else word for word in words))
+    assert (result.status, result.out, result.err.count("\n")) == (1, "", 1)
+    assert message in result.err
+
+
+def test_a_model_too_large_for_memory_gets_a_message(attnfast):
+    result = attnfast("train", *PARALLEL, "--out", "m", "--embedding", 1, "--hidden", 2**24)
+    assert result.status == 1
+    assert "out of memory" in result.err
+
+
+@pytest.mark.parametrize(
+    ("package", "arguments"),
+    [
+        ("matplotlib", ["train", *PARALLEL, "--out", "m"]),
+        ("sentencepiece", ["translate", MODEL]),
+        ("safetensors", ["translate", MODEL]),
+        ("sacrebleu", ["evaluate", MODEL, *PARALLEL]),
+        ("matplotlib", ["align", MODEL, "cat"]),
+    ],
+)
+def test_a_missing_extra_gives_the_install_command(attnfast, monkeypatch, package, arguments):
+    monkeypatch.setitem(sys.modules, package, None)
+    result = attnfast(*arguments)
+    assert (result.status, result.err.count("\n")) == (1, 1)
+    assert f'{package} is not installed: run pip install ".[translate]"' in result.err
