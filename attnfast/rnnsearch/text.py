@@ -1,9 +1,11 @@
 """Read text as people save it. Every file that a user gives the translator passes through here."""
 
 import codecs
+import csv
 import gzip
 import io
 import os
+import re
 import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
@@ -27,6 +29,7 @@ _BYTE_ORDER_MARKS = {
 # Byte order marks (also left inside files that were concatenated), zero-width spaces, soft
 # hyphens and the end-of-file mark of DOS.
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u200b\u00ad\x1a"))
+_SPREADSHEET = re.compile(r'(?:(?:"(?:[^"]|""){0,50000}+"|[^"\t\n]*+)[\t\n])*+')
 
 
 def clean(sentence: str) -> str:
@@ -82,7 +85,11 @@ def read_parallel(source: FilePath, target: FilePath, encoding: str | None = Non
 
 def read_pairs(path: FilePath, encoding: str | None = None) -> list[Pair]:
     """Read `source<TAB>target` lines; further columns are ignored, and a missing side is empty."""
-    rows = [[clean(cell) for cell in line.split("\t")] for line in _raw_lines(path, encoding)]
+    lines = [line.replace("\r", " ") + "\n" for line in _raw_lines(path, encoding)]
+    # A spreadsheet wraps each cell that holds a quote. Tatoeba writes quotes as they are.
+    spreadsheet = _SPREADSHEET.fullmatch("".join(lines))
+    cells = csv.reader(lines, "excel-tab") if spreadsheet else (line.split("\t") for line in lines)
+    rows = [[clean(cell) for cell in row or [""]] for row in cells]
     paired = [row for row in rows if len(row) > 1 and any(row)]
     if not paired:
         raise InputError(f"{path} has no line with a tab: expected source<TAB>target on each line")

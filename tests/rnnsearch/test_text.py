@@ -1,4 +1,5 @@
 import codecs
+import csv
 import gzip
 import io
 import unicodedata
@@ -135,6 +136,21 @@ def test_empty_lines_keep_the_pairing_and_may_trail(save):
 def test_pairs_are_read_as_tatoeba_ships_them(save, row):
     pairs = read_pairs(save(f"{row}\r\n\r\nno tab\r\n"))
     assert pairs == [('Go "on"', "Va !"), ("", ""), ("no tab", "")]
+
+
+@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
+def test_pairs_saved_by_a_spreadsheet_lose_its_quoting(save, quoting):
+    rows, file = (
+        [('"Go," he said.', "Va\n!"), ("a\tb", 'six "'), ("plain", "simple")],
+        io.StringIO(),
+    )
+    csv.writer(file, "excel-tab", quoting=quoting).writerows(rows)
+    assert read_pairs(save(file.getvalue())) == [tuple(map(clean, row)) for row in rows]
+
+
+def test_a_stray_quote_does_not_swallow_the_next_pair(save):
+    rows = [('"Go', "Va"), ('"Stop," he said.', '"Halte"')]
+    assert read_pairs(save("\n".join(map("\t".join, rows)))) == rows
 
 
 def test_a_file_without_tabs_is_not_a_file_of_pairs(save):
