@@ -1,0 +1,1 @@
+"""What the GPU kernels compile to for sm_90. Run `python -m benchmarks.machine_code`."""
