@@ -2,6 +2,7 @@
 
 import math
 import numbers
+import warnings
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,6 +17,9 @@ Lengths = Tensor | Sequence[int]
 
 _FLOATS = (*DTYPES, torch.float64)
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+# torch.jit.trace warns at every comparison of sizes. Ours only check, so traces stay general.
+warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"attnfast\.")
 
 
 class Keys(NamedTuple):
@@ -61,7 +65,7 @@ def check_tensor(name: str, tensor: object, shape: str, rank: int, key: Tensor |
 
 
 def autocasts(tensor: Tensor) -> bool:
-    kind = tensor.device.type
+    kind = "cpu" if tensor.is_cpu else tensor.device.type  # naming a device takes a microsecond
     return tensor.dtype in DTYPES and kind != "meta" and torch.is_autocast_enabled(kind)
 
 
@@ -205,7 +209,7 @@ def lengths_to_padding(lengths: Lengths, batch: Shape, keys: int, device: torch.
     elif isinstance(lengths, (list, tuple, range)):
         _check_range(lengths, keys)
         lengths = torch.tensor(lengths, dtype=torch.int64)
-    else:
+    if not isinstance(lengths, Tensor):
         raise TypeError(f"key_lengths must be a list or a tensor, got {type(lengths).__name__}")
     if not batch:
         raise ValueError("key_lengths needs a batch dimension, got inputs without one; use mask")

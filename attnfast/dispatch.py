@@ -21,6 +21,8 @@ class Fused(NamedTuple):
     live: Tensor | None  # (B, m)
     ledger: deferred.Ledger
     token: Tensor
+    forced: str | None  # the backend that was forced at the time
+    step_shape: tuple[int, int] | None  # (B, H), if the caller's tensors have one batch dimension
 
 
 class Hidden(NamedTuple):
@@ -44,21 +46,25 @@ def _choose(keys: Keys, way: Route, *sizes: int) -> Choice | None:
         return None
     key = keys.key
     choice = backends.choose(key.device, key.dtype, name)
-    for size in (*sizes, *key.shape):
+    for size in sizes:
         if size == 0:
             return None
-    return choice
+    return None if key.numel() == 0 else choice
 
 
 def _flatten_keys(keys: Keys) -> tuple[Source, Tensor | None]:
     key, value, weight, padding, batch, activation, slope = keys
-    count, width = key.shape[-2:]
-    flat_key = flatten(unit_stride(key), batch, (count, width))
-    if value is not None:
-        same = value is key
-        value = flat_key if same else flatten(unit_stride(value), batch, tuple(value.shape[-2:]))
-    weight = flatten(unit_stride(weight.float()), batch, (width,))
-    live = None if padding is None else flatten(padding, batch, (count,))
+    shape = key.shape
+    count, width = shape[-2], shape[-1]
+    flat_key = flatten(unit_stride(key), batch, count, width)
+    if value is key:
+        value = flat_key
+    elif value is not None:
+        value = flatten(unit_stride(value), batch, count, value.shape[-1])
+    if weight.dtype != torch.float32:
+        weight = weight.float()
+    weight = flatten(unit_stride(weight), batch, width)
+    live = None if padding is None else flatten(padding, batch, count)
     return Source(flat_key, value, weight, activation, slope), live
 
 
@@ -83,7 +89,9 @@ def prepare(keys: Keys, cache: bool) -> Prepared:
         source = source._replace(key_cache=backends.load(choice[0]).cache_keys(source))
     ledger = deferred.Ledger(choice)
     token = deferred.Collect.apply(source.key, source.value, source.weight, ledger)
-    return Fused(choice, source, live, ledger, token)
+    flat = len(keys.batch) == 1 and keys.key.dim() == 3
+    step_shape = (keys.batch[0], keys.key.shape[2]) if flat else None
+    return Fused(choice, source, live, ledger, token, backends.forced.name, step_shape)
 
 
 def _serve(
@@ -204,7 +212,7 @@ def _attend_fused(
     choice: Choice,
     fold: Fold,
 ) -> tuple[Tensor, Tensor | None]:
-    count, width = keys.key.shape[-2:]
+    count, width = keys.key.shape[-2], query.shape[-1]
     query = fold.rows(query, width)
     name, source, live, memory = _serve(keys, prepared, way, choice, query.shape[1])
     if mask is not None:
@@ -215,22 +223,73 @@ def _attend_fused(
     if dropout is not None:
         dropout = fold.rows(dropout, count)
 
+    context, weights = _launch(
+        query, source, live, mask, key_bias, dropout, need_weights, name, way, memory
+    )
+    return fold.restore(context), None if weights is None else fold.restore(weights)
+
+
+def _launch(
+    query: Tensor,
+    source: Source,
+    live: Tensor | None,
+    mask: Tensor | None,
+    key_bias: Tensor | None,
+    dropout: Tensor | None,
+    need_weights: bool,
+    name: str,
+    way: Route,
+    memory: Fused | None,
+) -> tuple[Tensor, Tensor | None]:
     key, value, weight, activation, slope, _ = source
     inputs = query, key, value, weight, key_bias
     training = needs_gradient(*inputs)
     if way is Route.DIRECT and not training:
-        context, weights = backends.load(name).attend(
+        return backends.load(name).attend(
             query, source, live, mask, key_bias, dropout, query.dtype if need_weights else None
         )
-    elif memory is not None:
+    if memory is not None:
         call = source, memory.ledger, name, live, mask, dropout
         context, weights = deferred.AttendStep.apply(memory.token, *inputs, call)
     else:
-        context, weights = ops.attend(
+        run = ops.Attend.apply if way is Route.DIRECT else ops.attend
+        context, weights = run(
             *inputs, dropout, live, mask, activation, slope, name, bool(need_weights) or training
         )
-    if weights is None or not need_weights:
-        return fold.restore(context), None
-    if weights.dtype != query.dtype:
-        weights = weights.to(query.dtype)
-    return fold.restore(context), fold.restore(weights)
+    if not need_weights:
+        return context, None
+    return context, weights if weights.dtype == query.dtype else weights.to(query.dtype)
+
+
+def attend_usual_step(
+    memory: Fused, query: Tensor, need_weights: bool
+) -> tuple[Tensor, Tensor | None] | None:
+    """The commonest call, which the general path would make take twice as long. Else None."""
+    if route(query) is not Route.DIRECT or not isinstance(query, Tensor):
+        return None
+    key = memory.source.key
+    if (
+        backends.forced.name != memory.forced
+        or query.layout != key.layout
+        or query.is_nested
+        or query.dtype != key.dtype
+        or query.device != key.device
+    ):
+        return None
+    shape = query.shape
+    single = shape == memory.step_shape
+    if single:
+        query = query.unsqueeze(1)
+    elif not (
+        len(shape) == 3
+        and 0 < shape[1] <= FEW_QUERIES
+        and (shape[0], shape[2]) == memory.step_shape
+    ):
+        return None
+    name, way = memory.choice[0], Route.DIRECT
+    context, weights = _launch(
+        query, memory.source, memory.live, None, None, None, need_weights, name, way, memory
+    )
+    if not single:
+        return context, weights
+    return context.squeeze(1), None if weights is None else weights.squeeze(1)

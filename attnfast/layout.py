@@ -7,11 +7,11 @@ from torch import Tensor
 Shape = tuple[int, ...]
 
 
-def flatten(tensor: Tensor, batch: Shape, trailing: Shape) -> Tensor:
+def flatten(tensor: Tensor, batch: Shape, *trailing: int) -> Tensor:
     """Broadcast to (*batch, *trailing) and merge the batch; a view wherever strides allow."""
     shape = (*batch, *trailing)
     if tensor.shape != shape:
-        tensor = tensor.expand(shape)
+        tensor = tensor.expand(*shape)
     return tensor if len(batch) == 1 else tensor.reshape(math.prod(batch), *trailing)
 
 
@@ -43,7 +43,7 @@ class Fold:
     def rows(self, tensor: Tensor, *trailing: int) -> Tensor:
         """(..., n, *trailing), which may broadcast -> (B, n', *trailing)."""
         if self.order is None:
-            return flatten(tensor, self.batch, (self.queries, *trailing))
+            return flatten(tensor, self.batch, self.queries, *trailing)
         sizes = [self.batch[d] for d in self.order]
         folded = math.prod(sizes[len(self.own) :]) * self.queries
         tensor = self._arrange(tensor, len(trailing)).expand(*sizes, self.queries, *trailing)
@@ -54,8 +54,8 @@ class Fold:
         arranged = mask if self.order is None else self._arrange(mask, 1)
         query_dims = tuple(range(len(self.own), arranged.dim() - 1))
         if all([arranged.shape[d] == 1 for d in query_dims]):  # noqa: C419 (torch.compile)
-            return flatten(arranged.squeeze(query_dims), self.own, (keys,)), None
-        return flatten(arranged.any(query_dims), self.own, (keys,)), self.rows(mask, keys)
+            return flatten(arranged.squeeze(query_dims), self.own, keys), None
+        return flatten(arranged.any(query_dims), self.own, keys), self.rows(mask, keys)
 
     def restore(self, tensor: Tensor) -> Tensor:
         """(B, n', D) -> (..., n, D)."""

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from attnfast import checks, dispatch
 from attnfast.checks import Keys, Lengths
-from attnfast.routing import Route, route
+from attnfast.routing import Route, may_be_differentiated, route
 
 # A tensor's name, the tensor, and the count of in-place edits that it had.
 Watch = tuple[str, Tensor, int]
@@ -43,8 +43,17 @@ class Memory:
         mask is combined with the memory's padding, and may be edited once the call returns.
         key_bias, (..., m, H) for one step or (..., n, m, H), is added to the keys in this call.
         """
-        keys = self._current_keys()
-        return dispatch.attend(keys, query, mask, key_bias, dropout_p, need_weights, self._prepared)
+        keys, prepared = self._current_keys(), self._prepared
+        if (
+            mask is None
+            and key_bias is None
+            and dropout_p == 0
+            and type(prepared) is dispatch.Fused
+        ):
+            found = dispatch.attend_usual_step(prepared, query, need_weights)
+            if found is not None:
+                return found
+        return dispatch.attend(keys, query, mask, key_bias, dropout_p, need_weights, prepared)
 
     def scores(self, query: Tensor) -> Tensor:
         """As `additive_scores`: no mask is applied, not even the memory's padding."""
@@ -121,7 +130,7 @@ def build_keys(
     keys = checks.add_value(checks.check_keys(key, weight, activation, negative_slope), value)
     key, checked_value, weight, _, batch, activation, slope = keys
     assert checked_value is not None
-    if not torch.is_grad_enabled():
+    if not may_be_differentiated():
         # As for any result of no_grad, nothing flows back through it later.
         key, checked_value, weight = (
             x.detach() if x.requires_grad else x for x in (key, checked_value, weight)

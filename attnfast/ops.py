@@ -191,9 +191,12 @@ def attend_gradients(
 ) -> Grads:
     """Gradients of query, key, value, weight and key_bias."""
     key, value, weight, activation, slope, _ = source
-    if backward_route(grad_context, grad_weights) is not Route.REFERENCE:
+    way = backward_route(grad_context, grad_weights)
+    if way is not Route.REFERENCE:
+        assert value is not None
+        run = _run_attend_backward if way is Route.DIRECT else attend_backward
         inputs = query, key, weight, key_bias, value, dropout, weights
-        grad_query, grad_key, grad_weight, *grad_bias = attend_backward(
+        grad_query, grad_key, grad_weight, *grad_bias = run(
             *inputs, grad_context, grad_weights, activation, slope, backend
         )
         grad_value = None
@@ -249,6 +252,18 @@ def _attend_derivative(ctx: Any, *grad_outputs: Tensor | None) -> Grads:
         query, source, key_bias, dropout, weights, backend, grad_context, grad_weights, need_value
     )
     return gradients + (None,) * 7
+
+
+class Attend(torch.autograd.Function):
+    """The `attend` operator without the dispatcher, which would double a short sentence's time."""
+
+    @staticmethod
+    def forward(ctx: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        outputs = _run_attend(*inputs)
+        _save_attend(ctx, inputs, outputs)
+        return outputs
+
+    backward = staticmethod(_attend_derivative)
 
 
 torch.library.register_autograd(

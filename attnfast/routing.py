@@ -45,6 +45,11 @@ def backward_route(*gradients: Tensor | None) -> Route:
     return route(*gradients)
 
 
+def may_be_differentiated() -> bool:
+    """A trace is later run with or without gradients, so it must not depend on the mode."""
+    return torch.is_grad_enabled() or torch.jit.is_tracing()
+
+
 def needs_gradient(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:

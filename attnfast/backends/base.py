@@ -96,7 +96,7 @@ class Backend(ABC):
 
     def scores(self, query: Tensor, source: Source) -> Tensor:
         problem, tensors = describe(query, source)
-        tensors["scores"] = scores = query.new_empty(problem[:3], dtype=torch.float32)
+        tensors["scores"] = scores = query.new_empty(*problem[:3], dtype=torch.float32)
         self.run("scores", problem, tensors)
         return scores
 
@@ -112,11 +112,11 @@ class Backend(ABC):
     ) -> tuple[Tensor, Tensor | None]:
         """Return the context, and the weights unless weights_dtype is None."""
         problem, tensors = describe(query, source)
-        context = query.new_empty((problem.batch, problem.queries, problem.value_width))
+        context = query.new_empty(problem.batch, problem.queries, problem.value_width)
         tensors["context"] = context
         weights = None
         if weights_dtype is not None:
-            tensors["weights"] = weights = query.new_empty(problem[:3], dtype=weights_dtype)
+            tensors["weights"] = weights = query.new_empty(*problem[:3], dtype=weights_dtype)
         if live is not None:
             tensors["live"] = unit_stride(live)
         if mask is not None:
@@ -158,7 +158,7 @@ class Backend(ABC):
             tensors["grad_context"] = unit_stride(grad_context)
         if grad_weights is not None:
             tensors["grad_weights"] = grad_weights.contiguous()
-        grad_scores = weights.new_empty(problem[:3])
+        grad_scores = weights.new_empty(*problem[:3])
         return self._backward("attend_backward", problem, tensors, grad_scores, need_keys)
 
     def _backward(

@@ -7,6 +7,7 @@ from attnfast import checks, reference
 from attnfast.checks import Lengths
 from attnfast.functional import additive_attention
 from attnfast.memory import Memory, build_keys, watch
+from attnfast.routing import may_be_differentiated
 
 
 class AdditiveAttention(nn.Module):
@@ -76,7 +77,7 @@ class AdditiveAttention(nn.Module):
         keys, values = self._check_keys(keys, values)
         batch = checks.join_batch("values", values, 2, tuple(keys.shape)[:-2], keys)
         padding = checks.check_padding(keys, batch, mask, key_lengths)
-        if padding is not None and torch.is_grad_enabled():
+        if padding is not None and may_be_differentiated():
             keys = _hide(keys, padding)
         projected = build_keys(
             self.key_proj(keys), values, self._score_weight(), padding, None, self.activation, 0.01
@@ -109,7 +110,7 @@ class AdditiveAttention(nn.Module):
                 name = "values" if values is not None else "key_lengths"
                 raise ValueError(f"{name} must be None with a Memory: give it to prepare")
             query, time_first = self._check_query(query, keys._keys.key)
-            if torch.is_grad_enabled():
+            if may_be_differentiated():
                 query, _ = _hide_unused(query, keys._keys.key, mask, keys._keys.padding, False)
             context, weights = keys.attend(
                 self.query_proj(query), mask=mask, dropout_p=dropout_p, need_weights=need_weights
@@ -117,7 +118,7 @@ class AdditiveAttention(nn.Module):
         else:
             keys, values = self._check_keys(keys, values)
             query, time_first = self._check_query(query, keys)
-            if torch.is_grad_enabled() and (mask is not None or key_lengths is not None):
+            if may_be_differentiated() and (mask is not None or key_lengths is not None):
                 batch = _batch_of(query, keys)
                 padding = checks.check_padding(keys, batch, None, key_lengths)
                 query, keys = _hide_unused(query, keys, mask, padding, True)
