@@ -1,0 +1,88 @@
+"""Whole sentences at once."""
+
+import functools
+
+import pytest
+import torch
+
+from benchmarks.contenders import PEERS, attention, eager
+from benchmarks.workloads import WORKLOADS, Sizes, make_inputs, ragged_mask
+
+each_pass = pytest.mark.parametrize("passes", ["forward", "forward + backward"])
+
+
+def runner(function, inputs, mask=None):
+    query, _, value, _ = inputs
+    if not query.requires_grad:
+        return lambda: [function(*inputs, mask)]
+    generator = torch.Generator().manual_seed(1)
+    seed = torch.randn(*query.shape[:2], value.shape[2], generator=generator).to(query)
+    return lambda: torch.autograd.grad(function(*inputs, mask), inputs, seed, allow_unused=True)
+
+
+@functools.lru_cache(maxsize=1)
+def expected(sizes, device, dtype, scale, backward, ragged):
+    inputs = make_inputs(sizes, device, dtype, scale)
+    inputs = [x.float().requires_grad_(backward) for x in inputs]
+    return runner(eager, inputs, ragged_mask(sizes, device) if ragged else None)()
+
+
+@pytest.fixture
+def compare(measure, contender, device):
+    def compare(name, sizes, passes="forward", dtype=torch.float32, scale=1.0, ragged=False):
+        backward = passes != "forward"
+        inputs = make_inputs(sizes, device, dtype, scale, backward)
+        run = runner(attention(contender), inputs, ragged_mask(sizes, device) if ragged else None)
+        wanted = functools.partial(expected, sizes, device, dtype, scale, backward, ragged)
+        measure(f"{name}, {passes}", run, wanted)
+
+    return compare
+
+
+@pytest.mark.against(*PEERS, "sdpa")
+@pytest.mark.parametrize("name", ["train", "long"])
+@each_pass
+def test_workloads(compare, name, passes):
+    compare(name, WORKLOADS[name], passes)
+
+
+@pytest.mark.against("eager", "sdpa")
+@pytest.mark.parametrize("length", [10, 30, 100, 300, 1000])
+@each_pass
+def test_sentence_lengths(compare, length, passes):
+    compare(f"length {length}", Sizes(1, length, length, 256, 256), passes)
+
+
+@pytest.mark.against(*PEERS, "sdpa")
+@pytest.mark.parametrize("variant", ["bfloat16", "ragged", "saturated"])
+def test_variants(compare, variant):
+    options = {
+        "bfloat16": {"dtype": torch.bfloat16},
+        "ragged": {"ragged": True},
+        "saturated": {"scale": 30.0},  # every tile takes the range guard's slowest path
+    }
+    compare(f"train, {variant}", WORKLOADS["train"], **options[variant])
+
+
+@pytest.mark.against()
+@pytest.mark.parametrize("name", ["train", "long"])
+@each_pass
+def test_one_thread(compare, device, name, passes):
+    if device.type != "cpu":
+        pytest.skip("threads matter on the CPU only")
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        compare(f"{name}, one thread", WORKLOADS[name], passes)
+    finally:
+        torch.set_num_threads(threads)
+
+
+@pytest.mark.against()
+@pytest.mark.parametrize("grown", ["nothing", "batch", "queries", "keys"])
+@each_pass
+def test_ten_times_the_size(compare, grown, passes):
+    sizes = Sizes(4, 100, 100, 256, 256)
+    if grown != "nothing":
+        sizes = sizes._replace(**{grown: 10 * getattr(sizes, grown)})
+    compare(f"B {sizes.batch}, n {sizes.queries}, m {sizes.keys}", sizes, passes)
