@@ -2,17 +2,30 @@
 
 from attnfast.backends import available_backends, use_backend
 from attnfast.functional import additive_attention, additive_scores
-from attnfast.layers import AdditiveAttention
+from attnfast.integrations import patch, unpatch
+from attnfast.layers import (
+    AdditiveAttention,
+    LocationSensitiveAttention,
+    LuongAttention,
+    MultiheadAttention,
+    PointerAttention,
+)
 from attnfast.memory import Memory, prepare
 
 __version__ = "0.1.0"
 
 __all__ = [
     "AdditiveAttention",
+    "LocationSensitiveAttention",
+    "LuongAttention",
     "Memory",
+    "MultiheadAttention",
+    "PointerAttention",
     "additive_attention",
     "additive_scores",
     "available_backends",
+    "patch",
     "prepare",
+    "unpatch",
     "use_backend",
 ]

@@ -80,10 +80,13 @@ def match_dtype(name: str, tensor: Tensor, key: Tensor) -> Tensor:
     )
 
 
+def check_option(name: str, option: str, options: Sequence[str]) -> None:
+    if option not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, got {option!r}")
+
+
 def check_activation(activation: str, negative_slope: float = 0.0) -> None:
-    if activation not in ACTIVATIONS:
-        expected = ", ".join(map(repr, ACTIVATIONS))
-        raise ValueError(f"activation must be one of {expected}, got {activation!r}")
+    check_option("activation", activation, ACTIVATIONS)
     if not _is_number(negative_slope) or not -math.inf < negative_slope < math.inf:
         raise ValueError(f"negative_slope must be a finite number, got {negative_slope!r}")
 
@@ -93,9 +96,9 @@ def check_probability(name: str, probability: float) -> None:
         raise ValueError(f"{name} must be a number from 0 to 1, got {probability!r}")
 
 
-def check_sizes(**sizes: int) -> None:
+def check_sizes(**sizes: object) -> None:
     for name, size in sizes.items():
-        if not isinstance(size, numbers.Integral) or isinstance(size, bool) or size < 1:
+        if not isinstance(size, numbers.Integral) or isinstance(size, bool) or int(size) < 1:
             raise ValueError(f"{name} must be a positive integer, got {size!r}")
 
 
@@ -147,6 +150,14 @@ def add_value(keys: Keys, value: Tensor) -> Keys:
         )
     batch = join_batch("value", value, 2, batch, key)
     return Keys(key, match_dtype("value", value, key), weight, padding, batch, activation, slope)
+
+
+def add_padding(keys: Keys, padding: Tensor | None) -> Keys:
+    if padding is None:
+        return keys
+    key, value, weight, _, batch, activation, slope = keys
+    batch = join_batch("the padding", padding, 1, batch, key)
+    return Keys(key, value, weight, padding, batch, activation, slope)
 
 
 def check_broadcasts(name: str, tensor: Tensor, shape: Shape, meaning: str, fix: str = "") -> None:

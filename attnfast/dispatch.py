@@ -68,20 +68,13 @@ def _flatten_keys(keys: Keys) -> tuple[Source, Tensor | None]:
     return Source(flat_key, value, weight, activation, slope), live
 
 
-def _hide(key: Tensor, value: Tensor, live: Tensor | None) -> Hidden:
-    if live is None:
-        return Hidden(key, value)
-    hidden_key = reference.hide(key, live)
-    return Hidden(hidden_key, hidden_key if value is key else reference.hide(value, live))
-
-
 def prepare(keys: Keys, cache: bool) -> Prepared:
     """Do once what every step would repeat. None: each step is a call of its own."""
     assert keys.value is not None
     way = route(keys.key, keys.value, keys.weight, keys.padding)
     choice = _choose(keys, way, *keys.batch)
     if choice is None:
-        return _hide(keys.key, keys.value, keys.padding)
+        return Hidden(*reference.hide_keys(keys.key, keys.value, keys.padding))
     if way is not Route.DIRECT:
         return None
     source, live = _flatten_keys(keys)
@@ -189,12 +182,15 @@ def _attend_plainly(
 ) -> tuple[Tensor, Tensor]:
     key, value, weight, padding, _, activation, slope = keys
     assert value is not None
-    key, value = prepared if isinstance(prepared, Hidden) else _hide(key, value, padding)
+    if isinstance(prepared, Hidden):
+        key, value = prepared
+    else:
+        key, value = reference.hide_keys(key, value, padding)
     allowed = None if padding is None else padding.unsqueeze(-2)
     if mask is not None:
         # Autograd saves it, and the caller may edit theirs before the backward.
         allowed = mask.clone() if allowed is None else mask & allowed
-        key, value = _hide(key, value, mask.any(-2))
+        key, value = reference.hide_keys(key, value, mask.any(-2))
     return reference.attend(
         query, key, value, weight, activation, slope, allowed, key_bias, dropout
     )

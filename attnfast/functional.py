@@ -41,8 +41,7 @@ def additive_attention(
     if key_lengths is not None:
         _, batch, _ = checks.check_query(keys, query)
         padding = checks.lengths_to_padding(key_lengths, batch, key.shape[-2], key.device)
-        key_batch = checks.join_batch("key_lengths", padding, 1, keys.batch, key)
-        keys = keys._replace(padding=padding, batch=key_batch)
+        keys = checks.add_padding(keys, padding)
     return dispatch.attend(keys, query, mask, None, dropout_p, need_weights)
 
 

@@ -15,19 +15,21 @@ Watch = tuple[str, Tensor, int]
 
 
 class Memory:
-    """What `prepare` and `AdditiveAttention.prepare` return. It is not built directly."""
+    """What `prepare` and a layer's `prepare` return. It is not built directly."""
 
     def __init__(
         self,
         keys: Keys,
         watched: Sequence[Watch] = (),
+        *,
+        once: bool = False,
         cache: bool = True,
         reread: Callable[[], Keys] | None = None,
     ) -> None:
         self._keys = keys
         self._watched = watched
         self._reread = reread
-        self._prepared = None if reread else dispatch.prepare(keys, cache)
+        self._prepared = None if once or reread else dispatch.prepare(keys, cache)
 
     def attend(
         self,
@@ -72,17 +74,16 @@ class Memory:
             return tensor.index_select(0, rows)
 
         picked_key = pick(key, 2)
-        return Memory(
-            Keys(
-                picked_key,
-                picked_key if value is key else pick(value, 2),
-                pick(weight, 1),
-                None if padding is None else pick(padding, 1),
-                (rows.shape[0], *batch[1:]),
-                activation,
-                slope,
-            )
+        picked = Keys(
+            picked_key,
+            picked_key if value is key else pick(value, 2),
+            pick(weight, 1),
+            None if padding is None else pick(padding, 1),
+            (rows.shape[0], *batch[1:]),
+            activation,
+            slope,
         )
+        return type(self)(*self._rebuild(picked))
 
     def __repr__(self) -> str:
         key = self._keys.key
@@ -91,7 +92,11 @@ class Memory:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Edit counts and the ledger of gradients mean nothing in a copy.
-        return Memory, (self._current_keys(),)
+        return type(self), self._rebuild(self._current_keys())
+
+    def _rebuild(self, keys: Keys) -> tuple[Any, ...]:
+        """The arguments that make a memory like this one from other keys."""
+        return (keys,)
 
     def _current_keys(self) -> Keys:
         if self._reread is not None:
@@ -118,6 +123,18 @@ def watch(inputs: Mapping[str, object]) -> list[Watch]:
     ]
 
 
+def _check_keys(key: Tensor, value: Tensor, weight: Tensor, activation: str, slope: float) -> Keys:
+    keys = checks.add_value(checks.check_keys(key, weight, activation, slope), value)
+    if may_be_differentiated():
+        return keys
+    # As for any result of no_grad, nothing flows back through it later.
+    assert keys.value is not None
+    key, value, weight = (
+        x.detach() if x.requires_grad else x for x in (keys.key, keys.value, keys.weight)
+    )
+    return Keys(key, value, weight, *keys[3:])
+
+
 def build_keys(
     key: Tensor,
     value: Tensor,
@@ -127,16 +144,21 @@ def build_keys(
     activation: str,
     negative_slope: float,
 ) -> Keys:
-    keys = checks.add_value(checks.check_keys(key, weight, activation, negative_slope), value)
-    key, checked_value, weight, _, batch, activation, slope = keys
-    assert checked_value is not None
-    if not may_be_differentiated():
-        # As for any result of no_grad, nothing flows back through it later.
-        key, checked_value, weight = (
-            x.detach() if x.requires_grad else x for x in (key, checked_value, weight)
-        )
-    padding = checks.check_padding(key, batch, mask, key_lengths)
-    return Keys(key, checked_value, weight, padding, batch, activation, slope)
+    keys = _check_keys(key, value, weight, activation, negative_slope)
+    return checks.add_padding(keys, checks.check_padding(key, keys.batch, mask, key_lengths))
+
+
+def make_memory(
+    key: Tensor,
+    value: Tensor,
+    weight: Tensor,
+    padding: Tensor | None,
+    activation: str,
+    watched: Sequence[Watch] | None,
+) -> Memory:
+    """For a layer, whose projected keys nobody else can edit. No `watched`: for a single call."""
+    keys = checks.add_padding(_check_keys(key, value, weight, activation, 0.01), padding)
+    return Memory(keys, once=True) if watched is None else Memory(keys, watched)
 
 
 def prepare(

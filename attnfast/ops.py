@@ -211,8 +211,7 @@ def attend_gradients(
     def plain(
         query: Tensor, key: Tensor, value: Tensor, weight: Tensor, key_bias: Tensor | None
     ) -> list[Tensor]:
-        live = allowed.any(1)
-        key, value = reference.hide(key, live), reference.hide(value, live)
+        key, value = reference.hide_keys(key, value, allowed.any(1))
         context, weights = reference.attend(
             query, key, value, weight, activation, slope, allowed, key_bias, dropout
         )

@@ -20,6 +20,23 @@ def hide(rows: Tensor, visible: Tensor) -> Tensor:
     return torch.where(visible.unsqueeze(-1), rows, 0)
 
 
+def hide_keys(key: Tensor, value: Tensor, live: Tensor | None) -> tuple[Tensor, Tensor]:
+    if live is None:
+        return key, value
+    hidden_key = hide(key, live)
+    return hidden_key, hidden_key if value is key else hide(value, live)
+
+
+def softmax(scores: Tensor, allowed: Tensor | None, log: bool = False) -> Tensor:
+    """Over the allowed keys. The others get probability 0, also where none is allowed."""
+    normalise = torch.log_softmax if log else torch.softmax
+    if allowed is None:
+        return normalise(scores, -1)
+    # A row of nothing but -inf would turn into NaN.
+    masked = hide(torch.where(allowed, scores, -torch.inf), allowed.any(-1))
+    return torch.where(allowed, normalise(masked, -1), -torch.inf if log else 0.0)
+
+
 def scores(
     query: Tensor,
     key: Tensor,
@@ -53,19 +70,14 @@ def attend(
     """Return context (..., n, Dv) and weights (..., n, m).
 
     allowed (..., n, m) is True where a query may attend, and dropout multiplies the weights.
-    The caller `hide`s keys and values that no query attends to, so that a loop does it once.
+    The caller runs `hide_keys` first, so that a loop does it once.
     """
-    if allowed is None:
-        weights = scores(query, key, weight, activation, negative_slope, key_bias).softmax(-1)
-    else:
+    if allowed is not None:
         has_key = allowed.any(-1)
         query = hide(query, has_key)
         if key_bias is not None:
             key_bias = hide(key_bias, allowed)
-        raw = scores(query, key, weight, activation, negative_slope, key_bias)
-        # A row of nothing but -inf would make the softmax NaN.
-        masked = hide(torch.where(allowed, raw, -torch.inf), has_key)
-        weights = torch.where(allowed, masked.softmax(-1), 0)
+    weights = softmax(scores(query, key, weight, activation, negative_slope, key_bias), allowed)
     dropped = weights if dropout is None else weights * dropout
     context = dropped.to(value.dtype) @ value
     if allowed is not None:

@@ -1,0 +1,101 @@
+"""Attention that sees where it has looked (Chorowski et al., 2015; Shen et al., 2018)."""
+
+import torch
+from torch import Tensor, nn
+
+from attnfast import checks
+from attnfast.checks import Lengths
+from attnfast.layers.additive import AdditiveAttention
+from attnfast.layers.base import weights_shape
+from attnfast.memory import Memory
+
+HISTORIES = {
+    "both": ("previous", "cumulative"),
+    "previous": ("previous",),
+    "cumulative": ("cumulative",),
+}
+
+
+class LocationSensitiveAttention(AdditiveAttention):
+    """`AdditiveAttention` whose keys gain location_proj(location_conv(earlier weights)).
+
+    Args:
+        filters, kernel_size: the channels and the (odd) width of the convolution.
+        history: what it reads: the "previous" weights, their "cumulative" sum, or "both" as in
+            Tacotron 2. Coverage is history="cumulative" with one filter of size 1.
+    """
+
+    def __init__(
+        self,
+        query_dim: int,
+        key_dim: int,
+        attention_dim: int,
+        *,
+        filters: int = 32,
+        kernel_size: int = 31,
+        history: str = "both",
+        bias: bool = True,
+        dropout: float = 0.0,
+        batch_first: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(
+            query_dim,
+            key_dim,
+            attention_dim,
+            bias=bias,
+            dropout=dropout,
+            batch_first=batch_first,
+            device=device,
+            dtype=dtype,
+        )
+        checks.check_sizes(filters=filters, kernel_size=kernel_size)
+        checks.check_option("history", history, tuple(HISTORIES))
+        if kernel_size % 2 == 0:
+            raise ValueError(f"kernel_size must be odd, so that it has a centre, got {kernel_size}")
+        self.history = history
+        channels, half = len(HISTORIES[history]), kernel_size // 2
+        self.location_conv = nn.Conv1d(
+            channels, filters, kernel_size, padding=half, bias=False, device=device, dtype=dtype
+        )
+        self.location_proj = nn.Linear(filters, attention_dim, False, device, dtype)
+
+    def forward(  # type: ignore[override]
+        self,
+        query: Tensor,
+        keys: Tensor | Memory,
+        values: Tensor | None = None,
+        *,
+        state: Tensor | None = None,
+        mask: Tensor | None = None,
+        key_lengths: Lengths | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """One step, for query (B, query_dim) or for beams (B, n, query_dim).
+
+        Returns the context, the weights and the state to pass to the next step. The state is
+        (B, C, m) or (B, n, C, m), with a channel C for each kind of history; None starts afresh.
+        """
+        query, memory, time_first = self._read(query, keys, values, mask, key_lengths)
+        kinds = HISTORIES[self.history]
+        *rows, count = weights_shape(query, memory._keys.key)
+        shape = (*rows, len(kinds), count)
+        if state is None:
+            state = self.weight.new_zeros(shape)
+        checks.check_tensor("state", state, "(B, C, m)", 2, query)
+        if state.shape != shape:
+            raise ValueError(f"state must be shaped {shape}, got {checks.shape_of(state)}")
+
+        features = self.location_conv(state.reshape(-1, len(kinds), count).to(self.weight.dtype))
+        context, weights = memory.attend(
+            self.query_proj(query),
+            mask=mask,
+            key_bias=self.location_proj(features.mT).view(*rows, count, self.attention_dim),
+            dropout_p=self.dropout if self.training else 0.0,
+            need_weights=True,
+        )
+        assert weights is not None
+        channels = [
+            weights if kind == "previous" else state[..., -1, :] + weights for kind in kinds
+        ]
+        return context.movedim(-2, 0) if time_first else context, weights, torch.stack(channels, -2)

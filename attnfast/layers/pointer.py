@@ -1,0 +1,111 @@
+"""Attention as an output (Vinyals, Fortunato and Jaitly, 2015; Bello et al., 2016)."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from attnfast import checks, reference
+from attnfast.checks import Lengths
+from attnfast.layers.additive import AdditiveAttention
+from attnfast.layers.base import allowed_keys
+from attnfast.memory import Memory
+
+
+class PointerMemory:
+    """What `PointerAttention.prepare` returns."""
+
+    def __init__(self, pointer: Memory, glimpse: Memory | None) -> None:
+        self._pointer, self._glimpse = pointer, glimpse
+
+    def select(self, index: Tensor | Sequence[int]) -> "PointerMemory":
+        """As `Memory.select`."""
+        glimpse = None if self._glimpse is None else self._glimpse.select(index)
+        return PointerMemory(self._pointer.select(index), glimpse)
+
+
+class PointerAttention(nn.Module):
+    """Log-probabilities over the input positions, from additive scores.
+
+    Args:
+        clip: if given, the scores become clip * tanh(scores).
+        glimpses: how many times the query is first replaced by a context of the keys, from an
+            attention with parameters of its own. It needs query_dim == key_dim.
+    """
+
+    def __init__(
+        self,
+        query_dim: int,
+        key_dim: int,
+        attention_dim: int,
+        *,
+        clip: float | None = None,
+        glimpses: int = 0,
+        bias: bool = True,
+        batch_first: bool = True,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if clip is not None and not (isinstance(clip, (int, float)) and 0 < clip < torch.inf):
+            raise ValueError(f"clip must be a positive number or None, got {clip!r}")
+        if not isinstance(glimpses, int) or glimpses < 0:
+            raise ValueError(f"glimpses must be an integer from 0 up, got {glimpses!r}")
+        if glimpses and query_dim != key_dim:
+            raise ValueError(
+                f"key_dim must equal query_dim, {query_dim}, to glimpse, got {key_dim}"
+            )
+        self.clip, self.glimpses = clip, glimpses
+
+        def attention() -> AdditiveAttention:
+            sizes = query_dim, key_dim, attention_dim
+            return AdditiveAttention(
+                *sizes, bias=bias, batch_first=batch_first, device=device, dtype=dtype
+            )
+
+        self.pointer = attention()
+        self.glimpse = attention() if glimpses else None
+
+    def extra_repr(self) -> str:
+        return f"clip={self.clip}, glimpses={self.glimpses}"
+
+    def prepare(
+        self, keys: Tensor, *, mask: Tensor | None = None, key_lengths: Lengths | None = None
+    ) -> PointerMemory:
+        """Project keys (B, m, key_dim) once, for `layer(query, memory)`. mask is (B, m)."""
+        glimpse = None
+        if self.glimpse is not None:
+            glimpse = self.glimpse.prepare(keys, mask=mask, key_lengths=key_lengths)
+        return PointerMemory(
+            self.pointer.prepare(keys, mask=mask, key_lengths=key_lengths), glimpse
+        )
+
+    def forward(
+        self,
+        query: Tensor,
+        keys: Tensor | PointerMemory,
+        *,
+        mask: Tensor | None = None,
+        key_lengths: Lengths | None = None,
+    ) -> Tensor:
+        """(B, m) for a query (B, query_dim), or (B, n, m). A masked position gets -inf."""
+        pointed: Tensor | Memory
+        glimpsed: Tensor | Memory | None
+        if isinstance(keys, PointerMemory):
+            pointed, glimpsed = keys._pointer, keys._glimpse
+        else:
+            checks.check_tensor("keys", keys, "(B, m, key_dim), or come from prepare", 2, None)
+            pointed = glimpsed = keys
+        for _ in range(self.glimpses):
+            assert self.glimpse is not None
+            query, _ = self.glimpse(
+                query, glimpsed, mask=mask, key_lengths=key_lengths, need_weights=False
+            )
+        query, memory, _ = self.pointer._read(query, pointed, None, mask, key_lengths)
+        scores = memory.scores(self.pointer.query_proj(query))
+        if self.clip is not None:
+            scores = self.clip * torch.tanh(scores)
+        key, padding = memory._keys.key, memory._keys.padding
+        if mask is None and padding is None:
+            return scores.log_softmax(-1)
+        return reference.softmax(scores, allowed_keys(query, key, mask, padding), log=True)
