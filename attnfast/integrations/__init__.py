@@ -1,0 +1,5 @@
+"""Fused kernels inside other people's models. No host library or compiler is imported here."""
+
+from attnfast.integrations.patching import patch, unpatch
+
+__all__ = ["patch", "unpatch"]

@@ -1,0 +1,111 @@
+"""Computations that enter the graph only if a fusion needs them."""
+
+import functools
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+class Miss(Exception):
+    """Why a tensor cannot be followed further. telling: worth a log line whatever the tensor is."""
+
+    def __init__(self, reason: str, telling: bool = False) -> None:
+        super().__init__(reason)
+        self.telling = telling
+
+
+def storage_of(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+class Recipe:
+    """function(*arguments), where arguments may be other recipes or symbolic sizes."""
+
+    def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
+        self.function, self.arguments = function, arguments
+        parts = [x for x in arguments if isinstance(x, Recipe)]
+        # The storages that it reads: an edit to one of them makes the recipe wrong.
+        self.reads: frozenset[int] = frozenset().union(*(x.reads for x in parts))
+        self.only_parameters: bool = all(x.only_parameters for x in parts)
+        # Describes the fused call within, if there is one.
+        self.fusion: str | None = next((x.fusion for x in parts if x.fusion), None)
+
+
+class Leaf(Recipe):
+    """A copy of a tensor of the graph, taken before the node that edits it, if one is given.
+
+    The fused call saves its inputs, as an addition does not. The copy keeps a later edit from
+    failing autograd's check, and Inductor drops it.
+    """
+
+    def __init__(self, node: fx.Node, parameter: bool, edited_by: fx.Node | None) -> None:
+        super().__init__(torch.clone)
+        self.node, self.edited_by, self.only_parameters = node, edited_by, parameter
+        if edited_by is None:
+            self.reads = frozenset([storage_of(node.meta["example_value"])])
+
+
+class Writer:
+    """Turns recipes into nodes."""
+
+    def __init__(self, graph: fx.Graph) -> None:
+        self.graph = graph
+        # A symbolic expression -> the node that has it as its value (None) or as this size.
+        self.sizes: dict[Any, tuple[fx.Node, int | None]] = {}
+
+    def note_sizes(self, node: fx.Node) -> None:
+        value = node.meta.get("example_value")
+        if isinstance(value, SYMBOLIC):
+            self.sizes.setdefault(value.node.expr, (node, None))
+        elif isinstance(value, Tensor) and not value.is_nested:
+            for dim, size in enumerate(value.shape):
+                if isinstance(size, torch.SymInt):
+                    self.sizes.setdefault(size.node.expr, (node, dim))
+
+    def write(self, recipe: Recipe, before: fx.Node) -> fx.Node:
+        @functools.cache
+        def node_of(part: Recipe) -> fx.Node:
+            if not isinstance(part, Leaf):
+                return self._call(before, part.function, *map(argument, part.arguments))
+            return self._call(part.edited_by or before, part.function, part.node)
+
+        def argument(x: Any) -> Any:
+            if isinstance(x, (list, tuple)):
+                return tuple(map(argument, x))
+            if isinstance(x, SYMBOLIC):
+                return self._size(x.node.expr, before)
+            return node_of(x) if isinstance(x, Recipe) else x
+
+        return node_of(recipe)
+
+    def _call(self, before: fx.Node, function: Callable[..., Any], *arguments: Any) -> fx.Node:
+        with self.graph.inserting_before(before):
+            node = self.graph.call_function(function, arguments)
+        for key in ("stack_trace", "nn_module_stack"):
+            if key in before.meta:
+                node.meta[key] = before.meta[key]
+        return node
+
+    def _size(self, expression: Any, before: fx.Node) -> Any:
+        if expression.is_number:
+            return int(expression) if expression.is_Integer else float(expression)
+        if expression in self.sizes:
+            node, dim = self.sizes[expression]
+            return (
+                node if dim is None else self._call(before, torch.ops.aten.sym_size.int, node, dim)
+            )
+        if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
+            parts = [expression.base] * int(expression.exp)
+        elif expression.is_Mul or expression.is_Add:
+            parts = expression.args
+        else:
+            raise Miss(f"the size {expression} cannot be computed from the graph's inputs")
+        join = functools.partial(
+            self._call, before, operator.add if expression.is_Add else operator.mul
+        )
+        return functools.reduce(join, [self._size(part, before) for part in parts])

@@ -1,0 +1,150 @@
+"""Runs one node of a captured graph on fake tensors, to see the ATen operators behind it."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx
+from torch._dispatch.python import enable_python_dispatcher
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from attnfast.backends.base import DTYPES
+from attnfast.integrations.fusion.recipe import SYMBOLIC
+from attnfast.integrations.fusion.rules import RULES
+from attnfast.integrations.fusion.values import Sizes, same
+
+# A function from elsewhere may have a derivative of its own, which its operators do not show.
+_ORDINARY_MODULES = {
+    "_operator",
+    "torch",
+    "torch._C._linalg",
+    "torch._C._nn",
+    "torch._ops.aten",
+    "torch.functional",
+    "torch.nn.functional",
+}
+
+
+class Step(NamedTuple):
+    rule: str
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+    result: Tensor
+    shape: Sizes  # of the result then; a later step may change it in place
+
+
+class Replay(NamedTuple):
+    inputs: dict[fx.Node, Tensor]  # the stand-in for each tensor
+    steps: list[Step]
+    outputs: list[Tensor]
+    edited: list[fx.Node]
+
+
+class Opaque(Exception):
+    """The node does something unknown, so it may also edit its inputs."""
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def tensors_of(node: fx.Node) -> list[Tensor]:
+    return [x for x in tree_leaves(example(node)) if isinstance(x, Tensor)]
+
+
+def name_of(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+
+
+def is_ordinary(node: fx.Node) -> bool:
+    if node.target is getattr:
+        return node.args[1] in ("T", "mT")
+    module = getattr(node.target, "__module__", None)
+    return node.op == "call_method" or (node.op == "call_function" and module in _ORDINARY_MODULES)
+
+
+def reads_no_elements(node: fx.Node) -> bool:
+    if node.target is getattr:
+        return not tensors_of(node)
+    return name_of(node) in ("size", "sym_size", "dim", "stride", "sym_stride", "numel")
+
+
+def reshapes_in_place(node: fx.Node) -> bool:
+    name = name_of(node)
+    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else []
+    return any(torch.Tag.inplace_view in getattr(packet, x).tags for x in overloads)
+
+
+def can_follow(tensor: object) -> bool:
+    return (
+        type(tensor) is FakeTensor
+        and tensor.layout == torch.strided
+        and tensor.dtype in (*DTYPES, torch.float64)
+        and not free_unbacked_symbols(tensor)
+        and not same(tensor.numel(), 0)
+    )
+
+
+class _Recorder(TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()
+        self.steps: list[Step] = []
+        self.edited: list[Tensor] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        name = func.overloadpacket.__name__
+        if func.namespace == "prim" or name.startswith(("sym_", "is_")):
+            return func(*args, **kwargs)
+        rule = name.removesuffix("_")
+        # Running the simple operators that have no rule shows that they edit nothing.
+        simple = torch.Tag.pointwise in func.tags or torch.Tag.reduction in func.tags
+        unusual = func.namespace != "aten" or "out" in kwargs or func is torch.ops.aten.view.dtype
+        if unusual or not (simple or rule in RULES):
+            raise Opaque
+        result = func(*args, **kwargs)
+        if not can_follow(result):
+            raise Opaque
+        if func._schema.is_mutable:
+            self.edited.append(args[0])
+        self.steps.append(Step(rule, args, kwargs, result, tuple(result.shape)))
+        return result
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    # One dtype, since the graph may have run under an autocast that is not active now.
+    dtype = torch.float32 if tensor.dtype in DTYPES else tensor.dtype
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=tensor.device)
+
+
+def replay(node: fx.Node) -> Replay:
+    sources = [x for x in node.all_input_nodes if not isinstance(example(x), SYMBOLIC)]
+    sources = [x for x in sources if not isinstance(example(x), (int, float, torch.Size))]
+    tensors = [example(x) for x in sources] + tensors_of(node)
+    if not (is_ordinary(node) and sources and tensors_of(node) and all(map(can_follow, tensors))):
+        raise Opaque
+    if len({tensor.device for tensor in tensors}) > 1:
+        raise Opaque
+    with (
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch._C._DisableAutocast(),
+        tensors[0].fake_mode,
+        enable_python_dispatcher(),
+    ):
+        inputs = {x: _stand_in(example(x)) for x in sources}
+        arguments, options = fx.node.map_arg(
+            (node.args, node.kwargs), lambda x: inputs.get(x, example(x))
+        )
+        with _Recorder() as recorder:
+            if isinstance(node.target, str):
+                output = getattr(arguments[0], node.target)(*arguments[1:], **options)
+            else:
+                output = node.target(*arguments, **options)
+    edited = [x for x in inputs if any(inputs[x] is tensor for tensor in recorder.edited)]
+    if name_of(node).endswith("_") and not name_of(node).endswith("__") and not edited:
+        raise Opaque  # such as requires_grad_
+    return Replay(inputs, recorder.steps, tree_leaves(output), edited)
