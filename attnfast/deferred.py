@@ -24,11 +24,19 @@ class _Page:
 
     def __init__(self, source: Source) -> None:
         self.source = source
+        self.biased: Tensor | None = None  # the key's gradient from the steps with a key_bias
         self.scored: list[tuple[Tensor, Tensor]] = []  # query, gradient of the scores
         self.summed: list[tuple[Tensor, Tensor]] = []  # weights, gradient of the context
 
     def clear(self) -> None:
-        self.scored, self.summed = [], []
+        self.biased, self.scored, self.summed = None, [], []
+
+    def add_biased(self, grad_bias: Tensor) -> None:
+        gradient = grad_bias[:, 0] if grad_bias.shape[1] == 1 else grad_bias.sum(1)
+        if self.biased is None:
+            self.biased = gradient.to(torch.float32, copy=True)
+        else:
+            self.biased += gradient
 
 
 class Ledger:
@@ -72,6 +80,8 @@ class Collect(torch.autograd.Function):
                 source = page.source if few == many else page.source._replace(key_cache=None)
                 found = backends.load(many).scores_backward(queries, source, grad_scores, True)
                 grad_key, grad_weight = found.key, found.weight
+            if page.biased is not None:
+                grad_key = page.biased if grad_key is None else page.biased + grad_key
             if page.summed:
                 grad_value = ops.value_gradient(*_join(page.summed))
             page.clear()
@@ -124,17 +134,18 @@ class AttendStep(torch.autograd.Function):
             now = ops.attend_gradients(*inputs, ctx.backend, grad_context, grad_weights, need_value)
             return None, *now, None
 
-        # With a key_bias the key's gradient comes with the bias's, and only the value's waits.
         found = backends.load(ctx.backend).attend_backward(
             *inputs, grad_context, grad_weights, False
         )
         page = ctx.ledger.page(source)
         if key_bias is None and (need_key or need_weight):
             page.scored.append((query, found.scores))
+        if found.key_bias is not None and need_key:
+            page.add_biased(found.key_bias)
         if grad_context is not None and need_value:
             page.summed.append((weights if dropout is None else weights * dropout, grad_context))
         token = _token_gradient(ctx, weight)
-        return token, found.query, found.key, None, found.weight, found.key_bias, None
+        return token, found.query, None, None, found.weight, found.key_bias, None
 
 
 class ScoresStep(torch.autograd.Function):

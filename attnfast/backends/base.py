@@ -147,7 +147,7 @@ class Backend(ABC):
         grad_weights: Tensor | None,
         need_keys: bool,
     ) -> Gradients:
-        """All gradients but the value's. A key_bias implies need_keys."""
+        """All gradients but the value's. Those of bias and weight come whenever a bias does."""
         problem, tensors = describe(query, source)
         tensors["weights"] = weights.contiguous()
         if key_bias is not None:
@@ -186,7 +186,6 @@ class Backend(ABC):
             grad_key_bias=grad_bias,
         )
         self.run(kernel, problem, tensors)
-        if grad_bias is not None:
-            # Never a view: autograd may keep each as a .grad and add to it in place.
-            grad_key = grad_bias[:, 0].clone() if queries == 1 else grad_bias.sum(1)
+        if need_keys and grad_bias is not None:
+            grad_key = grad_bias.sum(1)
         return Gradients(grad_scores, grad_query, grad_key, grad_weight, grad_bias)

@@ -17,7 +17,7 @@ struct Kernels {
 // Rows are padded to the widest vector, so that every instruction set can read one cache.
 constexpr int64_t kRowPadding = 16;
 
-// A cached key is exp(2k), padded with ones, and then its Magnitude.
+// A cached key is its Magnitude, alone in a cache line, and then exp(2k) padded with ones.
 ATTNFAST_INLINE int64_t cache_width(int64_t width) {
   return round_up(width, kRowPadding) + kRowPadding;
 }

@@ -9,20 +9,20 @@ namespace attnfast::cpu::ATTNFAST_ISA {
 using TileRows = const float* [kTile];
 
 // Out of range the result is rubbish, but the magnitude then keeps it from being used.
-inline Magnitude exponentiate_key(Row key, int64_t width, float* to) {
-  Largest largest;
-  read_row(key, width, [&](int64_t at, Vec x) {
+inline Largest exponentiate_key(Row key, int64_t width, float* to, Largest largest = {}) {
+  read_row(key, width, [&largest, to](int64_t at, Vec x) {
     largest.add(x);
     store(to + at, exp(x + x));
   });
-  return largest.get();
+  return largest;
 }
 
 inline void cache_key(const Problem& p, int64_t b, int64_t j) {
   float* row = p.key_cache.at<float>(b, j);
-  const Magnitude magnitude = exponentiate_key(row_of(p.key, p.dtype, b, j), p.width, row);
-  clear(row + padded(p.width), kRowPadding);
-  memcpy(row + padded(p.width), &magnitude, sizeof magnitude);
+  const Magnitude magnitude =
+      exponentiate_key(row_of(p.key, p.dtype, b, j), p.width, row + kRowPadding).get();
+  clear(row, kRowPadding);
+  memcpy(row, &magnitude, sizeof magnitude);
 }
 
 // Covers the units [first, first + width) of batch row b.
@@ -43,31 +43,25 @@ class KeyTile {
     query_ = i;
     has_plain_ = false;
     if (p_.activation != Activation::kTanh) return;
-    magnitude_ = 0;
+    if (p_.key_cache && !p_.key_bias) return read_cache();
     if (p_.key_bias) plain();
+    Largest largest;
     for (int c = 0; c < kTile; ++c) {
-      Magnitude magnitude;
-      if (p_.key_cache && !p_.key_bias) {
-        const float* row = p_.key_cache.at<float>(b_, keys[c]);
-        exps_[c] = row + first_;
-        memcpy(&magnitude, row + padded(p_.width), sizeof magnitude);
-      } else {
-        const Row biased{reinterpret_cast<char*>(plain_spare_ + c * stride_), DType::kFloat32};
-        exps_[c] = exp_spare_ + c * stride_;
-        magnitude =
-            exponentiate_key(p_.key_bias ? biased : key(keys[c]), width_, exp_spare_ + c * stride_);
-      }
-      magnitude_ = larger(magnitude_, magnitude);
+      const Row biased{reinterpret_cast<char*>(plain_spare_ + c * stride_), DType::kFloat32};
+      float* exps = exp_spare_ + c * stride_;
+      largest = exponentiate_key(p_.key_bias ? biased : key(keys[c]), width_, exps, largest);
+      exps_[c] = exps;
     }
+    magnitude_ = largest.get();
   }
 
-  // Starts the reads of a later `seek`, for tiles whose rows are too short for the hardware to.
-  void announce(const int64_t* keys) const {
-    for (int c = 0; c < kTile; ++c) {
-      const bool cached = p_.key_cache && !p_.key_bias;
-      prefetch(cached ? row_of(p_.key_cache, DType::kFloat32, b_, keys[c]) + first_ : key(keys[c]),
-               width_);
+  // What a later `seek` to these keys will read.
+  Tile ahead(const int64_t* keys) const {
+    if (p_.key_cache && !p_.key_bias) {
+      for (int c = 0; c < kTile; ++c) __builtin_prefetch(p_.key_cache.at<float>(b_, keys[c]));
+      return tile_of(p_.key_cache, DType::kFloat32, b_, keys, kRowPadding + first_);
     }
+    return tile_of(p_.key, p_.dtype, b_, keys, first_);
   }
 
   // These two are for tanh only.
@@ -89,6 +83,17 @@ class KeyTile {
   }
 
  private:
+  void read_cache() {
+    magnitude_ = 0;
+    for (int c = 0; c < kTile; ++c) {
+      const float* row = p_.key_cache.at<float>(b_, keys_[c]);
+      Magnitude magnitude;
+      memcpy(&magnitude, row, sizeof magnitude);
+      magnitude_ = larger(magnitude_, magnitude);
+      exps_[c] = row + kRowPadding + first_;
+    }
+  }
+
   Row key(int64_t j) const { return row_of(p_.key, p_.dtype, b_, j) + first_; }
 
   const Problem& p_;

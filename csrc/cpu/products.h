@@ -7,32 +7,36 @@
 
 namespace attnfast::cpu::ATTNFAST_ISA {
 
-ATTNFAST_INLINE void view_values(const Problem& p, int64_t b, const int64_t* keys, Range columns,
-                                 float* spare, TileRows& rows) {
+// The tile as padded floats: itself if it is that already, else a copy in `spare`.
+ATTNFAST_INLINE Tile as_floats(const Tile& tile, int64_t count, float* spare) {
+  Tile floats{{}, DType::kFloat32};
   for (int c = 0; c < kTile; ++c) {
-    rows[c] = view_row(row_of(p.value, p.dtype, b, keys[c]) + columns.begin, columns.size(),
-                       spare + c * row_stride(columns.size()));
+    floats.rows[c] = view_row(tile[c], count, spare + c * row_stride(count));
   }
+  return floats;
 }
 
-template <int kQueries>
-ATTNFAST_INLINE void add_weighted(const float* weights, int64_t weights_stride,
-                                  const TileRows& values, int64_t width, float* sums,
-                                  int64_t sums_stride) {
+template <int kQueries, DType kType = DType::kFloat32, typename Next>
+ATTNFAST_INLINE void add_weighted(const float* weights, int64_t weights_stride, const Tile values,
+                                  int64_t width, float* sums, int64_t sums_stride,
+                                  const Next next) {
   Vec w[kQueries][kTile];
   for (int r = 0; r < kQueries; ++r) {
     for (int c = 0; c < kTile; ++c) w[r][c] = splat(weights[r * weights_stride + c]);
   }
-#pragma GCC unroll 2
-  for (int64_t d = 0; d < width; d += kLanes) {
-    Vec sum[kQueries];
-    for (int r = 0; r < kQueries; ++r) sum[r] = load(sums + r * sums_stride + d);
-    for (int c = 0; c < kTile; ++c) {
-      Vec v = load(values[c] + d);
-      keep_in_register(v);
-      for (int r = 0; r < kQueries; ++r) sum[r] = fma(w[r][c], v, sum[r]);
+  for (int64_t line = 0; line < width; line += kRowPadding) {
+    next.fetch(line);
+    for (int64_t lane = 0; lane < kRowPadding; lane += kLanes) {
+      const int64_t d = line + lane;
+      Vec sum[kQueries];
+      for (int r = 0; r < kQueries; ++r) sum[r] = load(sums + r * sums_stride + d);
+      for (int c = 0; c < kTile; ++c) {
+        Vec v = values.read<kType>(c, d);
+        keep_in_register(v);
+        for (int r = 0; r < kQueries; ++r) sum[r] = fma(w[r][c], v, sum[r]);
+      }
+      for (int r = 0; r < kQueries; ++r) store(sums + r * sums_stride + d, sum[r]);
     }
-    for (int r = 0; r < kQueries; ++r) store(sums + r * sums_stride + d, sum[r]);
   }
 }
 
@@ -54,20 +58,24 @@ inline void weighted_sum(const Problem& p, Block block, const KeyList& keys, con
     const int64_t width = padded(part.size());
     clear(sums, queries * sums_stride);
     for (int64_t s = 0; s < keys.count; s += kTile) {
-      TileRows values;
-      view_values(p, block.b, keys.index + s, part, spare, values);
-      for (int64_t c = keys.count - s; c < kTile; ++c) values[c] = zeros;  // 0 * inf is not 0
-      for (int c = 0; queries > 4 && c < kTile; ++c) {
-        prefetch(row_of(p.value, p.dtype, block.b, keys.index[s + kTile + c]) + first, part.size());
+      Tile values = tile_of(p.value, p.dtype, block.b, keys.index + s, first);
+      const Tile next = tile_of(p.value, p.dtype, block.b, keys.index + s + kTile, first);
+      // A single step reads each value once, so a converted copy would not pay.
+      if (queries > 1 || width != part.size()) values = as_floats(values, part.size(), spare);
+      for (int64_t c = keys.count - s; c < kTile; ++c) values.rows[c] = zeros;  // 0 * inf is NaN
+      int64_t r = 2 - queries % 2;
+      if (r == 2) {
+        add_weighted<2>(weights + s, stride, values, width, sums, sums_stride, next);
+      } else if (values.dtype == DType::kFloat32) {
+        add_weighted<1>(weights + s, stride, values, width, sums, sums_stride, next);
+      } else if (values.dtype == DType::kFloat16) {
+        add_weighted<1, DType::kFloat16>(weights + s, stride, values, width, sums, 0, next);
+      } else {
+        add_weighted<1, DType::kBFloat16>(weights + s, stride, values, width, sums, 0, next);
       }
-      int64_t r = 0;
-      for (; r + 2 <= queries; r += 2) {
+      for (; r < queries; r += 2) {
         add_weighted<2>(weights + r * stride + s, stride, values, width, sums + r * sums_stride,
-                        sums_stride);
-      }
-      if (r < queries) {
-        add_weighted<1>(weights + r * stride + s, stride, values, width, sums + r * sums_stride,
-                        sums_stride);
+                        sums_stride, NothingAhead{});
       }
     }
     for (int64_t r = 0; r < queries; ++r) {
@@ -77,15 +85,16 @@ inline void weighted_sum(const Problem& p, Block block, const KeyList& keys, con
   }
 }
 
-template <int kQueries, typename Use>
-ATTNFAST_INLINE void dot_tile(const float* rows, int64_t stride, int64_t first,
-                              const TileRows& values, int64_t width, const Use& use) {
+template <int kQueries, typename Next, typename Use>
+ATTNFAST_INLINE void dot_tile(const float* rows, int64_t stride, int64_t first, const Tile values,
+                              int64_t width, const Next next, const Use& use) {
   Vec sums[kQueries][kTile] = {};
   for (int64_t d = 0; d < width; d += kLanes) {
+    if (d % kRowPadding == 0) next.fetch(d);
     Vec g[kQueries];
     for (int r = 0; r < kQueries; ++r) g[r] = load(rows + (first + r) * stride + d);
     for (int c = 0; c < kTile; ++c) {
-      Vec v = load(values[c] + d);
+      Vec v = values.read<DType::kFloat32>(c, d);
       keep_in_register(v);
       for (int r = 0; r < kQueries; ++r) sums[r][c] = fma(g[r], v, sums[r][c]);
     }
@@ -105,16 +114,18 @@ inline void dot_with_values(const Problem& p, Block block, const int64_t* index,
              rows + r * stride);
   }
   for (int64_t s = range.begin; s < range.end; s += kTile) {
-    TileRows values;
-    view_values(p, block.b, index + s, {0, p.value_width}, spare, values);
+    const Tile values =
+        as_floats(tile_of(p.value, p.dtype, block.b, index + s, 0), p.value_width, spare);
     const auto write = [&](int64_t r, Four dots) {
       float* to = p.grad_scores.at<float>(block.b, block.queries.begin + r);
       for (int c = 0; c < kTile; ++c) to[index[s + c]] = dots[c];
     };
-    int64_t r = 0;
-    for (; r + 3 <= queries; r += 3) dot_tile<3>(rows, stride, r, values, width, write);
-    if (queries - r == 2) dot_tile<2>(rows, stride, r, values, width, write);
-    if (queries - r == 1) dot_tile<1>(rows, stride, r, values, width, write);
+    const Tile next = tile_of(p.value, p.dtype, block.b, index + s + kTile, 0);
+    int64_t r = (queries - 1) % 3 + 1;
+    if (r == 1) dot_tile<1>(rows, stride, 0, values, width, next, write);
+    if (r == 2) dot_tile<2>(rows, stride, 0, values, width, next, write);
+    if (r == 3) dot_tile<3>(rows, stride, 0, values, width, next, write);
+    for (; r < queries; r += 3) dot_tile<3>(rows, stride, r, values, width, NothingAhead{}, write);
   }
 }
 

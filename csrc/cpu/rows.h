@@ -78,30 +78,34 @@ ATTNFAST_INLINE const float* view_row(Row row, int64_t count, float* spare) {
   return spare;
 }
 
-template <typename Narrow>
-ATTNFAST_INLINE void store_row_as(const float* from, int64_t count, char* to,
-                                  const Narrow& narrow) {
-  constexpr int64_t size = sizeof(narrow(Vec{})) / kLanes;
+template <typename Make>
+ATTNFAST_INLINE void write_row_as(char* to, int64_t count, const Make& make) {
+  constexpr int64_t size = sizeof(make(0)) / kLanes;
   int64_t at = 0;
   for (; at + kLanes <= count; at += kLanes) {
-    const auto x = narrow(load(from + at));
+    const auto x = make(at);
     memcpy(to + at * size, &x, sizeof x);
   }
   if (at < count) {
-    const auto x = narrow(load(from + at));
+    const auto x = make(at);
     memcpy(to + at * size, &x, (count - at) * size);
   }
 }
 
-// `from` is padded; the row is not.
-inline void store_row(const float* from, int64_t count, Row row) {
+// Fills the row from make(position), which gives whole vectors.
+template <typename Make>
+ATTNFAST_INLINE void write_row(Row row, int64_t count, const Make& make) {
   if (row.dtype == DType::kFloat32) {
-    store_row_as(from, count, row.data, [](Vec x) { return x; });
+    write_row_as(row.data, count, make);
   } else if (row.dtype == DType::kFloat16) {
-    store_row_as(from, count, row.data, [](Vec x) { return to_float16(x); });
+    write_row_as(row.data, count, [&](int64_t at) { return to_float16(make(at)); });
   } else {
-    store_row_as(from, count, row.data, [](Vec x) { return to_bfloat16(x); });
+    write_row_as(row.data, count, [&](int64_t at) { return to_bfloat16(make(at)); });
   }
+}
+
+inline void store_row(const float* from, int64_t count, Row row) {
+  write_row(row, count, [=](int64_t at) { return load(from + at); });
 }
 
 ATTNFAST_INLINE void clear_row(Row row, int64_t count) {
@@ -115,6 +119,39 @@ ATTNFAST_INLINE void clear(float* row, int64_t count) {
 ATTNFAST_INLINE void prefetch(Row row, int64_t count) {
   for (int64_t at = 0; at < count * size_of(row.dtype); at += 64) __builtin_prefetch(row.data + at);
 }
+
+// The rows of four keys.
+struct Tile {
+  const void* rows[kTile];
+  DType dtype;
+
+  ATTNFAST_INLINE Row operator[](int c) const {
+    return {static_cast<char*>(const_cast<void*>(rows[c])), dtype};
+  }
+
+  template <DType kType>
+  ATTNFAST_INLINE Vec read(int c, int64_t position) const {
+    return ATTNFAST_ISA::read<kType>((*this)[c].data + position * size_of(kType));
+  }
+
+  // For the tile that a loop will read next. Fetching it a line at a time, in step with the current
+  // one, keeps memory busy through the arithmetic and across the page ends where hardware stops.
+  ATTNFAST_INLINE void fetch(int64_t position) const {
+    for (int c = 0; c < kTile; ++c) __builtin_prefetch(((*this)[c] + position).data);
+  }
+};
+
+ATTNFAST_INLINE Tile tile_of(const Operand& tensor, DType dtype, int64_t b, const int64_t* keys,
+                             int64_t first) {
+  Tile tile{{}, dtype};
+  for (int c = 0; c < kTile; ++c) tile.rows[c] = (row_of(tensor, dtype, b, keys[c]) + first).data;
+  return tile;
+}
+
+// In place of the next tile, for all but the first pass over the current one.
+struct NothingAhead {
+  ATTNFAST_INLINE void fetch(int64_t) const {}
+};
 
 // The largest Magnitude among the vectors that it has seen.
 struct Largest {

@@ -30,11 +30,14 @@ struct Factors {
 
 // The first `shared` units take one division for four terms. Subtracting w / 2 on the way, not at
 // the end, keeps the sums small when the weights share a sign.
+template <typename Next>
 ATTNFAST_INLINE Four factored_scores(const Factors& f, const TileRows& keys, int64_t shared,
-                                     int64_t width) {
+                                     int64_t width, const Next next) {
   Vec sums[kTile] = {};
   int64_t h = 0;
-  for (; h < shared; h += 4 * kLanes) {
+  const float* centres = f.centres;
+  for (; h < shared; h += 4 * kLanes, centres += kLanes) {
+    for (int64_t line = 0; line < 4 * kLanes; line += kRowPadding) next.fetch(h + line);
     Vec a[4], u[4];
     for (int t = 0; t < 4; ++t) {
       a[t] = load(f.exps + h + t * kLanes);
@@ -46,7 +49,7 @@ ATTNFAST_INLINE Four factored_scores(const Factors& f, const TileRows& keys, int
       const Vec n01 = fma(u[0], d1, u[1] * d0), d01 = d0 * d1;
       const Vec d2 = a[2] + load(e + 2 * kLanes), d3 = a[3] + load(e + 3 * kLanes);
       const Vec n23 = fma(u[2], d3, u[3] * d2), d23 = d2 * d3;
-      sums[c] += fma(n01, d23, n23 * d01) / (d01 * d23) - load(f.centres + h / 4);
+      sums[c] += fma(n01, d23, n23 * d01) / (d01 * d23) - load(centres);
     }
   }
   for (; h < width; h += kLanes) {
@@ -79,10 +82,11 @@ class Scorer {
   // in whole tiles.
   void score(const int64_t* index, Range range, float* scores, int64_t stride) {
     for (int64_t s = range.begin; s < range.end; s += kTile) {
-      for (int64_t r = 0; r < block_.queries.size(); ++r) {
-        if (r == 0 || p_.key_bias) tile_.seek(index + s, block_.queries.begin + r);
-        const Four four = score_tile(r);
-        memcpy(scores + r * stride + s, &four, sizeof four);
+      tile_.seek(index + s, block_.queries.begin);
+      store_four(scores + s, score_tile(0, tile_.ahead(index + s + kTile)));
+      for (int64_t r = 1; r < block_.queries.size(); ++r) {
+        if (p_.key_bias) tile_.seek(index + s, block_.queries.begin + r);
+        store_four(scores + r * stride + s, score_tile(r, NothingAhead{}));
       }
     }
   }
@@ -119,13 +123,14 @@ class Scorer {
     magnitudes_[r] = largest.get();
   }
 
-  ATTNFAST_INLINE Four score_tile(int64_t r) {
+  template <typename Next>
+  ATTNFAST_INLINE Four score_tile(int64_t r, const Next next) {
     if (factored_) {
       const Magnitude largest = larger(magnitudes_[r], tile_.magnitude());
       if (can_factor(largest)) {
         const float* exps = factors_ + r * stride_;
         return factored_scores({exps, exps + width_, halves_, centres_}, tile_.exps(),
-                               can_share_division(largest) ? shared_ : 0, width_);
+                               can_share_division(largest) ? shared_ : 0, width_, next);
       }
     }
     return score_directly(r);

@@ -21,12 +21,14 @@ struct TileSums {
 };
 
 template <bool kNeedKeys, typename Form>
-inline void backward_tile(Form form, const float* packed, const TileRows& keys, TileSums sums) {
+inline void backward_tile(Form form, const float* packed, const TileRows& keys, TileSums sums,
+                          const Tile next) {
   constexpr int64_t kRun = 256;  // longer sums in one register would lose accuracy
   const int64_t queries = sums.queries;
   for (int64_t first = 0; first < queries; first += kRun) {
     const int64_t last = lesser(first + kRun, queries);
     for (int64_t h = 0; h < sums.width; h += kLanes) {
+      if (h % kRowPadding == 0) next.fetch(h);
       Vec k[kTile], key_sums[kTile] = {}, weight_sum{};
       for (int c = 0; c < kTile; ++c) k[c] = load(keys[c] + h);
       for (int64_t i = first; i < last; ++i) {
@@ -71,7 +73,6 @@ class Slab {
         plain_(scratch.take<float>(queries_ * width_)),
         exps_(scratch.take<float>(queries_ * width_)),
         weight_(scratch.take<float>(width_)),
-        row_(scratch.take<float>(width_)),
         sums_{queries_,
               width_,
               scratch.take<float>(queries_ * kTile),
@@ -124,22 +125,19 @@ class Slab {
     FourInts any{};
     for (int64_t i = 0; i < queries_; ++i) {
       const float* from = p_.grad_scores.at<float>(b_, first + i) + j;
-      Four four;
-      if (count == kTile) {
-        memcpy(&four, from, sizeof four);
-      } else {
-        four = Four{from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
-      }
+      const Four four = count == kTile
+                            ? load_four(from)
+                            : Four{from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
       any |= four != 0.0f;
-      memcpy(sums_.gradients + i * kTile, &four, sizeof four);
+      store_four(sums_.gradients + i * kTile, four);
     }
     return any[0] | any[1] | any[2] | any[3];
   }
 
   template <typename Form>
-  void run_form(Form form, const float* packed, const TileRows& keys) {
-    if (p_.grad_weight) return backward_tile<true>(form, packed, keys, sums_);
-    backward_tile<false>(form, packed, keys, sums_);
+  void run_form(Form form, const float* packed, const TileRows& keys, const Tile& next) {
+    if (p_.grad_weight) return backward_tile<true>(form, packed, keys, sums_, next);
+    backward_tile<false>(form, packed, keys, sums_, next);
   }
 
   void run_tile(int64_t first, int64_t j) {
@@ -149,11 +147,14 @@ class Slab {
       int64_t keys[2 * kTile];
       for (int c = 0; c < 2 * kTile; ++c) keys[c] = lesser(j + c, p_.keys - 1);
       tile_.seek(keys, first);
-      if (queries_ > 4) tile_.announce(keys + kTile);
+      for (int c = kTile; p_.grad_key && queries_ > 4 && c < 2 * kTile; ++c) {
+        prefetch(slab_of(p_.grad_key, p_.dtype, keys[c]), units_.size());
+      }
+      const Tile next = tile_.ahead(keys + kTile);
       if (p_.activation == Activation::kTanh && can_factor(larger(magnitude_, tile_.magnitude()))) {
-        run_form(FactoredTanh{}, exps_, tile_.exps());
+        run_form(FactoredTanh{}, exps_, tile_.exps(), next);
       } else {
-        with_direct_form(p_, [&](auto form) { run_form(form, plain_, tile_.plain()); });
+        with_direct_form(p_, [&](auto form) { run_form(form, plain_, tile_.plain(), next); });
       }
     }
     for (int64_t c = 0; p_.grad_weight && c < count; ++c) {
@@ -168,10 +169,9 @@ class Slab {
   }
 
   void write_scaled(const float* sums, int64_t spacing, Row to) {
-    for (int64_t h = 0; h < width_; h += kLanes) {
-      store(row_ + h, load(sums + h * spacing) * load(weight_ + h));
-    }
-    store_row(row_, units_.size(), to);
+    const float* weight = weight_;
+    write_row(to, units_.size(),
+              [=](int64_t h) { return load(sums + h * spacing) * load(weight + h); });
   }
 
   const Problem& p_;
@@ -181,7 +181,6 @@ class Slab {
   float* const plain_;
   float* const exps_;
   float* const weight_;
-  float* const row_;
   const TileSums sums_;
   KeyTile tile_;
   Magnitude magnitude_ = 0;
@@ -189,7 +188,7 @@ class Slab {
 
 inline void scores_backward(const Problem& p) {
   const int64_t threads = threads_for_call(p);
-  const int64_t widest = greater(32, padded(8192 / (p.key_bias ? 1 : p.queries)));
+  const int64_t widest = greater(32, padded(16384 / (p.key_bias ? 1 : p.queries)));
   int64_t slabs = ceil_div(p.width, widest);
   slabs *= parts_to_balance(p.batch * slabs, threads);
   for_each_task(p.batch * slabs, threads, [&](int64_t task) {

@@ -46,6 +46,11 @@ ATTNFAST_INLINE To bit_cast(From from) {
 using LooseVec = float __attribute__((vector_size(kLanes * 4), aligned(4)));
 ATTNFAST_INLINE Vec load(const float* from) { return *reinterpret_cast<const LooseVec*>(from); }
 ATTNFAST_INLINE void store(float* to, Vec x) { *reinterpret_cast<LooseVec*>(to) = x; }
+using LooseFour = float __attribute__((vector_size(16), aligned(4)));
+ATTNFAST_INLINE Four load_four(const float* from) {
+  return *reinterpret_cast<const LooseFour*>(from);
+}
+ATTNFAST_INLINE void store_four(float* to, Four x) { *reinterpret_cast<LooseFour*>(to) = x; }
 ATTNFAST_INLINE Vec splat(float x) { return x - Vec{}; }
 
 // Stops the compiler from loading a vector again for each of its uses.
