@@ -1,0 +1,93 @@
+"""Launcher of the CUDA C++ kernels."""
+
+from typing import Any
+
+import torch
+
+from attnfast.backends.base import Backend, Kernel, Problem, Tensors
+from attnfast.backends.native import encode, import_native
+
+OLDEST_CHIP = (8, 0)
+
+
+class CudaBackend(Backend):
+    def __init__(self, module: Any, reason: str | None = None) -> None:
+        self.module = module
+        self._reason = reason
+        self._multiprocessors: dict[int, int] = {}
+
+    def unavailable(self) -> str | None:
+        return self._reason
+
+    def supports(self, device: torch.device) -> str | None:
+        if device.type != "cuda":
+            return f"it serves CUDA tensors, got {device}"
+        index = torch.cuda.current_device() if device.index is None else device.index
+        if reason := _chip_refusal(index):
+            return reason
+        try:
+            with torch.cuda.device(index):
+                self.module.check_kernels_load(index)
+        except RuntimeError as error:
+            return str(error)
+        return None
+
+    def run(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
+        query = tensors["query"]
+        assert query is not None
+        index = query.get_device()
+        if index == torch.cuda.current_device():
+            self._launch(kernel, problem, tensors, query, index)
+        else:
+            with torch.cuda.device(index):
+                self._launch(kernel, problem, tensors, query, index)
+
+    def _launch(
+        self, kernel: Kernel, problem: Problem, tensors: Tensors, query: torch.Tensor, index: int
+    ) -> None:
+        if index not in self._multiprocessors:
+            properties = torch.cuda.get_device_properties(index)
+            self._multiprocessors[index] = properties.multi_processor_count
+        # torch.cuda.current_stream would build a Stream, which costs as much as the launch.
+        place = index, torch._C._cuda_getCurrentRawStream(index), self._multiprocessors[index]
+        shape = encode(problem, tensors)
+        if floats := self.module.run(kernel, shape, tensors, *place):
+            # Freed at once, but torch hands it out again only to later work on this stream.
+            workspace = query.new_empty(floats, dtype=torch.float32)
+            self.module.run(kernel, shape, {**tensors, "workspace": workspace}, *place)
+
+
+def _chip_refusal(index: int) -> str | None:
+    chip = torch.cuda.get_device_properties(index)
+    if (chip.major, chip.minor) >= OLDEST_CHIP:
+        return None
+    return f"it needs sm_80 or newer, but cuda:{index} ({chip.name}) is sm_{chip.major}{chip.minor}"
+
+
+def _release(version: int) -> str:
+    return f"{version // 1000}.{version % 1000 // 10}"
+
+
+def _machine_refusal(module: Any) -> str | None:
+    driver, runtime = module.driver_version(), module.runtime_version
+    if driver == 0:
+        return "no NVIDIA driver was found"
+    # Within one major release, a driver also runs the machine code of later toolkits.
+    if driver // 1000 < runtime // 1000:
+        return (
+            f"the driver runs CUDA {_release(driver)}, but attnfast was built with CUDA "
+            f"{_release(runtime)}; update the driver, or reinstall attnfast with an older nvcc"
+        )
+    if not torch.cuda.is_available():
+        return "torch sees no CUDA device" if torch.version.cuda else "torch was built without CUDA"
+    refusals = [_chip_refusal(index) for index in range(torch.cuda.device_count())]
+    return None if None in refusals else "; ".join(map(str, refusals))
+
+
+def create() -> CudaBackend:
+    if torch.version.hip:
+        return CudaBackend(None, "it needs an NVIDIA GPU, but torch was built for ROCm")
+    module = import_native("_cuda")
+    if isinstance(module, str):
+        return CudaBackend(None, module)
+    return CudaBackend(module, _machine_refusal(module))

@@ -1,0 +1,66 @@
+// The shape of a block, sums over a warp, and checked launches.
+#pragma once
+
+#include "cuda/platform.cuh"
+#include "cuda/run.h"
+
+#define ATTNFAST_DEVICE __device__ __forceinline__
+
+namespace attnfast::cuda {
+
+constexpr int kLanes = 32, kWarps = 8, kThreads = kLanes * kWarps;
+// Every shuffle names all lanes, so it may only stand where a whole warp takes the same path.
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+ATTNFAST_DEVICE int thread_index() { return static_cast<int>(threadIdx.x); }
+ATTNFAST_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % kLanes); }
+ATTNFAST_DEVICE int warp_index() { return static_cast<int>(threadIdx.x / kLanes); }
+
+// How many of `most` items, starting at `begin`, lie before `end`.
+ATTNFAST_DEVICE int count_before(int64_t end, int64_t begin, int most) {
+  return static_cast<int>(greater(0, lesser(end - begin, most)));
+}
+
+ATTNFAST_DEVICE float warp_sum(float x) {
+#pragma unroll
+  for (int step = kLanes / 2; step > 0; step /= 2) x += __shfl_xor_sync(kAllLanes, x, step);
+  return x;
+}
+
+ATTNFAST_DEVICE float warp_peak(float x) {
+#pragma unroll
+  for (int step = kLanes / 2; step > 0; step /= 2) {
+    x = fmaxf(x, __shfl_xor_sync(kAllLanes, x, step));
+  }
+  return x;
+}
+
+inline void check(cudaError_t status, const char* action) {
+  if (status == cudaSuccess) return;
+  cudaGetLastError();  // or the error would be reported again
+  throw std::runtime_error(std::string("CUDA could not ") + action + ": " +
+                           cudaGetErrorString(status));
+}
+
+// A kernel's last argument is the number of its first block, since one grid may not hold them all.
+template <typename Plan>
+void launch(void (*kernel)(Problem, Plan, int64_t), int64_t blocks, Problem problem, Plan plan,
+            const Queue& queue) {
+  for (int64_t first = 0; first < blocks; first += queue.largest_grid) {
+    const dim3 grid(static_cast<unsigned>(lesser(blocks - first, queue.largest_grid)));
+    void* arguments[] = {&problem, &plan, &first};
+    check(cudaLaunchKernel(kernel, grid, dim3(kThreads), arguments, 0,
+                           static_cast<cudaStream_t>(queue.stream)),
+          "launch an attnfast kernel");
+  }
+}
+
+// A contiguous (B, rows, columns) array of floats, `offset` floats into the workspace.
+inline Operand in_workspace(const Problem& p, int64_t offset, int64_t rows, int64_t columns) {
+  return {static_cast<float*>(p.workspace.data) + offset, {rows * columns, columns, 1}};
+}
+
+// grad_scores = grad_context . value, wherever the weight is not 0.
+void dot_with_values(const Problem& p, const Queue& queue);
+
+}  // namespace attnfast::cuda

@@ -1,0 +1,146 @@
+// Scores for a step or a few beams, where reading the keys is the cost.
+//
+// Lanes run along H. A warp loads a slab of four keys straight into registers, and all queries
+// pass by it. When keys are few, warps share out the slabs as well.
+#pragma once
+
+#include "cuda/chunk.cuh"
+
+namespace attnfast::cuda {
+
+constexpr int kStepSlab = kLanes * kPack;
+
+template <typename Form>
+ATTNFAST_DEVICE Four add_each(Form form, float start, const Pack& query, const Pack (&keys)[kGroup],
+                              const Pack& weights) {
+  Four sums;
+#pragma unroll
+  for (int c = 0; c < kGroup; ++c) sums[c] = form.add(start, query, keys[c], weights);
+  return sums;
+}
+
+// One warp's work on one slab of one group of keys.
+struct StepSlab {
+  const Problem& p;
+  const Block& block;
+  const Chunk& chunk;
+  int key;       // the group's first, in the chunk
+  int column;    // where its sums go
+  bool adds;     // to an earlier slab's sums
+  int64_t unit;  // this lane's first
+  int units;     // this lane's count
+
+  ATTNFAST_DEVICE void run() const {
+    const unsigned all = (1u << block.queries) - 1;
+    score_directly(may_factor(p) ? score_factored() : all);
+  }
+
+  ATTNFAST_DEVICE PackBits fetch_query(int r) const {
+    return fetch(address_of(p.query, p.dtype, block.b, block.first_query + r, unit), p.dtype,
+                 r < block.queries ? units : 0);
+  }
+
+  ATTNFAST_DEVICE void load(Pack (&keys)[kGroup], Pack& weights) const {
+    PackBits bits[kGroup];
+    const Address first = address_of(p.key, p.dtype, block.b, chunk.first_key + key, unit);
+    fetch_group(chunk, key, first, p.key.stride[1], p.dtype, units, bits);
+    const Address weight = address_of(p.weight, DType::kFloat32, block.b, 0, unit);
+    weights = widen(fetch(weight, DType::kFloat32, p.weight ? units : 0), DType::kFloat32);
+#pragma unroll
+    for (int c = 0; c < kGroup; ++c) keys[c] = widen(bits[c], p.dtype);
+  }
+
+  // The same lane adds to a score at every slab, so this needs no barrier.
+  ATTNFAST_DEVICE void emit(int r, const Four& sums, float scale) const {
+    float sum = sum_each(sums) * scale;
+#pragma unroll
+    for (int step = kGroup; step < kLanes; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+    if (lane_index() >= kGroup) return;
+    float& score = chunk.scores(r)[column + lane_index()];
+    score = adds ? score + sum : sum;
+  }
+
+  // Returns a bit for each query that the range guard turned away.
+  ATTNFAST_DEVICE unsigned score_factored() const {
+    Pack keys[kGroup], weights;
+    PackBits next = fetch_query(0);
+    load(keys, weights);
+    Magnitude of_keys = veto_of_weights(weights);
+#pragma unroll
+    for (int c = 0; c < kGroup; ++c) {
+      of_keys = largest_of(keys[c], of_keys);
+      keys[c] = exp_of_twice(keys[c]);
+    }
+    const float start = centre(weights);
+    unsigned refused = 0;
+#pragma unroll 1
+    for (int r = 0; r < block.queries; ++r) {
+      Pack query = widen(next, p.dtype);
+      next = fetch_query(r + 1);
+      const Magnitude largest = __reduce_max_sync(kAllLanes, largest_of(query, of_keys));
+      if (!can_factor(largest)) {
+        refused |= 1u << r;
+        continue;
+      }
+      query = exp_of_twice(query);
+      const Four sums = can_share_division(largest)
+                            ? add_each(PairedTanh{}, start, query, keys, weights)
+                            : add_each(UnpairedTanh{}, start, query, keys, weights);
+      emit(r, sums, -2.0f);
+    }
+    return refused;
+  }
+
+  ATTNFAST_DEVICE void score_directly(unsigned wanted) const {
+    int r = 0;
+#pragma unroll 1
+    while (wanted >> r != 0) {
+      // Registers cannot hold the keys both with and without a bias, so then the cache does.
+      const int end = p.key_bias ? r + 1 : block.queries;
+      Pack keys[kGroup], weights;
+      load(keys, weights);
+      if (p.key_bias) add_bias(r, keys);
+#pragma unroll 1
+      for (; r < end; ++r) {
+        if ((wanted >> r & 1) == 0) continue;
+        const Pack query = widen(fetch_query(r), p.dtype);
+        Four sums;
+        with_plain_form(p, [&](auto form) { sums = add_each(form, 0.0f, query, keys, weights); });
+        emit(r, sums, 1.0f);
+      }
+    }
+  }
+
+  ATTNFAST_DEVICE void add_bias(int r, Pack (&keys)[kGroup]) const {
+    PackBits bits[kGroup];
+    const Address first = address_of(p.key_bias, p.dtype, block.b, block.first_query + r,
+                                     chunk.first_key + key, unit);
+    fetch_group(chunk, key, first, p.key_bias.stride[2], p.dtype, units, bits);
+#pragma unroll
+    for (int c = 0; c < kGroup; ++c) {
+      const Pack bias = widen(bits[c], p.dtype);
+#pragma unroll
+      for (int u = 0; u < kPack; ++u) keys[c][u] += bias[u];
+    }
+  }
+};
+
+struct StepScorer {
+  static ATTNFAST_DEVICE int score(const Problem& p, const Block& block, const Chunk& chunk) {
+    const int groups = chunk.padded_keys() / kGroup;
+    const int pieces = count_before(ceil_div(p.width, kStepSlab), 0, max(1, kWarps / groups));
+    for (int task = warp_index(); task < groups * pieces; task += kWarps) {
+      const int key = task % groups * kGroup, piece = task / groups;
+      if (!__any_sync(kAllLanes, chunk.live(key + lane_index() % kGroup))) continue;
+      const int first = piece * kStepSlab;
+      for (int64_t slab = first; slab < p.width; slab += pieces * kStepSlab) {
+        const int64_t unit = slab + lane_index() * kPack;
+        const int units = count_before(p.width, unit, kPack);
+        StepSlab{p, block, chunk, key, task * kGroup, slab != first, unit, units}.run();
+      }
+    }
+    return pieces;
+  }
+};
+
+}  // namespace attnfast::cuda
