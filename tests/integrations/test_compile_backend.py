@@ -78,6 +78,17 @@ def partly_without_gradients(q, k, v):
     return x.tanh() @ v
 
 
+def input_edited_afterwards(q, k, v):
+    scores = pairs(q, k).tanh() @ v
+    k[:, 0] = 1
+    return scores
+
+
+def input_added_to(q, k, v):
+    k += q[:, :1]
+    return k.tanh() @ v
+
+
 def graph_break(q, k, v):
     x = pairs(q, k).tanh()
     torch._dynamo.graph_break()
@@ -121,6 +132,8 @@ LOOK_ALIKES = {
     "weight edited later": (weight_edited_later, "zero_ comes between"),
     "transposed in place": (transposed_in_place, "it goes to transpose_"),
     "partly without gradients": (partly_without_gradients, "comes between its steps"),
+    "input edited afterwards": (input_edited_afterwards, "an input of the graph"),
+    "input added to": (input_added_to, "an input of the graph"),
     "graph break": (graph_break, "graph break"),
 }
 
@@ -146,6 +159,7 @@ def test_a_reshape_that_mixes_dimensions_is_untouched():
 
 
 def added_in_place_to_the_keys(q, k, v):
+    k = k.sin()
     k += q[:, :1]
     return k.tanh() @ v
 
@@ -158,7 +172,7 @@ def results_discarded(q, k, v):
 
 
 def edits_around_it(q, k, v):
-    q = q.mul_(2).clone().unsqueeze_(2)
+    q, k = q.sin().mul_(2).unsqueeze_(2), k.sin()
     scores = (q + k[:, None]).tanh() @ v
     k.zero_()
     return scores.masked_fill_(scores > 0, -1)
@@ -180,7 +194,7 @@ def permuted_result_is_viewed(q, k, v):
 
 
 def projected_then_edited(q, k, v):
-    w = torch.cat([q[0], q[1]])
+    w, k = torch.cat([q[0], q[1]]), k.sin()
     scores = (torch.cat([q[:, :1].expand_as(k), k], 2) @ w).tanh() @ v
     return scores, k.mul_(2)
 

@@ -29,7 +29,8 @@ class Recipe:
     def __init__(self, function: Callable[..., Any], *arguments: Any) -> None:
         self.function, self.arguments = function, arguments
         parts = [x for x in arguments if isinstance(x, Recipe)]
-        # The storages that it reads: an edit to one of them makes the recipe wrong.
+        # The storages that it comes from, and those that it has yet to read, so no edit may touch.
+        self.sources: frozenset[int] = frozenset().union(*(x.sources for x in parts))
         self.reads: frozenset[int] = frozenset().union(*(x.reads for x in parts))
         self.only_parameters: bool = all(x.only_parameters for x in parts)
         # Describes the fused call within, if there is one.
@@ -46,8 +47,9 @@ class Leaf(Recipe):
     def __init__(self, node: fx.Node, parameter: bool, edited_by: fx.Node | None) -> None:
         super().__init__(torch.clone)
         self.node, self.edited_by, self.only_parameters = node, edited_by, parameter
+        self.sources = frozenset([storage_of(node.meta["example_value"])])
         if edited_by is None:
-            self.reads = frozenset([storage_of(node.meta["example_value"])])
+            self.reads = self.sources
 
 
 class Writer:

@@ -53,6 +53,11 @@ def _storages(node: fx.Node) -> set[int]:
     return {storage_of(x) for x in tensors_of(node) if torch._C._has_storage(x)}
 
 
+def _edited(tensor: Tensor) -> bool:
+    """Examples start unedited, and went through the whole graph when it was captured."""
+    return not tensor.is_inference() and tensor._version > 0
+
+
 def _place(node: fx.Node) -> str:
     """The innermost line of the user's code."""
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
@@ -76,6 +81,7 @@ class _Rewriter:
         # An example shows its last shape, which is wrong until its last in-place reshape.
         self.settled: dict[int, int] = {}
         self.parameters: set[int] = set()
+        self.edited_inputs: set[int] = set()
         self.read: dict[fx.Node, set[int]] = {}  # the inputs whose elements a replayed node reads
         self.pure: list[fx.Node] = []
         self.fused = 0
@@ -85,6 +91,8 @@ class _Rewriter:
                 self.settled[id(example(node.all_input_nodes[0]))] = index
             if isinstance(example(node), torch.nn.Parameter):
                 self.parameters |= _storages(node)
+            if node.op in ("placeholder", "get_attr") and any(map(_edited, tensors_of(node))):
+                self.edited_inputs |= _storages(node)
 
     def run(self) -> int:
         for node in self.order:
@@ -176,12 +184,15 @@ class _Rewriter:
         self, node: fx.Node, value: Value, stand_in: Tensor, activated: tuple[fx.Node, ...]
     ) -> fx.Node:
         result = example(node)
-        if backends.choose(result.device, result.dtype, backends.forced.name) is None:
-            raise Miss(f"no fused kernel serves {result.dtype} on {result.device}")
         if other := self._other_reader(activated, node):
             use = "returned" if other.op == "output" else f"used by {name_of(other)}"
             raise Miss(f"the activation is also {use}, so it has to be built anyway")
         recipe = values.finish(value, result.dtype, _dim_order(stand_in))
+        # Inductor would drop our copy, and give the backward the input as it is after the edit.
+        if result.requires_grad and recipe.sources & self.edited_inputs:
+            raise Miss("it reads an input of the graph that the graph also edits in place")
+        if backends.choose(result.device, result.dtype, backends.forced.name) is None:
+            raise Miss(f"no fused kernel serves {result.dtype} on {result.device}")
         fused = self.writer.write(recipe, node)
         fused.meta["example_value"] = result
         node.replace_all_uses_with(fused)
