@@ -7,15 +7,19 @@ from typing import Any
 
 from attnfast.cli import common
 from attnfast.rnnsearch import PRESETS, TrainingConfig, train
-from attnfast.rnnsearch.config import ATTENTIONS, PRECISIONS
+from attnfast.rnnsearch.config import ATTENTIONS, CELLS, PRECISIONS
 from attnfast.rnnsearch.folder import CHECKPOINT
+from attnfast.rnnsearch.vectors import vector_size
 
 # Each of these is the field of that name in ModelConfig or TrainingConfig.
 _MODEL_OPTIONS = {
-    "attention": "none is the baseline RNNencdec, with one fixed context vector",
+    "attention": "additive is RNNsearch, none its baseline RNNencdec; the rest are Luong's scores",
+    "cell": "the recurrent unit",
+    "layers": "depth of the encoder and of the decoder",
+    "locations": "source positions that --attention location can score",
     "embedding": "size of a word vector",
-    "hidden": "size of each GRU's state, and of the attention",
-    "maxout": "units in the readout",
+    "hidden": "size of each recurrent state, and of the attention",
+    "maxout": "units in the readout, or in Luong's attentional layer",
     "dropout": "dropout probability",
 }
 _TRAINING_OPTIONS = {
@@ -30,7 +34,7 @@ _TRAINING_OPTIONS = {
     "precision": "bfloat16 and float16 train in mixed precision",
     "seed": "decides the first weights, the batches and dropout",
 }
-_CHOICES = {"attention": ATTENTIONS, "precision": PRECISIONS}
+_CHOICES = {"attention": ATTENTIONS, "cell": CELLS, "precision": PRECISIONS}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -57,8 +61,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--vocabulary",
         type=int,
         metavar="N",
-        help=f"most subwords per language (default: {PRESETS['laptop'].source_vocabulary})",
+        help=f"most tokens per language (default: {PRESETS['laptop'].source_vocabulary})",
     )
+    model.add_argument("--words", action="store_true", help="use whole words, not subwords")
+    for side in ("source", "target"):
+        model.add_argument(
+            f"--{side}-vectors",
+            type=Path,
+            metavar="FILE",
+            help=f"start the {side} embeddings from a fastText .vec file; implies --words",
+        )
     _add_fields(model, _MODEL_OPTIONS, PRESETS["laptop"])
     _add_fields(parser.add_argument_group("training"), _TRAINING_OPTIONS, TrainingConfig())
 
@@ -67,7 +79,9 @@ def run(options: argparse.Namespace) -> None:
     sizes = _given(options, _MODEL_OPTIONS)
     if options.vocabulary is not None:
         sizes |= dict.fromkeys(("source_vocabulary", "target_vocabulary"), options.vocabulary)
-    model = replace(PRESETS[options.preset], **sizes)
+    if vectors := options.source_vectors or options.target_vectors:
+        sizes.setdefault("embedding", vector_size(vectors))
+    model = replace(PRESETS[options.preset], words=options.words, **sizes)
     settings = TrainingConfig(**_given(options, _TRAINING_OPTIONS))
     validated = any(common.corpus_files(options, "valid-"))
     try:
@@ -77,6 +91,8 @@ def run(options: argparse.Namespace) -> None:
             validation=common.read_corpus(options, "valid-") if validated else None,
             model=model,
             settings=settings,
+            source_vectors=options.source_vectors,
+            target_vectors=options.target_vectors,
             device=options.device,
             resume=options.resume,
             overwrite=options.overwrite,

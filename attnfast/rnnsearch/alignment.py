@@ -50,6 +50,7 @@ def _words(pieces: Sequence[str]) -> tuple[list[str], Tensor]:
     for piece in [*pieces, WORD_START + END_LABEL]:
         if not words or (piece.startswith(WORD_START) and words[-1]):
             words.append("")
-        words[-1] += piece.removeprefix(WORD_START)
+        # Unknown words in a row are one token.
+        words[-1] += piece.removeprefix(WORD_START).replace(WORD_START, " ")
         owners.append(len(words) - 1)
     return words, torch.nn.functional.one_hot(torch.tensor(owners)).float()

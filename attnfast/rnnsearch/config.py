@@ -6,7 +6,10 @@ from dataclasses import dataclass
 
 import torch
 
-ATTENTIONS = ("additive", "none")
+from attnfast.layers.luong import SCORES
+
+ATTENTIONS = ("additive", "none", *SCORES)
+CELLS = ("gru", "lstm")
 PRECISIONS = ("float32", "bfloat16", "float16")
 
 # Token ids that every vocabulary reserves. Those below END are never generated.
@@ -49,8 +52,10 @@ def usable_device(device: str | torch.device) -> torch.device:
 class ModelConfig:
     """The shape of a model. A new field needs a default under which saved models still load.
 
-    `attention="none"` is the baseline RNNencdec. Training treats the vocabulary sizes as upper
-    limits. When `maxout` equals `embedding`, the output layer shares the target embeddings.
+    `attention` is "additive", "none" for the baseline RNNencdec, or one of Luong's scores, of which
+    "location" takes sources of fewer than `locations` tokens. `maxout` is also the width of Luong's
+    attentional layer; when it equals `embedding`, the output layer shares the target embeddings.
+    Tokens are subwords, or `words`. Training treats the vocabulary sizes as upper limits.
     """
 
     source_vocabulary: int = 4000
@@ -60,14 +65,32 @@ class ModelConfig:
     maxout: int = 256
     attention: str = "additive"
     dropout: float = 0.25
+    cell: str = "gru"
+    layers: int = 1
+    locations: int = 256
+    words: bool = False
 
     def __post_init__(self) -> None:
         for name in ("source_vocabulary", "target_vocabulary"):
             check_integer(name, getattr(self, name), minimum=END + 2)
-        for name in ("embedding", "hidden", "maxout"):
+        for name in ("embedding", "hidden", "maxout", "locations"):
             check_integer(name, getattr(self, name))
         check_choice("attention", self.attention, ATTENTIONS)
         check_number("dropout", self.dropout, maximum=0.99)
+        check_choice("cell", self.cell, CELLS)
+        check_integer("layers", self.layers, maximum=100)
+
+    @property
+    def luong(self) -> bool:
+        return self.attention in SCORES
+
+    def check_source_length(self, tokens: int, name: str) -> None:
+        """`tokens` includes the END that closes each source."""
+        if self.attention == "location" and tokens > self.locations:
+            raise InputError(
+                f"{name} needs {tokens:,} positions, but this model's location attention has "
+                f"{self.locations:,}: they are set by --locations in training"
+            )
 
 
 PRESETS = {

@@ -1,5 +1,7 @@
 """RNNsearch (Bahdanau, Cho and Bengio, 2015) and its baseline without attention, RNNencdec.
 
+With one of Luong's scores, the decoder is that of Luong, Pham and Manning (2015).
+
 Shapes: B sentences, m source tokens, T target tokens. The decoder's tensors are `(B, size)` in
 training and `(B, beams, size)` in search, written `(..., size)`.
 """
@@ -11,8 +13,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from attnfast import AdditiveAttention, Memory
+from attnfast import AdditiveAttention, LuongAttention, Memory
 from attnfast.rnnsearch.config import PAD, START, ModelConfig
+
+# From the bottom up, each layer's hidden state and, in an LSTM, its cell state. Luong's decoder
+# adds its last attentional vector.
+State = list[Tensor]
 
 
 def pad(sentences: Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -33,23 +39,33 @@ class FixedContext:
 
 
 class RNNsearch(nn.Module):
-    """A bidirectional GRU encoder, and a GRU decoder that attends to its states."""
+    """A bidirectional recurrent encoder, and a recurrent decoder that attends to its states."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
         self.config = config
         embedding, hidden, context = config.embedding, config.hidden, 2 * config.hidden
+        network, cell = (nn.LSTM, nn.LSTMCell) if config.cell == "lstm" else (nn.GRU, nn.GRUCell)
         self.source_embedding = nn.Embedding(config.source_vocabulary, embedding)
         self.target_embedding = nn.Embedding(config.target_vocabulary, embedding)
-        self.encoder = nn.GRU(embedding, hidden, batch_first=True, bidirectional=True)
-        self.first_state = nn.Linear(hidden, hidden)
-        self.decoder = nn.GRUCell(embedding + context, hidden)
-        self.maxout = nn.Linear(hidden + context + embedding, 2 * config.maxout)
+        self.encoder = network(
+            embedding,
+            hidden,
+            config.layers,
+            batch_first=True,
+            dropout=config.dropout if config.layers > 1 else 0.0,
+            bidirectional=True,
+        )
+        self.first_state = nn.Linear(hidden, config.layers * hidden)
+        self.decoder = cell(embedding + (config.maxout if config.luong else context), hidden)
+        self.upper_decoders = nn.ModuleList(cell(hidden, hidden) for _ in range(config.layers - 1))
+        if config.luong:
+            self.attentional = nn.Linear(context + hidden, config.maxout, bias=False)
+        else:
+            self.maxout = nn.Linear(hidden + context + embedding, 2 * config.maxout)
         self.output = nn.Linear(config.maxout, config.target_vocabulary)
         self.dropout = nn.Dropout(config.dropout)
-        self.attention = (
-            AdditiveAttention(hidden, context, hidden) if config.attention == "additive" else None
-        )
+        self.attention = _attention(config)
         for table in (self.source_embedding, self.target_embedding):
             nn.init.normal_(table.weight, std=embedding**-0.5)
         if config.maxout == embedding:
@@ -59,45 +75,58 @@ class RNNsearch(nn.Module):
     def device(self) -> torch.device:
         return self.output.weight.device
 
-    def encode(self, source: Tensor) -> tuple[Memory | FixedContext, Tensor]:
-        """Read padded tokens `(B, m)`; return their memory and the first state `(B, hidden)`."""
+    def encode(self, source: Tensor) -> tuple[Memory | FixedContext, State]:
+        """Read padded tokens `(B, m)`; return their memory and the decoder's first state."""
         lengths = (source != PAD).sum(1).cpu()
         words = self._embed(self.source_embedding, source)
         packed = pack_padded_sequence(words, lengths, batch_first=True, enforce_sorted=False)
-        packed, (forward_at_last_word, backward_at_first_word) = self.encoder(packed)
-        state = torch.tanh(self.first_state(backward_at_first_word))
+        packed, last = self.encoder(packed)
+        lstm = self.config.cell == "lstm"
+        forward_at_last_word, backward_at_first_word = (last[0] if lstm else last)[-2:]
+
+        state: State = []
+        for hidden in self.first_state(backward_at_first_word).tanh().chunk(self.config.layers, -1):
+            state += [hidden, torch.zeros_like(hidden)] if lstm else [hidden]
+        if self.config.luong:
+            state.append(state[0].new_zeros(len(source), self.config.maxout))
+
         if self.attention is None:
             summary = torch.cat([forward_at_last_word, backward_at_first_word], -1)
             return FixedContext(self.dropout(summary)), state
-        annotations, _ = pad_packed_sequence(packed, batch_first=True)
-        return self.attention.prepare(self.dropout(annotations), key_lengths=lengths), state
+        keys = values = self.dropout(pad_packed_sequence(packed, batch_first=True)[0])
+        if self.attention.key_dim == self.config.hidden:
+            keys = torch.add(*values.chunk(2, -1))
+        return self.attention.prepare(keys, values, key_lengths=lengths), state
 
     def embed(self, target: Tensor) -> Tensor:
         """Turn target tokens `(...)` into vectors `(..., embedding)`."""
         return self._embed(self.target_embedding, target)
 
     def step(
-        self, word: Tensor, state: Tensor, memory: Memory | FixedContext, need_weights: bool = False
-    ) -> tuple[Tensor, Tensor, Tensor | None]:
-        """Attend with the previous state, then update it from the previous word and the context.
+        self, word: Tensor, state: State, memory: Memory | FixedContext, need_weights: bool = False
+    ) -> tuple[State, Tensor, Tensor | None]:
+        """Read the previous word `(..., embedding)`.
 
-        Returns the state `(..., hidden)`, the context `(..., 2 * hidden)` and, if they are asked
-        for and the model attends, the weights `(..., m)`.
+        Returns the new state, the features for `readout` and, if they are asked for and the model
+        attends, the weights `(..., m)`.
         """
-        if isinstance(memory, FixedContext):
-            vector = memory.vector if state.dim() == 2 else memory.vector[:, None]
-            context, weights = vector.expand(*state.shape[:-1], -1), None
-        else:
-            assert self.attention is not None
-            context, weights = self.attention(state, memory, need_weights=need_weights)
-        inputs = torch.cat([word, context], -1)
-        state = self.decoder(inputs.flatten(0, -2), state.flatten(0, -2)).view_as(state)
-        return state, context, weights
+        if self.config.luong:
+            # Update first, from the last attentional vector, then attend with the current state.
+            state = self._update(torch.cat([word, state[-1]], -1), state[:-1])
+            context, weights = self._attend(self._top(state), memory, need_weights)
+            attentional = self.attentional(torch.cat([context, self._top(state)], -1)).tanh()
+            attentional = self.dropout(attentional)
+            return [*state, attentional], attentional, weights
+        # Attend with the previous state, then update it from the context.
+        context, weights = self._attend(self._top(state), memory, need_weights)
+        state = self._update(torch.cat([word, context], -1), state)
+        return state, torch.cat([self._top(state), context, word], -1), weights
 
-    def readout(self, state: Tensor, context: Tensor, word: Tensor) -> Tensor:
-        """Score the next token, `(..., target_vocabulary)`, through one maxout layer."""
-        first, second = self.maxout(torch.cat([state, context, word], -1)).chunk(2, -1)
-        return self.output(self.dropout(torch.maximum(first, second)))
+    def readout(self, features: Tensor) -> Tensor:
+        """Score the next token, `(..., target_vocabulary)`."""
+        if not self.config.luong:
+            features = self.dropout(torch.maximum(*self.maxout(features).chunk(2, -1)))
+        return self.output(features)
 
     def forward(self, source: Tensor, target: Tensor, teacher_forcing: float = 1.0) -> Tensor:
         """Return the logits of `target[target != PAD]`, from `source (B, m)` and `target (B, T)`.
@@ -107,20 +136,52 @@ class RNNsearch(nn.Module):
         """
         memory, state = self.encode(source)
         previous = nn.functional.pad(target[:, :-1], (1, 0), value=START)
-        steps: list[tuple[Tensor, Tensor, Tensor]] = []
+        steps: list[Tensor] = []
         for word in self.embed(previous).unbind(1):
             if steps and teacher_forcing < 1:
                 with torch.no_grad():
-                    guess = self.readout(*steps[-1]).argmax(-1)
+                    guess = self.readout(steps[-1]).argmax(-1)
                 forced = torch.rand(len(word), 1, device=word.device) < teacher_forcing
                 word = torch.where(forced, word, self.embed(guess))
-            state, context, _ = self.step(word, state, memory)
-            steps.append((state, context, word))
+            state, features, _ = self.step(word, state, memory)
+            steps.append(features)
         # The readout does not feed the recurrence, so it runs once, and skips the padding.
         real = (target != PAD).flatten().nonzero().squeeze(1)
-        columns = (torch.stack(column, 1).flatten(0, 1) for column in zip(*steps, strict=True))
-        return self.readout(*(column.index_select(0, real) for column in columns))
+        return self.readout(torch.stack(steps, 1).flatten(0, 1).index_select(0, real))
 
     def _embed(self, table: nn.Embedding, tokens: Tensor) -> Tensor:
-        # The table is small enough to serve as an output layer; the GRUs want unit variance.
+        # The table is small enough to serve as an output layer; the cells want unit variance.
         return self.dropout(table(tokens) * self.config.embedding**0.5)
+
+    def _attend(
+        self, query: Tensor, memory: Memory | FixedContext, need_weights: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        if isinstance(memory, FixedContext):
+            vector = memory.vector if query.dim() == 2 else memory.vector[:, None]
+            return vector.expand(*query.shape[:-1], -1), None
+        assert self.attention is not None
+        return self.attention(query, memory, need_weights=need_weights)
+
+    def _update(self, inputs: Tensor, state: State) -> State:
+        """Run the stack of cells, with dropout between them."""
+        old = (part.flatten(0, -2) for part in state)
+        new: State = []
+        for cell in (self.decoder, *self.upper_decoders):
+            inputs = self.dropout(self._top(new)) if new else inputs.flatten(0, -2)
+            if self.config.cell == "lstm":
+                new += cell(inputs, (next(old), next(old)))
+            else:
+                new.append(cell(inputs, next(old)))
+        return [part.view_as(state[0]) for part in new]
+
+    def _top(self, state: State) -> Tensor:
+        return state[-2 if self.config.cell == "lstm" else -1]
+
+
+def _attention(config: ModelConfig) -> AdditiveAttention | LuongAttention | None:
+    hidden = config.hidden
+    if config.luong:
+        # A dot product needs keys as wide as the query, so `encode` sums the two directions.
+        width = hidden if config.attention.endswith("dot") else 2 * hidden
+        return LuongAttention(hidden, width, score=config.attention, max_length=config.locations)
+    return AdditiveAttention(hidden, 2 * hidden, hidden) if config.attention == "additive" else None

@@ -120,6 +120,7 @@ def beam_search(
             raise InputError(
                 f"sources[{number}] must hold token ids from 1 to {size - 1}, got {tokens!r:.60}"
             )
+        model.config.check_source_length(len(tokens), f"sources[{number}]")
     if len(sources) == 0:
         return []
 
@@ -146,7 +147,7 @@ def _search(
 ) -> None:
     device, vocabulary = source.device, model.config.target_vocabulary
     memory, state = model.encode(source)
-    state = state[:, None]
+    state = [part[:, None] for part in state]
     step = 0
     while sentences:
         width = max(len(sentence.alive) for sentence in sentences)
@@ -155,10 +156,10 @@ def _search(
         gaps = [[p.log_probability - row[0].log_probability for p in row] for row in beams]
         choices = torch.tensor([[(p.token, p.slot) for p in row] for row in beams], device=device)
         word = model.embed(choices[..., 0])
-        state = state.take_along_dim(choices[..., 1:], 1)
-        state, context, weights = model.step(word, state, memory, need_weights)
+        state = [part.take_along_dim(choices[..., 1:], 1) for part in state]
+        state, features, weights = model.step(word, state, memory, need_weights)
 
-        totals = model.readout(state, context, word).log_softmax(-1, dtype=torch.float32)
+        totals = model.readout(features).log_softmax(-1, dtype=torch.float32)
         totals += torch.tensor(gaps, device=device)[..., None]
         totals[..., : END + (step < min_length)] = -math.inf
         if must_end := [row for row, s in enumerate(sentences) if step == s.max_length]:
@@ -173,7 +174,7 @@ def _search(
         rows = [row for row, sentence in enumerate(sentences) if sentence.alive]
         if 0 < len(rows) < len(sentences):
             index = torch.tensor(rows, device=device)
-            memory, state = memory.select(index), state[index]
+            memory, state = memory.select(index), [part[index] for part in state]
         sentences = [sentences[row] for row in rows]
         step += 1
 

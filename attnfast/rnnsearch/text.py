@@ -69,7 +69,7 @@ def _check_length(line: str, where: str) -> None:
 
 def read_lines(path: FilePath, encoding: str | None = None) -> list[str]:
     """Return a file's lines, cleaned. `encoding` is for files that are not Unicode."""
-    return [clean(line) for line in _raw_lines(path, encoding)]
+    return [clean(line) for line in raw_lines(path, encoding)]
 
 
 def read_parallel(source: FilePath, target: FilePath, encoding: str | None = None) -> list[Pair]:
@@ -85,7 +85,7 @@ def read_parallel(source: FilePath, target: FilePath, encoding: str | None = Non
 
 def read_pairs(path: FilePath, encoding: str | None = None) -> list[Pair]:
     """Read `source<TAB>target` lines; further columns are ignored, and a missing side is empty."""
-    lines = [line.replace("\r", " ") + "\n" for line in _raw_lines(path, encoding)]
+    lines = [line.replace("\r", " ") + "\n" for line in raw_lines(path, encoding)]
     # A spreadsheet wraps each cell that holds a quote. Tatoeba writes quotes as they are.
     spreadsheet = _SPREADSHEET.fullmatch("".join(lines))
     cells = csv.reader(lines, "excel-tab") if spreadsheet else (line.split("\t") for line in lines)
@@ -125,11 +125,12 @@ def stream_lines(
         yield lines
 
 
-def _raw_lines(path: FilePath, encoding: str | None) -> list[str]:
+def raw_lines(path: FilePath, encoding: str | None = None) -> Iterator[str]:
+    """Yield a file's lines, decoded but not cleaned."""
     try:
         with open(path, "rb", buffering=_BLOCK_BYTES) as file:
-            blocks = stream_lines(cast(io.BufferedReader, file), str(path), encoding)
-            return [line for block in blocks for line in block]
+            for block in stream_lines(cast(io.BufferedReader, file), str(path), encoding):
+                yield from block
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 

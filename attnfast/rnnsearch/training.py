@@ -20,6 +20,7 @@ from attnfast.rnnsearch.folder import Blueprint
 from attnfast.rnnsearch.saving import check_writable, write_files
 from attnfast.rnnsearch.text import FilePath, Pair, clean_pairs
 from attnfast.rnnsearch.trainer import Trainer, count_tokens
+from attnfast.rnnsearch.vectors import load_vectors
 from attnfast.rnnsearch.vocabulary import Vocabulary
 
 
@@ -41,6 +42,8 @@ def train(
     validation: Iterable[Pair] | None = None,
     model: ModelConfig | None = None,
     settings: TrainingConfig | None = None,
+    source_vectors: FilePath | None = None,
+    target_vectors: FilePath | None = None,
     device: str | torch.device = "cpu",
     resume: bool = False,
     overwrite: bool = False,
@@ -48,6 +51,9 @@ def train(
     quiet: bool = False,
 ) -> History:
     """Train on (source, target) sentences, keeping the model of lowest validation loss in `out`.
+
+    `source_vectors` and `target_vectors` are fastText files to start the embeddings from; they make
+    the vocabularies whole words.
 
     A checkpoint is saved after each epoch and every `save_minutes`. With `resume`, the same call
     goes on from it to the result of an unbroken run; only the number of epochs may differ.
@@ -57,18 +63,24 @@ def train(
     check_number("save_minutes", save_minutes)
     if resume and overwrite:
         raise InputError("--resume and --overwrite exclude each other")
+    model, settings = model or ModelConfig(), settings or TrainingConfig()
+    if source_vectors or target_vectors:
+        model = replace(model, words=True)
+    model.check_source_length(settings.max_length + 1, f"--max-length {settings.max_length}")
     with join_workers(device) as workers, torch.random.fork_rng(devices=[]):
         run = _Run(
             Path(out),
             clean_pairs(pairs, "pairs"),
             None if validation is None else clean_pairs(validation, "validation"),
-            model or ModelConfig(),
-            settings or TrainingConfig(),
+            model,
+            settings,
             workers,
             resume=resume,
             overwrite=overwrite,
             quiet=quiet,
         )
+        if not run.history.updates:
+            run.start_from(source_vectors, target_vectors)
         return run.finish(save_minutes)
 
 
@@ -76,8 +88,8 @@ def _learn_blueprint(pairs: list[Pair], config: ModelConfig) -> Blueprint:
     whole = [pair for pair in pairs if all(pair)]
     if not whole:
         raise InputError("the training text has no pair with words on both sides")
-    source = Vocabulary.learn([pair[0] for pair in whole], config.source_vocabulary)
-    target = Vocabulary.learn([pair[1] for pair in whole], config.target_vocabulary)
+    source = Vocabulary.learn([pair[0] for pair in whole], config.source_vocabulary, config.words)
+    target = Vocabulary.learn([pair[1] for pair in whole], config.target_vocabulary, config.words)
     config = replace(config, source_vocabulary=len(source), target_vocabulary=len(target))
     return Blueprint(config, source, target)
 
@@ -131,6 +143,13 @@ class _Run:
             raise InputError(f"the {role} text has nothing to use: {counts}")
         self.say(f"{role}: {counts}")
         return examples
+
+    def start_from(self, source: FilePath | None, target: FilePath | None) -> None:
+        model = self.trainer.model
+        if source:
+            self.say(load_vectors(model.source_embedding, self.blueprint.source, source))
+        if target:
+            self.say(load_vectors(model.target_embedding, self.blueprint.target, target))
 
     def finish(self, save_minutes: float) -> History:
         history, epochs = self.history, self.settings.epochs

@@ -42,7 +42,7 @@ class Translator:
             )
         check_search(beam, length_penalty)
         sources = [
-            self.source.encode(clean_sentence(sentence, f"sentences[{number}]"))
+            self._encode(clean_sentence(sentence, f"sentences[{number}]"))
             for number, sentence in enumerate(sentences)
         ]
         order = [index for index, tokens in enumerate(sources) if len(tokens) > 1]
@@ -67,7 +67,7 @@ class Translator:
             )
         (hypothesis,) = beam_search(
             self.model,
-            [self.source.encode(sentence)],
+            [self._encode(sentence)],
             beam=beam,
             length_penalty=length_penalty,
             need_alignments=True,
@@ -75,3 +75,8 @@ class Translator:
         assert hypothesis.alignment is not None
         translated = self.target.pieces(hypothesis.tokens)
         return Alignment.from_pieces(pieces, translated, hypothesis.alignment)
+
+    def _encode(self, sentence: str) -> list[int]:
+        tokens = self.source.encode(sentence)
+        self.model.config.check_source_length(len(tokens), f"the sentence {sentence[:40]!r}...")
+        return tokens

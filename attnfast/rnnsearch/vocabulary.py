@@ -13,22 +13,22 @@ _STRETCH = 2000
 
 
 class Vocabulary:
-    """The subword pieces of one language, from a serialised SentencePiece model."""
+    """The subwords or words of one language, from a serialised SentencePiece model."""
 
     def __init__(self, serialized: bytes) -> None:
         self.serialized = serialized
         self._processor = require("sentencepiece").SentencePieceProcessor(model_proto=serialized)
 
     @classmethod
-    def learn(cls, sentences: Sequence[str], size: int) -> "Vocabulary":
-        """Learn up to `size` pieces by byte-pair encoding. A small text gives fewer."""
+    def learn(cls, sentences: Sequence[str], size: int, words: bool = False) -> "Vocabulary":
+        """Learn up to `size` whole words, or pieces by byte-pair encoding."""
         model = io.BytesIO()
         stretches = (s[i : i + _STRETCH] for s in sentences for i in range(0, len(s), _STRETCH))
         try:
             require("sentencepiece").SentencePieceTrainer.train(
                 sentence_iterator=stretches,
                 model_writer=model,
-                model_type="bpe",
+                model_type="word" if words else "bpe",
                 vocab_size=size,
                 hard_vocab_limit=False,
                 character_coverage=1.0,
@@ -42,7 +42,7 @@ class Vocabulary:
             )
         except (RuntimeError, ValueError) as error:
             needed = len(set().union(*sentences) | {" "}) + END + 1
-            if needed > size:
+            if needed > size and not words:
                 raise InputError(
                     f"a vocabulary of {size:,} cannot hold this text's characters: "
                     f"raise --vocabulary to at least {needed:,}"

@@ -59,6 +59,23 @@ def test_the_baseline_trains_and_translates_but_has_no_alignment(attnfast):
     assert "no alignments" in attnfast("align", "m", "cat").err
 
 
+def test_luongs_stacked_lstm_trains_from_word_vectors(attnfast):
+    Path("en.vec").write_text("2 3\ncat 1 0 0\nhorse 0 1 0\n")
+    Path("fr.vec").write_text("1 3\nchat 0 0 2\n")
+    options = (
+        "--attention location --locations 8 --max-length 7 --cell lstm --layers 2 --hidden 8 "
+        "--source-vectors en.vec --target-vectors fr.vec --epochs 1 --learning-rate 0 --out m"
+    )
+    assert "en.vec: vectors for 1 of 11 words" in attnfast("train", *PARALLEL, *options.split()).err
+    translator = Translator.load("m")
+    model, source, target = translator.model, translator.source, translator.target
+    assert model.source_embedding.weight[source.encode("cat")[0]].tolist() == [1, 0, 0]
+    assert model.target_embedding.weight[target.encode("chat")[0]].tolist() == [0, 0, 1]
+    assert translator.align("cat eats fish").source == ["cat", "eats fish", "<end>"]
+    assert attnfast("translate", "m", stdin=b"cat " * 7).status == 0
+    assert "needs 9 positions" in attnfast("translate", "m", stdin=b"cat " * 8).err
+
+
 def test_ctrl_c_says_how_to_go_on(attnfast, monkeypatch):
     update = Trainer.update
 
@@ -149,6 +166,8 @@ def test_align_draws_the_words(attnfast):
         ("train --out m BOTH --vocabulary 8", "raise --vocabulary"),
         ("train --out m BOTH --max-length 1", "skipped 20 longer than --max-length 1"),
         ("train --out m BOTH --device gpu", "device 'gpu' cannot be used"),
+        ("train --out m BOTH --attention location --max-length 300", "--locations"),
+        ("train --out m BOTH --source-vectors text.en", "not a fastText"),
         ("translate nowhere", "no such folder"),
         ("translate .", "no config.json"),
         ("translate MODEL --device cuda:99", "device 'cuda:99' cannot be used"),

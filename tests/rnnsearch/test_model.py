@@ -1,11 +1,11 @@
-import contextlib
+from dataclasses import replace
 
 import pytest
 import torch
 
 import attnfast
 from attnfast.rnnsearch import PRESETS, InputError, ModelConfig, RNNsearch, TrainingConfig
-from attnfast.rnnsearch.config import END, START
+from attnfast.rnnsearch.config import ATTENTIONS, END, START
 from attnfast.rnnsearch.model import pad
 
 SOURCES = [[5, 6, 7, 8, 9, END], [4, END], [9, 9, 4, END]]
@@ -13,37 +13,63 @@ TARGETS = [[4, 5, END], [6, 7, 8, 4, 5, END], [END]]
 CPU = torch.device("cpu")
 
 
-def make_model(attention="additive"):
+def make_model(attention="additive", **changes):
     torch.manual_seed(0)
     config = ModelConfig(10, 9, embedding=6, hidden=5, maxout=4, attention=attention, dropout=0)
-    return RNNsearch(config)
+    return RNNsearch(replace(config, **changes))
+
+
+def score(name, layer, query, annotations):
+    if name in ("additive", "concat"):
+        layer = layer.concat if name == "concat" else layer
+        return (layer.query_proj(query) + layer.key_proj(annotations)).tanh() @ layer.weight
+    if name == "location":
+        return layer.location(query)[: len(annotations)]
+    keys = layer.key_proj(annotations) if "general" in name else sum(annotations.chunk(2, 1))
+    return keys @ query / (len(query) ** 0.5 if "scaled" in name else 1)
 
 
 def equations_of_the_paper(model, source, target):
     """One sentence, one word at a time, with neither packing, batching nor attnfast's kernels."""
-    scale, hidden = model.config.embedding**0.5, model.config.hidden
+    config = model.config
+    scale, size = config.embedding**0.5, config.hidden
     annotations, _ = model.encoder(model.source_embedding.weight[source] * scale)
-    state = model.first_state(annotations[0, hidden:]).tanh()
+    hidden = list(model.first_state(annotations[0, size:]).tanh().view(config.layers, size))
+    cells, fed = [torch.zeros(size)] * config.layers, torch.zeros(config.maxout)
+
+    def update(inputs):
+        for depth, cell in enumerate([model.decoder, *model.upper_decoders]):
+            if config.cell == "lstm":
+                hidden[depth], cells[depth] = cell(inputs, (hidden[depth], cells[depth]))
+            else:
+                hidden[depth] = cell(inputs, hidden[depth])
+            inputs = hidden[depth]
+
+    def attend():
+        if config.attention == "none":
+            return torch.cat([annotations[-1, :size], annotations[0, size:]])
+        scores = score(config.attention, model.attention, hidden[-1], annotations)
+        return scores.softmax(0) @ annotations
+
     logits = []
     for previous in [START, *target[:-1]]:
-        if layer := model.attention:
-            energies = (layer.query_proj(state) + layer.key_proj(annotations)).tanh() @ layer.weight
-            context = energies.softmax(0) @ annotations
-        else:
-            context = torch.cat([annotations[-1, :hidden], annotations[0, hidden:]])
         word = model.target_embedding.weight[previous] * scale
-        state = model.decoder(torch.cat([word, context]), state)
-        units = model.maxout(torch.cat([state, context, word])).view(2, -1).amax(0)
+        if config.attention in ("additive", "none"):
+            context = attend()
+            update(torch.cat([word, context]))
+            units = model.maxout(torch.cat([hidden[-1], context, word])).view(2, -1).amax(0)
+        else:
+            update(torch.cat([word, fed]))
+            units = fed = model.attentional(torch.cat([attend(), hidden[-1]])).tanh()
         logits.append(model.output(units))
     return torch.stack(logits)
 
 
-@pytest.mark.parametrize(
-    ("attention", "backend"), [("additive", "cpu"), ("additive", "reference"), ("none", None)]
-)
-def test_a_padded_batch_follows_the_paper_in_logits_and_gradients(attention, backend):
-    model = make_model(attention)
-    with attnfast.use_backend(backend) if backend else contextlib.nullcontext():
+@pytest.mark.parametrize(("cell", "layers"), [("gru", 1), ("gru", 3), ("lstm", 1), ("lstm", 2)])
+@pytest.mark.parametrize("attention", ATTENTIONS)
+def test_a_padded_batch_follows_the_paper_in_logits_and_gradients(attention, cell, layers):
+    model = make_model(attention, cell=cell, layers=layers)
+    with attnfast.use_backend("cpu"):
         actual = model(pad(SOURCES, CPU), pad(TARGETS, CPU))
     pairs = zip(SOURCES, TARGETS, strict=True)
     expected = torch.cat([equations_of_the_paper(model, *pair) for pair in pairs])
@@ -53,6 +79,15 @@ def test_a_padded_batch_follows_the_paper_in_logits_and_gradients(attention, bac
         torch.autograd.grad(actual, parameters, direction),
         torch.autograd.grad(expected, parameters, direction),
     )
+
+
+def test_dropout_lies_between_the_layers():
+    model, seen = make_model(layers=2, hidden=50, dropout=0.5), []
+    model.decoder.register_forward_hook(lambda _, inputs, output: seen.append(output))
+    model.upper_decoders[0].register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    model(pad(SOURCES, CPU), pad(TARGETS, CPU))
+    assert set((seen[1] / seen[0]).flatten().tolist()) == {0, 2}
+    assert model.encoder.dropout == 0.5
 
 
 def test_without_teacher_forcing_the_decoder_reads_its_own_guesses():
@@ -76,7 +111,9 @@ def test_the_paper_preset_has_the_papers_sizes():
         (ModelConfig, "hidden", 0),
         (ModelConfig, "embedding", 2.5),
         (ModelConfig, "source_vocabulary", 4),
-        (ModelConfig, "attention", "luong"),
+        (ModelConfig, "attention", "hard"),
+        (ModelConfig, "cell", "rnn"),
+        (ModelConfig, "layers", 0),
         (ModelConfig, "dropout", 1.0),
         (TrainingConfig, "epochs", -1),
         (TrainingConfig, "learning_rate", float("nan")),

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import attnfast
 from attnfast.rnnsearch import InputError, ModelConfig, RNNsearch, beam_search
-from attnfast.rnnsearch.config import END, START
+from attnfast.rnnsearch.config import ATTENTIONS, END, START
 from attnfast.rnnsearch.model import pad
 from attnfast.rnnsearch.search import _best_candidates
 
@@ -16,7 +16,7 @@ quick = settings(max_examples=12)
 seeds = st.integers(0, 1000)
 sentences = st.lists(st.integers(END, 11), min_size=1, max_size=7)
 batches = st.lists(sentences, min_size=1, max_size=5)
-attentions = st.sampled_from(["additive", "additive", "none"])
+attentions = st.sampled_from(["additive", *ATTENTIONS])
 
 
 @pytest.fixture(autouse=True, scope="module")
@@ -28,7 +28,8 @@ def fused():
 def make_model(seed, attention="additive", words=5):
     """An untrained model, with weights large enough for its choices to depend on its input."""
     torch.manual_seed(seed)
-    model = RNNsearch(ModelConfig(12, END + 1 + words, 8, 8, 6, attention)).eval()
+    stack = {"cell": "lstm", "layers": 2} if seed % 2 else {}
+    model = RNNsearch(ModelConfig(12, END + 1 + words, 8, 8, 6, attention, **stack)).eval()
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
     return model.requires_grad_(False)
@@ -40,8 +41,8 @@ def walk(model, source, choose):
     tokens, rows = [START], []
     while tokens[-1] != END:
         word = model.embed(torch.tensor(tokens[-1:]))
-        state, context, weights = model.step(word, state, memory, need_weights=True)
-        tokens.append(choose(len(tokens) - 1, model.readout(state, context, word)[0]))
+        state, features, weights = model.step(word, state, memory, need_weights=True)
+        tokens.append(choose(len(tokens) - 1, model.readout(features)[0]))
         rows.append(weights)
     return tokens[1:-1], rows
 

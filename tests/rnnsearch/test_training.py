@@ -86,11 +86,14 @@ def test_gradients_are_clipped():
     assert norm(0) > 0.1
 
 
+@pytest.mark.parametrize("changes", [{}, {"attention": "general", "cell": "lstm", "layers": 2}])
 @pytest.mark.parametrize("precision", ["bfloat16", "float16"])
-def test_mixed_precision_computes_in_that_type_and_follows_float32(precision):
+def test_mixed_precision_computes_in_that_type_and_follows_float32(precision, changes):
     dtypes, losses = [], {}
     for name in ("float32", precision):
-        trainer = Trainer(replace(toy.TINY, dropout=0), TrainingConfig(precision=name), CPU)
+        trainer = Trainer(
+            replace(toy.TINY, dropout=0, **changes), TrainingConfig(precision=name), CPU
+        )
         trainer.model.output.register_forward_hook(lambda _, __, out: dtypes.append(out.dtype))
         with attnfast.use_backend("cpu"):
             losses[name] = [trainer.update(EXAMPLES, step, 8) for step in range(8)]
