@@ -1,0 +1,57 @@
+import contextlib
+import importlib.util
+
+import pytest
+import torch
+
+from attnfast.backends import triton
+from tests.targets.base import OUTPUTS, Target, missing
+from tests.triton import worker
+
+
+class Interpreted(triton.TritonBackend):
+    """The real launcher and kernels, run by the worker."""
+
+    def __init__(self, programs):
+        super().__init__(interpreted=True)
+        self.programs = programs
+
+    def supports(self, device):
+        return None
+
+    def run(self, kernel, problem, tensors):
+        sent = {name: x.detach() for name, x in tensors.items() if x is not None}
+        arguments = kernel, problem, sent, OUTPUTS[kernel], self.programs
+        for name, output in worker.call(worker.__name__, "run_kernel", *arguments).items():
+            tensors[name].data.copy_(output)
+
+
+def require_triton():
+    if importlib.util.find_spec("triton") is None:
+        missing("Triton is not installed")
+
+
+def interpreter(programs):
+    @contextlib.contextmanager
+    def open_backend():
+        require_triton()
+        yield Interpreted(programs)
+
+    return Target("triton-interpreter", "triton", open_backend, slow=True)
+
+
+@contextlib.contextmanager
+def _on_gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("torch sees no GPU")
+    backend = triton.TritonBackend(interpreted=False)
+    # With a GPU present, a backend that cannot start is a failure.
+    assert (backend.unavailable() or backend.supports(torch.device("cuda"))) is None
+    yield backend
+
+
+TARGETS = [
+    # With so few programs, small inputs have both several splits and several tiles in a split.
+    interpreter(programs=3),
+    Target("triton-gpu", "triton", _on_gpu, device="cuda", marks=(pytest.mark.gpu,)),
+]

@@ -1,0 +1,44 @@
+"""Small kernels with a fault each, to show that the checks can fail."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def copy(source, destination, loads, stores):
+    i = tl.arange(0, 16)
+    tl.store(destination + i, tl.load(source + i, i < loads, 0.0), i < stores)
+
+
+@triton.jit
+def reverse_twice(data, BARRIER: tl.constexpr):
+    i = tl.arange(0, 16)
+    tl.store(data + 16 + i, tl.load(data + 15 - i))
+    if BARRIER:
+        tl.debug_barrier()
+    tl.store(data + i, tl.load(data + 31 - i))
+
+
+@triton.jit
+def shift(data, read_step, write_step):
+    program = tl.program_id(0)
+    tl.store(data + program * write_step, tl.load(data + 1 + program * read_step))
+
+
+@triton.jit
+def widen(data, size):
+    # Triton makes a size of 1 a Python int, which has no `to`. The interpreter does not.
+    tl.store(data, size.to(tl.float32))
+
+
+@triton.jit
+def square(data):
+    i = tl.arange(0, 16)
+    cells = data + i[:, None] * 16 + i
+    matrix = tl.load(cells)
+    # The compiler makes this a TF32 product unasked.
+    tl.store(cells, tl.sum(matrix[:, :, None] * matrix[None, :, :], 1))
+
+
+def launch(name, programs, *arguments):
+    globals()[name][(programs,)](*arguments)

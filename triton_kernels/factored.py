@@ -1,0 +1,172 @@
+"""Scores of many queries, with the exponentials taken out of the inner loop.
+
+    tanh(q + k) = 1 - 2 / d,  where d = 1 + exp(2q) exp(2k)
+    w0 / d0 + w1 / d1 = (w0 d1 + w1 d0) / (d0 d1)
+
+`factor` writes a record for each tile of queries or keys and each chunk of H. `factored_scores`
+sums outer products of their columns in registers.
+"""
+
+import triton
+import triton.language as tl
+
+from attnfast.triton_kernels import tiles
+from attnfast.triton_kernels.functions import (
+    FACTORED_FLOOR,
+    INFINITY,
+    PAIRED_LIMIT,
+    WEIGHT_LIMIT,
+    activate,
+    aligned,
+    exp_twice,
+    magnitude,
+    place,
+    present,
+)
+from attnfast.triton_kernels.primitives import kernel, reciprocal, span
+
+# A thread holds SIDE x SIDE scores, and LANES x LANES threads hold the tile. GROUPS such sets of
+# threads share a chunk, and take UNITS of it each.
+ROWS = tl.constexpr(tiles.FACTOR.rows)
+CHUNK = tl.constexpr(tiles.FACTOR.columns)
+SIDE = tl.constexpr(4)
+LANES = ROWS // SIDE
+GROUPS = tl.constexpr(tiles.MANY.threads) // (LANES * LANES)
+UNITS = CHUNK // GROUPS
+
+# Where each part of a record starts, in floats. The inputs themselves, (CHUNK, ROWS), come first.
+EXPONENTIALS = CHUNK * ROWS
+WEIGHTS = 2 * EXPONENTIALS
+WEIGHT_SUMS = WEIGHTS + CHUNK  # one for each group
+LARGEST = WEIGHT_SUMS + GROUPS  # the largest magnitude, for the range guard
+RECORD = WEIGHTS + 2 * CHUNK
+
+
+@kernel
+def factor(
+    query: tl.tensor,
+    key: tl.tensor,
+    weight: tl.tensor,
+    live: tl.tensor,
+    records: tl.tensor,
+    query_batch: tl.int64,
+    query_row: tl.int64,
+    key_batch: tl.int64,
+    key_row: tl.int64,
+    weight_batch: tl.int64,
+    live_batch: tl.int64,
+    queries: tl.int32,
+    keys: tl.int32,
+    width: tl.int32,
+    ACTIVATION: tl.constexpr,
+    ALIGN: tl.constexpr,
+    CHUNKS: tl.constexpr,
+) -> None:
+    """Fill records (B, tiles of queries and then of keys, chunks, RECORD), padded with zeros."""
+    chunks, query_tiles = tl.cdiv(width, CHUNK), tl.cdiv(queries, ROWS)
+    all_tiles = query_tiles + tl.cdiv(keys, ROWS)
+    batch, tile, block = place(tl.cdiv(chunks, CHUNKS), all_tiles)
+    row, within = tl.arange(0, ROWS), tl.arange(0, CHUNK)
+    chunk = block * CHUNKS + tl.arange(0, CHUNKS)
+    unit = chunk[:, None] * CHUNK + within
+    inside = unit < aligned(width, ALIGN)
+    if tile < query_tiles:
+        i = tile * ROWS + row
+        query_rows = query + aligned(batch * query_batch + i * query_row, ALIGN)
+        x = tl.load(query_rows + unit[:, :, None], (i < queries) & inside[:, :, None], 0.0)
+    else:
+        j = (tile - query_tiles) * ROWS + row
+        is_key = j < keys
+        if present(live):
+            is_key &= tl.load(live + batch * live_batch + j, is_key, False)
+        key_rows = key + aligned(batch * key_batch + j * key_row, ALIGN)
+        x = tl.load(key_rows + unit[:, :, None], is_key & inside[:, :, None], 0.0)
+    x = x.to(tl.float32)
+    w = tl.load(weight + batch * weight_batch + unit, inside, 0.0)
+
+    record = records + ((batch * all_tiles + tile) * chunks + chunk) * RECORD
+    exists = chunk < chunks
+    plane = record[:, None, None] + within[:, None] * ROWS + row
+    tl.store(plane, x, exists[:, None, None])
+    tl.store(record[:, None] + WEIGHTS + within, w, exists[:, None])
+    if ACTIVATION == "tanh":
+        tl.store(plane + EXPONENTIALS, exp_twice(x), exists[:, None, None])
+        sums = tl.sum(tl.reshape(w, (CHUNKS, GROUPS, UNITS)), 2)
+        tl.store(record[:, None] + WEIGHT_SUMS + tl.arange(0, GROUPS), sums, exists[:, None])
+        largest = tl.where(tl.abs(w) <= WEIGHT_LIMIT, tl.max(magnitude(x), 2), INFINITY)
+        tl.store(record + LARGEST, tl.max(largest, 1), exists)
+
+
+@triton.jit
+def _largest(query_record: tl.tensor, key_record: tl.tensor) -> tl.tensor:
+    return tl.maximum(tl.load(query_record + LARGEST), tl.load(key_record + LARGEST))
+
+
+@triton.jit
+def _paired_chunk(
+    query: tl.tensor, key: tl.tensor, weight: tl.tensor, start: tl.tensor
+) -> tl.tensor:
+    """start + the sum of w / d over a group's units."""
+    total = start
+    for unit in tl.static_range(0, UNITS, 2):
+        d0 = tl.load(query + unit * ROWS) * tl.load(key + unit * ROWS) + 1.0
+        d1 = tl.load(query + (unit + 1) * ROWS) * tl.load(key + (unit + 1) * ROWS) + 1.0
+        numerator = tl.load(weight + unit) * d1 + tl.load(weight + (unit + 1)) * d0
+        total = tl.fma(numerator, reciprocal(d0 * d1), total)
+    return total
+
+
+@triton.jit
+def _direct_chunk(
+    query: tl.tensor, key: tl.tensor, weight: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr
+) -> tl.tensor:
+    total = tl.zeros((SIDE, SIDE, query.shape[2]), tl.float32)
+    for unit in range(UNITS):
+        x = tl.load(query + unit * ROWS) + tl.load(key + unit * ROWS)
+        total += tl.load(weight + unit) * activate(x, slope, ACTIVATION)
+    return total
+
+
+@triton.jit
+def factored_scores(
+    query_record: tl.tensor,
+    key_record: tl.tensor,
+    chunks: tl.tensor,
+    slope: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> tl.tensor:
+    """The (ROWS, ROWS) scores of two tiles, given the first record of each."""
+    # Triton spreads the last axis over the threads, which leaves the other two in registers.
+    thread = tl.arange(0, GROUPS * LANES * LANES)[None, None, :]
+    group = thread // (LANES * LANES)
+    side = tl.arange(0, SIDE)
+    query_offset = group * (UNITS * ROWS) + thread // LANES % LANES * SIDE + side[:, None, None]
+    key_offset = group * (UNITS * ROWS) + thread % LANES * SIDE + side[None, :, None]
+
+    total = tl.zeros((SIDE, SIDE, GROUPS * LANES * LANES), tl.float32)
+    if ACTIVATION == "tanh":
+        largest = _largest(query_record, key_record)
+    for chunk in span(0, chunks):
+        query, key = query_record + query_offset, key_record + key_offset
+        weight = query_record + WEIGHTS + group * UNITS
+        if ACTIVATION == "tanh":
+            in_range = (largest >= FACTORED_FLOOR) & (largest <= PAIRED_LIMIT)
+            # Loaded a turn ahead, so that the branch does not wait for memory.
+            ahead = tl.where(chunk + 1 < chunks, RECORD, 0)
+            largest = _largest(query_record + ahead, key_record + ahead)
+            if in_range:
+                # The 1 of 1 - 2 / d is added chunk by chunk: at the end it would cancel digits.
+                start = -0.5 * tl.load(query_record + WEIGHT_SUMS + group)
+                start = tl.broadcast_to(start, total.shape)
+                total += -2.0 * _paired_chunk(
+                    query + EXPONENTIALS, key + EXPONENTIALS, weight, start
+                )
+            else:
+                total += _direct_chunk(query, key, weight, slope, ACTIVATION)
+        else:
+            total += _direct_chunk(query, key, weight, slope, ACTIVATION)
+        query_record += RECORD
+        key_record += RECORD
+
+    by_lane = tl.sum(tl.reshape(total, (SIDE, SIDE, GROUPS, LANES, LANES)), 2)
+    return tl.reshape(tl.permute(by_lane, (2, 0, 3, 1)), (ROWS, ROWS))

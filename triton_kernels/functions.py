@@ -1,0 +1,88 @@
+"""Addressing and arithmetic that several kernels share."""
+
+import triton
+import triton.language as tl
+
+from attnfast.triton_kernels.primitives import dot, reciprocal
+
+INFINITY = tl.constexpr(float("inf"))
+
+# tanh(q + k) may come from exp(2q) and exp(2k) while the largest |q| or |k| is in range.
+# The absolute error of 1e-7 is too much if all of them are below the floor.
+FACTORED_FLOOR = tl.constexpr(0.125)
+# One denominator reaches exp(4 * 20) = 6e34, and so does the product of a pair, exp(8 * 10).
+FACTORED_LIMIT = tl.constexpr(20.0)
+PAIRED_LIMIT = tl.constexpr(10.0)
+# In a pair, a weight multiplies one denominator of up to 2e17.
+WEIGHT_LIMIT = tl.constexpr(1e18)
+
+
+@triton.jit
+def present(pointer: tl.tensor) -> tl.tensor:
+    """An absent tensor is a null pointer. Unlike None, that needs no kernel of its own."""
+    return pointer.to(tl.int64) != 0
+
+
+@triton.jit
+def place(inner: tl.tensor, middle: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's 64-bit indices, outermost first. Only a grid's first axis passes 65,535."""
+    program = tl.program_id(0)
+    rest = program // inner
+    return (rest // middle).to(tl.int64), (rest % middle).to(tl.int64), program % inner
+
+
+@triton.jit
+def aligned(multiple: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
+    """The same number, in a form from which the compiler sees that it may use wide loads."""
+    return multiple // ALIGN * ALIGN
+
+
+@triton.jit
+def magnitude(x: tl.tensor) -> tl.tensor:
+    """|x|, and infinity for NaN, which a maximum would lose."""
+    return tl.where(x == x, tl.abs(x), INFINITY)
+
+
+@triton.jit
+def exp_twice(x: tl.tensor) -> tl.tensor:
+    return tl.exp2(x * 2.8853900817779268)
+
+
+@triton.jit
+def activate(x: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "tanh":
+        # Near 0 the exponential form cancels, and the Taylor series takes over.
+        square = x * x
+        series = ((square * (62 / 2835) - 17 / 315) * square + 2 / 15) * square - 1 / 3
+        far = 1.0 - 2.0 * reciprocal(exp_twice(x) + 1.0)
+        result = tl.where(square < 0.1, x * square * series + x, far)
+    elif ACTIVATION == "relu":
+        result = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
+    else:
+        result = tl.where(x > 0, x, x * slope)
+    return result
+
+
+@triton.jit
+def carry(
+    gradient: tl.tensor, x: tl.tensor, y: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr
+) -> tl.tensor:
+    """The gradient of x, from that of y = activate(x)."""
+    if ACTIVATION == "tanh":
+        result = gradient * (1.0 - y * y)
+    elif ACTIVATION == "relu":
+        result = tl.where(x <= 0, 0.0, gradient)
+    else:
+        result = tl.where(x > 0, gradient, gradient * slope)
+    return result
+
+
+@triton.jit
+def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """a @ b, summed in float32."""
+    if a.shape[0] >= 16:
+        result = dot(a.to(b.dtype), b)
+    else:
+        # With 16 rows or more, the compiler would turn this into a TF32 product.
+        result = tl.sum(a.to(tl.float32)[:, :, None] * b.to(tl.float32)[None, :, :], 1)
+    return result

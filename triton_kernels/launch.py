@@ -1,0 +1,204 @@
+"""The host's side: tiles, scratch tensors and launches. Nothing here waits for the device."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+import triton
+from torch import Tensor
+
+from attnfast.triton_kernels import backward, factored, forward, tiles
+from attnfast.triton_kernels.primitives import INTERPRETED
+from attnfast.triton_kernels.tiles import Tile
+
+# ROCm counts the threads of a grid in 32 bits. CUDA allows more than this.
+MOST_THREADS = {32: 2**31 * 32, 64: 2**32}
+# Indices along one axis are 32-bit, with room for a tile past the end.
+LONGEST_AXIS = 2**30
+
+
+@functools.cache
+def _warp_size(driver: Any, device: torch.device) -> int:
+    return driver.get_current_target().warp_size
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _alignment(*sizes_and_strides: int) -> int:
+    """8 elements allow 16-byte loads of every dtype. Triton checks the addresses itself."""
+    return 8 if math.gcd(8, *sizes_and_strides) == 8 else 1
+
+
+class Call:
+    """One call of the kernel contract in docs/architecture.md, on the current device."""
+
+    def __init__(
+        self, sizes: tuple[int, ...], activation: str, slope: float, tensors: dict[str, Tensor]
+    ) -> None:
+        if max(sizes[1:]) > LONGEST_AXIS:
+            raise ValueError(f"n, m, H and Dv must be at most {LONGEST_AXIS}, got {sizes[1:]}")
+        self.batch, self.queries, self.keys, self.width, self.value_width = sizes
+        self.activation, self.slope, self.tensors = activation, float(slope), tensors
+        self.device, self.dtype = tensors["query"].device, tensors["query"].dtype
+        self.has_bias = "key_bias" in tensors
+        driver = triton.runtime.driver
+        self.warp_size = 32 if INTERPRETED else _warp_size(driver.active, self.device)
+
+    def scores(self) -> None:
+        self._attend(self.tensors["scores"], softmax=False)
+
+    def attend(self) -> None:
+        weights = self._get("weights", torch.float32)
+        # `merge` turns scores into weights in place, unless these are too narrow to hold them.
+        scores = weights if weights.dtype == torch.float32 else self._scratch(weights.numel())
+        partials, statistics, splits = self._attend(scores, softmax=True)
+        rows = self.batch * self.queries
+        tile = tiles.MERGE[splits <= 4]
+        blocks = _ceil_div(max(self.value_width, weights.shape[-1], 1), tile.columns)
+        self._launch(
+            forward.merge,
+            tile,
+            _ceil_div(rows, tile.rows) * blocks,
+            *(partials, statistics, scores, self.tensors["context"], weights),
+            *(rows, self.keys, self.value_width, splits, blocks),
+            *(_alignment(self.value_width), *tile[1:]),
+        )
+
+    def scores_backward(self) -> None:
+        grad_weight = parts = self._get("grad_weight", torch.float32)
+        tile = self._backward_tile(self.queries)
+        if "grad_weight" in self.tensors and self.queries > tile.rows:
+            parts = self._scratch(self.batch, _ceil_div(self.queries, tile.rows), self.width)
+        self._activation_backward("query", "key", (self.keys, 1), parts)
+        if parts is not grad_weight:
+            torch.sum(parts, 1, dtype=torch.float32, out=grad_weight)
+        if "grad_key" in self.tensors:
+            self._activation_backward("key", "query", (1, self.keys), self._null(torch.float32))
+
+    def attend_backward(self) -> None:
+        weights, gradient = self.tensors["weights"], self.tensors["grad_scores"]
+        value_width = self.value_width if "grad_context" in self.tensors else 0
+        strides = *self._strides("value", 2), *self._strides("grad_context", 2)
+        tile = tiles.WEIGHTS_BACKWARD[self.queries > 1]
+        self._launch(
+            backward.weights_backward,
+            tile,
+            self.batch * _ceil_div(self.queries, tile.rows) * _ceil_div(self.keys, tile.columns),
+            *(self.tensors["value"], self._get("grad_context", self.dtype), weights),
+            *(self._get("dropout", torch.float32), self._get("grad_weights", torch.float32)),
+            *(gradient, *strides, self.queries, self.keys, value_width),
+            *(_alignment(value_width, *strides), *tile[1:]),
+        )
+        rows = self.batch * self.queries
+        tile = tiles.SOFTMAX_BACKWARD[self.queries > 1]
+        arguments = weights, gradient, rows, self.keys, tile.rows, tile.columns
+        self._launch(backward.softmax_backward, tile, _ceil_div(rows, tile.rows), *arguments)
+        self.scores_backward()
+
+    def _attend(self, scores: Tensor, softmax: bool) -> tuple[Tensor, Tensor, int]:
+        # A bias differs for every pair, so nothing can be factored out.
+        many = self.queries > tiles.FEW[-1].rows and not self.has_bias
+        few = next((tile for tile in tiles.FEW if tile.rows >= self.queries), tiles.FEW[-1])
+        tile = tiles.MANY if many else few
+        query_tiles = self.batch * _ceil_div(self.queries, tile.rows)
+        key_tiles = _ceil_div(self.keys, tile.depth)
+        split_tiles = _ceil_div(key_tiles, _ceil_div(tiles.PROGRAMS, query_tiles))
+        splits = _ceil_div(key_tiles, split_tiles)
+
+        partials = statistics = self._null(torch.float32)
+        if softmax:
+            partials = self._scratch(self.batch, self.queries, splits, self.value_width)
+            statistics = self._scratch(self.batch, self.queries, splits, 2)
+        strides = (
+            *(*self._strides("query", 2), *self._strides("key", 2), *self._strides("value", 2)),
+            *(*self._strides("weight", 1), *self._strides("key_bias", 3)),
+        )
+        self._launch(
+            forward.attend,
+            tile,
+            query_tiles * splits,
+            *(self.tensors["query"], self.tensors["key"], self._get("value", self.dtype)),
+            *(self.tensors["weight"], self._get("key_bias", self.dtype)),
+            self._factor() if many else self._null(torch.float32),
+            *(self._get("live", torch.bool), self._get("mask", torch.bool)),
+            *(self._get("dropout", torch.float32), scores, partials, statistics),
+            *(*strides, *self._strides("live", 1), *self._strides("mask", 3)),
+            *(self.queries, self.keys, self.width, self.value_width, splits, split_tiles),
+            *(self.slope, self.activation, many, self.has_bias),
+            *(_alignment(self.width, self.value_width, *strides), *tile[1:]),
+        )
+        return partials, statistics, splits
+
+    def _factor(self) -> Tensor:
+        tile = tiles.FACTOR
+        all_tiles = _ceil_div(self.queries, tile.rows) + _ceil_div(self.keys, tile.rows)
+        chunks = _ceil_div(self.width, tile.columns)
+        records = self._scratch(self.batch, all_tiles, chunks, factored.RECORD.value)
+        strides = *self._strides("query", 2), *self._strides("key", 2)
+        self._launch(
+            factored.factor,
+            tile,
+            self.batch * all_tiles * _ceil_div(chunks, tile.depth),
+            *(self.tensors["query"], self.tensors["key"], self.tensors["weight"]),
+            *(self._get("live", torch.bool), records),
+            *(*strides, *self._strides("weight", 1), *self._strides("live", 1)),
+            *(self.queries, self.keys, self.width),
+            *(self.activation, _alignment(self.width, *strides), tile.depth),
+        )
+        return records
+
+    def _backward_tile(self, rows: int) -> Tile:
+        return tiles.ACTIVATION_BACKWARD[rows > 2 and not self.has_bias]
+
+    def _activation_backward(
+        self, own: str, other: str, score_strides: tuple[int, int], grad_weight: Tensor
+    ) -> None:
+        owns, others = self.tensors[own].shape[1], self.tensors[other].shape[1]
+        tile = self._backward_tile(owns)
+        strides = (
+            *(*self._strides(own, 2), *self._strides(other, 2)),
+            *(*self._strides("weight", 1), *self._strides("key_bias", 3)),
+        )
+        self._launch(
+            backward.activation_backward,
+            tile,
+            self.batch * _ceil_div(owns, tile.rows) * _ceil_div(self.width, tile.columns),
+            *(self.tensors[own], self.tensors[other], self.tensors["weight"]),
+            *(self._get("key_bias", self.dtype), self.tensors["grad_scores"]),
+            *(self.tensors[f"grad_{own}"], grad_weight, self._get("grad_key_bias", self.dtype)),
+            *(*strides, *score_strides, owns, others, self.width, self.slope),
+            *(self.activation, self.has_bias, _alignment(self.width, *strides), *tile[1:]),
+        )
+
+    def _launch(self, kernel: Any, tile: Tile, programs: int, *arguments: object) -> None:
+        most = min(2**31 - 1, (MOST_THREADS[self.warp_size] - 1) // tile.threads)
+        if programs > most:
+            raise ValueError(
+                f"a batch of {self.batch} needs {programs} programs at these sizes, and a GPU "
+                f"launches at most {most}; split the batch"
+            )
+        # One stage: a load that the compiler moved to an earlier turn could pass a barrier.
+        kernel[(programs,)](*arguments, num_warps=tile.threads // self.warp_size, num_stages=1)
+
+    def _get(self, name: str, dtype: torch.dtype) -> Tensor:
+        tensor = self.tensors.get(name)
+        return self._null(dtype) if tensor is None else tensor
+
+    def _strides(self, name: str, count: int) -> tuple[int, ...]:
+        tensor = self.tensors.get(name)
+        return (0,) * count if tensor is None else tensor.stride()[:count]
+
+    def _null(self, dtype: torch.dtype) -> Tensor:
+        return _null(self.device, dtype)
+
+    def _scratch(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=torch.float32, device=self.device)
+
+
+@functools.cache
+def _null(device: torch.device, dtype: torch.dtype) -> Tensor:
+    """An empty tensor, whose pointer is null."""
+    return torch.empty(0, dtype=dtype, device=device)

@@ -1,0 +1,33 @@
+"""Block sizes. Nothing is tuned at run time, and no length is a constant of any kernel."""
+
+from typing import NamedTuple
+
+
+class Tile(NamedTuple):
+    """What a program holds at once. The last three are sizes along an axis each."""
+
+    threads: int
+    rows: int
+    depth: int
+    columns: int
+
+
+# The keys are split until a forward launch has about this many programs.
+PROGRAMS = 256
+
+# Queries, keys, and units of H or Dv. A call takes the first that holds all of its queries.
+FEW = (Tile(128, 1, 16, 256), Tile(128, 4, 16, 64), Tile(256, 8, 16, 64), Tile(256, 16, 16, 32))
+# Queries, keys and units of Dv. factored.py is written for these threads, queries and keys.
+MANY = Tile(256, 32, 32, 64)
+# Queries or keys, chunks of H, and units in a chunk.
+FACTOR = Tile(256, 32, 4, 32)
+
+# The rest are pairs: for few rows and for many.
+# Queries, splits, and units of Dv or keys.
+MERGE = (Tile(128, 1, 32, 128), Tile(128, 16, 1, 128))
+# Queries, units of Dv, and keys.
+WEIGHTS_BACKWARD = (Tile(128, 1, 256, 16), Tile(128, 16, 64, 32))
+# Queries, nothing, and keys.
+SOFTMAX_BACKWARD = (Tile(128, 1, 1, 512), Tile(128, 8, 1, 128))
+# Rows that get a gradient, rows that they meet, and units of H.
+ACTIVATION_BACKWARD = (Tile(128, 1, 32, 64), Tile(128, 8, 4, 128))
