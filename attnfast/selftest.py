@@ -1,0 +1,78 @@
+"""A short conformance pass: calls that between them reach every kernel of a backend."""
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfast import accuracy
+from attnfast.backends import use_backend
+from attnfast.functional import additive_attention, additive_scores
+from attnfast.memory import prepare
+
+Outputs = list[Tensor | None]
+
+
+class Case(NamedTuple):
+    name: str
+    function: Callable[..., Outputs]
+    sizes: tuple[int, int, int, int]  # n, m, H, Dv; B is 2
+
+
+def _many_queries(query: Tensor, key: Tensor, value: Tensor, weight: Tensor) -> Outputs:
+    causal = torch.ones(1, query.shape[1], key.shape[1], dtype=torch.bool, device=key.device)
+    mask, lengths = causal.tril(20), [key.shape[1], 0]
+    return [*additive_attention(query, key, value, weight, mask=mask, key_lengths=lengths)]
+
+
+def _saturated(query: Tensor, key: Tensor, value: Tensor, weight: Tensor) -> Outputs:
+    # Far beyond the range in which exp(2q) and exp(2k) are finite, in the first units only.
+    offset = 64 * (torch.arange(key.shape[2], device=key.device) < 8)
+    return [additive_scores(query + offset, key - offset, weight)]
+
+
+def _steps(
+    query: Tensor, key: Tensor, value: Tensor, weight: Tensor, activation: str = "tanh"
+) -> Outputs:
+    memory = prepare(key, value, weight, key_lengths=[key.shape[1], 3], activation=activation)
+    context, weights = memory.attend(query, need_weights=True)
+    return [weights, memory.attend(query + context)[0]]
+
+
+def _biased(query: Tensor, key: Tensor, value: Tensor, weight: Tensor) -> Outputs:
+    torch.manual_seed(0)
+    memory = prepare(key, value, weight, activation="leaky_relu")
+    return [*memory.attend(query, key_bias=value[:, None], dropout_p=0.25)]
+
+
+CASES = (
+    Case("many queries, masked", _many_queries, (19, 35, 40, 24)),
+    Case("scores, saturated", _saturated, (17, 9, 40, 8)),
+    Case("steps", _steps, (1, 37, 72, 72)),
+    Case("beams, relu", functools.partial(_steps, activation="relu"), (5, 9, 21, 21)),
+    Case("key_bias, dropout", _biased, (1, 18, 16, 16)),
+)
+
+
+def faults(case: Case, backend: str, device: torch.device, dtype: torch.dtype) -> list[str]:
+    """What breaks the accuracy rule in the case's outputs and gradients, or what it raised."""
+    queries, keys, width, value_width = case.sizes
+    shapes = {
+        "query": (2, queries, width),
+        "key": (2, keys, width),
+        "value": (2, keys, value_width),
+        "weight": (width,),
+    }
+    generator = torch.Generator().manual_seed(0)
+    # In eighths, so that the cases' own sums are exact and only the kernels round.
+    inputs = {n: (8 * torch.randn(s, generator=generator)).round() / 8 for n, s in shapes.items()}
+    inputs["weight"] /= 4
+    try:
+        with use_backend(backend):
+            moved = {name: x.to(device, dtype) for name, x in inputs.items()}
+            return accuracy.violations(case.function, moved)
+    except Exception as error:  # whatever it is belongs in the report
+        last_line = str(error).strip().rpartition("\n")[2]
+        return [f"{type(error).__name__}: {last_line}"]
