@@ -67,6 +67,8 @@ def test_a_wheel_from_the_sdist_with_cuda_off(repository, tmp_path):
 
 
 def test_from_git_without_a_compiler(repository, tmp_path):
-    report = install_and_use(f"git+file://{repository}", tmp_path, CXX="/no/such/compiler")
+    absent = {"CXX": "/no/such/compiler", "CUDACXX": "/no/such/nvcc"}
+    report = install_and_use(f"git+file://{repository}", tmp_path, **absent)
+    assert "nvcc was not found" in report
     warned = report.rpartition("} ")[2]
     assert warned.count("slow PyTorch reference") == 1 and "no working C++ compiler" in warned

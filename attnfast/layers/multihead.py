@@ -152,7 +152,8 @@ class MultiheadAttention(nn.MultiheadAttention):
         mask = self._read_attn_mask(attn_mask, query, count)
         added = None if added is None else self._widen(added)[:, None, None]
         if mask is not None and mask.dtype != torch.bool:
-            mask, added = None, mask if added is None else mask + added
+            added = mask if added is None else mask + added
+            mask = None
         if added is None:
             return memory.attend(query, mask=mask, dropout_p=dropout_p, need_weights=need_weights)
 
