@@ -296,6 +296,32 @@ def test_function_transforms_inside_the_graph_stay_right():
     assert_same(Compiled(function, "aot_eager", fullgraph=True)(*tensors), function(*tensors))
 
 
+def test_the_rest_of_a_model_runs_as_before(cpu):
+    encoder = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.1, batch_first=True)
+    front = nn.Sequential(nn.Conv1d(4, 4, 3, padding=1), nn.BatchNorm1d(4), nn.ReLU(inplace=True))
+
+    def function(q, k, v):
+        k = encoder(front(k)) + q[0]
+        for _ in range(30):
+            k = k - k / 50
+        return (pairs(q, k).tanh() @ v).softmax(-1) @ k
+
+    assert check(function, inputs(), fullgraph=True).fused == 1
+
+
+def test_opennmt_and_espnet_are_fused(cpu):
+    opennmt = host("onmt.modules.global_attention").GlobalAttention(4, attn_type="mlp")
+    espnet = host("espnet.nets.pytorch_backend.rnn.attentions").AttLoc(4, 4, 6, 2, 1)
+
+    def step(q, k, v):
+        espnet.reset()
+        espnet.mask = torch.zeros(4, 4, dtype=torch.bool)
+        return espnet(k, [4] * 4, q[:, 0].contiguous(), q[:, 1].contiguous())
+
+    assert check(lambda q, k, v: opennmt(q, k), inputs()).fused == 1
+    assert check(step, inputs()).fused == 1
+
+
 def test_d2l_under_the_registered_backend_with_inductor(cpu, caplog):
     layer = host("d2l.torch").AdditiveAttention(24, dropout=0.0)
     tensors = torch.randn(2, 5, 6), torch.randn(2, 7, 8), torch.randn(2, 7, 3), torch.tensor([7, 4])

@@ -139,11 +139,14 @@ def replay(node: fx.Node) -> Replay:
         arguments, options = fx.node.map_arg(
             (node.args, node.kwargs), lambda x: inputs.get(x, example(x))
         )
-        with _Recorder() as recorder:
-            if isinstance(node.target, str):
-                output = getattr(arguments[0], node.target)(*arguments[1:], **options)
-            else:
-                output = node.target(*arguments, **options)
+        try:
+            with _Recorder() as recorder:
+                if isinstance(node.target, str):
+                    output = getattr(arguments[0], node.target)(*arguments[1:], **options)
+                else:
+                    output = node.target(*arguments, **options)
+        except RuntimeError as error:
+            raise Opaque from error  # it refuses the stand-ins, as for their dtype
     edited = [x for x in inputs if any(inputs[x] is tensor for tensor in recorder.edited)]
     if name_of(node).endswith("_") and not name_of(node).endswith("__") and not edited:
         raise Opaque  # such as requires_grad_

@@ -146,7 +146,8 @@ class _Rewriter:
             self.pure.append(node)
         for tensor, value in zip(tensors_of(node), results, strict=False):
             reads = frozenset().union(*(recipe.reads for recipe in value.recipes))
-            if (value.activation or value.broadcasts) and not reads & edited:
+            promising = value.activation or value.is_broadcast_sum or value.outgrows_its_terms
+            if promising and not reads & edited:
                 nodes = (*activated, node) if value.activation else ()
                 self.followed[id(tensor)] = _Followed(value, reads | {storage_of(tensor)}, nodes)
         return node

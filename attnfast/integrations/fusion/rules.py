@@ -14,6 +14,9 @@ from attnfast.integrations.fusion.recipe import Miss, Recipe
 from attnfast.integrations.fusion.scores import reduce_activated
 from attnfast.integrations.fusion.values import Sizes, Term, Value, combine, same
 
+# An unrolled recurrence such as x = x + x / 2 would double them at every step.
+MOST_TERMS = 16
+
 
 class Result(NamedTuple):
     """What is known of an operator's result."""
@@ -88,6 +91,8 @@ def _add(result: Result, first: Value, second: Any, alpha: Any = 1) -> Value:
     if not same(alpha, 1):
         second = _mul(result, second, alpha)
     first, second = values.align(first, _linear(second, "added to something"), result.shape)
+    if len(first.terms) + len(second.terms) > MOST_TERMS:
+        raise Miss(f"it has more than {MOST_TERMS} terms")
     return first._replace(terms=first.terms + second.terms)
 
 
@@ -145,7 +150,7 @@ def _worth_projecting(value: Value) -> bool:
     return joined or value.outgrows_its_terms
 
 
-def _matmul(result: Result, left: Value, right: Value) -> Value:
+def _matmul(result: Result, left: Value, right: Value, *_: Any) -> Value:
     """A product of (..., r, 1, k) and (..., 1, c, k), summed over k."""
     if not any(x.activation or _worth_projecting(x) for x in (left, right)):
         raise Miss("it is multiplied by a matrix before the activation")
