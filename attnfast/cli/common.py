@@ -7,6 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from attnfast.rnnsearch import InputError, read_pairs, read_parallel
+from attnfast.rnnsearch.folder import MODEL_FILES
+from attnfast.rnnsearch.saving import check_writable
 from attnfast.rnnsearch.text import Pair
 
 
@@ -58,6 +60,18 @@ def read_corpus(options: argparse.Namespace, prefix: str = "") -> list[Pair]:
 def corpus_files(options: argparse.Namespace, prefix: str = "") -> list[Path | None]:
     names = (f"{prefix}{name}".replace("-", "_") for name in ("source", "target", "pairs"))
     return [getattr(options, name) for name in names]
+
+
+def check_output(
+    path: Path | None, texts: Iterable[Path | None], models: Iterable[Path | None]
+) -> None:
+    """Refuse, before the work, an output that cannot be written or would replace an input."""
+    if path is None:
+        return
+    check_writable(path)
+    inputs = [*texts, *(folder / name for folder in models if folder for name in MODEL_FILES)]
+    if path.resolve() in {file.resolve() for file in inputs if file}:
+        raise InputError(f"the output would overwrite {path}, which is an input")
 
 
 def write_lines(lines: Iterable[str]) -> None:

@@ -8,8 +8,9 @@ import torch
 from attnfast import available_backends, use_backend
 from attnfast.backends import choose
 from attnfast.cli import common
+from attnfast.profiling.workloads import random_batch
 from attnfast.rnnsearch import Hypothesis, ModelConfig, RNNsearch, beam_search
-from attnfast.rnnsearch.config import END, check_integer, usable_device
+from attnfast.rnnsearch.config import check_integer, usable_device
 
 _BATCH, _BEAM, _VOCABULARY = 8, 5, 8000
 _SECONDS = 0.5  # a decoding shorter than this is repeated, and its best time taken
@@ -54,7 +55,7 @@ def run(options: argparse.Namespace) -> None:
         )
     )
     for length in options.lengths:
-        sources = torch.randint(END + 1, _VOCABULARY, (_BATCH, length)).tolist()
+        sources = random_batch(length, _BATCH, _VOCABULARY)
         with use_backend("reference"):
             eager_ms, expected = _decode(model, sources)
         cells = ["-"] * 4
@@ -64,6 +65,7 @@ def run(options: argparse.Namespace) -> None:
         print(_ROW.format(length, f"{eager_ms:,.0f}", *cells), flush=True)
     if fused:
         print("Times cover the whole model. Differences are in scores and attention weights.")
+    print("`attnfast profile` is the long form: time by part, memory, your own model and text.")
 
 
 def _decode(model: RNNsearch, sources: list[list[int]]) -> tuple[float, list[Hypothesis]]:

@@ -4,11 +4,9 @@ import argparse
 from pathlib import Path
 
 from attnfast.cli import common
-from attnfast.rnnsearch import InputError, Translator, evaluate
+from attnfast.rnnsearch import Translator, evaluate
 from attnfast.rnnsearch.evaluation import TOKENIZERS
-from attnfast.rnnsearch.folder import MODEL_FILES
 from attnfast.rnnsearch.plots import check_picture
-from attnfast.rnnsearch.saving import check_writable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -48,8 +46,7 @@ def run(options: argparse.Namespace) -> None:
     }
     if options.plot:
         check_picture(options.plot)
-    if options.json:
-        _check_json(options)
+    common.check_output(options.json, common.corpus_files(options), options.models)
     report = evaluate(
         translators,
         pairs,
@@ -63,11 +60,3 @@ def run(options: argparse.Namespace) -> None:
         report.save_json(options.json)
     if options.plot:
         report.save_plot(options.plot)
-
-
-def _check_json(options: argparse.Namespace) -> None:
-    check_writable(options.json)
-    inputs = [path for path in common.corpus_files(options) if path]
-    inputs += [folder / name for folder in options.models for name in MODEL_FILES]
-    if options.json.resolve() in {path.resolve() for path in inputs}:
-        raise InputError(f"--json would overwrite {options.json}, which is an input")

@@ -1,7 +1,7 @@
 """Batched beam search. A sentence's beams are queries on one memory, which is never copied."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from attnfast.rnnsearch.config import END, PAD, START, InputError, check_integer, check_number
 from attnfast.rnnsearch.model import RNNsearch, pad
+from attnfast.rnnsearch.steps import Stepper
 
 MAX_BEAM = 1000
 _GROUP = 64  # candidates that `_best_candidates` ranks as one
@@ -124,30 +125,29 @@ def beam_search(
     if len(sources) == 0:
         return []
 
-    sentences = []
-    for tokens in sources:
-        limit = max(2 * len(tokens) + 10, min_length) if max_length is None else max_length
-        sentences.append(_Sentence(len(tokens), beam, limit, length_penalty))
+    lengths = [
+        (len(tokens), max(2 * len(tokens) + 10, min_length) if max_length is None else max_length)
+        for tokens in sources
+    ]
     was_training = model.training
     try:
-        model.eval()
-        _search(model, pad(sources, model.device), sentences, beam, min_length, need_alignments)
+        stepper = Stepper(model.eval(), pad(sources, model.device), need_alignments)
+        return search(stepper, lengths, beam, length_penalty, min_length)
     finally:
         model.train(was_training)
-    return [sentence.result() for sentence in sentences]
 
 
-def _search(
-    model: RNNsearch,
-    source: Tensor,
-    sentences: list[_Sentence],
+def search(
+    stepper: Stepper,
+    lengths: Sequence[tuple[int, int]],
     beam: int,
-    min_length: int,
-    need_weights: bool,
-) -> None:
-    device, vocabulary = source.device, model.config.target_vocabulary
-    memory, state = model.encode(source)
-    state = [part[:, None] for part in state]
+    length_penalty: float,
+    min_length: int = 0,
+    after_step: Callable[[], object] | None = None,
+) -> list[Hypothesis]:
+    """The loop of `beam_search`. `lengths` has each source's, and its translation's limit."""
+    device, vocabulary = stepper.model.device, stepper.model.config.target_vocabulary
+    everyone = sentences = [_Sentence(m, beam, limit, length_penalty) for m, limit in lengths]
     step = 0
     while sentences:
         width = max(len(sentence.alive) for sentence in sentences)
@@ -155,11 +155,7 @@ def _search(
         # Scores are kept relative to the leader: float32 could not tell a long sentence's apart.
         gaps = [[p.log_probability - row[0].log_probability for p in row] for row in beams]
         choices = torch.tensor([[(p.token, p.slot) for p in row] for row in beams], device=device)
-        word = model.embed(choices[..., 0])
-        state = [part.take_along_dim(choices[..., 1:], 1) for part in state]
-        state, features, weights = model.step(word, state, memory, need_weights)
-
-        totals = model.readout(features).log_softmax(-1, dtype=torch.float32)
+        totals, weights = stepper.advance(choices)
         totals += torch.tensor(gaps, device=device)[..., None]
         totals[..., : END + (step < min_length)] = -math.inf
         if must_end := [row for row, s in enumerate(sentences) if step == s.max_length]:
@@ -173,10 +169,12 @@ def _search(
 
         rows = [row for row, sentence in enumerate(sentences) if sentence.alive]
         if 0 < len(rows) < len(sentences):
-            index = torch.tensor(rows, device=device)
-            memory, state = memory.select(index), [part[index] for part in state]
+            stepper.keep(torch.tensor(rows, device=device))
         sentences = [sentences[row] for row in rows]
         step += 1
+        if after_step:
+            after_step()
+    return [sentence.result() for sentence in everyone]
 
 
 def _best_candidates(totals: Tensor, count: int) -> tuple[Tensor, Tensor]:

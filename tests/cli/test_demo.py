@@ -25,4 +25,4 @@ def test_the_demo_says_when_no_fused_backend_can_serve(attnfast, monkeypatch):
     result = attnfast("demo", "--lengths", 3)
     assert "No fused backend can serve on cpu" in result.out
     assert "cpu: it was not compiled" in result.out
-    assert result.out.split()[-4:] == ["-"] * 4
+    assert result.out.splitlines()[-2].split()[-4:] == ["-"] * 4

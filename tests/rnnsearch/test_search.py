@@ -10,7 +10,8 @@ import attnfast
 from attnfast.rnnsearch import InputError, ModelConfig, RNNsearch, beam_search
 from attnfast.rnnsearch.config import ATTENTIONS, END, START
 from attnfast.rnnsearch.model import pad
-from attnfast.rnnsearch.search import _best_candidates
+from attnfast.rnnsearch.search import _best_candidates, search
+from attnfast.rnnsearch.steps import StaticStepper
 
 quick = settings(max_examples=12)
 seeds = st.integers(0, 1000)
@@ -33,6 +34,12 @@ def make_model(seed, attention="additive", words=5):
     for parameter in model.parameters():
         torch.nn.init.normal_(parameter, std=0.5)
     return model.requires_grad_(False)
+
+
+def assert_same(one, other):
+    assert one.tokens == other.tokens
+    assert one.score == pytest.approx(other.score, abs=1e-4)
+    torch.testing.assert_close(one.alignment, other.alignment, atol=1e-4, rtol=0)
 
 
 def walk(model, source, choose):
@@ -66,9 +73,7 @@ def test_a_sentence_decodes_the_same_alone_and_in_a_batch(seed, attention, sourc
     options = {"beam": beam, "need_alignments": attention != "none"}
     for source, together in zip(sources, beam_search(model, sources, **options), strict=True):
         (alone,) = beam_search(model, [source], **options)
-        assert together.tokens == alone.tokens
-        assert together.score == pytest.approx(alone.score, abs=1e-4)
-        torch.testing.assert_close(together.alignment, alone.alignment, atol=1e-4, rtol=0)
+        assert_same(together, alone)
 
 
 @quick
@@ -100,6 +105,22 @@ def test_the_alignment_is_the_attention_along_the_winning_path(seed, sources):
         path = [*hypothesis.tokens, END]
         _, rows = walk(model, source, lambda step, _, path=path: path[step])
         torch.testing.assert_close(hypothesis.alignment, torch.cat(rows), atol=1e-4, rtol=0)
+
+
+@quick
+@given(seeds, attentions, batches, st.integers(1, 6))
+def test_the_static_step_equals_the_ordinary_one(seed, attention, sources, beam):
+    model, aligned, shapes = make_model(seed, attention), attention != "none", set()
+    expected = beam_search(model, sources, beam=beam, need_alignments=aligned)
+
+    model.output.register_forward_pre_hook(lambda _, inputs: shapes.add(inputs[0].shape[:2]))
+    stepper = StaticStepper(model, pad(sources, model.device), beam, aligned)
+    addresses = [buffer.data_ptr() for buffer in (stepper.choices, *stepper.state)]
+    found = search(stepper, [(len(s), 2 * len(s) + 10) for s in sources], beam, 1.0)
+    assert shapes == {(len(sources), beam)}
+    assert addresses == [buffer.data_ptr() for buffer in (stepper.choices, *stepper.state)]
+    for static, ordinary in zip(found, expected, strict=True):
+        assert_same(static, ordinary)
 
 
 @settings(quick, max_examples=40)
