@@ -22,7 +22,8 @@ def route(*tensors: Tensor | None) -> Route:
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return Route.REFERENCE
     if torch.compiler.is_compiling():
-        return Route.REFERENCE if torch.compiler.is_exporting() else Route.OPERATOR
+        # In torch 2.11, is_exporting() is true under torch.compile too.
+        return Route.REFERENCE if torch.compiler._is_exporting_flag else Route.OPERATOR
     if torch._C._get_tracing_state() is not None:
         return Route.REFERENCE
     found = Route.OPERATOR if torch._C._len_torch_dispatch_stack() else Route.DIRECT

@@ -18,8 +18,9 @@ def test_export(strict):
     program = torch.export.export(model, batch(), dynamic_shapes=DYNAMIC, strict=strict)
     assert not any("attnfast" in str(node.target) for node in program.graph.nodes)
     exported = program.module()
+    # The two share their parameters, though not always in one order.
     expected = on_reference(with_gradients, model, model, *inputs)
-    assert_close(with_gradients(exported, exported, *inputs), expected)
+    assert_close(with_gradients(exported, model, *inputs), expected)
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
