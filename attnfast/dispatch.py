@@ -151,9 +151,8 @@ def attend(
     dropout = None
     if dropout_p != 0:
         checks.check_probability("dropout_p", dropout_p)
-        # Drawn by torch, so that one seed drops the same weights on every backend.
-        dtype = torch.promote_types(key.dtype, torch.float32)
-        ones = torch.ones((*batch, queries, count), dtype=dtype, device=key.device)
+        # Drawn by torch in float32, so that one seed drops the same weights everywhere.
+        ones = torch.ones((*batch, queries, count), dtype=torch.float32, device=key.device)
         dropout = torch.nn.functional.dropout(ones, dropout_p)
 
     way = route(query, key, keys.value, keys.weight, keys.padding, mask, key_bias)
