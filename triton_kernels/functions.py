@@ -83,6 +83,6 @@ def product(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     if a.shape[0] >= 16:
         result = dot(a.to(b.dtype), b)
     else:
-        # With 16 rows or more, the compiler would turn this into a TF32 product.
+        # From 16 rows on, the compiler would make this a dot, at a precision of its choice.
         result = tl.sum(a.to(tl.float32)[:, :, None] * b.to(tl.float32)[None, :, :], 1)
     return result

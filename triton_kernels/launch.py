@@ -12,15 +12,20 @@ from attnfast.triton_kernels import backward, factored, forward, tiles
 from attnfast.triton_kernels.primitives import INTERPRETED
 from attnfast.triton_kernels.tiles import Tile
 
-# ROCm counts the threads of a grid in 32 bits. CUDA allows more than this.
-MOST_THREADS = {32: 2**31 * 32, 64: 2**32}
 # Indices along one axis are 32-bit, with room for a tile past the end.
 LONGEST_AXIS = 2**30
 
 
 @functools.cache
-def _warp_size(driver: Any, device: torch.device) -> int:
-    return driver.get_current_target().warp_size
+def _settings(driver: Any, device: torch.device, threads: int) -> tuple[int, dict[str, int]]:
+    """The most programs that a grid may have, and the compiler's options."""
+    target = driver.get_current_target()
+    # One stage: a load that the compiler moved to an earlier turn could pass a barrier.
+    options = {"num_warps": threads // target.warp_size, "num_stages": 1}
+    if target.backend == "hip":
+        return (2**32 - 1) // threads, options  # ROCm counts a grid's threads in 32 bits
+    # Left to itself, ptxas spills a few registers to fit more programs on a multiprocessor.
+    return 2**31 - 1, options | {"maxnreg": 255}
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -44,8 +49,6 @@ class Call:
         self.activation, self.slope, self.tensors = activation, float(slope), tensors
         self.device, self.dtype = tensors["query"].device, tensors["query"].dtype
         self.has_bias = "key_bias" in tensors
-        driver = triton.runtime.driver
-        self.warp_size = 32 if INTERPRETED else _warp_size(driver.active, self.device)
 
     def scores(self) -> None:
         self._attend(self.tensors["scores"], softmax=False)
@@ -174,14 +177,16 @@ class Call:
         )
 
     def _launch(self, kernel: Any, tile: Tile, programs: int, *arguments: object) -> None:
-        most = min(2**31 - 1, (MOST_THREADS[self.warp_size] - 1) // tile.threads)
+        if INTERPRETED:
+            kernel[(programs,)](*arguments)
+            return
+        most, options = _settings(triton.runtime.driver.active, self.device, tile.threads)
         if programs > most:
             raise ValueError(
                 f"a batch of {self.batch} needs {programs} programs at these sizes, and a GPU "
                 f"launches at most {most}; split the batch"
             )
-        # One stage: a load that the compiler moved to an earlier turn could pass a barrier.
-        kernel[(programs,)](*arguments, num_warps=tile.threads // self.warp_size, num_stages=1)
+        kernel[(programs,)](*arguments, **options)
 
     def _get(self, name: str, dtype: torch.dtype) -> Tensor:
         tensor = self.tensors.get(name)
