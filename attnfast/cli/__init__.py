@@ -10,10 +10,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-import torch
-
 import attnfast
 from attnfast.extras import MissingExtraError
+from attnfast.profiling.instruments import is_out_of_memory
 from attnfast.rnnsearch import InputError
 
 COMMANDS = (
@@ -21,7 +20,9 @@ COMMANDS = (
     "translate",
     "evaluate",
     "align",
+    "profile",
     "demo",
+    "check",
 )
 
 
@@ -56,14 +57,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         message, status = f"{error.filename}: {error.strerror}" if error.filename else str(error), 1
     except (MemoryError, RuntimeError) as error:
-        if not _is_out_of_memory(error):
+        if not is_out_of_memory(error):
             raise
         message, status = "out of memory: use a smaller model, batch or beam", 1
     print(f"attnfast {options.command}: {message}", file=sys.stderr)
     return status
-
-
-def _is_out_of_memory(error: Exception) -> bool:
-    # Torch's CPU allocator raises a plain RuntimeError.
-    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return typed or "DefaultCPUAllocator" in str(error)

@@ -181,6 +181,11 @@ def test_align_draws_the_words(attnfast):
         ("evaluate MODEL BOTH --json .", "Is a directory"),
         ("align MODEL \x01", "1 to 500 tokens, got 0"),
         ("align MODEL cat --out text.en/map.png", "Not a directory"),
+        ("profile --cuda-graph", "--cuda-graph needs --device cuda"),
+        ("profile MODEL --backends cuda", "backend 'cuda' cannot serve"),
+        ("profile --input empty", "no text"),
+        ("profile --input text.en --trace text.en", "would overwrite"),
+        ("profile --steps 1", "--steps must be"),
         ("demo --lengths 0", "--lengths must be"),
     ],
 )
