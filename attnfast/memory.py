@@ -199,7 +199,9 @@ def _reads_in_place(prepared: dispatch.Prepared, inputs: Mapping[str, Tensor]) -
     return all(name in read and read[name].data_ptr() == x.data_ptr() for name, x in inputs.items())
 
 
-def _check_index(index: Tensor | Sequence[int], batch: Sequence[int], device: Any) -> Tensor:
+def _check_index(
+    index: Tensor | Sequence[int], batch: Sequence[int], device: torch.device
+) -> Tensor:
     if not batch:
         raise ValueError("select needs a batch dimension, got a memory without one")
     size = batch[0]

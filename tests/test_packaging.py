@@ -65,6 +65,12 @@ def test_a_wheel_from_the_sdist_with_cuda_off(repository, tmp_path):
     report = install_and_use(sdist, tmp_path, ATTNFAST_CUDA="off")
     assert "'cpu': None" in report and "ATTNFAST_CUDA" in report and report.endswith(" []\n")
 
+    # Inside the checkout, whose sources hide the installed copy.
+    path = os.pathsep.join([str(tmp_path / "site"), sysconfig.get_path("purelib")])
+    for first, expected in [("benchmarks", "None"), ("sys", "run Python from another folder")]:
+        program = f"import {first}, attnfast; print(attnfast.available_backends()['cpu'])"
+        assert expected in run(sys.executable, "-S", "-c", program, cwd=repository, PYTHONPATH=path)
+
 
 def test_from_git_without_a_compiler(repository, tmp_path):
     absent = {"CXX": "/no/such/compiler", "CUDACXX": "/no/such/nvcc"}
