@@ -38,7 +38,7 @@ def _steps(
 ) -> Outputs:
     memory = prepare(key, value, weight, key_lengths=[key.shape[1], 3], activation=activation)
     context, weights = memory.attend(query, need_weights=True)
-    return [weights, memory.attend(query + context)[0]]
+    return [context, weights, memory.attend(-query)[0]]
 
 
 def _biased(query: Tensor, key: Tensor, value: Tensor, weight: Tensor) -> Outputs:
@@ -66,7 +66,7 @@ def faults(case: Case, backend: str, device: torch.device, dtype: torch.dtype) -
         "weight": (width,),
     }
     generator = torch.Generator().manual_seed(0)
-    # In eighths, so that the cases' own sums are exact and only the kernels round.
+    # In eighths, so that q + k is exact and relu's kink falls alike in every dtype.
     inputs = {n: (8 * torch.randn(s, generator=generator)).round() / 8 for n, s in shapes.items()}
     inputs["weight"] /= 4
     try:

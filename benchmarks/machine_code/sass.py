@@ -46,7 +46,10 @@ def _cuobjdump(*arguments: str | Path) -> str:
     if program is None:
         raise RuntimeError("cuobjdump was not found; it comes with Triton and the CUDA toolkit")
     environment = os.environ | {"PATH": path}
-    return subprocess.check_output([program, *arguments], text=True, env=environment)
+    done = subprocess.run([program, *arguments], capture_output=True, text=True, env=environment)
+    if done.returncode != 0:
+        raise RuntimeError(f"cuobjdump failed: {done.stderr}")
+    return done.stdout
 
 
 def parse(listing: str) -> list[Instruction]:

@@ -36,8 +36,7 @@ def square(data):
     i = tl.arange(0, 16)
     cells = data + i[:, None] * 16 + i
     matrix = tl.load(cells)
-    # The compiler makes this a TF32 product unasked.
-    tl.store(cells, tl.sum(matrix[:, :, None] * matrix[None, :, :], 1))
+    tl.store(cells, tl.dot(matrix, matrix))  # TF32 is the default
 
 
 def launch(name, programs, *arguments):

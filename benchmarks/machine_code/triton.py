@@ -1,0 +1,66 @@
+"""Registers, spills and the inner loop of the Triton kernels, compiled as a call would."""
+
+import collections
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import triton
+
+from attnfast.triton_kernels import factored
+from benchmarks.machine_code import offline, sass
+
+MOST_INSTRUCTIONS, MOST_SPECIAL = 4.5, 0.5
+# What one thread computes in one turn of the loop.
+ELEMENTS = (factored.SIDE * factored.SIDE * factored.UNITS).value
+
+
+def disassemble(compiled: Any) -> sass.Kernel:
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder) / "kernel.cubin"
+        cubin.write_bytes(compiled.asm["cubin"])
+        (kernel,) = sass.read(cubin)
+    return kernel
+
+
+def _title(launch: offline.Launch) -> str:
+    if launch.name != "attend":
+        return launch.name
+    return "attend, many" if launch.arguments["FACTORED"] else "attend, few"
+
+
+def report() -> list[str]:
+    variants = {}
+    for case in offline.cases("sm_90"):
+        with offline.compiling_for("sm_90") as launches:
+            case.run()
+        for launch in launches:
+            if launch.compiled.hash not in variants:
+                variants[launch.compiled.hash] = case, launch
+
+    misses, loops = [], []
+    rows = collections.defaultdict(list)
+    for case, launch in variants.values():
+        kernel, title = disassemble(launch.compiled), _title(launch)
+        rows[title].append((kernel.registers, launch.compiled.metadata.shared, kernel.spills))
+        if kernel.spills:
+            misses.append(f"triton: {title} spills {kernel.local_bytes} bytes for {case}")
+        if title == "attend, many" and case.activation == "tanh":
+            loops.append(sass.factored_loop(kernel.instructions))
+
+    print(f"Triton {triton.__version__}; registers and shared bytes are the most of any variant")
+    print(f"{'kernel':22}{'variants':>10}{'registers':>11}{'shared':>8}{'spilling':>10}")
+    for title, figures in sorted(rows.items()):
+        registers, shared, spills = zip(*figures, strict=True)
+        print(f"{title:22}{len(figures):10}{max(registers):11}{max(shared):8}{sum(spills):10}")
+
+    print(f"\nmany-query forward inner loop, per element, the worst of {len(loops)} variants")
+    for name, opcode, most in (
+        ("instructions", "", MOST_INSTRUCTIONS),
+        ("special-function instructions", "MUFU", MOST_SPECIAL),
+    ):
+        found = max(sass.count(loop, opcode) for loop in loops) / ELEMENTS
+        print(f"{name:32}{found:6.2f}  (target: at most {most})")
+        if found > most:
+            misses.append(f"triton: {found:.2f} {name} per element, above {most}")
+    return misses

@@ -1,0 +1,157 @@
+"""The real launch path and compiler, with a stand-in for the driver."""
+
+import re
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import attnfast
+from attnfast import backends
+from attnfast.backends.base import Source
+
+pytest.importorskip("triton")
+from benchmarks.machine_code.offline import CHIPS, cases
+
+KERNELS = {"attend", "merge", "weights_backward", "softmax_backward", "activation_backward"}
+# The dtype of the first cases for this chip, so that the tests below find their kernels compiled.
+DTYPE = cases("sm_90")[0].dtype
+
+
+def zeros(*shape):
+    return torch.zeros(shape, dtype=DTYPE)
+
+
+@pytest.mark.parametrize(
+    ("chip", "case"), [(chip, case) for chip in CHIPS for case in cases(chip)], ids=str
+)
+def test_every_kernel_compiles(offline, chip, case):
+    with offline.compiling_for(chip) as launches:
+        case.run()
+    factored = {"factor"} if case.queries > 16 and not case.bias else set()
+    assert {launch.name for launch in launches} == KERNELS | factored
+    target, shared_bytes = CHIPS[chip]
+    for _, _, _, compiled in launches:
+        assert compiled.metadata.target == target and compiled.kernel
+        assert compiled.metadata.shared <= shared_bytes
+        code = compiled.asm["ttir"]
+        assert "tt.atomic" not in code and not uses_tf32(code)
+
+
+def uses_tf32(code):
+    return re.search(r"tt\.dot.*inputPrecision = tf32 .*xf32> \*", code) is not None
+
+
+def test_the_machine_code_meets_its_targets(offline):
+    from benchmarks.machine_code.triton import report
+
+    assert report() == []
+
+
+def test_a_planted_compile_error_is_caught(offline):
+    import triton
+
+    from tests.triton import planted
+
+    with offline.compiling_for("sm_90"):
+        planted.launch("widen", 1, torch.zeros(1), 2)
+        with pytest.raises(triton.CompilationError, match="has no attribute 'to'"):
+            planted.launch("widen", 1, torch.zeros(1), 1)
+
+
+def test_a_planted_tf32_product_is_caught(offline):
+    from tests.triton import planted
+
+    with offline.compiling_for("sm_80") as launches:
+        planted.launch("square", 1, torch.zeros(16, 16))
+    assert uses_tf32(launches[0].compiled.asm["ttir"])
+
+
+def test_too_much_shared_memory_is_caught(offline, monkeypatch):
+    import triton
+
+    from tests.triton import planted
+
+    monkeypatch.setitem(CHIPS, "small", (CHIPS["sm_80"][0], 64))
+    with offline.compiling_for("small"), pytest.raises(triton.OutOfResources):
+        planted.launch("square", 1, torch.zeros(16, 16))
+
+
+def test_lengths_from_1_to_1000_compile_a_handful_of_variants(offline):
+    key, weight = zeros(3, 1000, 40), zeros(40)
+    masks = torch.ones(1000, 3, 1001, dtype=torch.bool)
+    with offline.compiling_for("sm_90") as launches:
+        for length in range(1, 1001):
+            rows = key[: 1 + length % 3, :length].contiguous()
+            memory = attnfast.prepare(rows, rows, weight, key_lengths=[length] * len(rows))
+            mask = masks[length - 1, : len(rows), :length] if length % 2 else None
+            memory.attend(rows[:, 0], mask=mask, need_weights=True)
+    assert len(launches) == 2000
+    assert len({launch.compiled.hash for launch in launches}) == 3  # attend, and two of merge
+
+
+def test_training_on_new_lengths_compiles_nothing_more(offline):
+    def variants(lengths):
+        with offline.compiling_for("sm_90") as launches:
+            for queries, keys in lengths:
+                query, key = (zeros(2, n, 40).requires_grad_() for n in (queries, keys))
+                context, _ = attnfast.additive_attention(query, key, key, zeros(40))
+                context.backward(torch.zeros_like(context))
+        return {launch.compiled.hash for launch in launches}
+
+    assert variants([(n, 3 * n - 48) for n in range(17, 120)]) == variants([(20, 20), (20, 200)])
+
+
+@pytest.mark.parametrize("beams", [1, 12])
+def test_one_long_sentence_fills_the_chip_in_two_launches(offline, beams):
+    key = zeros(1, 4096, 40)
+    with offline.compiling_for("sm_90") as launches:
+        attnfast.prepare(key, key, zeros(40)).attend(zeros(1, beams, 40), need_weights=True)
+    assert [launch.name for launch in launches] == ["attend", "merge"]
+    assert launches[0].grid[0] >= 128
+
+
+@pytest.mark.parametrize("queries", [1, 17])
+def test_a_large_batch_uses_the_first_axis_of_the_grid(offline, queries):
+    query, key = zeros(1, queries, 8).expand(70_000, -1, -1), zeros(70_000, 2, 8).requires_grad_()
+    with offline.compiling_for("sm_90") as launches:
+        context, _ = attnfast.additive_attention(query, key, key[..., :0], zeros(8))
+        context.sum().backward()
+    assert all(len(launch.grid) == 1 for launch in launches)
+    assert max(launch.grid[0] for launch in launches) >= 70_000
+
+
+@pytest.mark.parametrize(
+    ("chip", "batch", "keys", "message"),
+    [
+        ("sm_90", 2**31, 1, "split the batch"),
+        ("gfx942", 2**25, 1, "split the batch"),
+        ("sm_90", 1, 2**31, "must be at most"),
+    ],
+)
+def test_sizes_beyond_a_grid_are_refused(offline, chip, batch, keys, message):
+    query, key = (torch.empty(batch, rows, 8, device="meta") for rows in (1, keys))
+    source = Source(key, None, query[:, 0], "tanh", 0.0)
+    with offline.compiling_for(chip), pytest.raises(ValueError, match=message):
+        backends.load("triton").scores(query, source)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = set()
+
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        self.names.add(operator.overloadpacket.__name__)
+        return operator(*arguments, **(options or {}))
+
+
+@pytest.mark.parametrize("queries", [1, 50])
+def test_the_host_never_reads_a_tensor(offline, queries):
+    query, key, live = zeros(2, queries, 40), zeros(2, 9, 40), torch.ones(2, 9, dtype=torch.bool)
+    source = Source(key, key, torch.zeros(2, 40), "tanh", 0.0)
+    with offline.compiling_for("sm_90"), Operators() as seen:
+        backend = backends.load("triton")
+        context, weights = backend.attend(query, source, live, None, None, None, torch.float32)
+        backend.attend_backward(query, source, None, None, weights, context, None, True)
+    assert {"empty"} <= seen.names <= {"empty", "new_empty", "sum"}
