@@ -15,6 +15,7 @@ from attnfast.profiling.instruments import (
     Ranges,
     is_out_of_memory,
     milliseconds,
+    no_collection,
     now,
     peak_bytes,
 )
@@ -78,7 +79,8 @@ class Decoding:
         try:
             # This goes first, so that the kernels are loaded before anything is timed.
             peak = peak_bytes(lambda: self._step_times(_BRIEF), self.model.device)
-            times, split = self._step_times(self.steps), self.split(self.steps)
+            with no_collection():
+                times, split = self._step_times(self.steps), self.split(self.steps)
         except (MemoryError, RuntimeError) as error:
             if is_out_of_memory(error):
                 return None

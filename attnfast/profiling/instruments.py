@@ -1,8 +1,10 @@
 """Clocks, named ranges, and measures of memory and of the machine."""
 
+import gc
 import os
 import re
 import time
+import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
@@ -32,6 +34,18 @@ def milliseconds(start: Moment, end: Moment) -> float:
     assert isinstance(start, torch.cuda.Event) and isinstance(end, torch.cuda.Event)
     end.synchronize()
     return float(start.elapsed_time(end))
+
+
+@contextmanager
+def no_collection() -> Iterator[None]:
+    """Pause the garbage collector: one pass takes as long as ten decoding steps."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class Ranges:
@@ -65,6 +79,7 @@ class Ranges:
 
 def profiler(device: torch.device, memory: bool = False) -> torch.profiler.profile:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # it logs each start and stop otherwise
+    warnings.filterwarnings("ignore", ".*Profiler clears events")  # there is only one cycle
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
     return torch.profiler.profile(activities=activities, profile_memory=memory)
 

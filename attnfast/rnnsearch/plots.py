@@ -23,7 +23,7 @@ def new_figure(width: float = 6.4, height: float = 4.0) -> tuple["Figure", "Axes
 
 def render(figure: "Figure", kind: str) -> bytes:
     image = io.BytesIO()
-    figure.savefig(image, format=kind)
+    figure.savefig(image, format=kind, bbox_inches="tight")  # or labels may be cut off
     return image.getvalue()
 
 

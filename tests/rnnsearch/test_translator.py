@@ -1,6 +1,7 @@
 import pytest
 import sacrebleu
 import torch
+from matplotlib.image import imread
 
 from attnfast.rnnsearch import Alignment, InputError, Translator, evaluate
 from tests.rnnsearch import toy
@@ -50,6 +51,15 @@ def test_source_pieces_add_up_and_target_pieces_average():
     alignment = Alignment.from_pieces(["▁a", "b", "▁c"], ["▁", "x"], weights)
     assert (alignment.source, alignment.target) == (["ab", "c", "<end>"], ["x", "<end>"])
     torch.testing.assert_close(alignment.weights, torch.tensor([[0.5, 0.4, 0.1], [0, 0, 1]]))
+
+
+@pytest.mark.parametrize(("columns", "rows"), [(18, 19), (2, 6), (6, 2)])
+def test_no_label_runs_off_the_heat_map(tmp_path, columns, rows):
+    Alignment(["feeding"] * columns, ["chapeau"] * rows, torch.eye(rows, columns)).save_plot(
+        tmp_path / "map.png"
+    )
+    picture = imread(tmp_path / "map.png")
+    assert (picture[[0, -1]] == 1).all() and (picture[:, [0, -1]] == 1).all()
 
 
 def test_scores_are_sacrebleus_overall_and_in_each_bucket(translator):
