@@ -59,7 +59,8 @@ def activate(x: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.ten
     elif ACTIVATION == "relu":
         result = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
     else:
-        result = tl.where(x > 0, x, x * slope)
+        # Choosing between x and x * slope would keep both in registers, and spill.
+        result = x * tl.where(x > 0, 1.0, slope)
     return result
 
 

@@ -105,7 +105,16 @@ class Call:
         # A bias differs for every pair, so nothing can be factored out.
         many = self.queries > tiles.FEW[-1].rows and not self.has_bias
         few = next((tile for tile in tiles.FEW if tile.rows >= self.queries), tiles.FEW[-1])
+        strides = (
+            *(*self._strides("query", 2), *self._strides("key", 2), *self._strides("value", 2)),
+            *(*self._strides("weight", 1), *self._strides("key_bias", 3)),
+        )
+        alignment = _alignment(self.width, self.value_width, *strides)
         tile = tiles.MANY if many else few
+        if many and alignment == 1:
+            tile = tiles.MANY_UNALIGNED[self.dtype.itemsize]
+        elif self.has_bias and alignment == 1 and tile is tiles.FEW[-1]:
+            tile = tiles.BIASED_UNALIGNED
         query_tiles = self.batch * _ceil_div(self.queries, tile.rows)
         key_tiles = _ceil_div(self.keys, tile.depth)
         split_tiles = _ceil_div(key_tiles, _ceil_div(tiles.PROGRAMS, query_tiles))
@@ -115,10 +124,6 @@ class Call:
         if softmax:
             partials = self._scratch(self.batch, self.queries, splits, self.value_width)
             statistics = self._scratch(self.batch, self.queries, splits, 2)
-        strides = (
-            *(*self._strides("query", 2), *self._strides("key", 2), *self._strides("value", 2)),
-            *(*self._strides("weight", 1), *self._strides("key_bias", 3)),
-        )
         self._launch(
             forward.attend,
             tile,
@@ -131,7 +136,7 @@ class Call:
             *(*strides, *self._strides("live", 1), *self._strides("mask", 3)),
             *(self.queries, self.keys, self.width, self.value_width, splits, split_tiles),
             *(self.slope, self.activation, many, self.has_bias),
-            *(_alignment(self.width, self.value_width, *strides), *tile[1:]),
+            *(alignment, *tile[1:]),
         )
         return partials, statistics, splits
 

@@ -19,6 +19,11 @@ PROGRAMS = 256
 FEW = (Tile(128, 1, 16, 256), Tile(128, 4, 16, 64), Tile(256, 8, 16, 64), Tile(256, 16, 16, 32))
 # Queries, keys and units of Dv. factored.py is written for these threads, queries and keys.
 MANY = Tile(256, 32, 32, 64)
+# Rows that allow no wide loads need an address for each element, and the tile above would spill.
+# By the bytes of an element.
+MANY_UNALIGNED = {2: Tile(256, 32, 32, 32), 4: Tile(256, 32, 32, 16)}
+# Likewise in place of the last of FEW, where a bias is read too.
+BIASED_UNALIGNED = Tile(256, 16, 16, 16)
 # Queries or keys, chunks of H, and units in a chunk.
 FACTOR = Tile(256, 32, 4, 32)
 
