@@ -37,19 +37,18 @@ class KeyTile {
         plain_spare_(scratch.take<float>(kTile * stride_)),
         exp_spare_(scratch.take<float>(kTile * stride_)) {}
 
-  // Moves to these keys, with the bias of query i if there is one.
+  // Moves to these keys, with the bias of query i if there is one. The next tile's follow them.
   void seek(const int64_t* keys, int64_t i) {
     for (int c = 0; c < kTile; ++c) keys_[c] = keys[c];
     query_ = i;
     has_plain_ = false;
     if (p_.activation != Activation::kTanh) return;
     if (p_.key_cache && !p_.key_bias) return read_cache();
-    if (p_.key_bias) plain();
     Largest largest;
     for (int c = 0; c < kTile; ++c) {
-      const Row biased{reinterpret_cast<char*>(plain_spare_ + c * stride_), DType::kFloat32};
       float* exps = exp_spare_ + c * stride_;
-      largest = exponentiate_key(p_.key_bias ? biased : key(keys[c]), width_, exps, largest);
+      largest = p_.key_bias ? exponentiate_biased(keys[c], keys[c + kTile], exps, largest)
+                            : exponentiate_key(key(keys[c]), width_, exps, largest);
       exps_[c] = exps;
     }
     magnitude_ = largest.get();
@@ -73,8 +72,8 @@ class KeyTile {
       float* spare = plain_spare_ + c * stride_;
       const float* row = plain_[c] = view_row(key(keys_[c]), width_, spare);
       if (p_.key_bias) {
-        read_row(row_of(p_.key_bias, p_.dtype, b_, query_, keys_[c]) + first_, width_,
-                 [=](int64_t at, Vec bias) { store(spare + at, load(row + at) + bias); });
+        read_row(bias(keys_[c]), width_,
+                 [=](int64_t at, Vec x) { store(spare + at, load(row + at) + x); });
         plain_[c] = spare;
       }
     }
@@ -83,6 +82,20 @@ class KeyTile {
   }
 
  private:
+  // A bias is new at every step and comes from main memory, so row `next` is fetched meanwhile.
+  Largest exponentiate_biased(int64_t j, int64_t next, float* to, Largest largest) const {
+    const float* row = view_row(key(j), width_, to);
+    const Row next_key = key(next), next_bias = bias(next);
+    read_row(bias(j), width_, [=, &largest](int64_t at, Vec x) {
+      __builtin_prefetch((next_key + at).data);
+      __builtin_prefetch((next_bias + at).data);
+      x += load(row + at);
+      largest.add(x);
+      store(to + at, exp(x + x));
+    });
+    return largest;
+  }
+
   void read_cache() {
     magnitude_ = 0;
     for (int c = 0; c < kTile; ++c) {
@@ -95,6 +108,7 @@ class KeyTile {
   }
 
   Row key(int64_t j) const { return row_of(p_.key, p_.dtype, b_, j) + first_; }
+  Row bias(int64_t j) const { return row_of(p_.key_bias, p_.dtype, b_, query_, j) + first_; }
 
   const Problem& p_;
   const int64_t b_, first_, width_, stride_;

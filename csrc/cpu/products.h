@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/key_tile.h"
+#include "cpu/panels.h"
 #include "cpu/partition.h"
 
 namespace attnfast::cpu::ATTNFAST_ISA {
@@ -40,9 +41,8 @@ ATTNFAST_INLINE void add_weighted(const float* weights, int64_t weights_stride, 
   }
 }
 
-// context[block, columns] = weights @ value. weights[r * stride + s] belongs to the key
-// keys.index[s], and is 0 in the rest of the last tile.
-inline void weighted_sum(const Problem& p, Block block, const KeyList& keys, const float* weights,
+// For a few queries: the values stream past, in the order of memory.
+inline void sum_by_tiles(const Problem& p, Block block, const KeyList& keys, const float* weights,
                          int64_t stride, Range columns) {
   const int64_t queries = block.queries.size();
   // The sums stay in L1. A single step thus reads whole rows, in the order of memory.
@@ -83,6 +83,14 @@ inline void weighted_sum(const Problem& p, Block block, const KeyList& keys, con
                 row_of(p.context, p.dtype, block.b, block.queries.begin + r) + first);
     }
   }
+}
+
+// context[block, columns] = weights @ value. weights[r * stride + s] belongs to the key
+// keys.index[s], and is 0 in the rest of the last tile.
+inline void weighted_sum(const Problem& p, Block block, const KeyList& keys, const float* weights,
+                         int64_t stride, Range columns) {
+  const auto run = block.queries.size() < 3 * kPanelQueries ? sum_by_tiles : sum_by_panels;
+  run(p, block, keys, weights, stride, columns);
 }
 
 template <int kQueries, typename Next, typename Use>

@@ -20,12 +20,15 @@ inline Four direct_scores(Form form, const float* query, const TileRows& keys, c
   return sum_each(sums);
 }
 
+// The units that share a division, and those between two subtractions of their halves.
+constexpr int64_t kQuad = 4 * kLanes, kStretch = 4 * kQuad;
+
 // One query in factored form.
 struct Factors {
   const float* exps;        // a
   const float* numerators;  // w a
   const float* halves;      // w / 2
-  const float* centres;     // the sums of each four vectors of halves
+  const float* centres;     // at each end of a stretch, the sum of the halves nearest to it
 };
 
 // The first `shared` units take one division for four terms. Subtracting w / 2 on the way, not at
@@ -33,24 +36,27 @@ struct Factors {
 template <typename Next>
 ATTNFAST_INLINE Four factored_scores(const Factors& f, const TileRows& keys, int64_t shared,
                                      int64_t width, const Next next) {
-  Vec sums[kTile] = {};
+  Vec sums[kTile];
+  for (int c = 0; c < kTile; ++c) sums[c] = shared > 0 ? -load(f.centres) : Vec{};
   int64_t h = 0;
-  const float* centres = f.centres;
-  for (; h < shared; h += 4 * kLanes, centres += kLanes) {
-    for (int64_t line = 0; line < 4 * kLanes; line += kRowPadding) next.fetch(h + line);
-    Vec a[4], u[4];
-    for (int t = 0; t < 4; ++t) {
-      a[t] = load(f.exps + h + t * kLanes);
-      u[t] = load(f.numerators + h + t * kLanes);
+  for (const float* centre = f.centres + kLanes; h < shared; centre += kLanes) {
+    for (const int64_t end = lesser(h + kStretch, shared); h < end; h += kQuad) {
+      for (int64_t line = 0; line < kQuad; line += kRowPadding) next.fetch(h + line);
+      Vec a[4], u[4];
+      for (int t = 0; t < 4; ++t) {
+        a[t] = load(f.exps + h + t * kLanes);
+        u[t] = load(f.numerators + h + t * kLanes);
+      }
+      for (int c = 0; c < kTile; ++c) {
+        const float* e = keys[c] + h;
+        const Vec d0 = a[0] + load(e), d1 = a[1] + load(e + kLanes);
+        const Vec n01 = fma(u[0], d1, u[1] * d0), d01 = d0 * d1;
+        const Vec d2 = a[2] + load(e + 2 * kLanes), d3 = a[3] + load(e + 3 * kLanes);
+        const Vec n23 = fma(u[2], d3, u[3] * d2), d23 = d2 * d3;
+        sums[c] += fma(n01, d23, n23 * d01) / (d01 * d23);
+      }
     }
-    for (int c = 0; c < kTile; ++c) {
-      const float* e = keys[c] + h;
-      const Vec d0 = a[0] + load(e), d1 = a[1] + load(e + kLanes);
-      const Vec n01 = fma(u[0], d1, u[1] * d0), d01 = d0 * d1;
-      const Vec d2 = a[2] + load(e + 2 * kLanes), d3 = a[3] + load(e + 3 * kLanes);
-      const Vec n23 = fma(u[2], d3, u[3] * d2), d23 = d2 * d3;
-      sums[c] += fma(n01, d23, n23 * d01) / (d01 * d23) - load(centres);
-    }
+    for (int c = 0; c < kTile; ++c) sums[c] -= load(centre);
   }
   for (; h < width; h += kLanes) {
     const Vec a = load(f.exps + h), u = load(f.numerators + h), half = load(f.halves + h);
@@ -65,11 +71,11 @@ class Scorer {
       : p_(p),
         block_(block),
         width_(padded(p.width)),
-        shared_(width_ / (4 * kLanes) * (4 * kLanes)),
+        shared_(width_ / kQuad * kQuad),
         stride_(2 * width_ + kRowPadding),
         weight_(scratch.take<float>(width_)),
         halves_(scratch.take<float>(width_)),
-        centres_(scratch.take<float>(shared_ / 4)),
+        centres_(scratch.take<float>(centres_size())),
         factors_(scratch.take<float>(block.queries.size() * stride_)),
         magnitudes_(scratch.take<Magnitude>(block.queries.size())),
         spare_(scratch.take<float>(width_)),
@@ -96,6 +102,8 @@ class Scorer {
     return row_of(p_.query, p_.dtype, block_.b, block_.queries.begin + r);
   }
 
+  int64_t centres_size() const { return (ceil_div(shared_, kStretch) + 1) * kLanes; }
+
   void load_weight() {
     Largest largest;
     read_row(row_of(p_.weight, DType::kFloat32, block_.b), p_.width, [&](int64_t h, Vec w) {
@@ -104,10 +112,10 @@ class Scorer {
       store(halves_ + h, w * 0.5f);
     });
     factored_ = p_.activation == Activation::kTanh && can_factor_weight(largest.get());
-    for (int64_t h = 0; h < shared_; h += 4 * kLanes) {
-      const float* half = halves_ + h;
-      store(centres_ + h / 4, (load(half) + load(half + kLanes)) +
-                                  (load(half + 2 * kLanes) + load(half + 3 * kLanes)));
+    clear(centres_, centres_size());
+    for (int64_t h = 0; h < shared_; h += kLanes) {
+      float* centre = centres_ + (h + kStretch / 2) / kStretch * kLanes;
+      store(centre, load(centre) + load(halves_ + h));
     }
   }
 

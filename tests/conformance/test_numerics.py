@@ -64,9 +64,10 @@ def test_weight_scales(target, queries, scale):
 
 
 @each_regime
-def test_weights_of_one_sign(target, queries):
+@pytest.mark.parametrize("width", [96, 300, 1024])
+def test_weights_of_one_sign(target, queries, width):
     target.need(large=True)
-    inputs = target.inputs(1, queries, 9, 1024, 6)
+    inputs = target.inputs(1, queries, 9, width, 6)
     inputs["weight"] = torch.ones_like(inputs["weight"])
     target.check(everything, inputs)
 
