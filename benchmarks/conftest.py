@@ -1,13 +1,14 @@
+import contextlib
 import platform
-import time
+import timeit
 
 import pytest
 import torch
 
 import attnfast
-from benchmarks import contenders, ratios
+from benchmarks import contenders, ratios, turns
 
-SECONDS_EACH = 0.6
+ENTRANTS = pytest.StashKey[list[turns.Entrant]]()
 
 
 def pytest_addoption(parser):
@@ -30,16 +31,25 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("contender", names)
 
 
+def _workload(item):
+    parameters = getattr(getattr(item, "callspec", None), "params", {})
+    rest = {name: value for name, value in parameters.items() if name != "contender"}
+    return item.nodeid.partition("[")[0], str(rest)
+
+
 def pytest_collection_modifyitems(items):
-    """Run the contenders of a workload one after another, so that drift hits them alike."""
+    """Bring the contenders of a workload together."""
     first_seen = {}
+    items.sort(key=lambda item: first_seen.setdefault(_workload(item), len(first_seen)))
 
-    def workload(item):
-        parameters = getattr(getattr(item, "callspec", None), "params", {})
-        rest = {name: value for name, value in parameters.items() if name != "contender"}
-        return first_seen.setdefault((item.path, item.originalname, str(rest)), len(first_seen))
 
-    items.sort(key=workload)
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_teardown(item, nextitem):
+    """A workload is timed once its last contender has entered."""
+    if nextitem is None or _workload(nextitem) != _workload(item):
+        entrants, item.config.stash[ENTRANTS] = item.config.stash.get(ENTRANTS, []), []
+        turns.take_turns(entrants)
+        torch.compiler.reset()  # or new shapes would hit the recompilation limit
 
 
 @pytest.fixture
@@ -48,8 +58,38 @@ def device(request):
 
 
 @pytest.fixture
-def measure(benchmark, contender, device):
-    """measure(name, run, expected): check what run() returns against expected(), then time it."""
+def enter(request, benchmark, contender):
+    """enter(name, run): have run(), which is warm and checked, timed beside its rivals."""
+
+    def enter(name, run):
+        grad_enabled = torch.is_grad_enabled()
+
+        @contextlib.contextmanager
+        def setting():
+            with contenders.setting_of(contender), torch.set_grad_enabled(grad_enabled):
+                yield
+
+        benchmark.group = name
+        benchmark.extra_info["contender"] = contender
+        with setting():
+            once = timeit.timeit(run, number=1)
+            iterations = max(1, int(1e-3 / once))
+            benchmark.pedantic(run, iterations=iterations)  # one round; the turns add the others
+
+        def run_round():
+            for _ in range(iterations):
+                run()
+
+        if benchmark.enabled:
+            entrant = turns.Entrant(run_round, once * iterations, setting, benchmark.stats.update)
+            request.config.stash.setdefault(ENTRANTS, []).append(entrant)
+
+    return enter
+
+
+@pytest.fixture
+def measure(enter, contender, device):
+    """measure(name, run, expected): check what run() returns against expected(), then enter it."""
 
     def measure(name, run, expected):
         def finished():
@@ -58,23 +98,14 @@ def measure(benchmark, contender, device):
                 torch.accelerator.synchronize()
             return result
 
-        found = finished()  # compiles, too
+        with contenders.setting_of(contender):
+            found = finished()  # compiles, too
         if contender not in contenders.LIMITS:
             _check(found, expected())
         del found
-        start = time.perf_counter()
-        finished()
-        once = time.perf_counter() - start
-        iterations = max(1, int(1e-3 / once))
-        rounds = max(3, int(SECONDS_EACH / (once * iterations)))
-        benchmark.group = name
-        benchmark.extra_info["contender"] = contender
-        benchmark.pedantic(
-            finished, rounds=rounds, iterations=iterations, warmup_rounds=rounds // 10
-        )
+        enter(name, finished)
 
-    with contenders.backend_of(contender):
-        yield measure
+    return measure
 
 
 def _check(found, expected):

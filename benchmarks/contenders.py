@@ -40,13 +40,12 @@ LIMITS = {"sdpa": _sdpa, "one-read": _one_read}
 
 
 def attention(contender):
-    if contender.startswith("fused"):
+    if contender.startswith("fused") or contender == "one-thread":
         return _fused
     if contender in LIMITS:
         return LIMITS[contender]
     if contender == "eager":
         return eager
-    torch.compiler.reset()  # or new shapes would hit the recompilation limit and run eagerly
     function = {"compile": eager, "compile-sigmoid": _through_sigmoid}[contender]
     return torch.compile(function, dynamic=False, fullgraph=True)
 
@@ -71,6 +70,18 @@ def fused_names(device):
     return ["fused"] + [f"fused-{name}" for name in usable if len(usable) > 1]
 
 
-def backend_of(contender):
+@contextlib.contextmanager
+def _one_thread():
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+def setting_of(contender):
+    if contender == "one-thread":
+        return _one_thread()
     _, _, name = contender.partition("fused-")
     return attnfast.use_backend(name) if name else contextlib.nullcontext()

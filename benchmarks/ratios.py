@@ -33,6 +33,7 @@ def _times(ratio):
 def _cells(row, contender):
     own = row.seconds[contender]
     others = {name: s for name, s in row.seconds.items() if not name.startswith("fused")}
+    one_thread = others.pop("one-thread", None)
     peers = {name: s for name, s in others.items() if name not in LIMITS}
     best = min(peers, key=peers.get, default=None)
     limit = next((name for name in others if name in LIMITS), None)
@@ -42,6 +43,7 @@ def _cells(row, contender):
         "Over best peer": f"{_times(peers[best] / own)} ({best})" if best else "",
         "Over eager": _times(peers["eager"] / own) if "eager" in peers else "",
         "Time over limit": f"{_times(own / others[limit])} {LIMITS[limit]}" if limit else "",
+        "Over one thread": _times(one_thread / own) if one_thread else "",
         "Extra memory, MB": memory,
     }
 

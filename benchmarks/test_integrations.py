@@ -50,14 +50,13 @@ def workload(request):
 
 
 @pytest.mark.parametrize("contender", ["fused", "eager"])
-def test_patched_model(benchmark, workload, contender):
-    benchmark.group, run = workload
-    benchmark.extra_info["contender"] = contender
-    benchmark.pedantic(run, (contender,), rounds=3)
+def test_patched_model(enter, workload, contender):
+    name, run = workload
+    enter(name, lambda: run(contender))
 
 
-@pytest.mark.parametrize(("contender", "backend"), [("fused", "attnfast"), ("compile", "inductor")])
-def test_d2l_layer(benchmark, caplog, contender, backend):
+@pytest.mark.parametrize("contender", ["fused", "compile"])
+def test_d2l_layer(enter, caplog, contender):
     torch.manual_seed(0)
     layer = host("d2l.torch").AdditiveAttention(256, dropout=0.0)
     inputs = [torch.randn(8, 128, 256, requires_grad=True) for _ in range(3)]
@@ -68,11 +67,8 @@ def test_d2l_layer(benchmark, caplog, contender, backend):
         return [context, *torch.autograd.grad(context, [*inputs, *layer.parameters()], seed)]
 
     expected = forward_and_backward(layer)
-    torch._dynamo.reset()
-    compiled = torch.compile(layer, backend=backend)
+    compiled = torch.compile(layer, backend="attnfast" if contender == "fused" else "inductor")
     with caplog.at_level("INFO", "attnfast"):
         models.assert_same(forward_and_backward(compiled), expected, tolerance=1e-4)
     assert ("fused tanh scores" in caplog.text) == (contender == "fused")
-    benchmark.group = "d2l AdditiveAttention, forward + backward"
-    benchmark.extra_info["contender"] = contender
-    benchmark.pedantic(forward_and_backward, (compiled,), rounds=10, warmup_rounds=2)
+    enter("d2l AdditiveAttention, forward + backward", lambda: forward_and_backward(compiled))

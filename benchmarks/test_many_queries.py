@@ -39,10 +39,12 @@ def compare(measure, contender, device):
     return compare
 
 
-@pytest.mark.against(*PEERS, "sdpa")
+@pytest.mark.against(*PEERS, "sdpa", "one-thread")
 @pytest.mark.parametrize("name", ["train", "long"])
 @each_pass
-def test_workloads(compare, name, passes):
+def test_workloads(compare, contender, device, name, passes):
+    if contender == "one-thread" and device.type != "cpu":
+        pytest.skip("threads matter on the CPU only")
     compare(name, WORKLOADS[name], passes)
 
 
@@ -62,20 +64,6 @@ def test_variants(compare, variant):
         "saturated": {"scale": 30.0},  # every tile takes the range guard's slowest path
     }
     compare(f"train, {variant}", WORKLOADS["train"], **options[variant])
-
-
-@pytest.mark.against()
-@pytest.mark.parametrize("name", ["train", "long"])
-@each_pass
-def test_one_thread(compare, device, name, passes):
-    if device.type != "cpu":
-        pytest.skip("threads matter on the CPU only")
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        compare(f"{name}, one thread", WORKLOADS[name], passes)
-    finally:
-        torch.set_num_threads(threads)
 
 
 @pytest.mark.against()

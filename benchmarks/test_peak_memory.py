@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from benchmarks.contenders import attention, eager
+from benchmarks.contenders import attention, eager, setting_of
 from benchmarks.test_many_queries import runner
 from benchmarks.workloads import WORKLOADS, Sizes, make_inputs
 
@@ -39,7 +39,8 @@ def test_very_long_inference(measure, benchmark, contender, device):
     def run():
         return [attention(contender)(query, *memory)[:, ::2048]]
 
-    benchmark.extra_info["megabytes"] = extra_megabytes(run, device)
+    with setting_of(contender):
+        benchmark.extra_info["megabytes"] = extra_megabytes(run, device)
     measure("memory: n = m = 16,384, forward", run, lambda: [eager(query[:, ::2048], *memory)])
 
 
@@ -47,5 +48,6 @@ def test_very_long_inference(measure, benchmark, contender, device):
 def test_training(measure, benchmark, contender, device):
     inputs = make_inputs(WORKLOADS["train"], device, requires_grad=True)
     run = runner(attention(contender), inputs)
-    benchmark.extra_info["megabytes"] = extra_megabytes(run, device)
+    with setting_of(contender):
+        benchmark.extra_info["megabytes"] = extra_megabytes(run, device)
     measure("memory: train, forward + backward", run, runner(eager, inputs))

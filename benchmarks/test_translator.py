@@ -39,8 +39,6 @@ def workload(request):
 
 
 @pytest.mark.parametrize("contender", BACKENDS)
-def test_beam_decoding(benchmark, workload, contender):
+def test_beam_decoding(enter, workload, contender):
     length, decode = workload
-    benchmark.group = f"RNNsearch beam decoding, {length} tokens"
-    benchmark.extra_info["contender"] = contender
-    benchmark.pedantic(decode, (contender,), rounds=max(3, 300 // length))
+    enter(f"RNNsearch beam decoding, {length} tokens", lambda: decode(contender))

@@ -10,7 +10,7 @@ def entry(group, contender, seconds):
 
 
 def test_results_become_tables_and_a_plot(tmp_path):
-    times = {"fused": 0.002, "eager": 0.1, "compile": 0.016, "sdpa": 0.001}
+    times = {"fused": 0.002, "eager": 0.1, "compile": 0.016, "sdpa": 0.001, "one-thread": 0.0038}
     groups = "train", "length 10, forward", "length 10, forward + backward"
     results = {
         "machine_info": {"attnfast": {"device": "CPU", "threads": 2, "torch": "2.14"}},
@@ -23,7 +23,7 @@ def test_results_become_tables_and_a_plot(tmp_path):
 
     report.main([str(tmp_path / "results.json"), "--docs", str(tmp_path)])
     cells = [cell.strip() for cell in page.read_text().splitlines()[3].strip("|").split("|")]
-    assert cells == ["train", "2", "8.00x (compile)", "50x", "2.00x SDPA"]
+    assert cells == ["train", "2", "8.00x (compile)", "50x", "2.00x SDPA", "1.90x"]
     assert page.read_text().endswith(other) and (tmp_path / "images/time_by_length.png").exists()
 
 
