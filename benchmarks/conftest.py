@@ -1,6 +1,5 @@
 import contextlib
 import platform
-import timeit
 
 import pytest
 import torch
@@ -72,17 +71,21 @@ def enter(request, benchmark, contender):
         benchmark.group = name
         benchmark.extra_info["contender"] = contender
         with setting():
-            once = timeit.timeit(run, number=1)
-            iterations = max(1, int(1e-3 / once))
-            benchmark.pedantic(run, iterations=iterations)  # one round; the turns add the others
+            benchmark.pedantic(run)  # one round; the turns add the others
+        if not benchmark.enabled:
+            return
+        (once,) = benchmark.stats.stats.data
+        calls = max(1, int(1e-3 / once))
 
         def run_round():
-            for _ in range(iterations):
+            for _ in range(calls):
                 run()
 
-        if benchmark.enabled:
-            entrant = turns.Entrant(run_round, once * iterations, setting, benchmark.stats.update)
-            request.config.stash.setdefault(ENTRANTS, []).append(entrant)
+        def record(seconds):
+            benchmark.stats.update(seconds / calls)
+
+        entrant = turns.Entrant(run_round, once * calls, setting, record)
+        request.config.stash.setdefault(ENTRANTS, []).append(entrant)
 
     return enter
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
-SECONDS_EACH = 0.8
+SECONDS_EACH = 0.7
 TURNS = 8
-FEWEST_ROUNDS = 3
+FEWEST_ROUNDS = 2
 
 
 @dataclass
