@@ -3,6 +3,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from tests.targets import TARGETS
+from tests.targets.base import fixture_over
 
 settings.register_profile(
     "attnfast",
@@ -20,12 +21,7 @@ def _seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=[pytest.param(t, id=t.name, marks=t.marks) for t in TARGETS])
-def target(request):
-    """Runs the test on one build of one backend, and fails it if no kernel of that build ran."""
-    with request.param.running() as running:
-        yield running
-    assert running.calls, f"no kernel of {running.name} ran"
+target = fixture_over(TARGETS)
 
 
 @pytest.fixture

@@ -10,6 +10,7 @@ from attnfast.accuracy import results
 from attnfast.backends.base import ACTIVATIONS, DTYPES
 from tests.conformance.common import attention, each_dtype, random_mask
 from tests.targets import cuda
+from tests.targets.base import fixture_over
 from tests.targets.cuda import H100, NARROW, WIDE, Chip, host_target
 
 # The conformance suite has TSan on small inputs only, which an H100 would not split.
@@ -22,12 +23,7 @@ TARGETS = [
 # For each number of queries, more keys than shared memory holds scores for.
 each_chunked = pytest.mark.parametrize(("queries", "keys"), [(1, 2051), (5, 515), (17, 259)])
 
-
-@pytest.fixture(params=[pytest.param(t, id=t.name, marks=t.marks) for t in TARGETS])
-def target(request):
-    with request.param.running() as running:
-        yield running
-    assert running.calls, f"no kernel of {running.name} ran"
+target = fixture_over(TARGETS)
 
 
 @each_chunked

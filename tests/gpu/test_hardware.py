@@ -12,15 +12,10 @@ from tests.conformance.common import attention
 each_regime = pytest.mark.parametrize("queries", [1, 4, 40], ids=["step", "beams", "many"])
 
 
-def skip(gpu, reason):
-    gpu.calls.append("skipped")
-    pytest.skip(reason)
-
-
 def need_memory(gpu, gibibytes):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
-        skip(gpu, f"it needs {gibibytes} GiB of free GPU memory")
+        gpu.skip(f"it needs {gibibytes} GiB of free GPU memory")
 
 
 def train(query, key, value, weight, lengths=None):
@@ -87,7 +82,7 @@ def test_nothing_waits_for_the_device(gpu, queries):
 @each_regime
 def test_a_second_device(gpu, queries):
     if torch.cuda.device_count() < 2:
-        skip(gpu, "it needs two GPUs")
+        gpu.skip("it needs two GPUs")
     inputs = gpu.inputs(3, queries, 200, 64, 48)
     with torch.cuda.device(0):
         gpu.check(attention(), inputs)

@@ -68,8 +68,11 @@ class Target:
 
     def need(self, dtype=torch.float32, large=False):
         if dtype not in self.dtypes or (large and self.slow):
-            self.calls.append("skipped")
-            pytest.skip(f"{self.name} does not run {'large inputs' if large else dtype}")
+            self.skip(f"{self.name} does not run {'large inputs' if large else dtype}")
+
+    def skip(self, reason):
+        self.calls.append("skipped")  # or the fixture would fail it for running no kernel
+        pytest.skip(reason)
 
     def randn(self, *shape, scale=1.0, dtype=torch.float32):
         return (torch.randn(shape) * scale).to(self.device, dtype)
@@ -88,3 +91,14 @@ class Target:
     def check(self, function, inputs):
         """The accuracy rule, for the outputs and all gradients of function(**inputs)."""
         assert accuracy.violations(function, inputs) == []
+
+
+def fixture_over(targets):
+    @pytest.fixture(params=[pytest.param(t, id=t.name, marks=t.marks) for t in targets])
+    def each(request):
+        """Runs the test on one build of one backend, and fails it if none of its kernels ran."""
+        with request.param.running() as running:
+            yield running
+        assert running.calls, f"no kernel of {running.name} ran"
+
+    return each
