@@ -153,7 +153,7 @@ def assert_never_built(compiled, spelling):
     assert shape_only or not any("tanh" in name or "relu" in name for name in names)
 
 
-@settings(max_examples=30)
+@settings(max_examples=50)
 @given(spellings())
 def test_every_spelling_is_fused_and_right(cpu, spelling):
     scores, inputs = build(**spelling)
@@ -165,7 +165,7 @@ def test_every_spelling_is_fused_and_right(cpu, spelling):
     assert_never_built(compiled, spelling)
 
 
-@settings(max_examples=3)
+@settings(max_examples=4)
 @given(spellings())
 def test_every_spelling_is_fused_for_dynamic_sizes(cpu, spelling):
     spelling["sizes"] = {dim: 5 + index for index, dim in enumerate(spelling["sizes"])}
