@@ -328,7 +328,8 @@ def test_d2l_under_the_registered_backend_with_inductor(cpu, caplog):
     layer(*tensors)  # its Linears are lazy
     torch._dynamo.reset()
     # These options skip the slowest parts of building C++, and show that options are passed on.
-    options = {"cpp.simdlen": 1, "cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    # Not cpp.vec_isa_ok: Inductor would remember it for every later test in this process.
+    options = {"cpp.simdlen": 1, "cpp_cache_precompile_headers": False}
     compiled = torch.compile(layer, backend="attnfast", options=options)
     with caplog.at_level(logging.INFO, "attnfast"):
         assert_same(results(compiled, tensors), results(layer, tensors))
