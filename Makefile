@@ -21,6 +21,7 @@ lint: $(VENV)/.dev
 	$(VENV)/bin/ruff format --check .
 	$(VENV)/bin/clang-format --dry-run --Werror $(CXX_SOURCES)
 	$(VENV)/bin/mypy
+	$(VENV)/bin/lint-imports --no-cache --no-logo
 
 format: $(VENV)/.dev
 	$(VENV)/bin/ruff check --fix .
@@ -44,4 +45,4 @@ $(VENV)/.dev: $(BUILD_INPUTS) tests/requirements-hosts.txt | $(PYTHON)
 	mkdir -p build
 	touch $@ $(VENV)/.installed
 
-include mk/gpu.mk
+include mk/gpu.mk mk/torches.mk

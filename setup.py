@@ -42,8 +42,8 @@ def find_nvcc() -> str:
     else:
         places = ["nvcc", "/usr/local/cuda/bin/nvcc"]
     for place in places:
-        if found := shutil.which(place):
-            return os.path.abspath(found)
+        if program := shutil.which(place):
+            return os.path.abspath(program)
     raise Skipped(
         f"nvcc was not found (tried {', '.join(places)}); "
         "set CUDA_HOME to a CUDA toolkit and reinstall attnfast"
@@ -73,10 +73,10 @@ def cmake(*arguments: str) -> None:
     if "CMakeTestCUDACompiler" in done.stdout or "CMakeDetermineCUDACompiler" in done.stdout:
         raise BuildFailure("nvcc could not compile a test program; pip install -v shows the log")
     # A compiler's complaint says more than CMake's, and "-Werror" in a command is neither.
-    found = re.search(r".*\b(error|fatal) *:.*", done.stdout) or re.search(
+    complaint = re.search(r".*\b(error|fatal) *:.*", done.stdout) or re.search(
         r".*Error.*", done.stdout
     )
-    first = found[0].strip() if found else f"CMake exited with {done.returncode}"
+    first = complaint[0].strip() if complaint else f"CMake exited with {done.returncode}"
     raise BuildFailure(f"the build failed ({first}); pip install -v shows the log")
 
 

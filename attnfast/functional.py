@@ -2,10 +2,13 @@
 
 from torch import Tensor
 
-from attnfast import checks, dispatch
-from attnfast.checks import Lengths
+from attnfast.core import arguments
+from attnfast.core.arguments import Lengths
+from attnfast.core.plan import Plan
+from attnfast.core.scripting import not_scriptable
 
 
+@not_scriptable
 def additive_attention(
     query: Tensor,
     key: Tensor,
@@ -37,14 +40,16 @@ def additive_attention(
         The context (..., n, Dv), and the weights (..., n, m) before dropout or None. A single
         step has no n. A query with no allowed key gives zeros.
     """
-    keys = checks.add_value(checks.check_keys(key, weight, activation, negative_slope), value)
+    keys = arguments.add_value(arguments.check_keys(key, weight, activation, negative_slope), value)
     if key_lengths is not None:
-        _, batch, _ = checks.check_query(keys, query)
-        padding = checks.lengths_to_padding(key_lengths, batch, key.shape[-2], key.device)
-        keys = checks.add_padding(keys, padding)
-    return dispatch.attend(keys, query, mask, None, dropout_p, need_weights)
+        batch = arguments.fold_of(arguments.check_query(query, keys.key), keys).batch
+        padding = arguments.lengths_to_padding(key_lengths, batch, key.shape[-2], key.device)
+        keys = arguments.add_padding(keys, padding)
+    given = {"query": query} if mask is None else {"query": query, "mask": mask}
+    return Plan(keys).run(given, True, dropout_p, need_weights)
 
 
+@not_scriptable
 def additive_scores(
     query: Tensor,
     key: Tensor,
@@ -58,4 +63,5 @@ def additive_scores(
     The arguments are those of `additive_attention`. The result is (..., n, m), or (..., m) for a
     single step, and may be edited in place.
     """
-    return dispatch.scores(checks.check_keys(key, weight, activation, negative_slope), query)
+    keys = arguments.check_keys(key, weight, activation, negative_slope)
+    return Plan(keys).run({"query": query}, False, 0.0, True)[1]

@@ -1,35 +1,31 @@
 """Keys and values made ready once, for a loop that attends to them at every step."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
-from attnfast import checks, dispatch
-from attnfast.checks import Keys, Lengths
-from attnfast.routing import Route, may_be_differentiated, route
-
-# A tensor's name, the tensor, and the count of in-place edits that it had.
-Watch = tuple[str, Tensor, int]
+from attnfast.core import arguments, freshness
+from attnfast.core.arguments import Keys, Lengths
+from attnfast.core.freshness import Watch
+from attnfast.core.plan import Plan
+from attnfast.core.routing import DIRECT, may_be_differentiated, route_of
+from attnfast.core.scripting import not_scriptable
 
 
 class Memory:
     """What `prepare` and a layer's `prepare` return. It is not built directly."""
 
-    def __init__(
-        self,
-        keys: Keys,
-        watched: Sequence[Watch] = (),
-        *,
-        once: bool = False,
-        cache: bool = True,
-        reread: Callable[[], Keys] | None = None,
-    ) -> None:
-        self._keys = keys
-        self._watched = watched
-        self._reread = reread
-        self._prepared = None if once or reread else dispatch.prepare(keys, cache)
+    def __init__(self, keys: Keys, *, reused: bool = True, cache: bool = True) -> None:
+        self._plan = Plan(keys, reused, cache)
+        self._watch: Watch | None = None
+        # The layer that made it and, for a memory that was parted from it, that layer's digest.
+        self._layer: nn.Module | None = None
+        self._fingerprint: str | None = None
+        # Makes it afresh from its inputs: when one comes to need a gradient, or for every step.
+        self._remake: Callable[[], Memory] | None = None
+        self._remakes_every_step = False
 
     def attend(
         self,
@@ -45,26 +41,21 @@ class Memory:
         mask is combined with the memory's padding, and may be edited once the call returns.
         key_bias, (..., m, H) for one step or (..., n, m, H), is added to the keys in this call.
         """
-        keys, prepared = self._current_keys(), self._prepared
-        if (
-            mask is None
-            and key_bias is None
-            and dropout_p == 0
-            and type(prepared) is dispatch.Fused
-        ):
-            found = dispatch.attend_usual_step(prepared, query, need_weights)
-            if found is not None:
-                return found
-        return dispatch.attend(keys, query, mask, key_bias, dropout_p, need_weights, prepared)
+        given = {"query": query}
+        if mask is not None:
+            given["mask"] = mask
+        if key_bias is not None:
+            given["key_bias"] = key_bias
+        return self._current_plan().run(given, True, dropout_p, need_weights)
 
     def scores(self, query: Tensor) -> Tensor:
         """As `additive_scores`: no mask is applied, not even the memory's padding."""
-        return dispatch.scores(self._current_keys(), query, self._prepared)
+        return self._current_plan().run({"query": query}, False, 0.0, True)[1]
 
-    def select(self, index: Tensor | Sequence[int]) -> "Memory":
+    def select(self, index: Tensor | Sequence[int]) -> Self:
         """A copy with these rows of the first dimension: row numbers, or one boolean a row."""
-        keys = self._current_keys()
-        key, value, weight, padding, batch, activation, slope = keys
+        keys = self._current_plan().keys
+        key, value, score_vector, padding, batch, activation, slope = keys
         assert value is not None
         rows = _check_index(index, batch, key.device)
 
@@ -75,92 +66,117 @@ class Memory:
 
         picked_key = pick(key, 2)
         picked = Keys(
-            picked_key,
-            picked_key if value is key else pick(value, 2),
-            pick(weight, 1),
-            None if padding is None else pick(padding, 1),
-            (rows.shape[0], *batch[1:]),
-            activation,
-            slope,
+            key=picked_key,
+            value=picked_key if value is key else pick(value, 2),
+            score_vector=pick(score_vector, 1),
+            padding=None if padding is None else pick(padding, 1),
+            batch=(rows.shape[0], *batch[1:]),
+            activation=activation,
+            negative_slope=slope,
         )
-        return type(self)(*self._rebuild(picked))
+        copy = type(self)(*self._rebuild(picked))
+        copy._layer, copy._fingerprint = self._layer, self._fingerprint
+        if self._watch is not None and not torch.compiler.is_compiling():
+            copy._watch = self._watch.for_copy()
+        return copy
 
     def __repr__(self) -> str:
         key = self._keys.key
         count, width = key.shape[-2:]
         return f"Memory(batch={self._keys.batch}, keys={count}, width={width}, dtype={key.dtype})"
 
+    def __copy__(self) -> Self:
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
+
     def __reduce__(self) -> tuple[Any, ...]:
-        # Edit counts and the ledger of gradients mean nothing in a copy.
-        return type(self), self._rebuild(self._current_keys())
+        # Edit counts and the ledger of gradients mean nothing in a copy, but a digest does.
+        rebuild = self._rebuild(self._current_plan().keys)
+        digest = self._fingerprint if self._layer is None else freshness.fingerprint(self._layer)
+        return type(self), rebuild, {"_fingerprint": digest}
+
+    @property
+    def _keys(self) -> Keys:
+        """For their shapes. `_current_plan` has keys that are known to be fresh."""
+        return self._plan.keys
 
     def _rebuild(self, keys: Keys) -> tuple[Any, ...]:
         """The arguments that make a memory like this one from other keys."""
         return (keys,)
 
-    def _current_keys(self) -> Keys:
-        if self._reread is not None:
-            return self._reread()
-        if not torch.compiler.is_compiling():
-            for name, tensor, version in self._watched:
-                if tensor._version != version:
-                    hint = ", or give attend a mask that changes" if name == "mask" else ""
-                    raise RuntimeError(
-                        f"{name} was edited in place after prepare, so this memory is out of "
-                        f"date; call prepare again{hint}"
-                    )
-        return self._keys
+    def _current_plan(self) -> Plan:
+        watch = self._watch
+        if watch is None:
+            remake = self._remake if self._remakes_every_step else None
+            return self._plan if remake is None else remake()._plan
+        if change := watch.change():
+            raise _out_of_date(change)
+        if watch.frozen and (name := watch.thawed()):
+            if self._remake is None:
+                raise _out_of_date(f"{name} began to require a gradient")
+            vars(self).update(vars(self._remake()))
+        return self._plan
+
+    def _keys_for(self, layer: nn.Module) -> Keys:
+        """As `_keys`. A memory that was copied from the layer, or compiled, now watches it."""
+        if self._fingerprint is not None and not torch.compiler.is_compiling():
+            if self._fingerprint and self._fingerprint != freshness.fingerprint(layer):
+                raise _out_of_date(f"a parameter of the layer {freshness.EDITED} or replaced")
+            self._layer, self._fingerprint, self._watch = layer, None, Watch.over({}, layer)
+        return self._plan.keys
 
 
-def watch(inputs: Mapping[str, object]) -> list[Watch]:
-    """Note the edit counts of the inputs that have one. Inference tensors have none."""
+def _out_of_date(change: str) -> RuntimeError:
+    hint = ", or give attend a mask that changes" if change.startswith("mask ") else ""
+    return RuntimeError(
+        f"{change} after prepare, so this memory is out of date; call prepare again{hint}"
+    )
+
+
+def kept_fresh(
+    make: Callable[[], Memory], inputs: Mapping[str, object], layer: nn.Module | None = None
+) -> Memory:
+    """make(), with a watch on the inputs and the layer that it is made from."""
+    memory = make()
     if torch.compiler.is_compiling():
-        return []
-    return [
-        (name, tensor, tensor._version)
-        for name, tensor in inputs.items()
-        if isinstance(tensor, Tensor) and not tensor.is_inference()
-    ]
+        memory._fingerprint = None if layer is None else ""  # no digest: any layer will do
+        return memory
+    device_type = memory._keys.key.device.type
+    autocast = None
+    if torch.amp.is_autocast_available(device_type):
+        autocast = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
+
+    def remake() -> Memory:
+        if autocast is None:
+            return kept_fresh(make, inputs, layer)
+        with torch.autocast(device_type, *autocast):
+            return kept_fresh(make, inputs, layer)
+
+    memory._watch, memory._layer, memory._remake = Watch.over(inputs, layer), layer, remake
+    return memory
 
 
-def _check_keys(key: Tensor, value: Tensor, weight: Tensor, activation: str, slope: float) -> Keys:
-    keys = checks.add_value(checks.check_keys(key, weight, activation, slope), value)
+def checked_keys(
+    key: Tensor, value: Tensor, weight: Tensor, activation: str, negative_slope: float = 0.01
+) -> Keys:
+    keys = arguments.add_value(arguments.check_keys(key, weight, activation, negative_slope), value)
     if may_be_differentiated():
         return keys
     # As for any result of no_grad, nothing flows back through it later.
     assert keys.value is not None
     key, value, weight = (
-        x.detach() if x.requires_grad else x for x in (keys.key, keys.value, keys.weight)
+        x.detach() if x.requires_grad else x for x in (keys.key, keys.value, keys.score_vector)
     )
     return Keys(key, value, weight, *keys[3:])
 
 
-def build_keys(
-    key: Tensor,
-    value: Tensor,
-    weight: Tensor,
-    mask: Tensor | None,
-    key_lengths: Lengths | None,
-    activation: str,
-    negative_slope: float,
-) -> Keys:
-    keys = _check_keys(key, value, weight, activation, negative_slope)
-    return checks.add_padding(keys, checks.check_padding(key, keys.batch, mask, key_lengths))
+def with_padding(keys: Keys, mask: Tensor | None, key_lengths: Lengths | None = None) -> Keys:
+    padding = arguments.check_padding(keys.key, keys.batch, mask, key_lengths)
+    return arguments.add_padding(keys, padding)
 
 
-def make_memory(
-    key: Tensor,
-    value: Tensor,
-    weight: Tensor,
-    padding: Tensor | None,
-    activation: str,
-    watched: Sequence[Watch] | None,
-) -> Memory:
-    """For a layer, whose projected keys nobody else can edit. No `watched`: for a single call."""
-    keys = checks.add_padding(_check_keys(key, value, weight, activation, 0.01), padding)
-    return Memory(keys, once=True) if watched is None else Memory(keys, watched)
-
-
+@not_scriptable
 def prepare(
     key: Tensor,
     value: Tensor,
@@ -177,26 +193,28 @@ def prepare(
     """
 
     def read() -> Keys:
-        return build_keys(key, value, weight, mask, key_lengths, activation, negative_slope)
+        keys = checked_keys(key, value, weight, activation, negative_slope)
+        return with_padding(keys, mask, key_lengths)
 
-    keys = read()
     if torch.compiler.is_compiling():
-        return Memory(keys)
+        return Memory(read())
     given = {"key": key, "value": value, "weight": weight, "mask": mask, "key_lengths": key_lengths}
-    watched = watch(given)
     # An edit to an inference tensor leaves no trace, so nothing made from one may be kept.
-    blind = {n: x for n, x in given.items() if isinstance(x, Tensor) and x.is_inference()}
-    memory = Memory(keys, watched, cache="key" not in blind)
-    if blind and not _reads_in_place(memory._prepared, blind):
-        return Memory(keys, reread=read)
+    untracked = {n: x for n, x in given.items() if isinstance(x, Tensor) and x.is_inference()}
+    memory = kept_fresh(lambda: Memory(read(), cache="key" not in untracked), given)
+    if untracked and not _reads_in_place(memory._plan, untracked):
+        memory = Memory(memory._keys, reused=False)
+        memory._remake, memory._remakes_every_step = lambda: Memory(read(), reused=False), True
     return memory
 
 
-def _reads_in_place(prepared: dispatch.Prepared, inputs: Mapping[str, Tensor]) -> bool:
-    if not isinstance(prepared, dispatch.Fused):
+def _reads_in_place(plan: Plan, inputs: Mapping[str, Tensor]) -> bool:
+    bound = plan.binding
+    if bound is None or route_of(*inputs.values()) is not DIRECT:
         return False
-    read = {**prepared.source._asdict(), "mask": prepared.live}
-    return all(name in read and read[name].data_ptr() == x.data_ptr() for name, x in inputs.items())
+    names = {"score_vector": "weight", "live": "mask"}
+    addresses = {names.get(name, name): x.data_ptr() for name, x in bound.operands.items()}
+    return all(addresses.get(name) == tensor.data_ptr() for name, tensor in inputs.items())
 
 
 def _check_index(
@@ -212,13 +230,13 @@ def _check_index(
     if index.dtype not in (torch.int64, torch.int32, torch.bool):
         raise TypeError(f"index must hold row numbers or booleans, got {index.dtype}")
     if index.dim() != 1:
-        raise ValueError(f"index must have one dimension, got shape {checks.shape_of(index)}")
+        raise ValueError(f"index must have one dimension, got shape {arguments.shape_of(index)}")
     if index.dtype == torch.bool:
         if len(index) != size:
             raise ValueError(f"index must have a boolean for each of {size} rows, got {len(index)}")
         return index.nonzero().squeeze(1).to(device)
     capturing = index.is_cuda and torch.cuda.is_current_stream_capturing()
-    if route(index) is Route.DIRECT and not capturing and not index.is_meta:
+    if route_of(index) is DIRECT and not capturing and not index.is_meta:
         # Worth a read from a GPU, where a bad row would take the whole process down.
         for row in index.tolist():
             if not 0 <= row < size:

@@ -3,6 +3,8 @@
 It builds the (..., n, m, H) tensor that the kernels avoid. Leading dimensions broadcast.
 """
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -12,7 +14,9 @@ def activate(x: Tensor, activation: str, negative_slope: float) -> Tensor:
         return torch.tanh(x)
     if activation == "relu":
         return torch.relu(x)
-    return torch.nn.functional.leaky_relu(x, negative_slope)
+    if activation == "leaky_relu":
+        return torch.nn.functional.leaky_relu(x, negative_slope)
+    raise ValueError(f"the reference has no activation named {activation!r}")
 
 
 def hide(rows: Tensor, visible: Tensor) -> Tensor:
@@ -40,44 +44,45 @@ def softmax(scores: Tensor, allowed: Tensor | None, log: bool = False) -> Tensor
 def scores(
     query: Tensor,
     key: Tensor,
-    weight: Tensor,
+    score_vector: Tensor,
     activation: str,
     negative_slope: float,
     key_bias: Tensor | None = None,
 ) -> Tensor:
-    """query (..., n, H), key (..., m, H), weight (..., H) -> (..., n, m)."""
+    """query (..., n, H), key (..., m, H), score_vector (..., H) -> (..., n, m)."""
     summed = query.unsqueeze(-2) + key.unsqueeze(-3)
     if key_bias is not None:
         summed = summed + key_bias
     hidden = activate(summed, activation, negative_slope)
-    weight = weight.to(hidden.dtype)
-    if weight.dim() == 1:
-        return hidden @ weight
-    return (hidden @ weight[..., None, :, None]).squeeze(-1)
+    score_vector = score_vector.to(hidden.dtype)
+    if score_vector.dim() == 1:
+        return hidden @ score_vector
+    return (hidden @ score_vector[..., None, :, None]).squeeze(-1)
 
 
 def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    weight: Tensor,
+    score_vector: Tensor,
     activation: str,
     negative_slope: float,
     allowed: Tensor | None = None,
     key_bias: Tensor | None = None,
     dropout: Tensor | None = None,
+    score: Callable[..., Tensor] = scores,
 ) -> tuple[Tensor, Tensor]:
     """Return context (..., n, Dv) and weights (..., n, m).
 
     allowed (..., n, m) is True where a query may attend, and dropout multiplies the weights.
-    The caller runs `hide_keys` first, so that a loop does it once.
+    The caller runs `hide_keys` first, so that a loop does it once. score stands in for `scores`.
     """
+    terms = {} if key_bias is None else {"key_bias": key_bias}
     if allowed is not None:
         has_key = allowed.any(-1)
         query = hide(query, has_key)
-        if key_bias is not None:
-            key_bias = hide(key_bias, allowed)
-    weights = softmax(scores(query, key, weight, activation, negative_slope, key_bias), allowed)
+        terms = {name: hide(term, allowed) for name, term in terms.items()}
+    weights = softmax(score(query, key, score_vector, activation, negative_slope, **terms), allowed)
     dropped = weights if dropout is None else weights * dropout
     context = dropped.to(value.dtype) @ value
     if allowed is not None:

@@ -102,17 +102,17 @@ def measure(enter, contender, device):
             return result
 
         with contenders.setting_of(contender):
-            found = finished()  # compiles, too
+            results = finished()  # compiles, too
         if contender not in contenders.LIMITS:
-            _check(found, expected())
-        del found
+            _check(results, expected())
+        del results
         enter(name, finished)
 
     return measure
 
 
-def _check(found, expected):
-    for result, wanted in zip(found, expected, strict=True):
+def _check(results, expected):
+    for result, wanted in zip(results, expected, strict=True):
         tolerance = 1e-4 if result.dtype == torch.float32 else 5e-2
         assert (result.float() - wanted).norm() <= tolerance * wanted.norm()
 

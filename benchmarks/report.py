@@ -9,7 +9,7 @@ import json
 import re
 from pathlib import Path
 
-from attnfast.extras import require
+from attnfast.support.extras import require
 from benchmarks import ratios
 
 DOCS = Path(__file__).parents[1] / "docs"

@@ -49,12 +49,12 @@ class PointerNetwork(nn.Module):
         return torch.stack(steps, 1)
 
 
-def draw(points: Tensor, found: Tensor, path: str) -> None:
+def draw(points: Tensor, predicted: Tensor, path: str) -> None:
     from matplotlib.figure import Figure
 
     figure = Figure(figsize=(10, 2.3), layout="constrained")
     for i, (axes, truth) in enumerate(zip(figure.subplots(1, 5), hulls(points[:5]), strict=True)):
-        corners = found[i].tolist()
+        corners = predicted[i].tolist()
         end = corners.index(corners[0], 1) + 1 if corners[0] in corners[1:] else None
         axes.fill(*points[i, truth[truth >= 0]].T, color="0.88", label="true hull")
         axes.plot(*points[i, corners[:end]].T, label="the network's")
@@ -89,11 +89,11 @@ def main(arguments: list[str] | None = None) -> None:
     for count in (5, 6, 7, 10):
         points = torch.rand(5000, count, 2)
         with torch.no_grad():
-            found, truth = model(points).argmax(2), hulls(points)
-        right = ((found == truth) | (truth < 0)).all(1).float().mean()
+            predicted, truth = model(points).argmax(2), hulls(points)
+        right = ((predicted == truth) | (truth < 0)).all(1).float().mean()
         print(f"{count} points: {right:.1%} exactly right")
         if count == 5:
-            draw(points, found, options.picture)
+            draw(points, predicted, options.picture)
 
 
 if __name__ == "__main__":

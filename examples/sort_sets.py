@@ -68,10 +68,10 @@ def main(arguments: list[str] | None = None) -> None:
     for process_steps in (5, 0):
         model = train(process_steps, options.steps)
         numbers = torch.rand(5000, 5)
-        found = model.sort(numbers)
-        right = (found == numbers.sort(1).values).all(1).float().mean()
+        predicted = model.sort(numbers)
+        right = (predicted == numbers.sort(1).values).all(1).float().mean()
         shuffled = numbers.gather(1, torch.rand(numbers.shape).argsort(1))
-        same = (model.sort(shuffled) == found).all(1).float().mean()
+        same = (model.sort(shuffled) == predicted).all(1).float().mean()
         print(
             f"{process_steps} process steps: {right:.1%} exactly right, "
             f"{same:.1%} unchanged by shuffling the input",

@@ -2,8 +2,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from tests.targets import TARGETS
-from tests.targets.base import fixture_over
+pytest.register_assert_rewrite("tests.targets")
+
+from tests.targets import TARGETS  # noqa: E402
+from tests.targets.base import fixture_over  # noqa: E402
 
 settings.register_profile(
     "attnfast",

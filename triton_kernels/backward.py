@@ -8,7 +8,7 @@ from attnfast.triton_kernels.functions import (
     FACTORED_LIMIT,
     activate,
     aligned,
-    carry,
+    chain_rule,
     exp_twice,
     magnitude,
     place,
@@ -108,17 +108,17 @@ def _can_factor(
 def activation_backward(
     own: tl.tensor,
     other: tl.tensor,
-    weight: tl.tensor,
+    score_vector: tl.tensor,
     bias: tl.tensor,
     grad_scores: tl.tensor,
     grad_own: tl.tensor,
-    grad_weight: tl.tensor,
+    grad_score_vector: tl.tensor,
     grad_bias: tl.tensor,
     own_batch: tl.int64,
     own_row: tl.int64,
     other_batch: tl.int64,
     other_row: tl.int64,
-    weight_batch: tl.int64,
+    vector_batch: tl.int64,
     bias_batch: tl.int64,
     bias_own: tl.int64,
     bias_other: tl.int64,
@@ -137,7 +137,7 @@ def activation_backward(
 ) -> None:
     """The gradient of the queries or of the keys ("own"), which enter a score alike.
 
-    It recomputes the activation. grad_weight (B, tiles, H), if present, gets each tile's part.
+    It recomputes the activation. grad_score_vector (B, tiles, H), if there, gets each tile's part.
     """
     own_tiles = tl.cdiv(owns, OWNS)
     batch, tile, block = place(tl.cdiv(width, UNITS), own_tiles)
@@ -147,12 +147,12 @@ def activation_backward(
     is_own, inside = i < owns, unit < width
     own += aligned(batch * own_batch + i * own_row, ALIGN) + unit
     mine = tl.load(own, is_own & inside, 0.0).to(tl.float32)
-    w = tl.load(weight + aligned(batch * weight_batch, ALIGN) + unit, inside, 0.0)
+    w = tl.load(score_vector + aligned(batch * vector_batch, ALIGN) + unit, inside, 0.0)
     other += aligned(batch * other_batch, ALIGN) + unit
     grad_scores += batch * owns * others + i * scores_own
 
     own_terms = tl.zeros((OWNS, OTHERS, UNITS), tl.float32)
-    weight_terms = tl.zeros((OWNS, OTHERS, UNITS), tl.float32)
+    vector_terms = tl.zeros((OWNS, OTHERS, UNITS), tl.float32)
     in_range = False
     # For a single row, factoring would save no exponential.
     if ACTIVATION == "tanh" and OWNS > 1 and not BIAS:
@@ -165,7 +165,7 @@ def activation_backward(
             incoming = tl.load(grad_scores + j * scores_other, is_own & (j < others), 0.0)
             y = 1.0 - 2.0 * reciprocal(exponential * exp_twice(theirs) + 1.0)
             own_terms += incoming * (1.0 - y * y)
-            weight_terms += incoming * y
+            vector_terms += incoming * y
     else:
         for start in span(0, others, OTHERS):
             j = start + tl.arange(0, OTHERS)[None, :, None]
@@ -178,15 +178,15 @@ def activation_backward(
             # A pair without a gradient may hold NaN.
             x = tl.where(incoming == 0, 0.0, x)
             y = activate(x, slope, ACTIVATION)
-            carried = carry(incoming, x, y, slope, ACTIVATION)
-            own_terms += carried
-            weight_terms += incoming * y
+            grad_input = chain_rule(incoming, x, y, slope, ACTIVATION)
+            own_terms += grad_input
+            vector_terms += incoming * y
             if BIAS:
                 pair = (batch * owns + i) * others + j
-                tl.store(grad_bias + pair * width + unit, carried * w, is_pair & inside)
+                tl.store(grad_bias + pair * width + unit, grad_input * w, is_pair & inside)
 
     summed = tl.sum(own_terms, 1)[:, None, :]
     tl.store(grad_own + (batch * owns + i) * width + unit, summed * w, is_own & inside)
-    if present(grad_weight):
-        part = tl.sum(tl.sum(weight_terms, 0), 0)[None, None, :]
-        tl.store(grad_weight + (batch * own_tiles + tile) * width + unit, part, inside)
+    if present(grad_score_vector):
+        part = tl.sum(tl.sum(vector_terms, 0), 0)[None, None, :]
+        tl.store(grad_score_vector + (batch * own_tiles + tile) * width + unit, part, inside)

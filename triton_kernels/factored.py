@@ -15,7 +15,7 @@ from attnfast.triton_kernels.functions import (
     FACTORED_FLOOR,
     INFINITY,
     PAIRED_LIMIT,
-    WEIGHT_LIMIT,
+    VECTOR_LIMIT,
     activate,
     aligned,
     exp_twice,
@@ -36,24 +36,24 @@ UNITS = CHUNK // GROUPS
 
 # Where each part of a record starts, in floats. The inputs themselves, (CHUNK, ROWS), come first.
 EXPONENTIALS = CHUNK * ROWS
-WEIGHTS = 2 * EXPONENTIALS
-WEIGHT_SUMS = WEIGHTS + CHUNK  # one for each group
-LARGEST = WEIGHT_SUMS + GROUPS  # the largest magnitude, for the range guard
-RECORD = WEIGHTS + 2 * CHUNK
+VECTOR = 2 * EXPONENTIALS
+VECTOR_SUMS = VECTOR + CHUNK  # one for each group
+LARGEST = VECTOR_SUMS + GROUPS  # the largest magnitude, for the range guard
+RECORD = VECTOR + 2 * CHUNK
 
 
 @kernel
 def factor(
     query: tl.tensor,
     key: tl.tensor,
-    weight: tl.tensor,
+    score_vector: tl.tensor,
     live: tl.tensor,
     records: tl.tensor,
     query_batch: tl.int64,
     query_row: tl.int64,
     key_batch: tl.int64,
     key_row: tl.int64,
-    weight_batch: tl.int64,
+    vector_batch: tl.int64,
     live_batch: tl.int64,
     queries: tl.int32,
     keys: tl.int32,
@@ -82,18 +82,18 @@ def factor(
         key_rows = key + aligned(batch * key_batch + j * key_row, ALIGN)
         x = tl.load(key_rows + unit[:, :, None], is_key & inside[:, :, None], 0.0)
     x = x.to(tl.float32)
-    w = tl.load(weight + batch * weight_batch + unit, inside, 0.0)
+    w = tl.load(score_vector + batch * vector_batch + unit, inside, 0.0)
 
     record = records + ((batch * all_tiles + tile) * chunks + chunk) * RECORD
     exists = chunk < chunks
     plane = record[:, None, None] + within[:, None] * ROWS + row
     tl.store(plane, x, exists[:, None, None])
-    tl.store(record[:, None] + WEIGHTS + within, w, exists[:, None])
+    tl.store(record[:, None] + VECTOR + within, w, exists[:, None])
     if ACTIVATION == "tanh":
         tl.store(plane + EXPONENTIALS, exp_twice(x), exists[:, None, None])
         sums = tl.sum(tl.reshape(w, (CHUNKS, GROUPS, UNITS)), 2)
-        tl.store(record[:, None] + WEIGHT_SUMS + tl.arange(0, GROUPS), sums, exists[:, None])
-        largest = tl.where(tl.abs(w) <= WEIGHT_LIMIT, tl.max(magnitude(x), 2), INFINITY)
+        tl.store(record[:, None] + VECTOR_SUMS + tl.arange(0, GROUPS), sums, exists[:, None])
+        largest = tl.where(tl.abs(w) <= VECTOR_LIMIT, tl.max(magnitude(x), 2), INFINITY)
         tl.store(record + LARGEST, tl.max(largest, 1), exists)
 
 
@@ -104,26 +104,30 @@ def _largest(query_record: tl.tensor, key_record: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _paired_chunk(
-    query: tl.tensor, key: tl.tensor, weight: tl.tensor, start: tl.tensor
+    query: tl.tensor, key: tl.tensor, score_vector: tl.tensor, start: tl.tensor
 ) -> tl.tensor:
     """start + the sum of w / d over a group's units."""
     total = start
     for unit in tl.static_range(0, UNITS, 2):
         d0 = tl.load(query + unit * ROWS) * tl.load(key + unit * ROWS) + 1.0
         d1 = tl.load(query + (unit + 1) * ROWS) * tl.load(key + (unit + 1) * ROWS) + 1.0
-        numerator = tl.load(weight + unit) * d1 + tl.load(weight + (unit + 1)) * d0
+        numerator = tl.load(score_vector + unit) * d1 + tl.load(score_vector + (unit + 1)) * d0
         total = tl.fma(numerator, reciprocal(d0 * d1), total)
     return total
 
 
 @triton.jit
 def _direct_chunk(
-    query: tl.tensor, key: tl.tensor, weight: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr
+    query: tl.tensor,
+    key: tl.tensor,
+    score_vector: tl.tensor,
+    slope: tl.tensor,
+    ACTIVATION: tl.constexpr,
 ) -> tl.tensor:
     total = tl.zeros((SIDE, SIDE, query.shape[2]), tl.float32)
     for unit in range(UNITS):
         x = tl.load(query + unit * ROWS) + tl.load(key + unit * ROWS)
-        total += tl.load(weight + unit) * activate(x, slope, ACTIVATION)
+        total += tl.load(score_vector + unit) * activate(x, slope, ACTIVATION)
     return total
 
 
@@ -148,7 +152,7 @@ def factored_scores(
         largest = _largest(query_record, key_record)
     for chunk in span(0, chunks):
         query, key = query_record + query_offset, key_record + key_offset
-        weight = query_record + WEIGHTS + group * UNITS
+        score_vector = query_record + VECTOR + group * UNITS
         if ACTIVATION == "tanh":
             in_range = (largest >= FACTORED_FLOOR) & (largest <= PAIRED_LIMIT)
             # Loaded a turn ahead, so that the branch does not wait for memory.
@@ -156,15 +160,15 @@ def factored_scores(
             largest = _largest(query_record + ahead, key_record + ahead)
             if in_range:
                 # The 1 of 1 - 2 / d is added chunk by chunk: at the end it would cancel digits.
-                start = -0.5 * tl.load(query_record + WEIGHT_SUMS + group)
+                start = -0.5 * tl.load(query_record + VECTOR_SUMS + group)
                 start = tl.broadcast_to(start, total.shape)
                 total += -2.0 * _paired_chunk(
-                    query + EXPONENTIALS, key + EXPONENTIALS, weight, start
+                    query + EXPONENTIALS, key + EXPONENTIALS, score_vector, start
                 )
             else:
-                total += _direct_chunk(query, key, weight, slope, ACTIVATION)
+                total += _direct_chunk(query, key, score_vector, slope, ACTIVATION)
         else:
-            total += _direct_chunk(query, key, weight, slope, ACTIVATION)
+            total += _direct_chunk(query, key, score_vector, slope, ACTIVATION)
         query_record += RECORD
         key_record += RECORD
 

@@ -12,7 +12,7 @@ from attnfast.triton_kernels.primitives import kernel, span
 def _direct_scores(
     query: tl.tensor,
     key: tl.tensor,
-    weight: tl.tensor,
+    score_vector: tl.tensor,
     bias: tl.tensor,
     is_query: tl.tensor,
     is_key: tl.tensor,
@@ -32,7 +32,7 @@ def _direct_scores(
         x += tl.load(query[:, None, None] + unit, is_query[:, None, None] & inside, 0.0)
         if BIAS:
             x += tl.load(bias[:, :, None] + unit, allowed[:, :, None] & inside, 0.0)
-        total += tl.load(weight + unit, inside, 0.0) * activate(x, slope, ACTIVATION)
+        total += tl.load(score_vector + unit, inside, 0.0) * activate(x, slope, ACTIVATION)
     return tl.sum(total, 2)
 
 
@@ -71,7 +71,7 @@ def attend(
     query: tl.tensor,
     key: tl.tensor,
     value: tl.tensor,
-    weight: tl.tensor,
+    score_vector: tl.tensor,
     bias: tl.tensor,
     records: tl.tensor,
     live: tl.tensor,
@@ -86,7 +86,7 @@ def attend(
     key_row: tl.int64,
     value_batch: tl.int64,
     value_row: tl.int64,
-    weight_batch: tl.int64,
+    vector_batch: tl.int64,
     bias_batch: tl.int64,
     bias_query: tl.int64,
     bias_key: tl.int64,
@@ -134,14 +134,16 @@ def attend(
         if present(mask):
             flags = mask + batch * mask_batch + i[:, None] * mask_query + j[None, :] * mask_key
             allowed &= tl.load(flags, allowed, False)
+            # The others are not read: they cost nothing, and may hold NaN.
+            is_key = tl.max(allowed.to(tl.int32), 0) != 0
         cell = row[:, None] * keys + j[None, :]
 
-        found = tl.full((QUERIES, KEYS), -INFINITY, tl.float32)
+        tile_scores = tl.full((QUERIES, KEYS), -INFINITY, tl.float32)
         if tl.max(allowed.to(tl.int32)) != 0:
             if FACTORED:
                 chunks = tl.cdiv(width, CHUNK)
                 first = batch * (query_tiles + key_tiles)
-                found = factored_scores(
+                tile_scores = factored_scores(
                     records + (first + query_tile) * chunks * RECORD,
                     records + (first + query_tiles + key_tile) * chunks * RECORD,
                     chunks,
@@ -150,10 +152,10 @@ def attend(
                 )
             else:
                 biases = batch * bias_batch + i[:, None] * bias_query + j[None, :] * bias_key
-                found = _direct_scores(
+                tile_scores = _direct_scores(
                     query + aligned(batch * query_batch + i * query_row, ALIGN),
                     key + aligned(batch * key_batch + j * key_row, ALIGN),
-                    weight + aligned(batch * weight_batch, ALIGN),
+                    score_vector + aligned(batch * vector_batch, ALIGN),
                     bias + aligned(biases, ALIGN),
                     is_query,
                     is_key,
@@ -164,12 +166,14 @@ def attend(
                     BIAS,
                     UNITS,
                 )
-            found = tl.where(allowed, found, -INFINITY)
+            tile_scores = tl.where(allowed, tile_scores, -INFINITY)
             if present(statistics):
                 # NaN stays out of the peak, and spoils the row through its total.
-                higher = tl.maximum(peak, tl.max(tl.where(found == found, found, -INFINITY), 1))
+                higher = tl.maximum(
+                    peak, tl.max(tl.where(tile_scores == tile_scores, tile_scores, -INFINITY), 1)
+                )
                 shift = _finite_shift(higher)
-                shares, rescale = tl.exp(found - shift[:, None]), tl.exp(peak - shift)
+                shares, rescale = tl.exp(tile_scores - shift[:, None]), tl.exp(peak - shift)
                 started = total != 0
                 peak, total = higher, total * rescale + tl.sum(shares, 1)
                 if present(dropout):
@@ -186,7 +190,7 @@ def attend(
                     UNITS,
                 )
         if present(scores):
-            tl.store(scores + cell, found, is_query[:, None] & (j < keys)[None, :])
+            tl.store(scores + cell, tile_scores, is_query[:, None] & (j < keys)[None, :])
 
     if present(statistics):
         pair = statistics + (row * splits + split) * 2
@@ -241,6 +245,6 @@ def merge(
     tl.store(context + row * value_width + column, joined, is_row & (column < value_width))
     if present(weights):
         cell, inside = row * keys + column, is_row & (column < keys)
-        found = tl.load(scores + cell, inside, -INFINITY)
-        shares = tl.where(found == -INFINITY, 0.0, tl.exp(found - shift) / total)
+        tile_scores = tl.load(scores + cell, inside, -INFINITY)
+        shares = tl.where(tile_scores == -INFINITY, 0.0, tl.exp(tile_scores - shift) / total)
         tl.store(weights + cell, shares, inside)

@@ -13,8 +13,8 @@ FACTORED_FLOOR = tl.constexpr(0.125)
 # One denominator reaches exp(4 * 20) = 6e34, and so does the product of a pair, exp(8 * 10).
 FACTORED_LIMIT = tl.constexpr(20.0)
 PAIRED_LIMIT = tl.constexpr(10.0)
-# In a pair, a weight multiplies one denominator of up to 2e17.
-WEIGHT_LIMIT = tl.constexpr(1e18)
+# In a pair, the score vector multiplies one denominator of up to 2e17.
+VECTOR_LIMIT = tl.constexpr(1e18)
 
 
 @triton.jit
@@ -59,13 +59,14 @@ def activate(x: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr) -> tl.ten
     elif ACTIVATION == "relu":
         result = tl.maximum(x, 0.0, propagate_nan=tl.PropagateNan.ALL)
     else:
+        tl.static_assert(ACTIVATION == "leaky_relu", "no kernel has this activation")
         # Choosing between x and x * slope would keep both in registers, and spill.
         result = x * tl.where(x > 0, 1.0, slope)
     return result
 
 
 @triton.jit
-def carry(
+def chain_rule(
     gradient: tl.tensor, x: tl.tensor, y: tl.tensor, slope: tl.tensor, ACTIVATION: tl.constexpr
 ) -> tl.tensor:
     """The gradient of x, from that of y = activate(x)."""
@@ -74,6 +75,7 @@ def carry(
     elif ACTIVATION == "relu":
         result = tl.where(x <= 0, 0.0, gradient)
     else:
+        tl.static_assert(ACTIVATION == "leaky_relu", "no kernel has this activation")
         result = tl.where(x > 0, gradient, gradient * slope)
     return result
 

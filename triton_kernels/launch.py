@@ -65,51 +65,87 @@ class Call:
             forward.merge,
             tile,
             _ceil_div(rows, tile.rows) * blocks,
-            *(partials, statistics, scores, self.tensors["context"], weights),
-            *(rows, self.keys, self.value_width, splits, blocks),
-            *(_alignment(self.value_width), *tile[1:]),
+            partials=partials,
+            statistics=statistics,
+            scores=scores,
+            context=self.tensors["context"],
+            weights=weights,
+            rows=rows,
+            keys=self.keys,
+            value_width=self.value_width,
+            splits=splits,
+            blocks=blocks,
+            ALIGN=_alignment(self.value_width),
+            ROWS=tile.rows,
+            SPLITS=tile.depth,
+            COLUMNS=tile.columns,
         )
 
     def scores_backward(self) -> None:
-        grad_weight = parts = self._get("grad_weight", torch.float32)
+        grad_vector = parts = self._get("grad_score_vector", torch.float32)
         tile = self._backward_tile(self.queries)
-        if "grad_weight" in self.tensors and self.queries > tile.rows:
+        if "grad_score_vector" in self.tensors and self.queries > tile.rows:
             parts = self._scratch(self.batch, _ceil_div(self.queries, tile.rows), self.width)
-        self._activation_backward("query", "key", (self.keys, 1), parts)
-        if parts is not grad_weight:
-            torch.sum(parts, 1, dtype=torch.float32, out=grad_weight)
+        self._activation_backward("query", "key", parts)
+        if parts is not grad_vector:
+            torch.sum(parts, 1, dtype=torch.float32, out=grad_vector)
         if "grad_key" in self.tensors:
-            self._activation_backward("key", "query", (1, self.keys), self._null(torch.float32))
+            self._activation_backward("key", "query", self._null(torch.float32))
 
     def attend_backward(self) -> None:
         weights, gradient = self.tensors["weights"], self.tensors["grad_scores"]
         value_width = self.value_width if "grad_context" in self.tensors else 0
-        strides = *self._strides("value", 2), *self._strides("grad_context", 2)
+        strides = {
+            **self._strides("value", "value_batch", "value_row"),
+            **self._strides("grad_context", "context_batch", "context_row"),
+        }
         tile = tiles.WEIGHTS_BACKWARD[self.queries > 1]
         self._launch(
             backward.weights_backward,
             tile,
             self.batch * _ceil_div(self.queries, tile.rows) * _ceil_div(self.keys, tile.columns),
-            *(self.tensors["value"], self._get("grad_context", self.dtype), weights),
-            *(self._get("dropout", torch.float32), self._get("grad_weights", torch.float32)),
-            *(gradient, *strides, self.queries, self.keys, value_width),
-            *(_alignment(value_width, *strides), *tile[1:]),
+            value=self.tensors["value"],
+            grad_context=self._get("grad_context", self.dtype),
+            weights=weights,
+            dropout=self._get("dropout", torch.float32),
+            grad_weights=self._get("grad_weights", torch.float32),
+            gradient=gradient,
+            **strides,
+            queries=self.queries,
+            keys=self.keys,
+            value_width=value_width,
+            ALIGN=_alignment(value_width, *strides.values()),
+            QUERIES=tile.rows,
+            UNITS=tile.depth,
+            KEYS=tile.columns,
         )
         rows = self.batch * self.queries
         tile = tiles.SOFTMAX_BACKWARD[self.queries > 1]
-        arguments = weights, gradient, rows, self.keys, tile.rows, tile.columns
-        self._launch(backward.softmax_backward, tile, _ceil_div(rows, tile.rows), *arguments)
+        self._launch(
+            backward.softmax_backward,
+            tile,
+            _ceil_div(rows, tile.rows),
+            weights=weights,
+            gradient=gradient,
+            rows=rows,
+            keys=self.keys,
+            ROWS=tile.rows,
+            KEYS=tile.columns,
+        )
         self.scores_backward()
 
     def _attend(self, scores: Tensor, softmax: bool) -> tuple[Tensor, Tensor, int]:
         # A bias differs for every pair, so nothing can be factored out.
         many = self.queries > tiles.FEW[-1].rows and not self.has_bias
         few = next((tile for tile in tiles.FEW if tile.rows >= self.queries), tiles.FEW[-1])
-        strides = (
-            *(*self._strides("query", 2), *self._strides("key", 2), *self._strides("value", 2)),
-            *(*self._strides("weight", 1), *self._strides("key_bias", 3)),
-        )
-        alignment = _alignment(self.width, self.value_width, *strides)
+        strides = {
+            **self._strides("query", "query_batch", "query_row"),
+            **self._strides("key", "key_batch", "key_row"),
+            **self._strides("value", "value_batch", "value_row"),
+            **self._strides("score_vector", "vector_batch"),
+            **self._strides("key_bias", "bias_batch", "bias_query", "bias_key"),
+        }
+        alignment = _alignment(self.width, self.value_width, *strides.values())
         tile = tiles.MANY if many else few
         if many and alignment == 1:
             tile = tiles.MANY_UNALIGNED[self.dtype.itemsize]
@@ -128,15 +164,35 @@ class Call:
             forward.attend,
             tile,
             query_tiles * splits,
-            *(self.tensors["query"], self.tensors["key"], self._get("value", self.dtype)),
-            *(self.tensors["weight"], self._get("key_bias", self.dtype)),
-            self._factor() if many else self._null(torch.float32),
-            *(self._get("live", torch.bool), self._get("mask", torch.bool)),
-            *(self._get("dropout", torch.float32), scores, partials, statistics),
-            *(*strides, *self._strides("live", 1), *self._strides("mask", 3)),
-            *(self.queries, self.keys, self.width, self.value_width, splits, split_tiles),
-            *(self.slope, self.activation, many, self.has_bias),
-            *(alignment, *tile[1:]),
+            query=self.tensors["query"],
+            key=self.tensors["key"],
+            value=self._get("value", self.dtype),
+            score_vector=self.tensors["score_vector"],
+            bias=self._get("key_bias", self.dtype),
+            records=self._factor() if many else self._null(torch.float32),
+            live=self._get("live", torch.bool),
+            mask=self._get("mask", torch.bool),
+            dropout=self._get("dropout", torch.float32),
+            scores=scores,
+            partials=partials,
+            statistics=statistics,
+            **strides,
+            **self._strides("live", "live_batch"),
+            **self._strides("mask", "mask_batch", "mask_query", "mask_key"),
+            queries=self.queries,
+            keys=self.keys,
+            width=self.width,
+            value_width=self.value_width,
+            splits=splits,
+            split_tiles=split_tiles,
+            slope=self.slope,
+            ACTIVATION=self.activation,
+            FACTORED=many,
+            BIAS=self.has_bias,
+            ALIGN=alignment,
+            QUERIES=tile.rows,
+            KEYS=tile.depth,
+            UNITS=tile.columns,
         )
         return partials, statistics, splits
 
@@ -145,45 +201,73 @@ class Call:
         all_tiles = _ceil_div(self.queries, tile.rows) + _ceil_div(self.keys, tile.rows)
         chunks = _ceil_div(self.width, tile.columns)
         records = self._scratch(self.batch, all_tiles, chunks, factored.RECORD.value)
-        strides = *self._strides("query", 2), *self._strides("key", 2)
+        strides = {
+            **self._strides("query", "query_batch", "query_row"),
+            **self._strides("key", "key_batch", "key_row"),
+        }
         self._launch(
             factored.factor,
             tile,
             self.batch * all_tiles * _ceil_div(chunks, tile.depth),
-            *(self.tensors["query"], self.tensors["key"], self.tensors["weight"]),
-            *(self._get("live", torch.bool), records),
-            *(*strides, *self._strides("weight", 1), *self._strides("live", 1)),
-            *(self.queries, self.keys, self.width),
-            *(self.activation, _alignment(self.width, *strides), tile.depth),
+            query=self.tensors["query"],
+            key=self.tensors["key"],
+            score_vector=self.tensors["score_vector"],
+            live=self._get("live", torch.bool),
+            records=records,
+            **strides,
+            **self._strides("score_vector", "vector_batch"),
+            **self._strides("live", "live_batch"),
+            queries=self.queries,
+            keys=self.keys,
+            width=self.width,
+            ACTIVATION=self.activation,
+            ALIGN=_alignment(self.width, *strides.values()),
+            CHUNKS=tile.depth,
         )
         return records
 
     def _backward_tile(self, rows: int) -> Tile:
         return tiles.ACTIVATION_BACKWARD[rows > 2 and not self.has_bias]
 
-    def _activation_backward(
-        self, own: str, other: str, score_strides: tuple[int, int], grad_weight: Tensor
-    ) -> None:
+    def _activation_backward(self, own: str, other: str, grad_score_vector: Tensor) -> None:
         owns, others = self.tensors[own].shape[1], self.tensors[other].shape[1]
         tile = self._backward_tile(owns)
-        strides = (
-            *(*self._strides(own, 2), *self._strides(other, 2)),
-            *(*self._strides("weight", 1), *self._strides("key_bias", 3)),
-        )
+        strides = {
+            **self._strides(own, "own_batch", "own_row"),
+            **self._strides(other, "other_batch", "other_row"),
+            **self._strides("score_vector", "vector_batch"),
+            **self._strides("key_bias", "bias_batch", "bias_own", "bias_other"),
+        }
         self._launch(
             backward.activation_backward,
             tile,
             self.batch * _ceil_div(owns, tile.rows) * _ceil_div(self.width, tile.columns),
-            *(self.tensors[own], self.tensors[other], self.tensors["weight"]),
-            *(self._get("key_bias", self.dtype), self.tensors["grad_scores"]),
-            *(self.tensors[f"grad_{own}"], grad_weight, self._get("grad_key_bias", self.dtype)),
-            *(*strides, *score_strides, owns, others, self.width, self.slope),
-            *(self.activation, self.has_bias, _alignment(self.width, *strides), *tile[1:]),
+            own=self.tensors[own],
+            other=self.tensors[other],
+            score_vector=self.tensors["score_vector"],
+            bias=self._get("key_bias", self.dtype),
+            grad_scores=self.tensors["grad_scores"],
+            grad_own=self.tensors[f"grad_{own}"],
+            grad_score_vector=grad_score_vector,
+            grad_bias=self._get("grad_key_bias", self.dtype),
+            **strides,
+            scores_own=self.keys if own == "query" else 1,
+            scores_other=1 if own == "query" else self.keys,
+            owns=owns,
+            others=others,
+            width=self.width,
+            slope=self.slope,
+            ACTIVATION=self.activation,
+            BIAS=self.has_bias,
+            ALIGN=_alignment(self.width, *strides.values()),
+            OWNS=tile.rows,
+            OTHERS=tile.depth,
+            UNITS=tile.columns,
         )
 
-    def _launch(self, kernel: Any, tile: Tile, programs: int, *arguments: object) -> None:
+    def _launch(self, kernel: Any, tile: Tile, programs: int, /, **arguments: object) -> None:
         if INTERPRETED:
-            kernel[(programs,)](*arguments)
+            kernel[(programs,)](**arguments)
             return
         most, options = _settings(triton.runtime.driver.active, self.device, tile.threads)
         if programs > most:
@@ -191,15 +275,17 @@ class Call:
                 f"a batch of {self.batch} needs {programs} programs at these sizes, and a GPU "
                 f"launches at most {most}; split the batch"
             )
-        kernel[(programs,)](*arguments, **options)
+        kernel[(programs,)](**arguments, **options)
 
     def _get(self, name: str, dtype: torch.dtype) -> Tensor:
         tensor = self.tensors.get(name)
         return self._null(dtype) if tensor is None else tensor
 
-    def _strides(self, name: str, count: int) -> tuple[int, ...]:
+    def _strides(self, name: str, *parameters: str) -> dict[str, int]:
+        """The tensor's first strides, under the names of a kernel's parameters."""
         tensor = self.tensors.get(name)
-        return (0,) * count if tensor is None else tensor.stride()[:count]
+        strides = (0,) * len(parameters) if tensor is None else tensor.stride()
+        return dict(zip(parameters, strides, strict=False))
 
     def _null(self, dtype: torch.dtype) -> Tensor:
         return _null(self.device, dtype)

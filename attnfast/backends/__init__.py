@@ -9,7 +9,9 @@ from collections.abc import Iterator
 
 import torch
 
-from attnfast.backends.base import DTYPES, Backend
+from attnfast.backends.base import Backend
+from attnfast.core.operands import DTYPES
+from attnfast.core.torch_internals import constant_when_compiled
 
 NAMES = ("reference", "cpu", "triton", "cuda")
 
@@ -63,13 +65,26 @@ def use_backend(name: str) -> Iterator[None]:
         forced.name = previous
 
 
+@constant_when_compiled
 def choose(device: torch.device, dtype: torch.dtype, name: str | None) -> Choice | None:
     """The fused backends for such tensors, or None for the reference. name forces one."""
     return cached_choice(device, dtype, name)
 
 
-# What torch.compiler.assume_constant_result sets; calling that would import the compiler.
-choose._dynamo_marked_constant = True  # type: ignore[attr-defined]
+@constant_when_compiled
+def lacking(name: str, *features: str) -> tuple[str, ...]:
+    """Those of these kernels, activations and operands that the backend does not declare."""
+    declared = load(name).features
+    return () if declared.issuperset(features) else tuple(x for x in features if x not in declared)
+
+
+@constant_when_compiled
+def refuse(name: str, features: tuple[str, ...]) -> None:
+    """Raise if the backend was forced. Otherwise the caller goes on with the reference."""
+    reason = f"it lacks {', '.join(features)}"
+    if forced.name is not None:
+        raise RuntimeError(f"backend {name!r} cannot serve this call: {reason}")
+    _warn_once(f"{name}: {reason}")
 
 
 @functools.cache

@@ -1,33 +1,30 @@
 """The interface between the operators and the kernels.
 
-A backend implements `unavailable`, `supports` and `run`, and may implement `cache_keys`.
-The other methods allocate the outputs, once for all backends. docs/architecture.md has the
-contract of each kernel.
+A backend declares its features, and implements `unavailable`, `supports` and `run`. The other
+methods lay out the inputs and allocate the outputs, once for all backends. docs/architecture.md has
+the contract of each kernel.
 """
 
+import functools
 from abc import ABC, abstractmethod
 from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-Kernel = Literal["scores", "attend", "scores_backward", "attend_backward"]
-Tensors = dict[str, Tensor | None]
+from attnfast.core import torch_internals
+from attnfast.core.operands import (
+    KERNEL_KINDS,
+    KEY_TERMS,
+    KINDS,
+    Operands,
+    Setting,
+    Tensors,
+    new_gradient,
+)
 
-# Kernels number these by position.
-ACTIVATIONS = ("tanh", "relu", "leaky_relu")
-DTYPES = (torch.float32, torch.float16, torch.bfloat16)
-
-
-class Source(NamedTuple):
-    """The side of attention that stays the same from one decoding step to the next."""
-
-    key: Tensor  # (B, m, H)
-    value: Tensor | None  # (B, m, Dv); None where only scores are wanted
-    weight: Tensor  # (B, H), float32
-    activation: str
-    negative_slope: float
-    key_cache: Tensor | None = None  # what this backend's `cache_keys` returned
+Kernel = Literal["scores", "attend", "scores_backward", "attend_backward", "cache_keys"]
+_GRADIENT_NAMES = {name: f"grad_{name}" for name in KERNEL_KINDS}
 
 
 class Problem(NamedTuple):
@@ -43,41 +40,33 @@ class Problem(NamedTuple):
     negative_slope: float
 
 
-class Gradients(NamedTuple):
-    """What a backward kernel gives. A gradient that was not computed is None."""
-
-    scores: Tensor  # (B, n, m), float32
-    query: Tensor  # (B, n, H)
-    key: Tensor | None  # (B, m, H)
-    weight: Tensor | None  # (B, H), float32
-    key_bias: Tensor | None  # (B, n, m, H)
-
-
-def describe(query: Tensor, source: Source) -> tuple[Problem, Tensors]:
-    """The sizes and the inputs that every kernel takes."""
-    key, value, weight, activation, negative_slope, key_cache = source
-    batch, queries, width = query.shape
-    value_width = 0 if value is None else value.shape[2]
-    problem = Problem(
-        batch, queries, key.shape[1], width, value_width, query.dtype, activation, negative_slope
-    )
-    return problem, {
-        "query": unit_stride(query),
-        "key": unit_stride(key),
-        "value": None if value is None else unit_stride(value),
-        "weight": unit_stride(weight),
-        "key_cache": key_cache,
-    }
-
-
-def unit_stride(tensor: Tensor) -> Tensor:
+def laid_out(name: str, tensor: Tensor) -> Tensor:
     """Kernels take any stride but the last. Only a tensor that breaks this is copied."""
-    if tensor.is_contiguous() or tensor.stride(-1) == 1:
+    if tensor.is_contiguous() or name == "mask":
+        return tensor
+    if tensor.stride(-1) == 1 and not KERNEL_KINDS[name].dense:
         return tensor
     return tensor.contiguous()
 
 
+def all_laid_out(tensors: Tensors) -> Tensors:
+    return {name: x if x.is_contiguous() else laid_out(name, x) for name, x in tensors.items()}
+
+
+def problem_of(operands: Operands, setting: Setting) -> Problem:
+    query, key = operands["query"], operands["key"]
+    batch, keys, width = key.shape
+    queries = query.shape[1] if query.dim() == 3 else 1
+    value_width = operands["value"].shape[2] if "value" in operands else 0
+    return Problem(batch, queries, keys, width, value_width, key.dtype, setting[0], setting[1])
+
+
 class Backend(ABC):
+    # Each backend spells these out, so that none claims a new feature by accident.
+    kernels: tuple[Kernel, ...]
+    activations: tuple[str, ...]
+    optional_operands: tuple[str, ...]
+
     @abstractmethod
     def unavailable(self) -> str | None:
         """Why this backend cannot run on this machine, or None if it can."""
@@ -88,104 +77,82 @@ class Backend(ABC):
 
     @abstractmethod
     def run(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
-        """Fill every element of the kernel's outputs. An absent tensor is missing or None."""
+        """Fill every element of the kernel's outputs."""
 
-    def cache_keys(self, source: Source) -> Tensor | None:
+    def cache_width(self, width: int, activation: str) -> int:
+        """The floats that `cache_keys` writes for each key, or 0 if it has nothing to offer."""
+        return 0
+
+    @functools.cached_property
+    def features(self) -> frozenset[str]:
+        required = [name for name, kind in KINDS.items() if not kind.optional]
+        return frozenset([*self.kernels, *self.activations, *required, *self.optional_operands])
+
+    def cache_keys(self, key: Tensor, setting: Setting) -> Tensor:
         """Work on the keys that pays off over many steps. Kernels must also run without it."""
-        return None
+        batch, keys, width = key.shape
+        floats = self.cache_width(width, setting.activation)
+        cache = key.new_empty((batch, keys, floats), dtype=torch.float32)
+        problem = Problem(batch, 1, keys, width, 0, key.dtype, *setting[:2])
+        self._launch("cache_keys", problem, {"key": laid_out("key", key), "key_cache": cache})
+        return cache
 
-    def scores(self, query: Tensor, source: Source) -> Tensor:
-        problem, tensors = describe(query, source)
-        tensors["scores"] = scores = query.new_empty(*problem[:3], dtype=torch.float32)
-        self.run("scores", problem, tensors)
-        return scores
+    def forward(
+        self, operands: Operands, problem: Problem, weights_dtype: torch.dtype | None
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """The context, and the weights if given a dtype. Without values: None and the scores.
 
-    def attend(
-        self,
-        query: Tensor,
-        source: Source,
-        live: Tensor | None,
-        mask: Tensor | None,
-        key_bias: Tensor | None,
-        dropout: Tensor | None,
-        weights_dtype: torch.dtype | None,
-    ) -> tuple[Tensor, Tensor | None]:
-        """Return the context, and the weights unless weights_dtype is None."""
-        problem, tensors = describe(query, source)
-        context = query.new_empty(problem.batch, problem.queries, problem.value_width)
-        tensors["context"] = context
-        weights = None
+        The operands are `laid_out` already, so that a loop need not look again at every step.
+        """
+        batch, queries, keys, _, value_width, dtype, _, _ = problem
+        query = operands["query"]
+        new, rows = query.new_empty, (batch, queries) if query.dim() == 3 else (batch,)
+        if "value" not in operands:
+            scores = new(*rows, keys, dtype=torch.float32)
+            self._launch("scores", problem, {**operands, "scores": scores})
+            return None, scores
+        context, weights = new(*rows, value_width), None
+        tensors = {**operands, "context": context}
         if weights_dtype is not None:
-            tensors["weights"] = weights = query.new_empty(*problem[:3], dtype=weights_dtype)
-        if live is not None:
-            tensors["live"] = unit_stride(live)
-        if mask is not None:
-            tensors["mask"] = mask
-        if key_bias is not None:
-            tensors["key_bias"] = unit_stride(key_bias)
-        if dropout is not None:
-            tensors["dropout"] = dropout.contiguous()
-        self.run("attend", problem, tensors)
+            weights = (
+                new(*rows, keys)
+                if weights_dtype is dtype
+                else new(*rows, keys, dtype=weights_dtype)
+            )
+            tensors["weights"] = weights
+        self._launch("attend", problem, tensors)
         return context, weights
 
-    def scores_backward(
-        self, query: Tensor, source: Source, grad_scores: Tensor, need_keys: bool
-    ) -> Gradients:
-        """Without need_keys, only the query's gradient is computed."""
-        problem, tensors = describe(query, source)
-        grad_scores = grad_scores.contiguous()
-        return self._backward("scores_backward", problem, tensors, grad_scores, need_keys)
+    def backward(
+        self, operands: Operands, setting: Setting, given: Tensors, need_keys: bool
+    ) -> Tensors:
+        """The gradients, by name, of the scores and of the inputs other than the value.
 
-    def attend_backward(
-        self,
-        query: Tensor,
-        source: Source,
-        key_bias: Tensor | None,
-        dropout: Tensor | None,
-        weights: Tensor,
-        grad_context: Tensor | None,
-        grad_weights: Tensor | None,
-        need_keys: bool,
-    ) -> Gradients:
-        """All gradients but the value's. Those of bias and weight come whenever a bias does."""
-        problem, tensors = describe(query, source)
-        tensors["weights"] = weights.contiguous()
-        if key_bias is not None:
-            tensors["key_bias"] = unit_stride(key_bias)
-        if dropout is not None:
-            tensors["dropout"] = dropout.contiguous()
-        if grad_context is not None:
-            tensors["grad_context"] = unit_stride(grad_context)
-        if grad_weights is not None:
-            tensors["grad_weights"] = grad_weights.contiguous()
-        grad_scores = weights.new_empty(*problem[:3])
-        return self._backward("attend_backward", problem, tensors, grad_scores, need_keys)
-
-    def _backward(
-        self,
-        kernel: Kernel,
-        problem: Problem,
-        tensors: Tensors,
-        grad_scores: Tensor,
-        need_keys: bool,
-    ) -> Gradients:
-        batch, queries, keys, width, _, dtype, _, _ = problem
-        grad_key = grad_weight = grad_bias = None
-        grad_query = grad_scores.new_empty((batch, queries, width), dtype=dtype)
-        if "key_bias" in tensors:
-            grad_bias = grad_query.new_empty((batch, queries, keys, width))
-        elif need_keys:
-            grad_key = grad_query.new_empty((batch, keys, width))
-        if need_keys or grad_bias is not None:
-            grad_weight = grad_scores.new_empty((batch, width))
-        tensors.update(
-            grad_scores=grad_scores,
-            grad_query=grad_query,
-            grad_key=grad_key,
-            grad_weight=grad_weight,
-            grad_key_bias=grad_bias,
+        given is grad_scores, or else the weights with grad_context, grad_weights or both. Without
+        need_keys, the gradients of key and score vector are left out unless a key term needs them.
+        """
+        problem = problem_of(operands, setting)
+        # A hook on saved tensors may have given any of them other strides.
+        tensors = all_laid_out(operands | given)
+        wanted = ["query", *[name for name in KEY_TERMS if name in operands]]
+        if need_keys or len(wanted) > 1:
+            wanted += ["score_vector"] if "key_bias" in operands else ["score_vector", "key"]
+        gradients = {name: new_gradient(name, operands) for name in wanted}
+        if "value" in operands:
+            gradients["scores"] = given["weights"].new_empty(*given["weights"].shape)
+        for name, gradient in gradients.items():
+            tensors[_GRADIENT_NAMES[name]] = gradient
+        self._launch(
+            "attend_backward" if "value" in operands else "scores_backward", problem, tensors
         )
-        self.run(kernel, problem, tensors)
-        if need_keys and grad_bias is not None:
-            grad_key = grad_bias.sum(1)
-        return Gradients(grad_scores, grad_query, grad_key, grad_weight, grad_bias)
+        if need_keys and "key_bias" in gradients:
+            bias = gradients["key_bias"]
+            gradients["key"] = bias.sum(1) if bias.dim() == 4 else bias.clone()
+        return gradients
+
+    def _launch(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
+        if torch_internals.is_profiling():
+            with torch.profiler.record_function(f"attnfast {kernel} kernel"):
+                self.run(kernel, problem, tensors)
+        else:
+            self.run(kernel, problem, tensors)

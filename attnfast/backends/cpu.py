@@ -5,13 +5,18 @@ import os
 from typing import Any
 
 import torch
-from torch import Tensor
 
-from attnfast.backends.base import Backend, Kernel, Problem, Source, Tensors, unit_stride
-from attnfast.backends.native import encode, import_native
+from attnfast.backends.base import Backend, Kernel, Problem
+from attnfast.backends.native import import_native
+from attnfast.core import torch_internals
+from attnfast.core.operands import Tensors
 
 
 class CpuBackend(Backend):
+    kernels = ("scores", "attend", "scores_backward", "attend_backward", "cache_keys")
+    activations = ("tanh", "relu", "leaky_relu")
+    optional_operands = ("live", "mask", "dropout", "key_bias", "key_cache")
+
     def __init__(self, module: Any, instruction_set: str, reason: str | None = None) -> None:
         self.module = module
         self.instruction_set = instruction_set
@@ -23,18 +28,11 @@ class CpuBackend(Backend):
     def supports(self, device: torch.device) -> str | None:
         return None if device.type == "cpu" else f"it serves CPU tensors, got {device}"
 
-    def run(self, kernel: Kernel | str, problem: Problem, tensors: Tensors) -> None:
-        self.module.run(self.instruction_set, kernel, encode(problem, tensors), tensors)
+    def run(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
+        self.module.run(self.instruction_set, kernel, problem, tensors)
 
-    def cache_keys(self, source: Source) -> Tensor | None:
-        if source.activation != "tanh":
-            return None
-        key = unit_stride(source.key)
-        batch, keys, width = key.shape
-        cache = key.new_empty((batch, keys, self.module.cache_width(width)), dtype=torch.float32)
-        problem = Problem(batch, 1, keys, width, 0, key.dtype, "tanh", 0.0)
-        self.run("cache_keys", problem, {"key": key, "key_cache": cache})
-        return cache
+    def cache_width(self, width: int, activation: str) -> int:
+        return self.module.cache_width(width) if activation == "tanh" else 0
 
 
 def create() -> CpuBackend:
@@ -43,7 +41,7 @@ def create() -> CpuBackend:
         return CpuBackend(None, "", module)
     try:
         # Looked up at run time, so that the module needs no link to one version of torch.
-        library = ctypes.CDLL(torch._C.__file__)
+        library = ctypes.CDLL(torch_internals.native_library())
         functions = library.torch_parallel_for, library.torch_get_num_threads
     except (OSError, AttributeError) as error:
         return CpuBackend(None, "", f"torch's thread pool was not found: {error}")

@@ -4,13 +4,19 @@ from typing import Any
 
 import torch
 
-from attnfast.backends.base import Backend, Kernel, Problem, Tensors
-from attnfast.backends.native import encode, import_native
+from attnfast.backends.base import Backend, Kernel, Problem
+from attnfast.backends.native import import_native
+from attnfast.core import torch_internals
+from attnfast.core.operands import Tensors
 
 OLDEST_CHIP = (8, 0)
 
 
 class CudaBackend(Backend):
+    kernels = ("scores", "attend", "scores_backward", "attend_backward")
+    activations = ("tanh", "relu", "leaky_relu")
+    optional_operands = ("live", "mask", "dropout", "key_bias")
+
     def __init__(self, module: Any, reason: str | None = None) -> None:
         self.module = module
         self._reason = reason
@@ -34,27 +40,24 @@ class CudaBackend(Backend):
 
     def run(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
         query = tensors["query"]
-        assert query is not None
         index = query.get_device()
         if index == torch.cuda.current_device():
-            self._launch(kernel, problem, tensors, query, index)
+            self._enqueue(kernel, problem, tensors, query, index)
         else:
             with torch.cuda.device(index):
-                self._launch(kernel, problem, tensors, query, index)
+                self._enqueue(kernel, problem, tensors, query, index)
 
-    def _launch(
+    def _enqueue(
         self, kernel: Kernel, problem: Problem, tensors: Tensors, query: torch.Tensor, index: int
     ) -> None:
         if index not in self._multiprocessors:
             properties = torch.cuda.get_device_properties(index)
             self._multiprocessors[index] = properties.multi_processor_count
-        # torch.cuda.current_stream would build a Stream, which costs as much as the launch.
-        place = index, torch._C._cuda_getCurrentRawStream(index), self._multiprocessors[index]
-        shape = encode(problem, tensors)
-        if floats := self.module.run(kernel, shape, tensors, *place):
+        place = index, torch_internals.current_cuda_stream(index), self._multiprocessors[index]
+        if floats := self.module.run(kernel, problem, tensors, *place):
             # Freed at once, but torch hands it out again only to later work on this stream.
             workspace = query.new_empty(floats, dtype=torch.float32)
-            self.module.run(kernel, shape, {**tensors, "workspace": workspace}, *place)
+            self.module.run(kernel, problem, {**tensors, "workspace": workspace}, *place)
 
 
 def _chip_refusal(index: int) -> str | None:

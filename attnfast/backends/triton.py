@@ -6,7 +6,8 @@ import os
 import numpy as np
 import torch
 
-from attnfast.backends.base import Backend, Kernel, Problem, Tensors
+from attnfast.backends.base import Backend, Kernel, Problem
+from attnfast.core.operands import Tensors, with_all_axes
 
 OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (8, 0)
@@ -17,6 +18,10 @@ def interpreter_requested() -> bool:
 
 
 class TritonBackend(Backend):
+    kernels = ("scores", "attend", "scores_backward", "attend_backward")
+    activations = ("tanh", "relu", "leaky_relu")
+    optional_operands = ("live", "mask", "dropout", "key_bias")
+
     def __init__(self, interpreted: bool) -> None:
         self.interpreted = interpreted
 
@@ -55,10 +60,8 @@ class TritonBackend(Backend):
 
     def run(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
         if not self.interpreted:
-            query = tensors["query"]
-            assert query is not None
             # Triton launches on the current device, in its current stream.
-            with torch.cuda.device(query.get_device()):
+            with torch.cuda.device(tensors["query"].get_device()):
                 launch(kernel, problem, tensors)
         elif problem.dtype == torch.bfloat16:
             raise RuntimeError(
@@ -73,8 +76,8 @@ class TritonBackend(Backend):
 def launch(kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
     from attnfast.triton_kernels.launch import Call
 
-    present = {name: tensor for name, tensor in tensors.items() if tensor is not None}
-    getattr(Call(problem[:5], problem.activation, problem.negative_slope, present), kernel)()
+    call = Call(problem[:5], problem.activation, problem.negative_slope, with_all_axes(tensors))
+    getattr(call, kernel)()
 
 
 def create() -> TritonBackend:

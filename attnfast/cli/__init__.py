@@ -11,9 +11,9 @@ import sys
 from collections.abc import Sequence
 
 import attnfast
-from attnfast.extras import MissingExtraError
 from attnfast.profiling.instruments import is_out_of_memory
-from attnfast.rnnsearch import InputError
+from attnfast.support.errors import InputError
+from attnfast.support.extras import MissingExtraError
 
 COMMANDS = (
     "train",

@@ -8,9 +8,10 @@ from pathlib import Path
 import torch
 
 import attnfast
-from attnfast import backends, selftest
-from attnfast.backends.base import DTYPES
+from attnfast import backends
 from attnfast.backends.triton import interpreter_requested
+from attnfast.cli import selftest
+from attnfast.core.operands import DTYPES
 
 FUSED = tuple(name for name in backends.NAMES if name != "reference")
 

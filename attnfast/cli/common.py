@@ -6,10 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from attnfast.rnnsearch import InputError, read_pairs, read_parallel
+from attnfast.rnnsearch import read_pairs, read_parallel
 from attnfast.rnnsearch.folder import MODEL_FILES
-from attnfast.rnnsearch.saving import check_writable
 from attnfast.rnnsearch.text import Pair
+from attnfast.support.errors import InputError
+from attnfast.support.saving import check_writable
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

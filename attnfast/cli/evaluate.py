@@ -6,7 +6,7 @@ from pathlib import Path
 from attnfast.cli import common
 from attnfast.rnnsearch import Translator, evaluate
 from attnfast.rnnsearch.evaluation import TOKENIZERS
-from attnfast.rnnsearch.plots import check_picture
+from attnfast.support.pictures import check_picture
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -12,13 +12,14 @@ from attnfast.cli import common
 from attnfast.profiling import instruments, workloads
 from attnfast.profiling.decoding import EAGER, Decoding
 from attnfast.profiling.report import Profile, Row
-from attnfast.rnnsearch import PRESETS, InputError, RNNsearch, Translator, read_lines
+from attnfast.rnnsearch import PRESETS, RNNsearch, Translator, read_lines
 from attnfast.rnnsearch.config import PRECISIONS, check_integer, check_number, usable_device
-from attnfast.rnnsearch.plots import check_picture
-from attnfast.rnnsearch.saving import write_file
 from attnfast.rnnsearch.search import check_search
 from attnfast.rnnsearch.text import MAX_CHARACTERS
 from attnfast.rnnsearch.vocabulary import Vocabulary
+from attnfast.support.errors import InputError
+from attnfast.support.pictures import check_picture
+from attnfast.support.saving import write_file
 
 _LENGTHS = [10, 50, 200, 1000, 4000]
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-import torch._inductor
 from torch import fx
 
+from attnfast.core import torch_internals
 from attnfast.integrations.fusion.rewrite import fuse
 
 
@@ -17,5 +17,4 @@ def backend(
 ) -> Callable[..., Any]:
     """Fuse the additive scores in graph, then compile it as the default backend would."""
     fuse(graph)
-    settings = {**torch._inductor.list_mode_options(mode or "default"), **(options or {})}
-    return torch._inductor.compile(graph, list(example_inputs), settings)
+    return torch_internals.compile_by_default(graph, example_inputs, mode, options or {})

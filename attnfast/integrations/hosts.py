@@ -12,8 +12,11 @@ import torch
 from torch import Tensor, nn
 
 from attnfast import backends
-from attnfast.memory import Memory, build_keys
-from attnfast.routing import Route, route
+from attnfast.core.freshness import Watch
+from attnfast.core.routing import DIRECT, route_of
+from attnfast.core.torch_internals import edit_count
+from attnfast.layers.parts import is_plain
+from attnfast.memory import Memory, checked_keys, with_padding
 
 
 class _Recent(NamedTuple):
@@ -21,6 +24,7 @@ class _Recent(NamedTuple):
 
     memory: Memory
     tensors: tuple[Tensor, ...]
+    watch: Watch
     mask: weakref.ref[Tensor]
     state: tuple[Any, ...]
 
@@ -34,17 +38,7 @@ def _forget(layer: object) -> None:
         _recent.pop(layer, None)
 
 
-def _is_plain(layer: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether calling layer does what kind does and nothing else, so the call may be left out."""
-    return (
-        type(layer).forward is kind.forward
-        and "forward" not in layer.__dict__
-        and not (layer._forward_hooks or layer._forward_pre_hooks)
-        and not (layer._backward_hooks or layer._backward_pre_hooks)
-    )
-
-
-class Fused:
+class FusedForward:
     """What the fused layers share. The prefix keeps their names apart from a host's."""
 
     # The host's methods whose work the fused forward does, and its Linear(H, 1).
@@ -86,16 +80,16 @@ class Fused:
             if scaling != 1:
                 # Unlike a product this saves no tensor, so any number of backwards may pass.
                 vector = torch.add(torch.zeros_like(vector), vector, alpha=scaling)
-            checked = build_keys(keys, values, vector, attended(mask), None, "tanh", 0.0)
+            checked = with_padding(checked_keys(keys, values, vector, "tanh"), attended(mask))
             return Memory(checked, cache=cache)
 
         # An edit to an inference tensor leaves no trace, so nothing made from one may be kept.
         inputs = (*tensors, mask)
-        if route(*inputs) is not Route.DIRECT or any(x.is_inference() for x in inputs):
+        if route_of(*inputs) is not DIRECT or any(x.is_inference() for x in inputs):
             return build(False)
         device = keys.device.type
         state = (
-            [(x._version, x.requires_grad, x.data_ptr()) for x in inputs],
+            (edit_count(mask), mask.data_ptr(), [x.requires_grad for x in tensors]),
             torch.is_grad_enabled(),
             torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device),
             backends.forced.name,
@@ -107,21 +101,23 @@ class Fused:
             or last.mask() is not mask
             or last.state != state
             or any(old is not new for old, new in zip(last.tensors, tensors, strict=True))
+            or last.watch.change()
         ):
             # The host drops its mask when it is done with a batch, and the memory goes with it.
             owner = weakref.ref(self)
-            watched = weakref.ref(mask, lambda _: _forget(owner()))
-            last = _recent[self] = _Recent(build(cache), tensors, watched, state)
+            weak_mask = weakref.ref(mask, lambda _: _forget(owner()))
+            watch = Watch.over({"keys": keys, "values": values, "weight": weight})
+            last = _recent[self] = _Recent(build(cache), tensors, watch, weak_mask, state)
         return last.memory
 
 
 def _score_obstacle(name: str, layer: nn.Module) -> str | None:
-    if not _is_plain(layer, nn.Linear) or layer.bias is not None or layer.out_features != 1:
+    if not is_plain(layer, nn.Linear) or layer.bias is not None or layer.out_features != 1:
         return f"its {name} is not a plain Linear(H, 1) without a bias or hooks"
     return None
 
 
-class Tacotron2(Fused):
+class Tacotron2(FusedForward):
     _fused_methods = ("forward", "_get_alignment_energies")
     _fused_score_layer = "v"
 
@@ -149,12 +145,12 @@ class Tacotron2(Fused):
         )
 
 
-class SpeechBrainContent(Fused):
+class SpeechBrainContent(FusedForward):
     _fused_score_layer = "mlp_attn"
     precomputed_enc_h: Tensor | None
 
     def _fused_obstacle(self) -> str | None:
-        if not _is_plain(self.softmax, nn.Softmax) or self.softmax.dim != -1:
+        if not is_plain(self.softmax, nn.Softmax) or self.softmax.dim != -1:
             return "its softmax is not a plain Softmax(dim=-1) without hooks"
         if not isinstance(self.scaling, (int, float)):
             return "its scaling is not a number"
@@ -196,13 +192,13 @@ class SpeechBrainLocation(SpeechBrainContent):
         self.prev_attn = self.mask / enc_len.to(self.mask.device, torch.float32)[:, None]
 
     def _fused_key_bias(self) -> Tensor:
-        return self.mlp_loc(self.conv_loc(self.prev_attn[:, None]).mT)
+        return self.mlp_loc(self.conv_loc(self.prev_attn[:, None]).transpose(1, 2))
 
     def _fused_finish(self, weights: Tensor) -> None:
         self.prev_attn = weights.detach()
 
 
-class JoeyNMT(Fused):
+class JoeyNMT(FusedForward):
     _fused_score_layer = "energy_layer"
 
     def _fused_obstacle(self) -> str | None:
@@ -221,7 +217,7 @@ class JoeyNMT(Fused):
         return memory.attend(self.proj_query, need_weights=True)
 
 
-HOSTS: dict[str, type[Fused]] = {
+HOSTS: dict[str, type[FusedForward]] = {
     "torchaudio.models.tacotron2._Attention": Tacotron2,
     "speechbrain.nnet.attention.ContentBasedAttention": SpeechBrainContent,
     "speechbrain.nnet.attention.LocationAwareAttention": SpeechBrainLocation,

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from attnfast.integrations.hosts import HOSTS, Fused
+from attnfast.integrations.hosts import HOSTS, FusedForward
 
 
 def patch(model: nn.Module) -> list[str]:
@@ -21,13 +21,13 @@ def patch(model: nn.Module) -> list[str]:
     patched = []
     for name, module in model.named_modules():
         cls: type = type(module)
-        if not isinstance(module, Fused) and (found := _host_of(cls)):
-            if reason := _refusal(module, *found):
+        if not isinstance(module, FusedForward) and (known := _host_of(cls)):
+            if reason := _refusal(module, *known):
                 where = f"{name or 'the model'} ({cls.__name__})"
                 warnings.warn(f"attnfast.patch left {where} alone: {reason}", stacklevel=2)
                 continue
             module.__class__ = _fused_class(cls)
-        if isinstance(module, Fused):
+        if isinstance(module, FusedForward):
             patched.append(name)
     if not patched:
         warnings.warn(
@@ -54,7 +54,7 @@ def _check_model(model: object) -> None:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
-def _host_of(cls: type) -> tuple[Any, type[Fused]] | None:
+def _host_of(cls: type) -> tuple[Any, type[FusedForward]] | None:
     """The known class that cls is or extends. It is found by name, so nothing is imported."""
     for base in cls.__mro__:
         if fused := HOSTS.get(f"{base.__module__}.{base.__qualname__}"):
@@ -62,7 +62,7 @@ def _host_of(cls: type) -> tuple[Any, type[Fused]] | None:
     return None
 
 
-def _refusal(module: nn.Module, host: Any, fused: type[Fused]) -> str | None:
+def _refusal(module: nn.Module, host: Any, fused: type[FusedForward]) -> str | None:
     for method in fused._fused_methods:
         if method in vars(module) or getattr(type(module), method) is not getattr(host, method):
             return f"it overrides {method}"
@@ -74,8 +74,8 @@ def _refusal(module: nn.Module, host: Any, fused: type[Fused]) -> str | None:
 
 @functools.cache
 def _fused_class(original: type) -> Any:
-    found = _host_of(original)
-    assert found is not None
+    known = _host_of(original)
+    assert known is not None
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
         # This class cannot be imported by name, so a copy asks for it again.
@@ -92,7 +92,7 @@ def _fused_class(original: type) -> Any:
         "__prepare_scriptable__": prepare_scriptable,
         "_unpatched": original,
     }
-    return type(original)(original.__name__, (found[1], original), members)
+    return type(original)(original.__name__, (known[1], original), members)
 
 
 def _new_patched(original: type) -> nn.Module:

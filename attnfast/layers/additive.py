@@ -1,13 +1,12 @@
 """The attention layer of Bahdanau, Cho and Bengio (2015)."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
-from attnfast import checks
+from attnfast.core import arguments
+from attnfast.core.torch_internals import own_parts
 from attnfast.layers.base import AttentionLayer
-from attnfast.memory import Memory, Watch, make_memory
+from attnfast.memory import Memory, checked_keys
 
 
 class AdditiveAttention(AttentionLayer):
@@ -39,8 +38,8 @@ class AdditiveAttention(AttentionLayer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(query_dim, key_dim, dropout, batch_first)
-        checks.check_sizes(attention_dim=attention_dim)
-        checks.check_activation(activation)
+        arguments.check_sizes(attention_dim=attention_dim)
+        arguments.check_activation(activation)
         self.attention_dim, self.activation = attention_dim, activation
         self.query_proj = nn.Linear(query_dim, attention_dim, False, device, dtype)
         self.key_proj = nn.Linear(key_dim, attention_dim, bias, device, dtype)
@@ -49,8 +48,9 @@ class AdditiveAttention(AttentionLayer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        self.query_proj.reset_parameters()
-        self.key_proj.reset_parameters()
+        for part in self.children():
+            if hasattr(part, "reset_parameters"):
+                part.reset_parameters()  # type: ignore[operator]
         bound = self.attention_dim**-0.5
         nn.init.uniform_(self.weight, -bound, bound)
         if self.scale is not None:
@@ -62,16 +62,15 @@ class AdditiveAttention(AttentionLayer):
             f"dropout={self.dropout}, batch_first={self.batch_first}"
         )
 
-    def _any_parameter(self) -> Tensor:
-        return self.weight
-
     def _project_query(self, query: Tensor) -> Tensor:
-        return self.query_proj(query)
+        # As an attribute, it would take a twentieth of a small step to find.
+        return own_parts(self)["query_proj"](query)
 
     def _memorise(
-        self, keys: Tensor, values: Tensor, padding: Tensor | None, watched: Sequence[Watch] | None
+        self, keys: Tensor, values: Tensor, padding: Tensor | None, reused: bool
     ) -> Memory:
         weight: Tensor = self.weight
         if self.scale is not None:
             weight = self.scale * weight / weight.norm()
-        return make_memory(self.key_proj(keys), values, weight, padding, self.activation, watched)
+        checked = checked_keys(self.key_proj(keys), values, weight, self.activation)
+        return Memory(arguments.add_padding(checked, padding), reused=reused)

@@ -1,16 +1,18 @@
 """Dot-product attention, by torch's own kernels, with the conventions of `Memory`."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from attnfast import checks, reference
-from attnfast.checks import Keys
+from attnfast import reference
+from attnfast.core import arguments
+from attnfast.core.arguments import Keys
+from attnfast.core.batch_dimensions import same_shape
 from attnfast.layers.base import allowed_keys
-from attnfast.memory import Memory, Watch
+from attnfast.layers.parts import is_plain
+from attnfast.memory import Memory
 
 
 def weigh(
@@ -32,7 +34,7 @@ def attend(
 ) -> tuple[Tensor, Tensor | None]:
     """query (..., n, H) has all the leading dimensions of the call."""
     if need_weights or query.dim() > 4:
-        context, weights = weigh((query * scale) @ key.mT, value, allowed, dropout_p)
+        context, weights = weigh((query * scale) @ key.transpose(-1, -2), value, allowed, dropout_p)
         return context, weights if need_weights else None
     # Torch's fused kernels want exactly (B, heads, n, H).
     pad = (None,) * (4 - query.dim())
@@ -44,27 +46,21 @@ def attend(
     return context[(0,) * len(pad)], None
 
 
+def dot_keys(key: Tensor, value: Tensor, padding: Tensor | None) -> Keys:
+    """Checked, with the padding zeroed. Their score vector is unused."""
+    keys = arguments.check_keys(key, key.new_empty(key.shape[-1]), "tanh", 0.0)
+    keys = arguments.add_padding(arguments.add_value(keys, value), padding)
+    assert keys.value is not None
+    key, value = reference.hide_keys(keys.key, keys.value, padding)
+    return Keys(key, value, *keys[2:])
+
+
 class DotMemory(Memory):
-    """What the `prepare` of a dot-product layer returns. Its keys' weight is unused."""
+    """What the `prepare` of a dot-product layer returns."""
 
-    def __init__(self, keys: Keys, scale: float, watched: Sequence[Watch] = ()) -> None:
-        super().__init__(keys, watched, once=True)
+    def __init__(self, keys: Keys, scale: float) -> None:
+        super().__init__(keys, reused=False)
         self._scale = scale
-
-    @classmethod
-    def of(
-        cls,
-        key: Tensor,
-        value: Tensor,
-        padding: Tensor | None,
-        scale: float,
-        watched: Sequence[Watch] | None,
-    ) -> "DotMemory":
-        keys = checks.check_keys(key, key.new_empty(key.shape[-1]), "tanh", 0.0)
-        keys = checks.add_padding(checks.add_value(keys, value), padding)
-        assert keys.value is not None
-        hidden = reference.hide_keys(keys.key, keys.value, padding)
-        return cls(keys._replace(key=hidden[0], value=hidden[1]), scale, watched or ())
 
     def attend(
         self,
@@ -77,11 +73,11 @@ class DotMemory(Memory):
     ) -> tuple[Tensor, Tensor | None]:
         if key_bias is not None:
             raise ValueError("key_bias must be None for dot-product scores, got a tensor")
-        checks.check_probability("dropout_p", dropout_p)
-        keys = self._current_keys()
+        arguments.check_probability("dropout_p", dropout_p)
+        keys = self._current_plan().keys
         key, value, padding = keys.key, keys.value, keys.padding
         assert value is not None
-        rows, batch, single = checks.check_query(keys, query)
+        rows, batch, single = _query_rows(query, keys)
         allowed = has_key = None
         if mask is not None or padding is not None:
             allowed = allowed_keys(query, key, mask, padding)
@@ -90,9 +86,9 @@ class DotMemory(Memory):
             rows = reference.hide(rows, has_key)
             if mask is not None:
                 key, value = reference.hide_keys(key, value, allowed.any(-2))
-        context, weights = attend(
-            rows.expand(*batch, -1, -1), key, value, self._scale, allowed, dropout_p, need_weights
-        )
+        if not same_shape(rows.shape[:-2], batch):
+            rows = rows.expand(*batch, -1, -1)
+        context, weights = self._attend(rows, key, value, allowed, dropout_p, need_weights)
         if has_key is not None:
             context = reference.hide(context, has_key)
         if not single:
@@ -101,10 +97,74 @@ class DotMemory(Memory):
 
     def scores(self, query: Tensor) -> Tensor:
         """Unmasked, but 0 for padding, whose keys have been zeroed."""
-        keys = self._current_keys()
-        query, _, single = checks.check_query(keys, query)
-        found = torch.matmul(query * self._scale, keys.key.mT)
-        return found.squeeze(-2) if single else found
+        keys = self._current_plan().keys
+        rows, _, single = _query_rows(query, keys)
+        scores = self._score(rows, keys)
+        return scores.squeeze(-2) if single else scores
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        allowed: Tensor | None,
+        dropout_p: float,
+        need_weights: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        return attend(query, key, value, self._scale, allowed, dropout_p, need_weights)
+
+    def _score(self, query: Tensor, keys: Keys) -> Tensor:
+        return torch.matmul(query * self._scale, keys.key.transpose(-1, -2))
 
     def _rebuild(self, keys: Keys) -> tuple[Any, ...]:
         return keys, self._scale
+
+
+class PositionMemory(DotMemory):
+    """For Luong's location score, which a module computes from the query. The keys are unused."""
+
+    def __init__(self, keys: Keys, location: nn.Module) -> None:
+        super().__init__(keys, 1.0)
+        self._location = location
+
+    def _attend(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        allowed: Tensor | None,
+        dropout_p: float,
+        need_weights: bool,
+    ) -> tuple[Tensor, Tensor | None]:
+        location: Any = self._location
+        if is_plain(location, nn.Linear) and location.bias is None:
+            # The rows of its weight serve as keys, so that SDPA can do the work.
+            key = location.weight[: key.shape[-2]].to(value.dtype)
+            return attend(query, key, value, 1.0, allowed, dropout_p, need_weights)
+        context, weights = weigh(self._locate(query, key.shape[-2]), value, allowed, dropout_p)
+        return context, weights if need_weights else None
+
+    def _score(self, query: Tensor, keys: Keys) -> Tensor:
+        scores = self._locate(query, keys.key.shape[-2])
+        scores = scores + scores.new_zeros(*keys.batch, 1, 1)  # to all the leading dimensions
+        return scores if keys.padding is None else scores * keys.padding.unsqueeze(-2)
+
+    def _locate(self, query: Tensor, count: int) -> Tensor:
+        scores = self._location(query)
+        check_length(count, scores.shape[-1])
+        return scores[..., :count]
+
+    def _rebuild(self, keys: Keys) -> tuple[Any, ...]:
+        return keys, self._location
+
+
+def check_length(count: int, max_length: int) -> None:
+    if count > max_length:
+        raise ValueError(f"keys must number at most max_length, {max_length}, got {count}")
+
+
+def _query_rows(query: Tensor, keys: Keys) -> tuple[Tensor, tuple[int, ...], bool]:
+    """The query as (..., n, H), the call's leading dimensions, and whether it is a single step."""
+    query = arguments.check_query(query, keys.key)
+    fold = arguments.fold_of(query, keys)
+    return query if fold.queries else query.unsqueeze(-2), fold.batch, len(fold.queries) == 0

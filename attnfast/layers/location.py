@@ -3,10 +3,12 @@
 import torch
 from torch import Tensor, nn
 
-from attnfast import checks
-from attnfast.checks import Lengths
+from attnfast.core import arguments
+from attnfast.core.arguments import Lengths
+from attnfast.core.batch_dimensions import same_shape
 from attnfast.layers.additive import AdditiveAttention
-from attnfast.layers.base import weights_shape
+from attnfast.layers.base import weights_shape, with_time_first
+from attnfast.layers.parts import any_parameter
 from attnfast.memory import Memory
 
 HISTORIES = {
@@ -50,8 +52,8 @@ class LocationSensitiveAttention(AdditiveAttention):
             device=device,
             dtype=dtype,
         )
-        checks.check_sizes(filters=filters, kernel_size=kernel_size)
-        checks.check_option("history", history, tuple(HISTORIES))
+        arguments.check_sizes(filters=filters, kernel_size=kernel_size)
+        arguments.check_option("history", history, tuple(HISTORIES))
         if kernel_size % 2 == 0:
             raise ValueError(f"kernel_size must be odd, so that it has a centre, got {kernel_size}")
         self.history = history
@@ -80,17 +82,23 @@ class LocationSensitiveAttention(AdditiveAttention):
         kinds = HISTORIES[self.history]
         *rows, count = weights_shape(query, memory._keys.key)
         shape = (*rows, len(kinds), count)
+        parameter = any_parameter(self)
+        dtype = query.dtype if parameter is None else parameter.dtype
         if state is None:
-            state = self.weight.new_zeros(shape)
-        checks.check_tensor("state", state, "(B, C, m)", 2, query)
-        if state.shape != shape:
-            raise ValueError(f"state must be shaped {shape}, got {checks.shape_of(state)}")
+            state = query.new_zeros(shape, dtype=dtype)
+        arguments.check_tensor("state", state, "(B, C, m)", 2, query)
+        if not same_shape(state.shape, shape):
+            raise ValueError(f"state must be shaped {shape}, got {arguments.shape_of(state)}")
 
-        features = self.location_conv(state.reshape(-1, len(kinds), count).to(self.weight.dtype))
+        key_bias = None
+        if count > 0:  # a convolution refuses an empty row
+            features = self.location_conv(state.reshape(-1, len(kinds), count).to(dtype))
+            key_bias = self.location_proj(features.transpose(1, 2))
+            key_bias = key_bias.reshape(*rows, count, self.attention_dim)
         context, weights = memory.attend(
             self.query_proj(query),
             mask=mask,
-            key_bias=self.location_proj(features.mT).view(*rows, count, self.attention_dim),
+            key_bias=key_bias,
             dropout_p=self.dropout if self.training else 0.0,
             need_weights=True,
         )
@@ -98,4 +106,8 @@ class LocationSensitiveAttention(AdditiveAttention):
         channels = [
             weights if kind == "previous" else state[..., -1, :] + weights for kind in kinds
         ]
-        return context.movedim(-2, 0) if time_first else context, weights, torch.stack(channels, -2)
+        return (
+            with_time_first(context) if time_first else context,
+            weights,
+            torch.stack(channels, -2),
+        )

@@ -1,15 +1,14 @@
 """The global attention of Luong, Pham and Manning (2015)."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor, nn
 
-from attnfast import checks
+from attnfast.core import arguments
 from attnfast.layers.additive import AdditiveAttention
 from attnfast.layers.base import AttentionLayer
-from attnfast.layers.dot import DotMemory
-from attnfast.memory import Memory, Watch
+from attnfast.layers.dot import DotMemory, PositionMemory, check_length, dot_keys
+from attnfast.layers.parts import recompute_weights
+from attnfast.memory import Memory
 
 SCORES = ("dot", "general", "scaled_dot", "scaled_general", "concat", "location")
 
@@ -39,16 +38,15 @@ class LuongAttention(AttentionLayer):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__(query_dim, key_dim, dropout, batch_first)
-        checks.check_option("score", score, SCORES)
+        arguments.check_option("score", score, SCORES)
         self.score = score
-        self.memory_type = Memory if score == "concat" else DotMemory
         if score == "concat":
             width = query_dim if attention_dim is None else attention_dim
             self.concat = AdditiveAttention(
                 query_dim, key_dim, width, bias=False, device=device, dtype=dtype
             )
         elif score == "location":
-            checks.check_sizes(max_length=max_length)
+            arguments.check_sizes(max_length=max_length)
             assert max_length is not None
             self.location = nn.Linear(query_dim, max_length, False, device, dtype)
         elif score.endswith("general"):
@@ -62,23 +60,25 @@ class LuongAttention(AttentionLayer):
     def extra_repr(self) -> str:
         return f"score={self.score!r}, dropout={self.dropout}, batch_first={self.batch_first}"
 
-    def _any_parameter(self) -> Tensor | None:
-        return next(self.parameters(), None)
+    @property
+    def _memory_types(self) -> tuple[type[Memory], ...]:  # type: ignore[override]
+        return (Memory,) if self.score == "concat" else (DotMemory, PositionMemory)
 
     def _project_query(self, query: Tensor) -> Tensor:
         return self.concat._project_query(query) if self.score == "concat" else query
 
     def _memorise(
-        self, keys: Tensor, values: Tensor, padding: Tensor | None, watched: Sequence[Watch] | None
+        self, keys: Tensor, values: Tensor, padding: Tensor | None, reused: bool
     ) -> Memory:
         if self.score == "concat":
-            return self.concat._memorise(keys, values, padding, watched)
+            recompute_weights(self.concat)
+            return self.concat._memorise(keys, values, padding, reused)
         if self.score == "location":
-            count, most = keys.shape[-2], self.location.out_features
-            if count > most:
-                raise ValueError(f"keys must number at most max_length, {most}, got {count}")
-            keys = self.location.weight[:count].expand(*keys.shape[:-2], -1, -1)
-        elif self.score.endswith("general"):
+            count = keys.shape[-2]
+            check_length(count, getattr(self.location, "out_features", count))
+            unused = keys.new_zeros(self.query_dim).expand(*keys.shape[:-1], -1)
+            return PositionMemory(dot_keys(unused, values, padding), self.location)
+        if self.score.endswith("general"):
             keys = self.key_proj(keys)
         scale = self.query_dim**-0.5 if self.score.startswith("scaled") else 1.0
-        return DotMemory.of(keys, values, padding, scale, watched)
+        return DotMemory(dot_keys(keys, values, padding), scale)

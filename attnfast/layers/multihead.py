@@ -4,14 +4,19 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from attnfast import checks, reference
+from attnfast import reference
+from attnfast.core import arguments
+from attnfast.core.batch_dimensions import same_shape
+from attnfast.core.scripting import not_scriptable
 from attnfast.layers import dot
 from attnfast.layers.base import check_input
-from attnfast.memory import Memory, Watch, make_memory, watch
+from attnfast.layers.parts import recompute_weights
+from attnfast.memory import Memory, checked_keys, kept_fresh
 
 SCORES = ("scaled_dot", "dot", "additive")
 
 
+@not_scriptable
 class MultiheadAttention(nn.MultiheadAttention):
     """Torch's layer: its arguments, parameters and masks, in which True means *ignore*.
 
@@ -36,9 +41,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         *,
         score: str = "scaled_dot",
     ) -> None:
-        checks.check_sizes(embed_dim=embed_dim, num_heads=num_heads)
-        checks.check_probability("dropout", dropout)
-        checks.check_option("score", score, SCORES)
+        arguments.check_sizes(embed_dim=embed_dim, num_heads=num_heads)
+        arguments.check_probability("dropout", dropout)
+        arguments.check_option("score", score, SCORES)
         if embed_dim % num_heads:
             raise ValueError(f"num_heads must divide embed_dim, {embed_dim}, got {num_heads}")
         options = dropout, bias, add_bias_kv, add_zero_attn, kdim, vdim, batch_first, device, dtype
@@ -69,14 +74,18 @@ class MultiheadAttention(nn.MultiheadAttention):
         self, key: Tensor, value: Tensor | None = None, key_padding_mask: Tensor | None = None
     ) -> Memory:
         """Project a batch of keys and values once, for `layer(query, memory)`."""
+
+        def make() -> Memory:
+            recompute_weights(self)
+            arguments.check_tensor("key", key, "(B, m, kdim), or (m, B, kdim)", 3, None)
+            rows, contents = self._check_keys(key, value)
+            padding = self._read_padding(key_padding_mask, rows)
+            if padding is not None and padding.dtype != torch.bool:
+                raise TypeError(f"key_padding_mask must be boolean in prepare, got {padding.dtype}")
+            return self._memorise(rows, contents, padding, True)
+
         given = {"key": key, "value": value, "key_padding_mask": key_padding_mask}
-        checks.check_tensor("key", key, "(B, m, kdim), or (m, B, kdim)", 3, None)
-        key, value = self._check_keys(key, value)
-        padding = self._read_padding(key_padding_mask, key)
-        if padding is not None and padding.dtype != torch.bool:
-            raise TypeError(f"key_padding_mask must be boolean in prepare, got {padding.dtype}")
-        parameters = {f"the layer's {name}": p for name, p in self.named_parameters()}
-        return self._memorise(key, value, padding, watch({**given, **parameters}))
+        return kept_fresh(make, given, self)
 
     def forward(
         self,
@@ -92,7 +101,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         """As torch's. With a memory for key, query may also be one step, (B, embed_dim)."""
         if isinstance(query, Tensor) and query.is_nested and query is key and query is value:
             return self._self_attend_nested(query), None
-        check_input("query", query, "embed_dim", self.embed_dim, 2, self.out_proj.weight)
+        check_input("query", query, "embed_dim", self.embed_dim, 2, self)
         # A query of two dimensions lacks time beside a memory, and otherwise the batch.
         absent = None if query.dim() > 2 else int(isinstance(key, Memory))
         query = query.unsqueeze(1) if absent == 1 else self._batch_first("query", query)
@@ -109,21 +118,24 @@ class MultiheadAttention(nn.MultiheadAttention):
                 key_padding_mask = key_padding_mask[None]
             padding = self._read_padding(key_padding_mask, key)
             if padding is not None and padding.dtype != torch.bool:
-                memory = self._memorise(key, value, None, None)
+                memory = self._memorise(key, value, None, False)
             else:
-                memory, padding = self._memorise(key, value, padding, None), None
-        if query.shape[0] != memory._keys.batch[0]:
+                memory, padding = self._memorise(key, value, padding, False), None
+        if query.shape[0] != memory._keys_for(self).batch[0]:
             raise ValueError(
                 f"query must have the keys' batch size, {memory._keys.batch[0]}, got {len(query)}"
             )
 
         heads = self._project(query, 0)
         context, weights = self._attend(heads, memory, padding, attn_mask, is_causal, need_weights)
-        output = self.out_proj(context.transpose(1, 2).flatten(2))
+        # Laid out before the projection, so that the output is contiguous and can be viewed.
+        time_first = absent is None and not self.batch_first
+        rows = context.permute(2, 0, 1, 3) if time_first else context.transpose(1, 2)
+        output = self.out_proj(rows.flatten(2).contiguous())
         if weights is not None and average_attn_weights:
             weights = weights.mean(1)
         if absent is None:
-            return output if self.batch_first else output.transpose(0, 1), weights
+            return output, weights
         return output.squeeze(absent), None if weights is None else weights.squeeze(-2 * absent)
 
     def _attend(
@@ -136,7 +148,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         need_weights: bool,
     ) -> tuple[Tensor, Tensor | None]:
         """query is (B, heads, n, d). added is a key_padding_mask of floats, (B, m)."""
-        key, value, _, padding, *_ = memory._current_keys()
+        key, value, _, padding, *_ = memory._current_plan().keys
         assert value is not None
         dropout_p = self.dropout if self.training else 0.0
         by_sdpa = isinstance(memory, dot.DotMemory) and not need_weights
@@ -170,9 +182,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         context, weights = dot.weigh(scores, value, added != -torch.inf, dropout_p)
         return context, weights if need_weights else None
 
-    def _memorise(
-        self, key: Tensor, value: Tensor, padding: Tensor | None, watched: list[Watch] | None
-    ) -> Memory:
+    def _memorise(self, key: Tensor, value: Tensor, padding: Tensor | None, reused: bool) -> Memory:
         if padding is not None:
             # A NaN in the padding would reach the projections' gradients.
             key, value = reference.hide_keys(key, value, padding)
@@ -181,8 +191,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         if self.add_zero_attn:
             key, value = (functional.pad(x, (0, 0, 0, 1)) for x in (key, value))
         if self.score == "additive":
-            return make_memory(key, value, self.score_weight, padding, "tanh", watched)
-        return dot.DotMemory.of(key, value, padding, self._scale(), watched)
+            checked = checked_keys(key, value, self.score_weight, "tanh")
+            return Memory(arguments.add_padding(checked, padding), reused=reused)
+        return dot.DotMemory(dot.dot_keys(key, value, padding), self._scale())
 
     def _project(self, rows: Tensor, which: int, appended: Tensor | None = None) -> Tensor:
         """(B, r, width) -> (B, heads, r, d), as query (0), key (1) or value (2)."""
@@ -209,19 +220,19 @@ class MultiheadAttention(nn.MultiheadAttention):
 
     def _batch_first(self, name: str, rows: Tensor) -> Tensor:
         if rows.dim() > 3:
-            raise ValueError(f"{name} must have 2 or 3 dimensions, got {checks.shape_of(rows)}")
+            raise ValueError(f"{name} must have 2 or 3 dimensions, got {arguments.shape_of(rows)}")
         if rows.dim() == 2:
             return rows[None]
         return rows if self.batch_first else rows.transpose(0, 1)
 
     def _check_keys(self, key: Tensor, value: Tensor | None) -> tuple[Tensor, Tensor]:
         value = key if value is None else value
-        check_input("key", key, "kdim", self.kdim, 2, self.out_proj.weight)
-        check_input("value", value, "vdim", self.vdim, 2, self.out_proj.weight)
-        if value.shape[:-1] != key.shape[:-1]:
+        check_input("key", key, "kdim", self.kdim, 2, self)
+        check_input("value", value, "vdim", self.vdim, 2, self)
+        if not same_shape(value.shape[:-1], key.shape[:-1]):
             raise ValueError(
-                f"value must be shaped like key, {checks.shape_of(key)}, but for its width, "
-                f"got {checks.shape_of(value)}"
+                f"value must be shaped like key, {arguments.shape_of(key)}, but for its width, "
+                f"got {arguments.shape_of(value)}"
             )
         return self._batch_first("key", key), self._batch_first("value", value)
 
@@ -242,7 +253,9 @@ class MultiheadAttention(nn.MultiheadAttention):
         """`nn.TransformerEncoder` passes these in inference if it was built with torch's layer."""
         lengths = [len(rows) for rows in nested.unbind()]
         padded = nested.to_padded_tensor(0.0)
-        real = checks.lengths_to_padding(lengths, (len(lengths),), padded.shape[1], padded.device)
+        real = arguments.lengths_to_padding(
+            lengths, (len(lengths),), padded.shape[1], padded.device
+        )
         output, _ = self.forward(padded, padded, padded, ~real, need_weights=False)
         rows = [sentence[:length] for sentence, length in zip(output, lengths, strict=True)]
         return torch.nested.as_nested_tensor(rows, layout=nested.layout)
@@ -250,10 +263,10 @@ class MultiheadAttention(nn.MultiheadAttention):
 
 def _read_mask(name: str, mask: Tensor, shapes: list[tuple[int, ...]], like: Tensor) -> Tensor:
     """A boolean mask comes back with True for *attend*; one of floats as it is."""
-    expected = " or ".join(map(str, shapes))
-    checks.check_tensor(name, mask, expected, 0, like)
-    if tuple(mask.shape) not in shapes:
-        raise ValueError(f"{name} must be shaped {expected}, got {checks.shape_of(mask)}")
+    arguments.check_tensor(name, mask, "as torch's MultiheadAttention takes it", 0, like)
+    if not any([same_shape(mask.shape, shape) for shape in shapes]):  # noqa: C419 (torch.compile)
+        expected = " or ".join(map(str, shapes))
+        raise ValueError(f"{name} must be shaped {expected}, got {arguments.shape_of(mask)}")
     if mask.dtype != torch.bool and not mask.is_floating_point():
         raise TypeError(f"{name} must be boolean or floating-point, got {mask.dtype}")
     return ~mask if mask.dtype == torch.bool else mask

@@ -5,10 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from attnfast import checks, reference
-from attnfast.checks import Lengths
+from attnfast import reference
+from attnfast.core import arguments
+from attnfast.core.arguments import Lengths
+from attnfast.core.scripting import not_scriptable
 from attnfast.layers.additive import AdditiveAttention
 from attnfast.layers.base import allowed_keys
+from attnfast.layers.parts import recompute_weights
 from attnfast.memory import Memory
 
 
@@ -24,6 +27,7 @@ class PointerMemory:
         return PointerMemory(self._pointer.select(index), glimpse)
 
 
+@not_scriptable
 class PointerAttention(nn.Module):
     """Log-probabilities over the input positions, from additive scores.
 
@@ -73,12 +77,9 @@ class PointerAttention(nn.Module):
         self, keys: Tensor, *, mask: Tensor | None = None, key_lengths: Lengths | None = None
     ) -> PointerMemory:
         """Project keys (B, m, key_dim) once, for `layer(query, memory)`. mask is (B, m)."""
-        glimpse = None
-        if self.glimpse is not None:
-            glimpse = self.glimpse.prepare(keys, mask=mask, key_lengths=key_lengths)
-        return PointerMemory(
-            self.pointer.prepare(keys, mask=mask, key_lengths=key_lengths), glimpse
-        )
+        given = self, keys, None, mask, key_lengths
+        glimpse = None if self.glimpse is None else self.glimpse._prepare(*given)
+        return PointerMemory(self.pointer._prepare(*given), glimpse)
 
     def forward(
         self,
@@ -93,9 +94,13 @@ class PointerAttention(nn.Module):
         glimpsed: Tensor | Memory | None
         if isinstance(keys, PointerMemory):
             pointed, glimpsed = keys._pointer, keys._glimpse
+            for memory in (keys._pointer, keys._glimpse):
+                if memory is not None:
+                    memory._keys_for(self)
         else:
-            checks.check_tensor("keys", keys, "(B, m, key_dim), or come from prepare", 2, None)
+            arguments.check_tensor("keys", keys, "(B, m, key_dim), or come from prepare", 2, None)
             pointed = glimpsed = keys
+            recompute_weights(self.pointer)
         for _ in range(self.glimpses):
             assert self.glimpse is not None
             query, _ = self.glimpse(

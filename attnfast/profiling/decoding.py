@@ -9,7 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from attnfast import use_backend
+from attnfast.backends import use_backend
 from attnfast.profiling.instruments import (
     Moment,
     Ranges,
@@ -139,7 +139,7 @@ class Decoding:
 
     @property
     def _state_bytes(self) -> int:
-        return self.model.config.hidden * self.model.output.weight.element_size()
+        return self.model.config.hidden * next(self.model.parameters()).element_size()
 
     def _bytes_needed(self) -> int:
         """A generous estimate of the peak."""

@@ -105,8 +105,8 @@ def free_bytes(device: torch.device) -> float:
         return float("inf")  # its allocator does raise an error
     limits = [float("inf")]
     with suppress(OSError):
-        if found := re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text()):
-            limits.append(1024 * int(found[1]))
+        if available := re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text()):
+            limits.append(1024 * int(available[1]))
     for container in ("memory.max", "memory/memory.limit_in_bytes"):
         with suppress(OSError, ValueError):
             limits.append(int(Path("/sys/fs/cgroup", container).read_text()))

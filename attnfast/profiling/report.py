@@ -5,9 +5,8 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from attnfast.profiling.decoding import EAGER, PARTS, Measurement
-from attnfast.rnnsearch import plots
-from attnfast.rnnsearch.saving import write_file
-from attnfast.rnnsearch.text import FilePath
+from attnfast.support import pictures
+from attnfast.support.saving import FilePath, write_file
 
 _TOTALS = ("Tokens", "Backend", "ms/token", "Spread", "Tokens/s", "Gain", "Peak MB")
 _SPLIT = ("Enc", "Attn", "Cell", "Out", "Search", "Attn GB/s")
@@ -39,20 +38,20 @@ class Profile:
 
     def lines(self, row: Row) -> list[str]:
         lines, eager = [], row.backends.get(EAGER)
-        for backend, found in row.backends.items():
+        for backend, timing in row.backends.items():
             start = f"{row.tokens:,}", _label(backend)
-            if found is None:
+            if timing is None:
                 lines.append(f"{_line(*start)}  does not fit in memory")
                 continue
-            low, high = found.quartiles_ms
-            rate = found.attention_gb_per_second
+            low, high = timing.quartiles_ms
+            rate = timing.attention_gb_per_second
             cells = (
-                f"{found.median_ms:.2f}",
-                f"{(high - low) / found.median_ms:.0%}",
-                f"{found.tokens_per_second:,.0f}",
-                f"{eager.median_ms / found.median_ms:.2f}x" if eager and backend != EAGER else "",
-                f"{found.peak_bytes / 1e6:,.0f}",
-                *(f"{found.split_ms[part] / sum(found.split_ms.values()):.0%}" for part in PARTS),
+                f"{timing.median_ms:.2f}",
+                f"{(high - low) / timing.median_ms:.0%}",
+                f"{timing.tokens_per_second:,.0f}",
+                f"{eager.median_ms / timing.median_ms:.2f}x" if eager and backend != EAGER else "",
+                f"{timing.peak_bytes / 1e6:,.0f}",
+                *(f"{timing.split_ms[part] / sum(timing.split_ms.values()):.0%}" for part in PARTS),
                 f"{rate:.1f} ({rate / self.read_gb_per_second:.0%})",
             )
             lines.append(_line(*start, *cells))
@@ -63,13 +62,13 @@ class Profile:
 
     def save_plot(self, path: FilePath) -> None:
         """Draw the time per token against the length, whole and in attention alone."""
-        figure, axes = plots.new_figure()
+        figure, axes = pictures.new_figure()
         rows = sorted(self.rows, key=lambda row: row.tokens)
         for number, backend in enumerate(rows[0].backends):
-            points = [(row.tokens, found) for row in rows if (found := row.backends[backend])]
+            points = [(row.tokens, timing) for row in rows if (timing := row.backends[backend])]
             lengths, name, colour = [x for x, _ in points], _label(backend), f"C{number}"
-            whole = [found.median_ms for _, found in points]
-            attention = [found.split_ms["attention"] for _, found in points]
+            whole = [timing.median_ms for _, timing in points]
+            attention = [timing.split_ms["attention"] for _, timing in points]
             axes.plot(lengths, whole, "o-", color=colour, label=f"{name}: whole model")
             axes.plot(lengths, attention, ".--", color=colour, label=f"{name}: attention")
         if any(any(row.backends.values()) for row in rows):
@@ -77,7 +76,7 @@ class Profile:
         axes.set(xlabel="Source length in tokens", ylabel="Milliseconds per token")
         axes.grid(alpha=0.3)
         axes.legend()
-        plots.save(figure, path)
+        pictures.save(figure, path)
 
 
 def _label(backend: str) -> str:

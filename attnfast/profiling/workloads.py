@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import torch
 
-from attnfast.rnnsearch.config import END, InputError
+from attnfast.rnnsearch.config import END
 from attnfast.rnnsearch.vocabulary import Vocabulary
+from attnfast.support.errors import InputError
 
 Batch = list[list[int]]
 

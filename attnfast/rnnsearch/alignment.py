@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from attnfast.rnnsearch import plots
-from attnfast.rnnsearch.text import FilePath
 from attnfast.rnnsearch.vocabulary import WORD_START
+from attnfast.support import pictures
+from attnfast.support.saving import FilePath
 
 MAX_TOKENS = 500
 END_LABEL = "<end>"
@@ -40,7 +41,7 @@ class Alignment:
 
     def save_plot(self, path: FilePath) -> None:
         """Draw the heat map into a .png or .svg file."""
-        plots.save(plots.heat_map(self.source, self.target, self.weights.tolist()), path)
+        pictures.save(plots.heat_map(self.source, self.target, self.weights.tolist()), path)
 
 
 def _words(pieces: Sequence[str]) -> tuple[list[str], Tensor]:

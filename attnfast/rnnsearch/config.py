@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from attnfast.layers.luong import SCORES
+from attnfast.support.errors import InputError  # pickled errors name it here too
 
 ATTENTIONS = ("additive", "none", *SCORES)
 CELLS = ("gru", "lstm")
@@ -14,10 +15,6 @@ PRECISIONS = ("float32", "bfloat16", "float16")
 
 # Token ids that every vocabulary reserves. Those below END are never generated.
 PAD, UNKNOWN, START, END = range(4)
-
-
-class InputError(ValueError):
-    """A file or an option cannot be used. The message says why, and needs no traceback."""
 
 
 def check_integer(name: str, value: object, minimum: int = 1, maximum: int = 2**31 - 1) -> None:

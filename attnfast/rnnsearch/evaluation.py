@@ -6,12 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from attnfast.extras import require
 from attnfast.rnnsearch import plots
-from attnfast.rnnsearch.config import InputError, check_choice, check_integer
-from attnfast.rnnsearch.saving import write_file
-from attnfast.rnnsearch.text import FilePath, Pair, clean_pairs
+from attnfast.rnnsearch.config import check_choice, check_integer
+from attnfast.rnnsearch.text import Pair, clean_pairs
 from attnfast.rnnsearch.translator import Translator
+from attnfast.support import pictures
+from attnfast.support.errors import InputError
+from attnfast.support.extras import require
+from attnfast.support.saving import FilePath, write_file
 
 # sacreBLEU's others need further packages, or download a model.
 TOKENIZERS = ("13a", "intl", "zh", "char", "none")
@@ -58,7 +60,7 @@ class Report:
         """Draw BLEU against source length into a .png or .svg file."""
         ranges = {_label(s): (s.min_words + s.max_words) / 2 for s in self.by_length}
         curves = {name: [s.bleu[name] for s in self.by_length] for name in self.overall.bleu}
-        plots.save(plots.bleu_figure(ranges, curves), path)
+        pictures.save(plots.bleu_figure(ranges, curves), path)
 
 
 def evaluate(

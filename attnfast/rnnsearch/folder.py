@@ -18,10 +18,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfast.extras import require
-from attnfast.rnnsearch.config import InputError, ModelConfig
+from attnfast.rnnsearch.config import ModelConfig
 from attnfast.rnnsearch.model import RNNsearch
 from attnfast.rnnsearch.vocabulary import Vocabulary
+from attnfast.support.errors import InputError
+from attnfast.support.extras import require
 
 FORMAT = 1
 CONFIG, SOURCE, TARGET = "config.json", "source.spm", "target.spm"

@@ -13,12 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from attnfast import AdditiveAttention, LuongAttention, Memory
+from attnfast.layers import AdditiveAttention, LuongAttention
+from attnfast.memory import Memory
 from attnfast.rnnsearch.config import PAD, START, ModelConfig
-
-# From the bottom up, each layer's hidden state and, in an LSTM, its cell state. Luong's decoder
-# adds its last attentional vector.
-State = list[Tensor]
+from attnfast.rnnsearch.decoders import BahdanauDecoder, Decoder, LuongDecoder, State
 
 
 def pad(sentences: Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -73,7 +71,11 @@ class RNNsearch(nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return self.output.weight.device
+        return next(self.parameters()).device
+
+    @property
+    def _decoding(self) -> Decoder:
+        return LuongDecoder(self) if self.config.luong else BahdanauDecoder(self)
 
     def encode(self, source: Tensor) -> tuple[Memory | FixedContext, State]:
         """Read padded tokens `(B, m)`; return their memory and the decoder's first state."""
@@ -87,8 +89,7 @@ class RNNsearch(nn.Module):
         state: State = []
         for hidden in self.first_state(backward_at_first_word).tanh().chunk(self.config.layers, -1):
             state += [hidden, torch.zeros_like(hidden)] if lstm else [hidden]
-        if self.config.luong:
-            state.append(state[0].new_zeros(len(source), self.config.maxout))
+        state = self._decoding.start(state)
 
         if self.attention is None:
             summary = torch.cat([forward_at_last_word, backward_at_first_word], -1)
@@ -110,23 +111,11 @@ class RNNsearch(nn.Module):
         Returns the new state, the features for `readout` and, if they are asked for and the model
         attends, the weights `(..., m)`.
         """
-        if self.config.luong:
-            # Update first, from the last attentional vector, then attend with the current state.
-            state = self._update(torch.cat([word, state[-1]], -1), state[:-1])
-            context, weights = self._attend(self._top(state), memory, need_weights)
-            attentional = self.attentional(torch.cat([context, self._top(state)], -1)).tanh()
-            attentional = self.dropout(attentional)
-            return [*state, attentional], attentional, weights
-        # Attend with the previous state, then update it from the context.
-        context, weights = self._attend(self._top(state), memory, need_weights)
-        state = self._update(torch.cat([word, context], -1), state)
-        return state, torch.cat([self._top(state), context, word], -1), weights
+        return self._decoding.step(word, state, lambda x: self._attend(x, memory, need_weights))
 
     def readout(self, features: Tensor) -> Tensor:
         """Score the next token, `(..., target_vocabulary)`."""
-        if not self.config.luong:
-            features = self.dropout(torch.maximum(*self.maxout(features).chunk(2, -1)))
-        return self.output(features)
+        return self.output(self._decoding.summarise(features))
 
     def forward(self, source: Tensor, target: Tensor, teacher_forcing: float = 1.0) -> Tensor:
         """Return the logits of `target[target != PAD]`, from `source (B, m)` and `target (B, T)`.
@@ -161,21 +150,6 @@ class RNNsearch(nn.Module):
             return vector.expand(*query.shape[:-1], -1), None
         assert self.attention is not None
         return self.attention(query, memory, need_weights=need_weights)
-
-    def _update(self, inputs: Tensor, state: State) -> State:
-        """Run the stack of cells, with dropout between them."""
-        old = (part.flatten(0, -2) for part in state)
-        new: State = []
-        for cell in (self.decoder, *self.upper_decoders):
-            inputs = self.dropout(self._top(new)) if new else inputs.flatten(0, -2)
-            if self.config.cell == "lstm":
-                new += cell(inputs, (next(old), next(old)))
-            else:
-                new.append(cell(inputs, next(old)))
-        return [part.view_as(state[0]) for part in new]
-
-    def _top(self, state: State) -> Tensor:
-        return state[-2 if self.config.cell == "lstm" else -1]
 
 
 def _attention(config: ModelConfig) -> AdditiveAttention | LuongAttention | None:

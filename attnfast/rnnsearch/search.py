@@ -8,9 +8,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnfast.rnnsearch.config import END, PAD, START, InputError, check_integer, check_number
+from attnfast.rnnsearch.config import END, PAD, START, check_integer, check_number
 from attnfast.rnnsearch.model import RNNsearch, pad
 from attnfast.rnnsearch.steps import Stepper
+from attnfast.support.errors import InputError
 
 MAX_BEAM = 1000
 _GROUP = 64  # candidates that `_best_candidates` ranks as one

@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from attnfast.rnnsearch.model import RNNsearch, State
+from attnfast.rnnsearch.decoders import State
+from attnfast.rnnsearch.model import RNNsearch
 
 
 class Stepper:

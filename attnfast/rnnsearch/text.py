@@ -4,16 +4,15 @@ import codecs
 import csv
 import gzip
 import io
-import os
 import re
 import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator
 from typing import cast
 
-from attnfast.rnnsearch.config import InputError
+from attnfast.support.errors import InputError
+from attnfast.support.saving import FilePath
 
-FilePath = str | os.PathLike[str]
 Pair = tuple[str, str]
 
 MAX_CHARACTERS = 50_000

@@ -9,10 +9,11 @@ import torch
 from torch import Tensor, nn
 
 from attnfast.rnnsearch.batching import Example
-from attnfast.rnnsearch.config import PAD, InputError, ModelConfig, TrainingConfig
+from attnfast.rnnsearch.config import PAD, ModelConfig, TrainingConfig
 from attnfast.rnnsearch.distributed import Workers
 from attnfast.rnnsearch.folder import set_weights
 from attnfast.rnnsearch.model import RNNsearch, pad
+from attnfast.support.errors import InputError
 
 _WARM_UP = 0.04  # share of all updates over which the learning rate rises; it then falls to zero
 

@@ -11,17 +11,19 @@ from typing import Any
 
 import torch
 
-from attnfast.extras import require
 from attnfast.rnnsearch import folder, plots
 from attnfast.rnnsearch.batching import Example, bucket, encode_pairs
-from attnfast.rnnsearch.config import InputError, ModelConfig, TrainingConfig, check_number
+from attnfast.rnnsearch.config import ModelConfig, TrainingConfig, check_number
 from attnfast.rnnsearch.distributed import Workers, join_workers
 from attnfast.rnnsearch.folder import Blueprint
-from attnfast.rnnsearch.saving import check_writable, write_files
-from attnfast.rnnsearch.text import FilePath, Pair, clean_pairs
+from attnfast.rnnsearch.text import Pair, clean_pairs
 from attnfast.rnnsearch.trainer import Trainer, count_tokens
 from attnfast.rnnsearch.vectors import load_vectors
 from attnfast.rnnsearch.vocabulary import Vocabulary
+from attnfast.support import pictures
+from attnfast.support.errors import InputError
+from attnfast.support.extras import require
+from attnfast.support.saving import FilePath, check_writable, write_files
 
 
 @dataclass
@@ -234,7 +236,7 @@ class _Run:
             files[folder.WEIGHTS] = self.blueprint.pack(weights, {"updates": history.updates})
         if history.training_loss:
             figure = plots.loss_figure(history.training_loss, history.validation_loss)
-            files[folder.LOSS_PLOT] = plots.render(figure, "png")
+            files[folder.LOSS_PLOT] = pictures.render(figure, "png")
         stale = () if self.owns_folder else (folder.CHECKPOINT, folder.WEIGHTS, folder.LOSS_PLOT)
         write_files(self.out, files, remove=stale)
         self.owns_folder = True

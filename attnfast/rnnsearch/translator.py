@@ -8,12 +8,14 @@ import torch
 
 from attnfast.rnnsearch.alignment import MAX_TOKENS, Alignment
 from attnfast.rnnsearch.batching import fill_batches
-from attnfast.rnnsearch.config import InputError, usable_device
+from attnfast.rnnsearch.config import usable_device
 from attnfast.rnnsearch.folder import load_model
 from attnfast.rnnsearch.model import RNNsearch
 from attnfast.rnnsearch.search import beam_search, check_search
-from attnfast.rnnsearch.text import FilePath, clean_sentence
+from attnfast.rnnsearch.text import clean_sentence
 from attnfast.rnnsearch.vocabulary import Vocabulary
+from attnfast.support.errors import InputError
+from attnfast.support.saving import FilePath
 
 # These bound a batch's memory: its encoder states, and the scores of its beams' next tokens.
 _BATCH_TOKENS, _BATCH_BEAMS = 4000, 320

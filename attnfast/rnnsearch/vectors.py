@@ -3,9 +3,11 @@
 import torch
 from torch import Tensor, nn
 
-from attnfast.rnnsearch.config import END, InputError
-from attnfast.rnnsearch.text import FilePath, clean, raw_lines
+from attnfast.rnnsearch.config import END
+from attnfast.rnnsearch.text import clean, raw_lines
 from attnfast.rnnsearch.vocabulary import WORD_START, Vocabulary
+from attnfast.support.errors import InputError
+from attnfast.support.saving import FilePath
 
 
 def vector_size(path: FilePath) -> int:
@@ -28,18 +30,18 @@ def load_vectors(table: nn.Embedding, vocabulary: Vocabulary, path: FilePath) ->
     tokens = range(END + 1, len(vocabulary))
     words = [piece.removeprefix(WORD_START) for piece in vocabulary.pieces(tokens)]
     vectors = _read(path, {*words, *map(str.lower, words)}, size)
-    found = {
+    matched = {
         token: vector
         for token, word in zip(tokens, words, strict=True)
         if (vector := vectors.get(word, vectors.get(word.lower()))) is not None
     }
-    if not found:
+    if not matched:
         raise InputError(f"{path} has a vector for none of the text's words: is it their language?")
-    rows = torch.stack(list(found.values()))
+    rows = torch.stack(list(matched.values()))
     # One factor for all keeps their geometry, and gives them the scale of the rows left random.
     rows /= rows.square().sum(1).mean().sqrt().clamp(min=1e-12)
-    table.weight.detach()[list(found)] = rows.to(table.weight)
-    return f"{path}: vectors for {len(found):,} of {len(words):,} words"
+    table.weight.detach()[list(matched)] = rows.to(table.weight)
+    return f"{path}: vectors for {len(matched):,} of {len(words):,} words"
 
 
 def _read(path: FilePath, wanted: set[str], size: int) -> dict[str, Tensor]:

@@ -3,8 +3,9 @@
 import io
 from collections.abc import Sequence
 
-from attnfast.extras import require
-from attnfast.rnnsearch.config import END, PAD, START, UNKNOWN, InputError
+from attnfast.rnnsearch.config import END, PAD, START, UNKNOWN
+from attnfast.support.errors import InputError
+from attnfast.support.extras import require
 
 WORD_START = "\u2581"
 # SentencePiece's trainer aborts the process on a word of 65,536 characters, and normalisation can

@@ -16,7 +16,7 @@ from triton.backends.compiler import GPUTarget
 import attnfast
 from attnfast import backends
 from attnfast.backends import triton as triton_backend
-from attnfast.backends.base import ACTIVATIONS, DTYPES
+from attnfast.core.operands import ACTIVATIONS, DTYPES
 
 # Each chip, and the bytes of shared memory that one program may use.
 CHIPS = {
@@ -76,7 +76,7 @@ def compiling_for(chip: str) -> Iterator[list[Launch]]:
 
     def run(function: Any, *arguments: Any, grid: tuple[int, ...], **options: Any) -> Any:
         compiled = real_run(function, *arguments, grid=grid, **options)
-        named = dict(zip(function.arg_names, arguments, strict=True))
+        named = dict(zip(function.arg_names, arguments, strict=False)) | options
         launches.append(Launch(compiled.name, grid, named, compiled))
         return compiled
 

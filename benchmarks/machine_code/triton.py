@@ -59,8 +59,8 @@ def report() -> list[str]:
         ("instructions", "", MOST_INSTRUCTIONS),
         ("special-function instructions", "MUFU", MOST_SPECIAL),
     ):
-        found = max(sass.count(loop, opcode) for loop in loops) / ELEMENTS
-        print(f"{name:32}{found:6.2f}  (target: at most {most})")
-        if found > most:
-            misses.append(f"triton: {found:.2f} {name} per element, above {most}")
+        per_element = max(sass.count(loop, opcode) for loop in loops) / ELEMENTS
+        print(f"{name:32}{per_element:6.2f}  (target: at most {most})")
+        if per_element > most:
+            misses.append(f"triton: {per_element:.2f} {name} per element, above {most}")
     return misses

@@ -1,51 +1,139 @@
-// Reads a Problem from Python. Tensors are asked for data_ptr() and stride(), so that no module
-// includes or links torch and one build serves every version of it.
+// Reads a Problem from Python, and refuses a tensor that a kernel would misread.
+//
+// Nothing is remembered between calls: a pointer would dangle as soon as a storage was resized or
+// moved to shared memory, and torch describes a tensor in a few nanoseconds.
 #pragma once
 
 #include <pybind11/pybind11.h>
 
+#include "common/dlpack.h"
 #include "common/problem.h"
 
 namespace attnfast {
 
-inline pybind11::object call_method(PyObject* object, PyObject* name) {
-  PyObject* result = PyObject_CallMethodNoArgs(object, name);
-  if (result == nullptr) throw pybind11::error_already_set();
-  return pybind11::reinterpret_steal<pybind11::object>(result);
-}
-
-// shape: what attnfast.backends.native.encode returns. tensors: operand name -> tensor or None.
-inline Problem read_problem(const pybind11::tuple& shape, const pybind11::dict& tensors) {
-  static PyObject* const data_ptr = PyUnicode_InternFromString("data_ptr");
-  static PyObject* const stride = PyUnicode_InternFromString("stride");
-  static PyObject* const numel = PyUnicode_InternFromString("numel");
-
-  Problem problem{};
-  problem.batch = shape[0].cast<int64_t>();
-  problem.queries = shape[1].cast<int64_t>();
-  problem.keys = shape[2].cast<int64_t>();
-  problem.width = shape[3].cast<int64_t>();
-  problem.value_width = shape[4].cast<int64_t>();
-  problem.dtype = static_cast<DType>(shape[5].cast<int32_t>());
-  problem.weights_dtype = static_cast<DType>(shape[6].cast<int32_t>());
-  problem.activation = static_cast<Activation>(shape[7].cast<int32_t>());
-  problem.negative_slope = shape[8].cast<float>();
-
-  for (const auto& [key, tensor] : tensors) {
-    if (tensor.is_none()) continue;
-    const char* name = PyUnicode_AsUTF8(key.ptr());
-    if (name == nullptr) throw pybind11::error_already_set();
-    Operand& operand = operand_named(problem, name);
-    operand.data = reinterpret_cast<void*>(call_method(tensor.ptr(), data_ptr).cast<uintptr_t>());
-    if (!operand && call_method(tensor.ptr(), numel).cast<int64_t>() != 0) {
-      throw std::invalid_argument(std::string(name) + " must hold data, but its storage is freed");
+class TensorReader {
+ public:
+  TensorReader() : tensor_type_(pybind11::module_::import("torch").attr("Tensor")) {
+    const pybind11::object capsule = tensor_type_.attr(dlpack::kAttribute);
+    functions_ = static_cast<const dlpack::Functions*>(
+        PyCapsule_GetPointer(capsule.ptr(), dlpack::kCapsule));
+    if (functions_ == nullptr) throw pybind11::error_already_set();
+    while (functions_ && functions_->major_version != dlpack::kMajorVersion) {
+      functions_ = functions_->older;
     }
-    const pybind11::tuple strides = call_method(tensor.ptr(), stride);
-    for (size_t dim = 0; dim < strides.size() && dim < 3; ++dim) {
-      operand.stride[dim] = strides[dim].cast<int64_t>();
+    if (!functions_ || !functions_->view) throw pybind11::import_error("torch lacks DLPack 1");
+    int index = 0;
+    for (const OperandKind& kind : kOperands) {
+      indices_[pybind11::reinterpret_steal<pybind11::str>(PyUnicode_InternFromString(kind.name))] =
+          index++;
     }
   }
-  return problem;
-}
+
+  // sizes: an attnfast.backends.base.Problem. tensors: operand name -> tensor.
+  Problem read(const pybind11::tuple& sizes, const pybind11::dict& tensors,
+               dlpack::Device device) const {
+    Problem problem{};
+    problem.batch = sizes[0].cast<int64_t>();
+    problem.queries = sizes[1].cast<int64_t>();
+    problem.keys = sizes[2].cast<int64_t>();
+    problem.width = sizes[3].cast<int64_t>();
+    problem.value_width = sizes[4].cast<int64_t>();
+    problem.activation = activation_named(sizes[6].cast<std::string_view>());
+    problem.negative_slope = sizes[7].cast<float>();
+
+    bool has_dtype = false;
+    for (const auto& [name, tensor] : tensors) {
+      const OperandKind& kind = kind_named(name);
+      const dlpack::View view = view_of(tensor, kind);
+      if (view.device != device) refuse(kind, "is on another device");
+      if (kind.element == Element::kWeights) problem.weights_dtype = dtype_of(view, kind);
+      if (kind.element == Element::kInput && !has_dtype) {
+        problem.dtype = dtype_of(view, kind);
+        has_dtype = true;
+      }
+      if (!holds_its_element(view, kind, problem)) refuse(kind, "has the wrong dtype");
+      problem.*kind.member = operand_of(view, kind, problem);
+    }
+    return problem;
+  }
+
+ private:
+  [[noreturn]] static void refuse(const OperandKind& kind, const char* reason) {
+    throw std::invalid_argument(std::string(kind.name) + " " + reason);
+  }
+
+  const OperandKind& kind_named(pybind11::handle name) const {
+    PyObject* index = PyDict_GetItem(indices_.ptr(), name.ptr());
+    if (!index) throw std::invalid_argument("no operand is named " + name.cast<std::string>());
+    return kOperands[PyLong_AsLong(index)];
+  }
+
+  dlpack::View view_of(pybind11::handle tensor, const OperandKind& kind) const {
+    if (!PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()))) {
+      refuse(kind, "is not a tensor");
+    }
+    dlpack::View view{};
+    if (functions_->view(tensor.ptr(), &view) != 0) throw pybind11::error_already_set();
+    return view;
+  }
+
+  static DType dtype_of(const dlpack::View& view, const OperandKind& kind) {
+    if (view.code == dlpack::kFloat && view.bits == 32) return DType::kFloat32;
+    if (view.code == dlpack::kFloat && view.bits == 16) return DType::kFloat16;
+    if (view.code == dlpack::kBFloat && view.bits == 16) return DType::kBFloat16;
+    refuse(kind, "has the wrong dtype");
+  }
+
+  static bool holds_its_element(const dlpack::View& view, const OperandKind& kind, const Shape& s) {
+    switch (kind.element) {
+      case Element::kInput:
+        return dtype_of(view, kind) == s.dtype;
+      case Element::kWeights:
+        return true;
+      case Element::kFloat:
+        return dtype_of(view, kind) == DType::kFloat32;
+      case Element::kBool:
+        return view.code == dlpack::kBool;
+    }
+    return false;
+  }
+
+  static bool fits(char axis, int64_t size, const Shape& s) {
+    const int64_t wanted = axis == 'B'   ? s.batch
+                           : axis == 'n' ? s.queries
+                           : axis == 'm' ? s.keys
+                           : axis == 'H' ? s.width
+                           : axis == 'V' ? s.value_width
+                                         : size;
+    return size == wanted;
+  }
+
+  static Operand operand_of(const dlpack::View& view, const OperandKind& kind, const Shape& s) {
+    Operand operand{static_cast<char*>(view.data) + view.byte_offset, {}};
+    const int axes = static_cast<int>(std::strlen(kind.axes));
+    // A single step has no n, and an input that all rows share has no B.
+    char absent = 0;
+    if (view.rank == axes - 1 && s.queries == 1 && std::strchr(kind.axes, 'n')) absent = 'n';
+    if (view.rank == axes - 1 && kind.member == &Problem::score_vector) absent = 'B';
+    bool empty = false;
+    int dim = 0;
+    for (int axis = 0; axis < axes; ++axis) {
+      if (kind.axes[axis] == absent) continue;
+      if (dim == view.rank || !fits(kind.axes[axis], view.sizes[dim], s)) {
+        refuse(kind, "has the wrong shape");
+      }
+      empty |= view.sizes[dim] == 0;
+      if (axis < 3) operand.stride[axis] = view.strides[dim];
+      ++dim;
+    }
+    if (dim != view.rank) refuse(kind, "has the wrong shape");
+    if (!view.data && !empty) refuse(kind, "must hold data, but its storage is freed");
+    return operand;
+  }
+
+  pybind11::object tensor_type_;
+  const dlpack::Functions* functions_;
+  pybind11::dict indices_;  // of kOperands, by name
+};
 
 }  // namespace attnfast

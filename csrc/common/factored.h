@@ -20,8 +20,8 @@ constexpr float kSharedDivisionLimit = 8.0f;
 constexpr float kFactoredLimit = 30.0f;
 // The factored form has an absolute error of 1e-7, too much if q and k are all smaller than this.
 constexpr float kFactoredFloor = 0.125f;
-// The largest score weight multiplies those exponentials, and must leave them in range.
-constexpr float kWeightFloor = 1e-6f, kWeightLimit = 1e6f;
+// The score vector multiplies those exponentials, and must leave them in range.
+constexpr float kVectorFloor = 1e-6f, kVectorLimit = 1e6f;
 
 // largest: of all the |q| and |k| that meet.
 ATTNFAST_INLINE bool can_factor(Magnitude largest) {
@@ -32,8 +32,8 @@ ATTNFAST_INLINE bool can_share_division(Magnitude largest) {
   return largest <= magnitude_of(kSharedDivisionLimit);
 }
 
-ATTNFAST_INLINE bool can_factor_weight(Magnitude largest) {
-  return largest >= magnitude_of(kWeightFloor) && largest <= magnitude_of(kWeightLimit);
+ATTNFAST_INLINE bool can_factor_vector(Magnitude largest) {
+  return largest >= magnitude_of(kVectorFloor) && largest <= magnitude_of(kVectorLimit);
 }
 
 }  // namespace attnfast

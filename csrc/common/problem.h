@@ -6,6 +6,7 @@
 #include <cstring>
 #include <stdexcept>
 #include <string>
+#include <string_view>
 
 #ifdef __CUDACC__
 #define ATTNFAST_INLINE __host__ __device__ __forceinline__
@@ -16,7 +17,6 @@
 
 namespace attnfast {
 
-// In the order of DTYPES and ACTIVATIONS in attnfast/backends/base.py.
 enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };
 enum class Activation : int32_t { kTanh, kRelu, kLeakyRelu };
 
@@ -47,52 +47,56 @@ struct Shape {
   float negative_slope;
 };
 
-// Operands have the type `dtype` unless noted.
+// The element type of an operand: the call's `dtype`, the call's `weights_dtype`, or a fixed one.
+enum class Element { kInput, kWeights, kFloat, kBool };
+
+// Name, axes and element type. The axes are B, n, m, H and V (for Dv); ? is the backend's own.
+#define ATTNFAST_OPERANDS(X)         \
+  X(query, "BnH", kInput)            \
+  X(key, "BmH", kInput)              \
+  X(value, "BmV", kInput)            \
+  X(score_vector, "BH", kFloat)      \
+  X(key_cache, "Bm?", kFloat)        \
+  X(key_bias, "BnmH", kInput)        \
+  X(live, "Bm", kBool)               \
+  X(mask, "Bnm", kBool)              \
+  X(dropout, "Bnm", kFloat)          \
+  X(scores, "Bnm", kFloat)           \
+  X(weights, "Bnm", kWeights)        \
+  X(context, "BnV", kInput)          \
+  X(grad_context, "BnV", kInput)     \
+  X(grad_weights, "Bnm", kFloat)     \
+  X(grad_scores, "Bnm", kFloat)      \
+  X(grad_query, "BnH", kInput)       \
+  X(grad_key, "BmH", kInput)         \
+  X(grad_score_vector, "BH", kFloat) \
+  X(grad_key_bias, "BnmH", kInput)   \
+  X(workspace, "?", kFloat)
+
 struct Problem : Shape {
-  Operand query;          // (B, n, H)
-  Operand key;            // (B, m, H)
-  Operand value;          // (B, m, Dv)
-  Operand weight;         // (B, H), float
-  Operand key_cache;      // the backend's own
-  Operand key_bias;       // (B, n, m, H)
-  Operand live;           // (B, m), bool
-  Operand mask;           // (B, n, m), bool
-  Operand dropout;        // (B, n, m), float
-  Operand scores;         // (B, n, m), float
-  Operand weights;        // (B, n, m), weights_dtype
-  Operand context;        // (B, n, Dv)
-  Operand grad_context;   // (B, n, Dv)
-  Operand grad_weights;   // (B, n, m), float
-  Operand grad_scores;    // (B, n, m), float
-  Operand grad_query;     // (B, n, H)
-  Operand grad_key;       // (B, m, H)
-  Operand grad_weight;    // (B, H), float
-  Operand grad_key_bias;  // (B, n, m, H)
-  Operand workspace;      // the backend's own
+#define ATTNFAST_MEMBER(name, axes, element) Operand name;
+  ATTNFAST_OPERANDS(ATTNFAST_MEMBER)
+#undef ATTNFAST_MEMBER
 };
 
-inline Operand& operand_named(Problem& problem, const char* name) {
-#define ATTNFAST_FIELD(field) \
-  {                           \
-    #field, &Problem::field   \
-  }
-  static constexpr struct {
-    const char* name;
-    Operand Problem::* member;
-  } kFields[] = {
-      ATTNFAST_FIELD(query),        ATTNFAST_FIELD(key),           ATTNFAST_FIELD(value),
-      ATTNFAST_FIELD(weight),       ATTNFAST_FIELD(key_cache),     ATTNFAST_FIELD(context),
-      ATTNFAST_FIELD(weights),      ATTNFAST_FIELD(live),          ATTNFAST_FIELD(mask),
-      ATTNFAST_FIELD(key_bias),     ATTNFAST_FIELD(dropout),       ATTNFAST_FIELD(scores),
-      ATTNFAST_FIELD(grad_context), ATTNFAST_FIELD(grad_weights),  ATTNFAST_FIELD(grad_scores),
-      ATTNFAST_FIELD(grad_query),   ATTNFAST_FIELD(grad_key),      ATTNFAST_FIELD(grad_weight),
-      ATTNFAST_FIELD(workspace),    ATTNFAST_FIELD(grad_key_bias),
-  };
-#undef ATTNFAST_FIELD
-  for (const auto& field : kFields) {
-    if (std::strcmp(field.name, name) == 0) return problem.*field.member;
-  }
-  throw std::invalid_argument(std::string("no operand is named ") + name);
+struct OperandKind {
+  const char* name;
+  const char* axes;
+  Element element;
+  Operand Problem::* member;
+};
+
+inline constexpr OperandKind kOperands[] = {
+#define ATTNFAST_KIND(name, axes, element) {#name, axes, Element::element, &Problem::name},
+    ATTNFAST_OPERANDS(ATTNFAST_KIND)
+#undef ATTNFAST_KIND
+};
+
+inline Activation activation_named(std::string_view name) {
+  if (name == "tanh") return Activation::kTanh;
+  if (name == "relu") return Activation::kRelu;
+  if (name == "leaky_relu") return Activation::kLeakyRelu;
+  throw std::invalid_argument("no kernel has the activation " + std::string(name));
 }
 
 ATTNFAST_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

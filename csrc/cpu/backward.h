@@ -39,12 +39,18 @@ inline void softmax_backward(const Problem& p, Block block) {
                [=](int64_t j, Vec x) { store(row + j, load(row + j) + x); });
     }
     const float* weights = view_row(of(p.weights), p.keys, spare);
-    Vec means{};
-    for (int64_t j = 0; j < count; j += kLanes) {
-      const Vec w = load(weights + j);
-      means += w == 0.0f ? Vec{} : w * load(row + j);
+    // The weights do not sum to exactly 1, so the mean is off by a rounding of its own size. Taking
+    // out what is left of it keeps gradients that should cancel from showing that error.
+    float mean = 0.0f;
+    for (int round = 0; round < 2; ++round) {
+      Vec means{};
+      for (int64_t j = 0; j < count; j += kLanes) {
+        const Vec w = load(weights + j), centred = load(row + j) - mean;
+        store(row + j, centred);
+        means += w == 0.0f ? Vec{} : w * centred;
+      }
+      mean = sum(means);
     }
-    const float mean = sum(means);
     for (int64_t j = 0; j < count; j += kLanes) {
       const Vec w = load(weights + j);
       store(row + j, w == 0.0f ? Vec{} : w * (load(row + j) - mean));

@@ -9,16 +9,17 @@ namespace py = pybind11;
 using namespace attnfast;
 
 PYBIND11_MODULE(_cpu, module) {
-  module.doc() = "The CPU kernels. Private: they trust the sizes that they are given.";
+  module.doc() = "The CPU kernels. Private.";
   module.def("instruction_sets", &cpu::instruction_sets);
   module.def("cache_width", [](int64_t width) { return cpu::cache_width(width); });
   module.def("use_thread_pool", [](uintptr_t parallel_for, uintptr_t thread_count) {
     cpu::use_thread_pool({reinterpret_cast<decltype(cpu::ThreadPool::parallel_for)>(parallel_for),
                           reinterpret_cast<decltype(cpu::ThreadPool::thread_count)>(thread_count)});
   });
-  module.def("run", [](std::string_view instruction_set, std::string_view kernel,
-                       const py::tuple& shape, const py::dict& tensors) {
-    const Problem problem = read_problem(shape, tensors);
+  const auto* reader = new TensorReader;  // never freed, since Python may be gone by then
+  module.def("run", [reader](std::string_view instruction_set, std::string_view kernel,
+                             const py::tuple& sizes, const py::dict& tensors) {
+    const Problem problem = reader->read(sizes, tensors, dlpack::kCpu);
     py::gil_scoped_release released;
     cpu::run(instruction_set, kernel, problem);
   });

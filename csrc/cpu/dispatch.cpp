@@ -23,21 +23,21 @@ std::vector<Build> find_builds() {
 #if defined(ATTNFAST_EMULATE_AVX512)
   return {{"avx512", &avx512::kKernels}};
 #elif defined(__x86_64__)
-  std::vector<Build> found{{"sse2", &baseline::kKernels}};
+  std::vector<Build> runnable{{"sse2", &baseline::kKernels}};
   // Every CPU with both of these has F16C too.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    found.push_back({"avx2", &avx2::kKernels});
-    if (__builtin_cpu_supports("avx512f")) found.push_back({"avx512", &avx512::kKernels});
+    runnable.push_back({"avx2", &avx2::kKernels});
+    if (__builtin_cpu_supports("avx512f")) runnable.push_back({"avx512", &avx512::kKernels});
   }
-  return found;
+  return runnable;
 #else
   return {{"neon", &baseline::kKernels}};
 #endif
 }
 
 const std::vector<Build>& builds() {
-  static const std::vector<Build> found = find_builds();
-  return found;
+  static const std::vector<Build> runnable = find_builds();
+  return runnable;
 }
 
 Kernels::Kernel find_kernel(const Kernels& kernels, std::string_view name) {

@@ -27,9 +27,23 @@ inline bool softmax(float* row, int64_t count) {
   return total != 0.0f;
 }
 
-inline KeyList live_keys(const Problem& p, int64_t b, Scratch& scratch) {
-  const uint8_t* live = p.live ? p.live.at<uint8_t>(b) : nullptr;
-  return KeyList(p.keys, scratch, [=](int64_t j) { return !live || live[j]; });
+// Whether the queries of a block may differ in the keys that they attend to.
+ATTNFAST_INLINE bool masks_differ(const Problem& p, Block block) {
+  return p.mask && p.mask.stride[1] != 0 && block.queries.size() > 1;
+}
+
+// The keys that some query of the block may attend to.
+inline KeyList live_keys(const Problem& p, Block block, Scratch& scratch) {
+  const uint8_t* live = p.live ? p.live.at<uint8_t>(block.b) : nullptr;
+  if (!p.mask) return KeyList(p.keys, scratch, [=](int64_t j) { return !live || live[j]; });
+  uint8_t* wanted = scratch.take<uint8_t>(p.keys);
+  memset(wanted, 0, p.keys);
+  const int64_t keys = p.keys, step = p.mask.stride[2];
+  for (int64_t r = 0; r < (masks_differ(p, block) ? block.queries.size() : 1); ++r) {
+    const uint8_t* row = p.mask.at<uint8_t>(block.b, block.queries.begin + r);
+    for (int64_t j = 0; j < keys; ++j) wanted[j] |= row[j * step];
+  }
+  return KeyList(keys, scratch, [=](int64_t j) { return wanted[j] && (!live || live[j]); });
 }
 
 // Turns a block's scores into what multiplies the values, and writes the weights if asked to.
@@ -43,7 +57,7 @@ inline void normalise(const Problem& p, Block block, const KeyList& keys, float*
     const int64_t i = block.queries.begin + r;
     float* row = scores + r * stride;
     for (int64_t s = keys.count; s < padded(keys.count); ++s) row[s] = kMasked;
-    for (int64_t s = 0; p.mask && s < keys.count; ++s) {
+    for (int64_t s = 0; masks_differ(p, block) && s < keys.count; ++s) {
       row[s] = *p.mask.at<uint8_t>(block.b, i, keys.index[s]) ? row[s] : kMasked;
     }
     has_key[r] = softmax(row, padded(keys.count));
@@ -86,7 +100,7 @@ inline void attend(const Problem& p) {
   if (parts == 1) {
     return for_each_task(blocks.count, blocks.threads, [&](int64_t at) {
       Scratch scratch;
-      const KeyList keys = live_keys(p, blocks[at].b, scratch);
+      const KeyList keys = live_keys(p, blocks[at], scratch);
       float* scores = scratch.take<float>(block_size);
       score_keys(p, blocks[at], keys, {0, keys.count}, scores, stride);
       finish_block(p, blocks[at], keys, scores, stride, 0, 1);
@@ -99,14 +113,14 @@ inline void attend(const Problem& p) {
   for_each_task(blocks.count * parts, blocks.threads, [&](int64_t task) {
     const int64_t at = task / parts;
     Scratch scratch;
-    const KeyList keys = live_keys(p, blocks[at].b, scratch);
+    const KeyList keys = live_keys(p, blocks[at], scratch);
     const Range range = piece(keys.count, kTile, task % parts, parts);
     score_keys(p, blocks[at], keys, range, all_scores + at * block_size, stride);
   });
   for_each_task(blocks.count * parts, blocks.threads, [&](int64_t task) {
     const int64_t at = task / parts;
     Scratch scratch;
-    const KeyList keys = live_keys(p, blocks[at].b, scratch);
+    const KeyList keys = live_keys(p, blocks[at], scratch);
     float* scores = scratch.take<float>(block_size);
     memcpy(scores, all_scores + at * block_size, block_size * sizeof(float));
     finish_block(p, blocks[at], keys, scores, stride, task % parts, parts);
@@ -120,11 +134,11 @@ inline void scores(const Problem& p) {
     const Range range = piece(p.keys, kTile, task % blocks.parts, blocks.parts);
     const int64_t stride = row_stride(p.keys);
     Scratch scratch;
-    float* found = scratch.take<float>(block.queries.size() * stride);
-    score_keys(p, block, live_keys(p, block.b, scratch), range, found, stride);
+    float* block_scores = scratch.take<float>(block.queries.size() * stride);
+    score_keys(p, block, live_keys(p, block, scratch), range, block_scores, stride);
     for (int64_t r = 0; r < block.queries.size(); ++r) {
       memcpy(p.scores.at<float>(block.b, block.queries.begin + r) + range.begin,
-             found + r * stride + range.begin, range.size() * sizeof(float));
+             block_scores + r * stride + range.begin, range.size() * sizeof(float));
     }
   });
 }

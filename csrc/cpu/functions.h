@@ -41,7 +41,7 @@ ATTNFAST_INLINE Vec tanh(Vec x) {
 // Each form gives activation(q + k), and carries a gradient back given that value.
 struct DirectTanh {
   ATTNFAST_INLINE Vec value(Vec query, Vec key) const { return tanh(query + key); }
-  ATTNFAST_INLINE Vec carry(Vec gradient, Vec, Vec, Vec value) const {
+  ATTNFAST_INLINE Vec chain_rule(Vec gradient, Vec, Vec, Vec value) const {
     return fma(-(gradient * value), value, gradient);
   }
 };
@@ -53,7 +53,7 @@ struct FactoredTanh : DirectTanh {
 
 struct Relu {
   ATTNFAST_INLINE Vec value(Vec query, Vec key) const { return at_least(query + key, Vec{}); }
-  ATTNFAST_INLINE Vec carry(Vec gradient, Vec query, Vec key, Vec) const {
+  ATTNFAST_INLINE Vec chain_rule(Vec gradient, Vec query, Vec key, Vec) const {
     return query + key <= 0.0f ? Vec{} : gradient;
   }
 };
@@ -64,16 +64,23 @@ struct LeakyRelu {
     const Vec x = query + key;
     return x > 0.0f ? x : x * slope;
   }
-  ATTNFAST_INLINE Vec carry(Vec gradient, Vec query, Vec key, Vec) const {
+  ATTNFAST_INLINE Vec chain_rule(Vec gradient, Vec query, Vec key, Vec) const {
     return query + key > 0.0f ? gradient : gradient * slope;
   }
 };
 
+// With no default, the compiler refuses an activation that has no form here.
 template <typename Use>
 ATTNFAST_INLINE auto with_direct_form(const Shape& shape, const Use& use) {
-  if (shape.activation == Activation::kTanh) return use(DirectTanh{});
-  if (shape.activation == Activation::kRelu) return use(Relu{});
-  return use(LeakyRelu{shape.negative_slope});
+  switch (shape.activation) {
+    case Activation::kTanh:
+      return use(DirectTanh{});
+    case Activation::kRelu:
+      return use(Relu{});
+    case Activation::kLeakyRelu:
+      return use(LeakyRelu{shape.negative_slope});
+  }
+  __builtin_unreachable();  // `activation_named` gives nothing else
 }
 
 }  // namespace attnfast::cpu::ATTNFAST_ISA

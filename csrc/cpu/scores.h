@@ -10,11 +10,11 @@
 namespace attnfast::cpu::ATTNFAST_ISA {
 
 template <typename Form>
-inline Four direct_scores(Form form, const float* query, const TileRows& keys, const float* weight,
+inline Four direct_scores(Form form, const float* query, const TileRows& keys, const float* vector,
                           int64_t width) {
   Vec sums[kTile] = {};
   for (int64_t h = 0; h < width; h += kLanes) {
-    const Vec q = load(query + h), w = load(weight + h);
+    const Vec q = load(query + h), w = load(vector + h);
     for (int c = 0; c < kTile; ++c) sums[c] = fma(w, form.value(q, load(keys[c] + h)), sums[c]);
   }
   return sum_each(sums);
@@ -32,7 +32,7 @@ struct Factors {
 };
 
 // The first `shared` units take one division for four terms. Subtracting w / 2 on the way, not at
-// the end, keeps the sums small when the weights share a sign.
+// the end, keeps the sums small when the w share a sign.
 template <typename Next>
 ATTNFAST_INLINE Four factored_scores(const Factors& f, const TileRows& keys, int64_t shared,
                                      int64_t width, const Next next) {
@@ -73,14 +73,14 @@ class Scorer {
         width_(padded(p.width)),
         shared_(width_ / kQuad * kQuad),
         stride_(2 * width_ + kRowPadding),
-        weight_(scratch.take<float>(width_)),
+        vector_(scratch.take<float>(width_)),
         halves_(scratch.take<float>(width_)),
         centres_(scratch.take<float>(centres_size())),
         factors_(scratch.take<float>(block.queries.size() * stride_)),
         magnitudes_(scratch.take<Magnitude>(block.queries.size())),
         spare_(scratch.take<float>(width_)),
         tile_(p, block.b, 0, p.width, scratch) {
-    load_weight();
+    load_vector();
     for (int64_t r = 0; factored_ && r < block.queries.size(); ++r) factor_query(r);
   }
 
@@ -104,14 +104,14 @@ class Scorer {
 
   int64_t centres_size() const { return (ceil_div(shared_, kStretch) + 1) * kLanes; }
 
-  void load_weight() {
+  void load_vector() {
     Largest largest;
-    read_row(row_of(p_.weight, DType::kFloat32, block_.b), p_.width, [&](int64_t h, Vec w) {
+    read_row(row_of(p_.score_vector, DType::kFloat32, block_.b), p_.width, [&](int64_t h, Vec w) {
       largest.add(w);
-      store(weight_ + h, w);
+      store(vector_ + h, w);
       store(halves_ + h, w * 0.5f);
     });
-    factored_ = p_.activation == Activation::kTanh && can_factor_weight(largest.get());
+    factored_ = p_.activation == Activation::kTanh && can_factor_vector(largest.get());
     clear(centres_, centres_size());
     for (int64_t h = 0; h < shared_; h += kLanes) {
       float* centre = centres_ + (h + kStretch / 2) / kStretch * kLanes;
@@ -126,7 +126,7 @@ class Scorer {
       largest.add(q);
       const Vec a = exp(q * -2.0f);
       store(exps + h, a);
-      store(exps + width_ + h, a * load(weight_ + h));
+      store(exps + width_ + h, a * load(vector_ + h));
     });
     magnitudes_[r] = largest.get();
   }
@@ -147,13 +147,13 @@ class Scorer {
   __attribute__((noinline)) Four score_directly(int64_t r) {
     const float* row = view_row(query(r), p_.width, spare_);
     return with_direct_form(
-        p_, [&](auto form) { return direct_scores(form, row, tile_.plain(), weight_, width_); });
+        p_, [&](auto form) { return direct_scores(form, row, tile_.plain(), vector_, width_); });
   }
 
   const Problem& p_;
   const Block block_;
   const int64_t width_, shared_, stride_;
-  float* const weight_;
+  float* const vector_;
   float* const halves_;
   float* const centres_;
   float* const factors_;

@@ -1,4 +1,4 @@
-// From the gradient of the scores to those of query, key, weight and key bias.
+// From the gradient of the scores to those of query, key, score vector and key bias.
 //
 // A task takes one batch row and a slab of the H units, for all queries and keys. Every sum then
 // belongs to one task, so threads need neither atomics nor a merge.
@@ -15,9 +15,9 @@ namespace attnfast::cpu::ATTNFAST_ISA {
 struct TileSums {
   int64_t queries, width;
   float* gradients;  // of the scores: [query][key of the tile]
-  float* query;      // to be multiplied by the weight
+  float* query;      // to be multiplied by the score vector
   float* key;        // [key of the tile][unit], likewise
-  float* weight;
+  float* vector;
 };
 
 template <bool kNeedKeys, typename Form>
@@ -29,12 +29,12 @@ inline void backward_tile(Form form, const float* packed, const TileRows& keys, 
     const int64_t last = lesser(first + kRun, queries);
     for (int64_t h = 0; h < sums.width; h += kLanes) {
       if (h % kRowPadding == 0) next.fetch(h);
-      Vec k[kTile], key_sums[kTile] = {}, weight_sum{};
+      Vec k[kTile], key_sums[kTile] = {}, vector_sum{};
       for (int c = 0; c < kTile; ++c) k[c] = load(keys[c] + h);
       for (int64_t i = first; i < last; ++i) {
         const int64_t at = h * queries + i * kLanes;
         const Vec q = load(packed + at);
-        Vec query_sum = load(sums.query + at), weight_part{};
+        Vec query_sum = load(sums.query + at), vector_part{};
         for (int c = 0; c < kTile; ++c) {
           const Vec gradient = splat(sums.gradients[i * kTile + c]);
           Vec value = form.value(q, k[c]);
@@ -42,20 +42,20 @@ inline void backward_tile(Form form, const float* packed, const TileRows& keys, 
           if constexpr (!std::is_same_v<Form, FactoredTanh>) {
             value = gradient == 0.0f ? Vec{} : value;
           }
-          const Vec carried = form.carry(gradient, q, k[c], value);
-          query_sum += carried;
-          key_sums[c] += carried;
-          weight_part = c == 0 ? gradient * value : weight_part + gradient * value;
+          const Vec grad_input = form.chain_rule(gradient, q, k[c], value);
+          query_sum += grad_input;
+          key_sums[c] += grad_input;
+          vector_part = c == 0 ? gradient * value : vector_part + gradient * value;
         }
         store(sums.query + at, query_sum);
-        weight_sum += weight_part;
+        vector_sum += vector_part;
       }
       if constexpr (kNeedKeys) {
         for (int c = 0; c < kTile; ++c) {
           float* to = sums.key + c * sums.width + h;
           store(to, first == 0 ? key_sums[c] : load(to) + key_sums[c]);
         }
-        store(sums.weight + h, load(sums.weight + h) + weight_sum);
+        store(sums.vector + h, load(sums.vector + h) + vector_sum);
       }
     }
   }
@@ -72,7 +72,7 @@ class Slab {
         width_(padded(units.size())),
         plain_(scratch.take<float>(queries_ * width_)),
         exps_(scratch.take<float>(queries_ * width_)),
-        weight_(scratch.take<float>(width_)),
+        vector_(scratch.take<float>(width_)),
         sums_{queries_,
               width_,
               scratch.take<float>(queries_ * kTile),
@@ -82,8 +82,8 @@ class Slab {
         tile_(p, b, units.begin, units.size(), scratch) {}
 
   void run() {
-    load_row(slab_of(p_.weight, DType::kFloat32, 0), units_.size(), weight_);
-    clear(sums_.weight, width_);
+    load_row(slab_of(p_.score_vector, DType::kFloat32, 0), units_.size(), vector_);
+    clear(sums_.vector, width_);
     for (int64_t first = 0; first < p_.queries; first += queries_) {
       pack_queries(first);
       clear(sums_.query, queries_ * width_);
@@ -93,8 +93,8 @@ class Slab {
                      slab_of(p_.grad_query, p_.dtype, first + i));
       }
     }
-    if (p_.grad_weight) {
-      store_row(sums_.weight, units_.size(), slab_of(p_.grad_weight, DType::kFloat32, 0));
+    if (p_.grad_score_vector) {
+      store_row(sums_.vector, units_.size(), slab_of(p_.grad_score_vector, DType::kFloat32, 0));
     }
   }
 
@@ -136,7 +136,7 @@ class Slab {
 
   template <typename Form>
   void run_form(Form form, const float* packed, const TileRows& keys, const Tile& next) {
-    if (p_.grad_weight) return backward_tile<true>(form, packed, keys, sums_, next);
+    if (p_.grad_score_vector) return backward_tile<true>(form, packed, keys, sums_, next);
     backward_tile<false>(form, packed, keys, sums_, next);
   }
 
@@ -157,7 +157,7 @@ class Slab {
         with_direct_form(p_, [&](auto form) { run_form(form, plain_, tile_.plain(), next); });
       }
     }
-    for (int64_t c = 0; p_.grad_weight && c < count; ++c) {
+    for (int64_t c = 0; p_.grad_score_vector && c < count; ++c) {
       const Row to = p_.key_bias ? slab_of(p_.grad_key_bias, p_.dtype, first, j + c)
                                  : slab_of(p_.grad_key, p_.dtype, j + c);
       if (matters) {
@@ -169,9 +169,9 @@ class Slab {
   }
 
   void write_scaled(const float* sums, int64_t spacing, Row to) {
-    const float* weight = weight_;
+    const float* vector = vector_;
     write_row(to, units_.size(),
-              [=](int64_t h) { return load(sums + h * spacing) * load(weight + h); });
+              [=](int64_t h) { return load(sums + h * spacing) * load(vector + h); });
   }
 
   const Problem& p_;
@@ -180,7 +180,7 @@ class Slab {
   const int64_t queries_, width_;
   float* const plain_;
   float* const exps_;
-  float* const weight_;
+  float* const vector_;
   const TileSums sums_;
   KeyTile tile_;
   Magnitude magnitude_ = 0;

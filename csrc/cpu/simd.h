@@ -42,11 +42,13 @@ ATTNFAST_INLINE To bit_cast(From from) {
   return to;
 }
 
-// Unaligned, and as floats, so that the compiler knows what a store cannot change.
-using LooseVec = float __attribute__((vector_size(kLanes * 4), aligned(4)));
+// Unaligned, and as floats, so that the compiler knows what a store cannot change. They must be
+// typedefs: Clang ignores a lowered alignment in a `using` alias, and emits aligned loads.
+typedef float LooseVec __attribute__((vector_size(kLanes * 4), aligned(4)));
+typedef float LooseFour __attribute__((vector_size(16), aligned(4)));
+static_assert(alignof(LooseVec) == 4 && alignof(LooseFour) == 4);
 ATTNFAST_INLINE Vec load(const float* from) { return *reinterpret_cast<const LooseVec*>(from); }
 ATTNFAST_INLINE void store(float* to, Vec x) { *reinterpret_cast<LooseVec*>(to) = x; }
-using LooseFour = float __attribute__((vector_size(16), aligned(4)));
 ATTNFAST_INLINE Four load_four(const float* from) {
   return *reinterpret_cast<const LooseFour*>(from);
 }

@@ -9,7 +9,8 @@ namespace attnfast::cuda {
 
 constexpr int kWarpKeys = kPack, kKeyTile = kWarps * kWarpKeys, kQueryTile = 16;
 
-// The workspace is (B, parts, n + 1, H): each part's share of grad_query, then of grad_weight.
+// The workspace is (B, parts, n + 1, H): each part's share of grad_query, then of
+// grad_score_vector.
 struct BackwardPlan {
   int64_t slabs, parts, part_keys;
 };
@@ -28,7 +29,7 @@ struct QuerySums {
   float at[kQueryTile][kWarps][kLanes];
 };
 
-struct WeightSums {
+struct VectorSums {
   float at[kWarps][kLanes];
 };
 
@@ -49,11 +50,11 @@ class BackwardThread {
         part_(block / plan.slabs % plan.parts),
         unit_(block % plan.slabs * kLanes + lane_index()),
         has_unit_(unit_ < p.width),
-        weight_(has_unit_ ? p.weight.at<float>(b_)[unit_] : 0.0f) {}
+        vector_(has_unit_ ? p.score_vector.at<float>(b_)[unit_] : 0.0f) {}
 
   ATTNFAST_DEVICE void run() {
     const int64_t begin = part_ * plan_.part_keys, end = lesser(begin + plan_.part_keys, p_.keys);
-    float grad_weight = 0.0f;
+    float grad_vector = 0.0f;
     for (int64_t tile = begin; tile < end; tile += kKeyTile) {
       load_keys(tile);
       for (int64_t first = 0; first < p_.queries; first += kQueryTile) {
@@ -65,9 +66,9 @@ class BackwardThread {
         add_to_queries(first, queries, tile == begin, tile + kKeyTile >= end);
       }
       if (p_.grad_key) store_key_gradients();
-      grad_weight += weight_sum_;
+      grad_vector += vector_sum_;
     }
-    if (p_.grad_weight) store_weight_gradient(grad_weight);
+    if (p_.grad_score_vector) store_vector_gradient(grad_vector);
   }
 
  private:
@@ -96,7 +97,7 @@ class BackwardThread {
 #pragma unroll
     for (int c = 0; c < kWarpKeys; ++c) {
       if (c < key_count_)
-        store_one(sums[c] * weight_, first + c * step * size_of(p_.dtype), p_.dtype);
+        store_one(sums[c] * vector_, first + c * step * size_of(p_.dtype), p_.dtype);
     }
   }
 
@@ -105,7 +106,7 @@ class BackwardThread {
     key_count_ = has_unit_ ? count_before(p_.keys, first_key_, kWarpKeys) : 0;
     keys_ = load_column(address(p_.key, first_key_), p_.key.stride[1]);
     key_sums_ = {};
-    weight_sum_ = 0.0f;
+    vector_sum_ = 0.0f;
   }
 
   ATTNFAST_DEVICE void stage(int64_t first, int queries, int64_t tile) const {
@@ -156,7 +157,7 @@ class BackwardThread {
   ATTNFAST_DEVICE void derive_factored(int queries) {
     const Pack exps = exp_of_twice(keys_);
     Pack key_sums{};
-    float weight_sum = 0.0f;
+    float vector_sum = 0.0f;
 #pragma unroll 2
     for (int r = 0; r < queries; ++r) {
       const float a = shared<StagedQueries>().exps[r][lane_index()];
@@ -169,23 +170,23 @@ class BackwardThread {
         const float scaled = gradients[c] * falling;
         sum = fmaf(scaled, rising, sum);
         key_sums[c] = fmaf(scaled, rising, key_sums[c]);
-        weight_sum = fmaf(gradients[c], rising - falling, weight_sum);
+        vector_sum = fmaf(gradients[c], rising - falling, vector_sum);
       }
       query_sum(r) = 4.0f * sum;
     }
 #pragma unroll
     for (int c = 0; c < kWarpKeys; ++c) key_sums_[c] = fmaf(4.0f, key_sums[c], key_sums_[c]);
-    weight_sum_ += weight_sum;
+    vector_sum_ += vector_sum;
   }
 
   ATTNFAST_DEVICE void derive_directly(int64_t first, int queries) {
     Pack key_sums{};
-    float weight_sum = 0.0f;
+    float vector_sum = 0.0f;
 #pragma unroll 1
     for (int r = 0; r < queries; ++r) {
       const float query = shared<StagedQueries>().plain[r][lane_index()];
       const Pack gradients = staged_gradients(r);
-      Pack bias{}, carried;
+      Pack bias{}, grad_input;
       if (p_.key_bias) {
         bias = load_column(address(p_.key_bias, first + r, first_key_), p_.key_bias.stride[2]);
       }
@@ -196,21 +197,21 @@ class BackwardThread {
           // What is masked may hold NaN, and has a gradient of 0.
           const float x = gradients[c] == 0.0f ? 0.0f : query + (keys_[c] + bias[c]);
           const float value = form.value(x);
-          carried[c] = form.carry(gradients[c], x, value);
-          sum += carried[c];
-          key_sums[c] += carried[c];
-          weight_sum = fmaf(gradients[c], value, weight_sum);
+          grad_input[c] = form.chain_rule(gradients[c], x, value);
+          sum += grad_input[c];
+          key_sums[c] += grad_input[c];
+          vector_sum = fmaf(gradients[c], value, vector_sum);
         }
       });
       query_sum(r) = sum;
       if (p_.grad_key_bias) {
-        store_column(carried, address(p_.grad_key_bias, first + r, first_key_),
+        store_column(grad_input, address(p_.grad_key_bias, first + r, first_key_),
                      p_.grad_key_bias.stride[2]);
       }
     }
 #pragma unroll
     for (int c = 0; c < kWarpKeys; ++c) key_sums_[c] += key_sums[c];
-    weight_sum_ += weight_sum;
+    vector_sum_ += vector_sum;
   }
 
   // The same thread has a query's unit at every tile, so the workspace needs no barrier.
@@ -218,7 +219,7 @@ class BackwardThread {
                                       bool last_tile) const {
 #pragma unroll 1
     for (int r = warp_index(); r < queries && has_unit_; r += kWarps) {
-      float sum = sum_over_warps(shared<QuerySums>().at[r]) * weight_;
+      float sum = sum_over_warps(shared<QuerySums>().at[r]) * vector_;
       if (!first_tile) sum += partial(first + r);
       if (last_tile && plan_.parts == 1) {
         store_one(sum, address(p_.grad_query, first + r), p_.dtype);
@@ -232,12 +233,12 @@ class BackwardThread {
     store_column(key_sums_, address(p_.grad_key, first_key_), p_.grad_key.stride[1]);
   }
 
-  ATTNFAST_DEVICE void store_weight_gradient(float own) const {
-    WeightSums& sums = shared<WeightSums>();
+  ATTNFAST_DEVICE void store_vector_gradient(float own) const {
+    VectorSums& sums = shared<VectorSums>();
     sums.at[warp_index()][lane_index()] = own;
     __syncthreads();
     if (warp_index() > 0 || !has_unit_) return;
-    float& to = plan_.parts == 1 ? p_.grad_weight.at<float>(b_)[unit_] : partial(p_.queries);
+    float& to = plan_.parts == 1 ? p_.grad_score_vector.at<float>(b_)[unit_] : partial(p_.queries);
     to = sum_over_warps(sums.at);
   }
 
@@ -245,11 +246,11 @@ class BackwardThread {
   const BackwardPlan plan_;
   const int64_t b_, part_, unit_;
   const bool has_unit_;
-  const float weight_;
+  const float vector_;
   int64_t first_key_;
   int key_count_;
   Pack keys_, key_sums_;
-  float weight_sum_;
+  float vector_sum_;
 };
 
 __global__ void __launch_bounds__(kThreads, 2)
@@ -265,13 +266,13 @@ __global__ void __launch_bounds__(kThreads)
   const int64_t at = (first_block + blockIdx.x) * kThreads + thread_index();
   const int64_t unit = at % p.width, rows = at / p.width;
   const int64_t row = rows % (p.queries + 1), b = rows / (p.queries + 1);
-  if (b >= p.batch || (row == p.queries && !p.grad_weight)) return;
+  if (b >= p.batch || (row == p.queries && !p.grad_score_vector)) return;
   float sum = 0.0f;
   for (int64_t part = 0; part < plan.parts; ++part) {
     sum += *p.workspace.at<float>(b * plan.parts + part, row, unit);
   }
   if (row == p.queries) {
-    p.grad_weight.at<float>(b)[unit] = sum;
+    p.grad_score_vector.at<float>(b)[unit] = sum;
   } else {
     store_one(sum, address_of(p.grad_query, p.dtype, b, row, unit), p.dtype);
   }

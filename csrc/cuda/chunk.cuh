@@ -80,14 +80,18 @@ ATTNFAST_DEVICE float sum_each(const Four& x) {
   return keep(1, even, odd);
 }
 
+// Whether some query of the block attends to the key.
 ATTNFAST_DEVICE bool is_live(const Problem& p, const Block& block, int64_t key) {
-  if (!is_dot_product(p)) return !p.live || p.live.at<uint8_t>(block.b)[key] != 0;
-  // The backward has no masks, but the weights tell.
-  bool weighted = false;
+  if (p.live && p.live.at<uint8_t>(block.b)[key] == 0) return false;
+  if (!p.mask && !is_dot_product(p)) return true;
+  bool wanted = false;
   for (int r = 0; r < block.queries; ++r) {
-    weighted |= p.weights.at<float>(block.b, block.first_query + r)[key] != 0.0f;
+    const int64_t i = block.first_query + r;
+    // The backward has no masks, but the weights tell.
+    wanted |= p.mask ? *p.mask.at<uint8_t>(block.b, i, key) != 0
+                     : p.weights.at<float>(block.b, i)[key] != 0.0f;
   }
-  return weighted;
+  return wanted;
 }
 
 // Scores a chunk with the whole block. A Scorer leaves each live key's score as the sum of some

@@ -1,5 +1,5 @@
-// The ways to compute one element. `add` puts the terms of some units on a sum, and `carry` takes
-// a gradient back through the activation.
+// The ways to compute one element. `add` puts the terms of some units on a sum, and `chain_rule`
+// takes a gradient back through the activation.
 #pragma once
 
 #include "common/factored.h"
@@ -28,15 +28,15 @@ ATTNFAST_DEVICE Magnitude largest_of(const Pack& x, Magnitude largest = 0) {
   return largest;
 }
 
-// Weights take part in the range guard only by ruling the factored forms out. Small ones are safe
-// here, since they multiply nothing less than 1.
-ATTNFAST_DEVICE Magnitude veto_of_weights(const Pack& weights) {
-  return largest_of(weights) > magnitude_of(kWeightLimit) ? INT32_MAX : 0;
+// The score vector takes part in the range guard only by ruling the factored forms out. A small one
+// is safe here, since it multiplies nothing less than 1.
+ATTNFAST_DEVICE Magnitude veto_of_vector(const Pack& vector) {
+  return largest_of(vector) > magnitude_of(kVectorLimit) ? INT32_MAX : 0;
 }
 
 // These two take exp(2q) and exp(2k), and sum w / (1 + exp(2q) exp(2k)). As tanh = 1 - 2 / (...),
 // the score is -2 times a sum that starts at `centre`. Starting there, every few units, keeps the
-// sum small when the weights share a sign.
+// sum small when the w share a sign.
 template <int kCount>
 ATTNFAST_DEVICE float centre(const Floats<kCount>& w) {
   float sum = w[0];
@@ -95,7 +95,7 @@ struct Direct : Termwise<Form> {
 
 struct DirectTanh : Direct<DirectTanh> {
   ATTNFAST_DEVICE float value(float x) const { return tanhf(x); }
-  ATTNFAST_DEVICE float carry(float gradient, float, float value) const {
+  ATTNFAST_DEVICE float chain_rule(float gradient, float, float value) const {
     return gradient * fmaf(-value, value, 1.0f);
   }
 };
@@ -103,7 +103,7 @@ struct DirectTanh : Direct<DirectTanh> {
 // The comparisons are those that let a NaN through.
 struct Relu : Direct<Relu> {
   ATTNFAST_DEVICE float value(float x) const { return x <= 0.0f ? 0.0f : x; }
-  ATTNFAST_DEVICE float carry(float gradient, float x, float) const {
+  ATTNFAST_DEVICE float chain_rule(float gradient, float x, float) const {
     return x <= 0.0f ? 0.0f : gradient;
   }
 };
@@ -111,24 +111,27 @@ struct Relu : Direct<Relu> {
 struct LeakyRelu : Direct<LeakyRelu> {
   float slope;
   ATTNFAST_DEVICE float value(float x) const { return x > 0.0f ? x : x * slope; }
-  ATTNFAST_DEVICE float carry(float gradient, float x, float) const {
+  ATTNFAST_DEVICE float chain_rule(float gradient, float x, float) const {
     return x > 0.0f ? gradient : gradient * slope;
   }
 };
 
+// With no default, the compiler refuses an activation that has no form here.
 template <typename Use>
 ATTNFAST_DEVICE void with_direct_form(const Shape& shape, const Use& use) {
-  if (shape.activation == Activation::kTanh) {
-    use(DirectTanh{});
-  } else if (shape.activation == Activation::kRelu) {
-    use(Relu{});
-  } else {
-    use(LeakyRelu{{}, shape.negative_slope});
+  switch (shape.activation) {
+    case Activation::kTanh:
+      return use(DirectTanh{});
+    case Activation::kRelu:
+      return use(Relu{});
+    case Activation::kLeakyRelu:
+      return use(LeakyRelu{{}, shape.negative_slope});
   }
+  __builtin_unreachable();  // `activation_named` gives nothing else
 }
 
-// Scoring without a weight is a dot product.
-ATTNFAST_DEVICE bool is_dot_product(const Problem& p) { return !p.weight; }
+// Scoring without a score vector is a dot product.
+ATTNFAST_DEVICE bool is_dot_product(const Problem& p) { return !p.score_vector; }
 
 ATTNFAST_DEVICE bool may_factor(const Problem& p) {
   return p.activation == Activation::kTanh && !p.key_bias && !is_dot_product(p);

@@ -12,10 +12,10 @@ constexpr int kStepSlab = kLanes * kPack;
 
 template <typename Form>
 ATTNFAST_DEVICE Four add_each(Form form, float start, const Pack& query, const Pack (&keys)[kGroup],
-                              const Pack& weights) {
+                              const Pack& vector) {
   Four sums;
 #pragma unroll
-  for (int c = 0; c < kGroup; ++c) sums[c] = form.add(start, query, keys[c], weights);
+  for (int c = 0; c < kGroup; ++c) sums[c] = form.add(start, query, keys[c], vector);
   return sums;
 }
 
@@ -40,12 +40,13 @@ struct StepSlab {
                  r < block.queries ? units : 0);
   }
 
-  ATTNFAST_DEVICE void load(Pack (&keys)[kGroup], Pack& weights) const {
+  ATTNFAST_DEVICE void load(Pack (&keys)[kGroup], Pack& vector) const {
     PackBits bits[kGroup];
     const Address first = address_of(p.key, p.dtype, block.b, chunk.first_key + key, unit);
     fetch_group(chunk, key, first, p.key.stride[1], p.dtype, units, bits);
-    const Address weight = address_of(p.weight, DType::kFloat32, block.b, 0, unit);
-    weights = widen(fetch(weight, DType::kFloat32, p.weight ? units : 0), DType::kFloat32);
+    const Address vector_start = address_of(p.score_vector, DType::kFloat32, block.b, 0, unit);
+    vector =
+        widen(fetch(vector_start, DType::kFloat32, p.score_vector ? units : 0), DType::kFloat32);
 #pragma unroll
     for (int c = 0; c < kGroup; ++c) keys[c] = widen(bits[c], p.dtype);
   }
@@ -62,16 +63,16 @@ struct StepSlab {
 
   // Returns a bit for each query that the range guard turned away.
   ATTNFAST_DEVICE unsigned score_factored() const {
-    Pack keys[kGroup], weights;
+    Pack keys[kGroup], vector;
     PackBits next = fetch_query(0);
-    load(keys, weights);
-    Magnitude of_keys = veto_of_weights(weights);
+    load(keys, vector);
+    Magnitude of_keys = veto_of_vector(vector);
 #pragma unroll
     for (int c = 0; c < kGroup; ++c) {
       of_keys = largest_of(keys[c], of_keys);
       keys[c] = exp_of_twice(keys[c]);
     }
-    const float start = centre(weights);
+    const float start = centre(vector);
     unsigned refused = 0;
 #pragma unroll 1
     for (int r = 0; r < block.queries; ++r) {
@@ -84,8 +85,8 @@ struct StepSlab {
       }
       query = exp_of_twice(query);
       const Four sums = can_share_division(largest)
-                            ? add_each(PairedTanh{}, start, query, keys, weights)
-                            : add_each(UnpairedTanh{}, start, query, keys, weights);
+                            ? add_each(PairedTanh{}, start, query, keys, vector)
+                            : add_each(UnpairedTanh{}, start, query, keys, vector);
       emit(r, sums, -2.0f);
     }
     return refused;
@@ -97,15 +98,15 @@ struct StepSlab {
     while (wanted >> r != 0) {
       // Registers cannot hold the keys both with and without a bias, so then the cache does.
       const int end = p.key_bias ? r + 1 : block.queries;
-      Pack keys[kGroup], weights;
-      load(keys, weights);
+      Pack keys[kGroup], vector;
+      load(keys, vector);
       if (p.key_bias) add_bias(r, keys);
 #pragma unroll 1
       for (; r < end; ++r) {
         if ((wanted >> r & 1) == 0) continue;
         const Pack query = widen(fetch_query(r), p.dtype);
         Four sums;
-        with_plain_form(p, [&](auto form) { sums = add_each(form, 0.0f, query, keys, weights); });
+        with_plain_form(p, [&](auto form) { sums = add_each(form, 0.0f, query, keys, vector); });
         emit(r, sums, 1.0f);
       }
     }

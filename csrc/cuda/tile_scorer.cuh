@@ -12,13 +12,14 @@ namespace attnfast::cuda {
 constexpr int kTileSlab = 64;
 constexpr int kQuarters = 4, kUnitStep = kQuarters * 4;
 constexpr int kPacksPerRow = kTileSlab / kPack, kRowsPerRound = kThreads / kPacksPerRow;
-// The staged rows are the keys, the queries and the weights. Each thread brings one pack a round.
-constexpr int kQueryRow = kTileKeys, kWeightRow = kQueryRow + kBlockQueries;
-constexpr int kRounds = kWeightRow / kRowsPerRound + 1;
+// The staged rows are the keys, the queries and the score vector. Each thread brings one pack a
+// round.
+constexpr int kQueryRow = kTileKeys, kVectorRow = kQueryRow + kBlockQueries;
+constexpr int kRounds = kVectorRow / kRowsPerRound + 1;
 
 struct alignas(16) StagedRows {
   // The padding puts the two queries that a quarter of a warp reads in different banks.
-  float at[kWeightRow + 1][kTileSlab + 16];
+  float at[kVectorRow + 1][kTileSlab + 16];
 };
 
 struct WarpMagnitudes {
@@ -39,8 +40,8 @@ class Stager {
         if (chunk.live(tile + at)) rows_[round] = address_of(p.key, p.dtype, block.b, j, 0);
       } else if (at - kQueryRow < block.queries) {
         rows_[round] = address_of(p.query, p.dtype, block.b, block.first_query + at - kQueryRow, 0);
-      } else if (holds_weights(round)) {
-        rows_[round] = address_of(p.weight, DType::kFloat32, block.b, 0, 0);
+      } else if (holds_vector(round)) {
+        rows_[round] = address_of(p.score_vector, DType::kFloat32, block.b, 0, 0);
       }
     }
     prefetch(0);
@@ -53,8 +54,8 @@ class Stager {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       packs[round] = widen(bits_[round], dtype(round));
-      largest = max(
-          largest, holds_weights(round) ? veto_of_weights(packs[round]) : largest_of(packs[round]));
+      largest = max(largest,
+                    holds_vector(round) ? veto_of_vector(packs[round]) : largest_of(packs[round]));
     }
     WarpMagnitudes& magnitudes = shared<WarpMagnitudes>();
     largest = __reduce_max_sync(kAllLanes, largest);
@@ -63,8 +64,8 @@ class Stager {
     largest = __reduce_max_sync(kAllLanes, magnitudes.at[lane_index() % kWarps]);
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
-      if (row(round) > kWeightRow) continue;
-      if (can_factor(largest) && !holds_weights(round)) packs[round] = exp_of_twice(packs[round]);
+      if (row(round) > kVectorRow) continue;
+      if (can_factor(largest) && !holds_vector(round)) packs[round] = exp_of_twice(packs[round]);
       store_floats(packs[round], &shared<StagedRows>().at[row(round)][unit()]);
     }
     prefetch(slab + kTileSlab);
@@ -77,11 +78,11 @@ class Stager {
     return round * kRowsPerRound + thread_index() / kPacksPerRow;
   }
   static ATTNFAST_DEVICE int unit() { return thread_index() % kPacksPerRow * kPack; }
-  static ATTNFAST_DEVICE bool holds_weights(int round) {
-    return round == kRounds - 1 && row(round) == kWeightRow;
+  static ATTNFAST_DEVICE bool holds_vector(int round) {
+    return round == kRounds - 1 && row(round) == kVectorRow;
   }
   ATTNFAST_DEVICE DType dtype(int round) const {
-    return holds_weights(round) ? DType::kFloat32 : p_.dtype;
+    return holds_vector(round) ? DType::kFloat32 : p_.dtype;
   }
 
   ATTNFAST_DEVICE void prefetch(int64_t slab) {
@@ -117,7 +118,7 @@ struct RegisterTile {
     for (int r = 0; r < kGroup; ++r) sums[r] = {{start, start, start, start}};
 #pragma unroll 1
     for (int unit = 0; unit < kTileSlab; unit += kUnitStep) {
-      const Four weights = staged(kWeightRow, unit);
+      const Four vector = staged(kVectorRow, unit);
       Four keys[kGroup];
 #pragma unroll
       for (int c = 0; c < kGroup; ++c) keys[c] = staged(key + c, unit);
@@ -126,7 +127,7 @@ struct RegisterTile {
         const Four queries = staged(kQueryRow + query + r * kGroup, unit);
 #pragma unroll
         for (int c = 0; c < kGroup; ++c)
-          sums[r][c] = form.add(sums[r][c], queries, keys[c], weights);
+          sums[r][c] = form.add(sums[r][c], queries, keys[c], vector);
       }
     }
 #pragma unroll
@@ -143,7 +144,7 @@ struct RegisterTile {
     float start = 0.0f;
 #pragma unroll
     for (int unit = 0; unit < kTileSlab; unit += kUnitStep) {
-      start += centre(staged(kWeightRow, unit));
+      start += centre(staged(kVectorRow, unit));
     }
     if (can_share_division(largest)) {
       add_slab(PairedTanh{}, start, -2.0f);

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import attnfast
-from attnfast import backends, selftest
-from attnfast.cli import main
+from attnfast import backends
+from attnfast.cli import main, selftest
 
 
 def check_cpu(capsys):

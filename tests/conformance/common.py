@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import attnfast
-from attnfast.backends.base import ACTIVATIONS, DTYPES
+from attnfast.core.operands import ACTIVATIONS, DTYPES
 
 each_dtype = pytest.mark.parametrize("dtype", DTYPES, ids=lambda d: str(d).removeprefix("torch."))
 each_activation = pytest.mark.parametrize("activation", ACTIVATIONS)

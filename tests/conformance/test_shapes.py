@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import attnfast
-from attnfast.backends.base import ACTIVATIONS
+from attnfast.core.operands import ACTIVATIONS
 from tests.conformance.common import (
     attention,
     each_activation,

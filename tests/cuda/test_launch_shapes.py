@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import attnfast
 from attnfast.accuracy import results
-from attnfast.backends.base import ACTIVATIONS, DTYPES
+from attnfast.core.operands import ACTIVATIONS, DTYPES
 from tests.conformance.common import attention, each_dtype, random_mask
 from tests.targets import cuda
 from tests.targets.base import fixture_over

@@ -26,7 +26,7 @@ class Machine:
     def __init__(self, driver=13000, chips=((9, 0),), hip=None, toolkit="13.0", load_error=None):
         self.driver, self.chips, self.load_error = driver, chips, load_error
         self.version = types.SimpleNamespace(hip=hip, cuda=toolkit)
-        self.cuda = self._C = self
+        self.cuda = self
         self.current, self.runs, self.needs = 0, [], 0
 
     def driver_version(self):
@@ -59,7 +59,7 @@ class Machine:
             name="GPU", major=major, minor=minor, multi_processor_count=100 + index
         )
 
-    def _cuda_getCurrentRawStream(self, index):
+    def current_cuda_stream(self, index):
         return 1000 * len(self.runs) + index
 
 
@@ -68,6 +68,7 @@ def on(machine, triton_refusal=None):
     triton = mock.Mock(unavailable=lambda: triton_refusal, supports=lambda _: None)
     with (
         mock.patch.object(cuda, "torch", machine),
+        mock.patch.object(cuda, "torch_internals", machine),
         mock.patch.object(cuda, "import_native", lambda _: machine),
         mock.patch.dict(backends.loaded, {"triton": triton}),
     ):
@@ -194,4 +195,4 @@ def test_without_a_driver_the_module_raises(module):
     with pytest.raises(RuntimeError, match="CUDA could not"):
         module.check_kernels_load(0)
     with pytest.raises(RuntimeError, match="CUDA could not"):
-        module.run("scores", native.encode(PROBLEM, {}), {}, 0, 0, 1)
+        module.run("scores", PROBLEM, {}, 0, 0, 1)

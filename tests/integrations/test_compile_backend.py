@@ -337,3 +337,29 @@ def test_d2l_under_the_registered_backend_with_inductor(cpu, caplog):
     (message,) = [record.getMessage() for record in caplog.records if record.name == "attnfast"]
     assert message.startswith("fused tanh scores with B 2, n 5, m 7, H 24 at ")
     assert "d2l/torch.py:" in message
+
+
+SCALINGS = {
+    "divided by a small number": lambda x, one: x / 1e-5,
+    "multiplied by a large number": lambda x, one: x * 6e4,
+    "scaled in stages": lambda x, one: x * 16 * 16 * 16 * 8,
+    "divided by a small tensor": lambda x, one: x / (one * 1e-4),
+    "multiplied by a large tensor": lambda x, one: x * (one * 6e4),
+    "divided by zero": lambda x, one: (x + 1 / 128) / 0,
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("scaling", SCALINGS)
+@torch.no_grad()
+def test_a_sum_that_is_scaled_beyond_the_range_of_its_terms(dtype, scaling):
+    def function(q, k, v, one):
+        return SCALINGS[scaling](pairs(q, k), one).tanh() @ v
+
+    # In eighths, so that eager's sums are exact and only the scaling can go wrong.
+    shapes = (2, 3, 8), (2, 5, 8), (8,)
+    inputs = [((32 * torch.randn(s)).round() / 8).to(dtype) for s in shapes]
+    inputs.append(torch.ones((), dtype=dtype))
+    compiled = Compiled(function)
+    torch.testing.assert_close(compiled(*inputs), function(*inputs))
+    assert compiled.fused == ("tensor" in scaling)

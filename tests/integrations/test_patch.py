@@ -17,6 +17,8 @@ import attnfast
 from tests.integrations import models
 from tests.integrations.hosts import host
 from tests.integrations.models import assert_same, searched, trained
+from tests.layers.test_like_torch import through_older_onnx
+from tests.pytorch.common import needs_jit
 
 CASES = {
     "tacotron2": models.tacotron2,
@@ -146,6 +148,7 @@ def test_float64_runs_the_hosts_forward():
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
 
 
+@needs_jit
 def test_torchscript_gets_the_hosts_layer():
     case = models.tacotron2()
     ours = patched_copy(case.model)
@@ -306,3 +309,36 @@ def test_patching_imports_no_host_and_no_compiler():
     )
     run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     assert run.stdout.strip() == ""
+
+
+@needs_jit
+@pytest.mark.filterwarnings("ignore")
+def test_a_patched_layer_goes_through_the_older_onnx_exporter(tmp_path):
+    class TwoSteps(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layer = host("speechbrain.nnet.attention").LocationAwareAttention(4, 4, 6, 4, 2, 1)
+
+        def forward(self, frames, lengths, state):
+            self.layer.reset()
+            return self.layer(frames, lengths, self.layer(frames, lengths, state)[0])
+
+    def inputs(frames):
+        return torch.randn(2, frames, 4), torch.tensor([frames, 3]), torch.randn(2, 4)
+
+    model, given = TwoSteps().eval(), inputs(9)
+    axes = {"frames": [0, 1], "lengths": [0], "state": [0]}
+    outputs = through_older_onnx(patched_copy(model), inputs(5), given, axes, tmp_path / "m.onnx")
+    assert_same(outputs, model(*given))
+
+
+def test_a_fused_optimiser_step_between_two_calls_is_seen(cpu):
+    layer = host("speechbrain.nnet.attention").ContentBasedAttention(6, 5, 8, 4, scaling=2.0)
+    ours, inputs = (
+        patched_copy(layer),
+        (torch.randn(2, 7, 6), torch.tensor([7, 4]), torch.randn(2, 5)),
+    )
+    for model in (layer, ours):
+        model(*inputs)[0].sum().backward()
+        torch.optim.SGD(model.mlp_attn.parameters(), 10.0, fused=True).step()
+    assert_same(ours(*inputs), layer(*inputs))

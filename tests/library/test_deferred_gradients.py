@@ -1,6 +1,8 @@
 """A memory's gradients wait for the end of the backward pass, however that pass goes."""
 
+import contextlib
 import gc
+import itertools
 import weakref
 
 import pytest
@@ -8,8 +10,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
 
 import attnfast
+from attnfast.core import deferred
 
 
 def steps(memory, query, count=3):
@@ -197,3 +201,172 @@ def test_nothing_outlives_an_iteration(cpu, ending):
     finally:
         gc.enable()
     assert lasting > 0 and len(alive) <= 6  # the four inputs, the kept cache, and a last gradient
+
+
+@pytest.mark.parametrize("late", [1, 2, 3], ids=["key", "value", "weight"])
+@pytest.mark.parametrize("lengths", [None, [5, 3]])
+def test_an_input_that_needs_a_gradient_only_after_prepare(cpu, late, lengths):
+    query, *inputs = leaves = list(cpu.inputs(2, 1, 5, 8, 8).values())
+    memory = attnfast.prepare(*inputs, key_lengths=lengths)
+    copy = memory.select([0, 1])
+    leaves[late].requires_grad_()
+    actual = torch.autograd.grad(loss(memory, query[:, 0]), leaves[late])
+    with attnfast.use_backend("reference"):
+        expected = loss(attnfast.prepare(*inputs, key_lengths=lengths), query[:, 0])
+    torch.testing.assert_close(actual, torch.autograd.grad(expected, leaves[late]))
+    assert not loss(copy, query[:, 0]).requires_grad  # a copy of constants, as a clone would be
+
+
+def test_a_layer_that_is_unfrozen_after_prepare(cpu):
+    layer, keys = attnfast.AdditiveAttention(8, 8, 4).requires_grad_(False), torch.randn(2, 5, 8)
+    with torch.autocast("cpu"):
+        memory = layer.prepare(keys)
+    copy, query = memory.select([0, 1]), torch.randn(2, 8)
+    layer.requires_grad_()
+    with torch.autocast("cpu"):
+        losses = [layer(query, source)[0].square().sum() for source in (memory, keys)]
+        with pytest.raises(RuntimeError, match="began to require a gradient after prepare"):
+            layer(query, copy)
+    torch.testing.assert_close(*(torch.autograd.grad(x, list(layer.parameters())) for x in losses))
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("use", ["attend", "scores"])
+def test_an_optimiser_that_steps_inside_the_backward(same, fused, use):
+    def story(*leaves):
+        for leaf in leaves:
+            optimiser = torch.optim.SGD([leaf], 1.0, fused=fused)
+            leaf.register_post_accumulate_grad_hook(lambda _, step=optimiser.step: step())
+        memory = attnfast.prepare(*leaves[1:])
+        output = memory.attend(leaves[0])[0] if use == "attend" else memory.scores(leaves[0])
+        output.square().sum().backward()
+        return leaves
+
+    same(story)
+
+
+def test_hooks_that_edit_what_a_step_has_filed(same):
+    def story(query, *inputs):
+        memory, early = attnfast.prepare(*inputs), query * 1
+        context, weights = memory.attend(early, need_weights=True)
+        outputs = [context, memory.scores(early)]
+        seeds = [torch.ones_like(y) for y in outputs]
+
+        def edit(_):
+            for tensor in (early, weights, *seeds):
+                tensor.detach().zero_()
+
+        early.register_hook(edit)
+        torch.autograd.backward(outputs, seeds)
+
+    same(story)
+
+
+def test_a_key_edited_inside_the_backward_is_an_error(cpu):
+    query, key, value, weight = (x.requires_grad_() for x in cpu.inputs(2, 1, 5, 8, 8).values())
+    memory, early = attnfast.prepare(key, value, weight), query * 1
+    early.register_hook(lambda _: key.detach().zero_().sum() * _)
+    with pytest.raises(RuntimeError, match="key was edited in place during the backward"):
+        memory.attend(early)[0].sum().backward()
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize("use", ["scores", "weights", "weights of one call"])
+def test_no_hook_receives_none(cpu, use, create_graph):
+    query, *inputs = leaves = [x.requires_grad_() for x in cpu.inputs(2, 1, 5, 8, 8).values()]
+    seen = {}
+    for name, tensor in zip(("key", "value", "weight"), inputs, strict=True):
+        tensor.register_hook(lambda gradient, name=name: seen.update({name: gradient}))
+    if use == "scores":
+        output = attnfast.prepare(*inputs).scores(query)
+    elif use == "weights":
+        output = attnfast.prepare(*inputs).attend(query, need_weights=True)[1]
+    else:
+        output = attnfast.additive_attention(*leaves, need_weights=True)[1]
+    torch.autograd.grad(output.square().sum(), leaves, create_graph=create_graph, allow_unused=True)
+    assert seen["key"].any() and seen["weight"].any()
+    assert "value" not in seen if use == "scores" else not seen["value"].any()
+
+
+RESTRIDE = {
+    "reversed": lambda x: (
+        x.permute(*range(x.dim())[::-1]).contiguous().permute(*range(x.dim())[::-1])
+    ),
+    "spaced": lambda x: torch.stack([x, x], -1)[..., 0],
+    "dense": lambda x: x.contiguous().clone(),
+}
+
+
+@pytest.mark.parametrize("strides", RESTRIDE)
+def test_saved_tensors_that_come_back_with_other_strides(same, strides):
+    def story(query, key, value, weight):
+        with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, RESTRIDE[strides]):
+            memory = attnfast.prepare(key, value, weight, key_lengths=[5, 3])
+            torch.manual_seed(0)
+            total = memory.attend(query, key_bias=value, dropout_p=0.3)[0].square().sum()
+            total = total + loss(memory, query) + memory.scores(query).sin().sum()
+        total.backward()
+
+    same(story)
+
+
+def test_saved_tensors_that_come_back_as_something_else_are_refused(cpu):
+    query, *inputs = (x.requires_grad_() for x in cpu.inputs(2, 1, 5, 8, 8).values())
+    with torch.autograd.graph.saved_tensors_hooks(torch.Tensor.bfloat16, lambda x: x):
+        context, _ = attnfast.prepare(*inputs).attend(query)
+    with pytest.raises(ValueError, match="has the wrong dtype"):
+        context.sum().backward()
+
+
+@pytest.mark.parametrize("inside", ["steps", "prepare too"])
+@pytest.mark.parametrize("counted", ["forward", "backward"])
+def test_a_checkpoint_with_only_one_pass_under_a_dispatch_mode(same, inside, counted):
+    def mode(name):
+        return FlopCounterMode(display=False) if name == counted else contextlib.nullcontext()
+
+    def story(query, *inputs):
+        memory = attnfast.prepare(*inputs)
+
+        def segment(query):
+            return loss(memory if inside == "steps" else attnfast.prepare(*inputs), query)
+
+        with mode("forward"):
+            total = checkpoint(segment, query, use_reentrant=False)
+        with mode("backward"):
+            total.backward()
+
+    same(story)
+
+
+@pytest.mark.parametrize("fullgraph", [False, True])
+def test_compiled_autograd(same, fullgraph):
+    def story(query, *inputs):
+        torch.compiler.reset()
+        memory = attnfast.prepare(*inputs, key_lengths=[5, 3])
+        total = loss(memory, query) + memory.scores(query).sin().sum()
+        total = total + attnfast.additive_attention(query, *inputs)[0].sum()
+        compiler = torch.compile(backend="aot_eager", fullgraph=fullgraph)
+        with torch._dynamo.compiled_autograd._enable(compiler):
+            total.backward()
+
+    same(story)
+
+
+def test_what_was_filed_is_handed_over_to_the_collecting_stream(cpu, monkeypatch):
+    handed_over, streams = set(), itertools.cycle([1, 2])
+    monkeypatch.setattr(deferred, "_stream_of", lambda _: next(streams))
+    monkeypatch.setattr(deferred, "_taken_over", lambda x: handed_over.add(x.data_ptr()) or x)
+    filed, clear = set(), deferred._Page.key_gradients
+
+    def key_gradients(page, setting):
+        tensors = [*itertools.chain(*page.scored), *page.grad_key.values(), page.score_vector]
+        filed.update(x.data_ptr() for x in tensors)
+        assert len(page.grad_key) == 2  # one sum for each stream
+        return clear(page, setting)
+
+    monkeypatch.setattr(deferred._Page, "key_gradients", key_gradients)
+    query, key, value, weight = (x.requires_grad_() for x in cpu.inputs(2, 1, 5, 8, 8).values())
+    memory = attnfast.prepare(key, value, weight)
+    biased = sum(memory.attend(query[:, 0], key_bias=value)[0].sum() for _ in range(3))
+    (loss(memory, query[:, 0]) + biased).backward()
+    assert len(filed) == 9 and filed <= handed_over

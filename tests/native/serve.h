@@ -28,6 +28,13 @@ inline std::string receive_text() {
   return text;
 }
 
+inline Operand& operand_named(Problem& problem, const std::string& name) {
+  for (const OperandKind& kind : kOperands) {
+    if (name == kind.name) return problem.*kind.member;
+  }
+  throw std::invalid_argument("no operand is named " + name);
+}
+
 // An allocation that ends with the tensor and is as misaligned as it was, for the sanitisers.
 struct Received {
   std::unique_ptr<char[]> memory;
@@ -44,7 +51,7 @@ template <typename Run>
     static_cast<Shape&>(problem) = receive<Shape>();
     std::vector<Received> tensors(receive<int64_t>());
     for (Received& tensor : tensors) {
-      Operand& operand = operand_named(problem, receive_text().c_str());
+      Operand& operand = operand_named(problem, receive_text());
       receive(operand.stride, sizeof operand.stride);
       tensor.misalignment = receive<int64_t>();
       tensor.bytes = receive<int64_t>();

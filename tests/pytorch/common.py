@@ -1,6 +1,9 @@
+import pytest
 import torch
 
 import attnfast
+
+needs_jit = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no jit")
 
 
 class Decoder(torch.nn.Module):

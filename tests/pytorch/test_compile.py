@@ -7,7 +7,8 @@ from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import attnfast
-from attnfast import ops
+from attnfast.core import operators
+from attnfast.core.operands import KINDS
 from tests.pytorch.common import Decoder, batch, on_reference, with_gradients
 
 
@@ -114,12 +115,16 @@ def test_opcheck(extras):
     shapes = (2, 3, 8), (2, 5, 8), (2, 5, 6), (2, 8), (2, 3, 5, 8)
     query, key, value, weight, bias = (torch.randn(s, requires_grad=True) for s in shapes)
     mask, options = torch.rand(2, 3, 5) < 0.7, ("tanh", 0.0, "cpu")
-    rest = (bias, torch.rand(2, 3, 5), mask.any(1), mask) if extras else (None,) * 4
+    scored = {"query": query, "key": key, "score_vector": weight}
+    scored |= {"key_bias": bias} if extras else {}
+    attended = scored | {"value": value}
+    if extras:
+        attended |= {"dropout": torch.rand(2, 3, 5), "live": mask.any(1), "mask": mask}
     reports = [
-        torch.library.opcheck(ops.attend, (query, key, value, weight, *rest, *options, True))
+        torch.library.opcheck(operators.attend, (*map(attended.get, KINDS), *options, True)),
+        torch.library.opcheck(operators.scores, (*map(scored.get, KINDS), *options)),
+        torch.library.opcheck(operators.cache_keys, (key.detach(), *options)),
     ]
-    if not extras:
-        reports.append(torch.library.opcheck(ops.scores, (query, key, weight, *options)))
     assert all(result == "SUCCESS" for report in reports for result in report.values())
 
 

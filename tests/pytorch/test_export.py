@@ -5,7 +5,7 @@ import torch
 from torch.export import Dim
 from torch.testing import assert_close
 
-from tests.pytorch.common import Decoder, batch, on_reference, with_gradients
+from tests.pytorch.common import Decoder, batch, needs_jit, on_reference, with_gradients
 from tests.targets.base import missing
 
 SIZE, QUERIES, KEYS = Dim("size"), Dim("queries"), Dim("keys")
@@ -23,6 +23,7 @@ def test_export(strict):
     assert_close(with_gradients(exported, model, *inputs), expected)
 
 
+@needs_jit
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize("example", [(2, 3, 5), (1, 1, 1)], ids=str)
 def test_trace(example):

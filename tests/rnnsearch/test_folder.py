@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from attnfast.rnnsearch import InputError, Translator
-from attnfast.rnnsearch.saving import write_file
+from attnfast.support.saving import write_file
 from tests.rnnsearch import toy
 
 FILES = ["config.json", "source.spm", "target.spm", "model.safetensors"]

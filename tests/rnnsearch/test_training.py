@@ -11,6 +11,7 @@ from attnfast.rnnsearch import InputError, ModelConfig, TrainingConfig, Translat
 from attnfast.rnnsearch.batching import bucket, encode_pairs
 from attnfast.rnnsearch.distributed import Workers
 from attnfast.rnnsearch.trainer import Trainer
+from attnfast.support import pictures
 from tests.rnnsearch import toy
 
 PAIRS, VALIDATION = toy.pairs(24), toy.pairs(5, seed=1)
@@ -23,7 +24,7 @@ def no_drawing():
     """Drawing costs more than these trainings do; the command's tests look at the real plot."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plots, "loss_figure", lambda *losses: losses)
-        patch.setattr(plots, "render", lambda losses, kind: repr(losses).encode())
+        patch.setattr(pictures, "render", lambda losses, kind: repr(losses).encode())
         yield
 
 

@@ -9,13 +9,14 @@ import torch
 
 import attnfast
 from attnfast import accuracy, backends
-from attnfast.backends.base import DTYPES
+from attnfast.core.operands import DTYPES, INPUTS
 
+GRADIENTS = {f"grad_{name}" for name in INPUTS}
 OUTPUTS = {
     "scores": {"scores"},
     "attend": {"context", "weights"},
-    "scores_backward": {"grad_query", "grad_key", "grad_weight"},
-    "attend_backward": {"grad_scores", "grad_query", "grad_key", "grad_weight", "grad_key_bias"},
+    "scores_backward": GRADIENTS,
+    "attend_backward": {"grad_scores", *GRADIENTS},
     "cache_keys": {"key_cache"},
 }
 

@@ -40,6 +40,14 @@ def _sanitised():
 
 
 @functools.cache
+def _clang():
+    _require("clang++")
+    # Optimised as an install is: only then does it use what it may assume about alignment.
+    options = "-DCMAKE_CXX_COMPILER=clang++", "-DOPTIMISATION=-O3"
+    return Remote(build("native", "cpu-clang", *options) / "cpu_server")
+
+
+@functools.cache
 def _avx512():
     if not Path("/usr/include/simde").exists():
         missing("SIMDe (libsimde-dev) is not installed")
@@ -73,7 +81,11 @@ def _target(name, opener, *arguments):
     return Target(f"cpu-{name}", "cpu", functools.partial(opener, *arguments))
 
 
-TARGETS = [_target("best", _native), _target("sanitised", _remote, _sanitised)]
+TARGETS = [
+    _target("best", _native),
+    _target("sanitised", _remote, _sanitised),
+    _target("clang", _remote, _clang),
+]
 if ON_X86:
     TARGETS += [
         _target("sse2", _native, "sse2"),

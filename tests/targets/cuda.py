@@ -65,11 +65,11 @@ class HostModule:
     def check_kernels_load(self, device):
         pass
 
-    def run(self, kernel, shape, tensors, device, stream, multiprocessors):
+    def run(self, kernel, problem, tensors, device, stream, multiprocessors):
         if "workspace" in tensors:
             self.workspace_floats += tensors["workspace"].fill_(torch.nan).numel()
         variant = " ".join(map(str, (multiprocessors, *self.chip[1:], self.option)))
-        self.server.run(variant, kernel, shape, tensors)
+        self.server.run(variant, kernel, problem, tensors)
         self.launches += self.server.launches
         return self.server.missing_workspace
 
@@ -84,10 +84,10 @@ def on_host(get_server, chip, option=""):
         cuda=types.SimpleNamespace(
             current_device=lambda: -1, get_device_properties=lambda _: properties
         ),
-        _C=types.SimpleNamespace(_cuda_getCurrentRawStream=lambda _: 0),
     )
     with (
         mock.patch.object(cuda, "torch", stand_in),
+        mock.patch.object(cuda.torch_internals, "current_cuda_stream", lambda _: 0),
         mock.patch.object(backend, "supports", lambda _: None),
     ):
         yield backend

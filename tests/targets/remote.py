@@ -13,6 +13,7 @@ import tempfile
 import threading
 from pathlib import Path
 
+from attnfast.core.operands import ACTIVATIONS, DTYPES, with_all_axes
 from tests.targets.base import OUTPUTS
 
 ROOT = Path(__file__).parents[2]
@@ -61,9 +62,12 @@ class Remote:
         if process is not None:
             process.communicate()
 
-    def run(self, variant, kernel, shape, tensors):
+    def run(self, variant, kernel, problem, tensors):
         """Stands in for a native module's `run`."""
-        present = {name: x for name, x in tensors.items() if x is not None}
+        present = with_all_axes(tensors)
+        weights_dtype = tensors["weights"].dtype if "weights" in tensors else problem.dtype
+        codes = *map(DTYPES.index, (problem.dtype, weights_dtype)), ACTIVATIONS.index(problem[6])
+        shape = *problem[:5], *codes, problem.negative_slope  # `Shape` in csrc/common/problem.h
         sent = {name: ctypes.string_at(x.data_ptr(), _span(x)) for name, x in present.items()}
         request = [_text(variant), _text(kernel), struct.pack("5q3ifq", *shape, len(present))]
         for name, x in present.items():

@@ -7,8 +7,8 @@ from unittest import mock
 
 import torch
 
-from attnfast import selftest
 from attnfast.backends.triton import TritonBackend
+from attnfast.cli import selftest
 from tests.targets.triton import require_triton
 from tests.triton.worker import ROOT
 

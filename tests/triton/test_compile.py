@@ -8,7 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import attnfast
 from attnfast import backends
-from attnfast.backends.base import Source
+from attnfast.backends.base import problem_of
+from attnfast.core.operands import Setting
 
 pytest.importorskip("triton")
 from benchmarks.machine_code.offline import CHIPS, cases
@@ -16,6 +17,7 @@ from benchmarks.machine_code.offline import CHIPS, cases
 KERNELS = {"attend", "merge", "weights_backward", "softmax_backward", "activation_backward"}
 # The dtype of the first cases for this chip, so that the tests below find their kernels compiled.
 DTYPE = cases("sm_90")[0].dtype
+TANH = Setting("tanh", 0.0, "triton")
 
 
 def zeros(*shape):
@@ -131,9 +133,9 @@ def test_a_large_batch_uses_the_first_axis_of_the_grid(offline, queries):
 )
 def test_sizes_beyond_a_grid_are_refused(offline, chip, batch, keys, message):
     query, key = (torch.empty(batch, rows, 8, device="meta") for rows in (1, keys))
-    source = Source(key, None, query[:, 0], "tanh", 0.0)
+    operands = {"query": query, "key": key, "score_vector": query[:, 0]}
     with offline.compiling_for(chip), pytest.raises(ValueError, match=message):
-        backends.load("triton").scores(query, source)
+        backends.load("triton").forward(operands, problem_of(operands, TANH), None)
 
 
 class Operators(TorchDispatchMode):
@@ -149,9 +151,11 @@ class Operators(TorchDispatchMode):
 @pytest.mark.parametrize("queries", [1, 50])
 def test_the_host_never_reads_a_tensor(offline, queries):
     query, key, live = zeros(2, queries, 40), zeros(2, 9, 40), torch.ones(2, 9, dtype=torch.bool)
-    source = Source(key, key, torch.zeros(2, 40), "tanh", 0.0)
+    operands = {"query": query, "key": key, "value": key, "score_vector": torch.zeros(2, 40)}
     with offline.compiling_for("sm_90"), Operators() as seen:
         backend = backends.load("triton")
-        context, weights = backend.attend(query, source, live, None, None, None, torch.float32)
-        backend.attend_backward(query, source, None, None, weights, context, None, True)
+        context, weights = backend.forward(
+            operands | {"live": live}, problem_of(operands, TANH), torch.float32
+        )
+        backend.backward(operands, TANH, {"weights": weights, "grad_context": context}, True)
     assert {"empty"} <= seen.names <= {"empty", "new_empty", "sum"}

@@ -39,7 +39,7 @@ def test_an_overrun_in_the_real_kernels(queries):
     tensors = {
         "query": torch.zeros(1, queries, 8),
         "key": torch.zeros(1, 6, 8)[:, :5],
-        "weight": torch.zeros(1, 8),
+        "score_vector": torch.zeros(1, 8),
         "scores": torch.zeros(1, queries, 6),
     }
     with pytest.raises(worker.WorkerError, match="load out of bounds"):

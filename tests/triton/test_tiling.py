@@ -8,8 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnfast import accuracy, use_backend
-from attnfast.backends.base import Source
+from attnfast.backends.base import problem_of
 from attnfast.backends.triton import TritonBackend
+from attnfast.core.operands import Setting
 from tests.conformance.common import attention, random_mask
 from tests.targets.triton import interpreter, require_triton
 from tests.triton import worker
@@ -72,10 +73,12 @@ def compare_spread_with_dense(queries, axis, biased):
     weight, live = torch.randn(3, 8), torch.ones(3, 3, dtype=torch.bool)
 
     def run(query, key, value, grad_context, bias, mask):
-        source, bias = Source(key, value, weight, "tanh", 0.0), bias if biased else None
-        context, weights = backend.attend(query, source, live, mask, bias, None, torch.float32)
-        arguments = query, source, bias, None, weights, grad_context, None, True
-        return context, *backend.attend_backward(*arguments)
+        operands = {"query": query, "key": key, "value": value, "score_vector": weight}
+        operands |= {"key_bias": bias} if biased else {}
+        setting, masked = Setting("tanh", 0.0, "triton"), operands | {"live": live, "mask": mask}
+        context, weights = backend.forward(masked, problem_of(operands, setting), torch.float32)
+        given = {"weights": weights, "grad_context": grad_context}
+        return context, backend.backward(operands, setting, given, True)
 
     torch.testing.assert_close(run(*(_spread(x, axis) for x in dense)), run(*dense), rtol=0, atol=0)
 

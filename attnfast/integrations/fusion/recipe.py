@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from attnfast.core.torch_internals import storage_of
+
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
@@ -19,10 +21,6 @@ class Miss(Exception):
         self.telling = telling
 
 
-def storage_of(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
-
-
 class Recipe:
     """function(*arguments), where arguments may be other recipes or symbolic sizes."""
 
@@ -30,9 +28,11 @@ class Recipe:
         self.function, self.arguments = function, arguments
         parts = [x for x in arguments if isinstance(x, Recipe)]
         # The storages that it comes from, and those that it has yet to read, so no edit may touch.
-        self.sources: frozenset[int] = frozenset().union(*(x.sources for x in parts))
-        self.reads: frozenset[int] = frozenset().union(*(x.reads for x in parts))
+        self.sources: frozenset[int | None] = frozenset().union(*(x.sources for x in parts))
+        self.reads: frozenset[int | None] = frozenset().union(*(x.reads for x in parts))
         self.only_parameters: bool = all(x.only_parameters for x in parts)
+        # The largest constant by which it has multiplied a term of a sum on its own.
+        self.gain: float = max([x.gain for x in parts], default=1.0)
         # Describes the fused call within, if there is one.
         self.fusion: str | None = next((x.fusion for x in parts if x.fusion), None)
 

@@ -4,13 +4,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch._dispatch.python import enable_python_dispatcher
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
-from attnfast.backends.base import DTYPES
+from attnfast.core import torch_internals
+from attnfast.core.operands import DTYPES
+from attnfast.core.torch_internals import tree_leaves
 from attnfast.integrations.fusion.recipe import SYMBOLIC
 from attnfast.integrations.fusion.rules import RULES
 from attnfast.integrations.fusion.values import Sizes, same
@@ -19,9 +17,7 @@ from attnfast.integrations.fusion.values import Sizes, same
 _ORDINARY_MODULES = {
     "_operator",
     "torch",
-    "torch._C._linalg",
-    "torch._C._nn",
-    "torch._ops.aten",
+    *torch_internals.OPERATOR_MODULES,
     "torch.functional",
     "torch.nn.functional",
 }
@@ -73,14 +69,14 @@ def reads_no_elements(node: fx.Node) -> bool:
 
 def reshapes_in_place(node: fx.Node) -> bool:
     name = name_of(node)
-    packet = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
-    overloads = packet.overloads() if isinstance(packet, torch._ops.OpOverloadPacket) else []
+    packet: Any = getattr(torch.ops.aten, name, None) if name.endswith("_") else None
+    overloads = packet.overloads() if hasattr(packet, "overloads") else []
     return any(torch.Tag.inplace_view in getattr(packet, x).tags for x in overloads)
 
 
-def can_follow(tensor: object) -> bool:
+def can_follow(tensor: Any) -> bool:
     return (
-        type(tensor) is FakeTensor
+        torch_internals.is_fake(tensor)
         and tensor.layout == torch.strided
         and tensor.dtype in (*DTYPES, torch.float64)
         and not free_unbacked_symbols(tensor)
@@ -88,7 +84,7 @@ def can_follow(tensor: object) -> bool:
     )
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(torch_internals.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[Step] = []
@@ -108,7 +104,7 @@ class _Recorder(TorchDispatchMode):
         result = func(*args, **kwargs)
         if not can_follow(result):
             raise Opaque
-        if func._schema.is_mutable:
+        if torch_internals.edits_an_argument(func):
             self.edited.append(args[0])
         self.steps.append(Step(rule, args, kwargs, result, tuple(result.shape)))
         return result
@@ -128,13 +124,7 @@ def replay(node: fx.Node) -> Replay:
         raise Opaque
     if len({tensor.device for tensor in tensors}) > 1:
         raise Opaque
-    with (
-        torch.inference_mode(False),
-        torch.no_grad(),
-        torch._C._DisableAutocast(),
-        tensors[0].fake_mode,
-        enable_python_dispatcher(),
-    ):
+    with torch.inference_mode(False), torch.no_grad(), torch_internals.as_captured(tensors[0]):
         inputs = {x: _stand_in(example(x)) for x in sources}
         arguments, options = fx.node.map_arg(
             (node.args, node.kwargs), lambda x: inputs.get(x, example(x))

@@ -4,15 +4,16 @@ import collections
 import logging
 import os
 import re
+from collections.abc import Set
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 from attnfast import backends
+from attnfast.core.torch_internals import edit_count, storage_of, tree_leaves, tree_map_only
 from attnfast.integrations.fusion import values
-from attnfast.integrations.fusion.recipe import SYMBOLIC, Leaf, Miss, Writer, storage_of
+from attnfast.integrations.fusion.recipe import SYMBOLIC, Leaf, Miss, Writer
 from attnfast.integrations.fusion.replay import (
     Opaque,
     Replay,
@@ -34,28 +35,28 @@ def fuse(module: fx.GraphModule) -> int:
     """Rewrite a graph that torch.compile captured, and its subgraphs. Returns the fusion count."""
     count = 0
     for part in module.modules():
-        if isinstance(part, fx.GraphModule) and (found := _Rewriter(part.graph).run()):
+        if isinstance(part, fx.GraphModule) and (fusions := _Rewriter(part.graph).run()):
             part.graph.lint()
             part.recompile()
-            count += found
+            count += fusions
     return count
 
 
 class _Followed(NamedTuple):
     value: Value
-    storages: frozenset[int]  # its own, and those that its terms read
+    storages: frozenset[int | None]  # its own, and those that its terms read
     activated: tuple[fx.Node, ...]  # the nodes from the activation on
     lost: str | None = None  # why the value no longer describes the tensor
 
 
 def _storages(node: fx.Node) -> set[int]:
     """Empty for tensors without storage, which are never followed."""
-    return {storage_of(x) for x in tensors_of(node) if torch._C._has_storage(x)}
+    return {storage for x in tensors_of(node) if (storage := storage_of(x)) is not None}
 
 
 def _edited(tensor: Tensor) -> bool:
     """Examples start unedited, and went through the whole graph when it was captured."""
-    return not tensor.is_inference() and tensor._version > 0
+    return not tensor.is_inference() and edit_count(tensor) > 0
 
 
 def _place(node: fx.Node) -> str:
@@ -221,7 +222,7 @@ class _Rewriter:
             everything = {storage for x in self.followed.values() for storage in x.storages}
             self._lose(everything, f"{name_of(node)} comes between its steps")
 
-    def _lose(self, storages: set[int], reason: str) -> None:
+    def _lose(self, storages: Set[int | None], reason: str) -> None:
         for tensor, entry in self.followed.items() if storages else ():
             if not entry.lost and entry.storages & storages:
                 self.followed[tensor] = entry._replace(lost=reason)

@@ -16,6 +16,8 @@ from attnfast.integrations.fusion.values import Sizes, Term, Value, combine, sam
 
 # An unrolled recurrence such as x = x + x / 2 would double them at every step.
 MOST_TERMS = 16
+# Terms that are scaled apart are rounded apart, and the scale magnifies what their sum then loses.
+MOST_GAIN = 16.0
 
 
 class Result(NamedTuple):
@@ -70,7 +72,24 @@ def _scale(how: Callable[..., Any], result: Result, value: Any, by: Any) -> Valu
         return value._replace(factors=(*value.factors, (how, by)))
     if isinstance(by, Term) and any(not set(by.axes) <= set(term.axes) for term in value.terms):
         raise Miss("the sum is multiplied by a tensor that its terms would have to grow to")
-    return value._replace(terms=tuple(combine(how, term, by) for term in value.terms))
+    return value._replace(terms=tuple(_scale_term(how, term, by, value) for term in value.terms))
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
+def _scale_term(how: Callable[..., Any], term: Term, by: Any, whole: Value) -> Term:
+    if len(whole.terms) == 1:
+        return combine(how, term, by)
+    # In half precision two terms could overflow, to opposite infinities, where their sum does not.
+    scaled = combine(how, Term(Recipe(widen, term.recipe), term.axes), by)
+    if not isinstance(by, Term):
+        size = abs(float(by))
+        scaled.recipe.gain *= size if how is operator.mul else 1 / size if size else math.inf
+        if not scaled.recipe.gain <= MOST_GAIN:
+            raise Miss(f"the sum is magnified more than {MOST_GAIN:.0f} times", telling=True)
+    return scaled
 
 
 def _mul(result: Result, value: Value, by: Any) -> Value:

@@ -29,21 +29,21 @@ def ones(like: Tensor, shape: Sequence[int]) -> Tensor:
 
 def _sides(value: Value, width: set[int], weighted: set[int]) -> tuple[Term, Term]:
     """Share the terms between the query and the key, keeping both as small as can be."""
-    found = []
+    candidates = []
     for axis in sorted(axes_of(value.terms) - width, reverse=True):
         query = [term for term in value.terms if axis not in term.axes]
         key = [term for term in value.terms if axis in term.axes]
         if not all(term.is_bias for term in query):
-            found.append((query, key))
-    if not found:
+            candidates.append((query, key))
+    if not candidates:
         raise Miss("its input is not a query and a key added by broadcasting", bool(weighted))
-    found = [(q, k) for q, k in found if width <= axes_of(q) & axes_of(k)]
-    if not found:
+    candidates = [(q, k) for q, k in candidates if width <= axes_of(q) & axes_of(k)]
+    if not candidates:
         raise Miss("it is summed over the queries or the keys, not over the width that they share")
-    found = [(q, k) for q, k in found if weighted <= axes_of(q) & axes_of(k)]
-    if not found:
+    candidates = [(q, k) for q, k in candidates if weighted <= axes_of(q) & axes_of(k)]
+    if not candidates:
         raise Miss("its weight differs between queries or between keys")
-    query, key = min(found, key=lambda sides: sorted([len(axes_of(s)) for s in sides])[::-1])
+    query, key = min(candidates, key=lambda sides: sorted([len(axes_of(s)) for s in sides])[::-1])
     return total(query), total(key)
 
 

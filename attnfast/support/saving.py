@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
-from attnfast.rnnsearch.text import FilePath
+FilePath = str | os.PathLike[str]
 
 
 def write_files(folder: Path, files: Mapping[str, bytes], remove: tuple[str, ...] = ()) -> None:

@@ -1,0 +1,209 @@
+"""The one path from a call to the reference, to the registered operators or to a kernel."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfast import backends, reference
+from attnfast.backends import FEW_QUERIES
+from attnfast.backends.base import Problem, laid_out, problem_of
+from attnfast.core import arguments, operators
+from attnfast.core.arguments import Keys
+from attnfast.core.batch_dimensions import Fold, same_shape
+from attnfast.core.binding import Binding, bind, for_many_steps
+from attnfast.core.gradients import Attention
+from attnfast.core.operands import KINDS, Operands, Setting, Tensors
+from attnfast.core.operators import Outputs
+from attnfast.core.routing import COMPILED, DIRECT, REFERENCE, Route, needs_gradient, route_of
+
+# What torch can do around a backend's `scores` kernel.
+_COMPOSABLE = ("attend", "attend_backward", "live", "mask", "dropout")
+
+
+class _Step(NamedTuple):
+    """How kernels serve a call. It holds for every call with the same `_signature`."""
+
+    binding: Binding
+    key_side: Operands
+    setting: Setting
+    problem: Problem | None  # None unless the kernel is called directly
+
+
+class Plan:
+    """Checked keys, and whatever can be done for them before a query comes.
+
+    A memory keeps one plan for all its steps. A call on its own makes one that is not `reused`.
+    """
+
+    def __init__(self, keys: Keys, reused: bool = False, cache: bool = True) -> None:
+        self.keys = keys
+        self.binding: Binding | None = None
+        # For the reference: the key and the value with their padding zeroed.
+        self._zeroed: tuple[Tensor, Tensor] | None = None
+        self._last: tuple[list[Any] | None, _Step] | None = None
+        self._key_tensors: tuple[Tensor | None, ...] = keys[:4]
+        if not reused:
+            return
+        route = route_of(*self._key_tensors)
+        binding = bind(keys, route)
+        if binding is None and keys.value is not None:
+            self._zeroed = reference.hide_keys(keys.key, keys.value, keys.padding)
+        elif binding is not None and route is not COMPILED:
+            self.binding = for_many_steps(binding, keys, route, cache)
+            if route is DIRECT:
+                self._key_tensors = ()  # they are plain, so no step need ask again
+
+    def run(self, given: Tensors, attends: bool, dropout_p: float, need_matrix: bool) -> Any:
+        """The context and the weights or, unless it attends, None and the scores.
+
+        given has the query and the optional tensors, under their names in `KINDS`.
+        """
+        route = route_of(*given.values(), *self._key_tensors)
+        signature = None
+        if route is DIRECT and self.binding is not None and dropout_p == 0:
+            signature = _signature(given, attends)
+            # The steps of a loop are alike, and what follows below was needless for the last one.
+            last = self._last
+            if last is not None and last[0] == signature:
+                return _launch(last[1], given, route, need_matrix)
+
+        checked, fold = arguments.check_call(given, self.keys)
+        if dropout_p != 0:
+            checked["dropout"] = _draw_dropout(dropout_p, fold, self.keys.key.device)
+        binding = self.binding
+        if route in (COMPILED, REFERENCE) or not binding or binding.forced != backends.forced.name:
+            binding = bind(self.keys, route)
+        if binding is None or 0 in fold.weights_shape:
+            return self._run_in_torch(checked, fold, attends, need_matrix, reference.scores)
+
+        setting, key_side = _choose(binding, self.keys, fold, attends)
+        kernels = ("attend", "attend_backward") if attends else ("scores", "scores_backward")
+        if lacking := backends.lacking(setting.backend, setting[0], *kernels, *key_side, *checked):
+            score = _stand_in_for(lacking, setting.backend)
+            return self._run_in_torch(checked, fold, attends, need_matrix, score)
+
+        flat = _flatten(checked, fold, key_side["key"])
+        problem = problem_of(key_side | flat, setting) if route is DIRECT else None
+        step = _Step(binding, key_side, setting, problem)
+        if signature and binding is self.binding and all(flat[n] is given[n] for n in given):
+            self._last = signature, step
+        context, matrix = _launch(step, flat, route, need_matrix)
+        return fold.restore(context), fold.restore(matrix)
+
+    def _run_in_torch(
+        self,
+        checked: Tensors,
+        fold: Fold,
+        attends: bool,
+        need_matrix: bool,
+        score: Callable[..., Tensor],
+    ) -> Outputs:
+        """The reference, with the scores from `score`."""
+        key, value, score_vector, padding, _, activation, slope = self.keys
+        terms = {
+            name: x if fold.queries else _with_query_axis(name, x) for name, x in checked.items()
+        }
+        query, mask = terms.pop("query"), terms.pop("mask", None)
+        if not same_shape(query.shape[:-2], fold.batch):
+            query = query.expand(*fold.batch, -1, -1)  # to the dimensions that only the values have
+        context = None
+        if attends:
+            assert value is not None
+            key, value = self._zeroed or reference.hide_keys(key, value, padding)
+            allowed = None if padding is None else padding.unsqueeze(-2)
+            if mask is not None:
+                # Autograd saves it, and the caller may edit theirs before the backward.
+                allowed = mask.clone() if allowed is None else mask & allowed
+                key, value = reference.hide_keys(key, value, mask.any(-2))
+            context, matrix = reference.attend(
+                query, key, value, score_vector, activation, slope, allowed, score=score, **terms
+            )
+        else:
+            matrix = score(query, key, score_vector, activation, slope, **terms).to(query.dtype)
+        if not fold.queries:
+            context, matrix = None if context is None else context.squeeze(-2), matrix.squeeze(-2)
+        return context, matrix if need_matrix else None
+
+
+def _signature(given: Tensors, attends: bool) -> list[Any] | None:
+    """All that checks, layout and the choice of a backend look at."""
+    signature: list[Any] = [attends, backends.forced.name]
+    try:
+        for name, x in given.items():
+            signature += name, x.shape, x.stride(), x.dtype, x.device, x.layout
+    except (AttributeError, RuntimeError):  # no dense tensor, as the checks will say
+        return None
+    return signature
+
+
+def _choose(binding: Binding, keys: Keys, fold: Fold, attends: bool) -> tuple[Setting, Operands]:
+    """The backend for this many queries, and what it reads of the keys' side."""
+    few, many = binding.choice
+    name = few if few == many or not fold.folded or fold.folded[0] <= FEW_QUERIES else many
+    unread = [] if attends else ["value", "live"]
+    if name != few:
+        unread.append("key_cache")  # it is another backend's
+    key_side = binding.operands
+    if unread:
+        key_side = {name: x for name, x in key_side.items() if name not in unread}
+    return Setting(keys.activation, keys.negative_slope, name), key_side
+
+
+def _flatten(checked: Tensors, fold: Fold, key: Tensor) -> Operands:
+    sizes = {"m": key.shape[1], "H": key.shape[2]}
+    flat = {}
+    for name, tensor in checked.items():
+        flat[name] = laid_out(
+            name, fold.rows(tensor, *map(sizes.__getitem__, KINDS[name].axes[2:]))
+        )
+    return flat
+
+
+def _launch(step: _Step, flat: Operands, route: Route, need_matrix: bool) -> Outputs:
+    binding, key_side, setting, problem = step
+    operands = key_side | flat
+    training = torch.is_grad_enabled() and needs_gradient(*operands.values())
+    if problem is not None and not training:
+        backend = backends.loaded[setting.backend]
+        context, matrix = backend.forward(operands, problem, problem.dtype if need_matrix else None)
+        if context is not None:
+            return context, matrix  # only scores come in another dtype
+    elif training and route is not COMPILED:
+        call = operands, setting, problem, binding.ledger
+        value_token = binding.value_token if "value" in operands else None
+        context, matrix = Attention.apply(call, binding.key_token, value_token, *operands.values())
+    else:
+        context, matrix = operators.forward(operands, setting, training or bool(need_matrix))
+    if matrix is None or not need_matrix:
+        return context, None
+    dtype = flat["query"].dtype
+    return context, matrix if matrix.dtype == dtype else matrix.to(dtype)
+
+
+def _draw_dropout(probability: float, fold: Fold, device: torch.device) -> Tensor:
+    arguments.check_probability("dropout_p", probability)
+    # Drawn by torch in float32, so that one seed drops the same weights everywhere.
+    ones = torch.ones(fold.weights_shape, dtype=torch.float32, device=device)
+    return torch.nn.functional.dropout(ones, probability)
+
+
+def _with_query_axis(name: str, tensor: Tensor) -> Tensor:
+    return tensor.unsqueeze(1 - len(KINDS[name].axes))
+
+
+def _stand_in_for(lacking: tuple[str, ...], backend: str) -> Callable[..., Tensor]:
+    """What gives the scores of a call that needs features which its backend lacks."""
+    essential = tuple([feature for feature in lacking if feature not in _COMPOSABLE])
+    if essential:
+        backends.refuse(backend, essential)
+        return reference.scores
+    return _scores_on_their_own
+
+
+def _scores_on_their_own(
+    query: Tensor, key: Tensor, score_vector: Tensor, activation: str, slope: float, **terms: Tensor
+) -> Tensor:
+    plan = Plan(arguments.check_keys(key, score_vector, activation, slope))
+    return plan.run({"query": query, **terms}, False, 0.0, True)[1]

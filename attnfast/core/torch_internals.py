@@ -1,0 +1,154 @@
+"""Every private part of torch that attnfast uses, since any release of torch may change one.
+
+tests/pytorch/test_torch_internals.py tests each, and that no other module has one.
+"""
+
+import contextlib
+import operator
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, fx, nn
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.autograd import forward_ad
+from torch.utils import _pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+# What stands for a tensor while operators are recorded.
+STAND_INS = (FakeTensor, FunctionalTensor)
+
+# ---- The mode that a call runs in ----
+
+count_dispatch_modes = torch._C._len_torch_dispatch_stack
+# torch.jit.is_tracing takes five times as long, and every step asks.
+is_tracing = torch._C._is_tracing
+is_profiling = torch.autograd._profiler_enabled
+
+
+def is_transformed() -> bool:
+    """Whether torch.func or forward-mode differentiation is at work."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+_HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
+
+def is_exporting() -> bool:
+    # In torch 2.11 the public function is true under torch.compile too.
+    return torch.compiler._is_exporting_flag if _HAS_EXPORT_FLAG else torch.compiler.is_exporting()
+
+
+def constant_when_compiled(function: Function) -> Function:
+    """`torch.compiler.assume_constant_result`, which would import the whole compiler."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+# ---- The backward pass ----
+
+is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+# A number that no other pass has, or -1 outside one.
+current_backward_pass = torch._C._current_graph_task_id
+
+
+def in_compiled_autograd() -> bool:
+    """Also in the parts of such a pass that run uncompiled, after a graph break."""
+    if torch.compiler.is_compiling():
+        return True
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and bool(module.in_compiled_autograd_region)
+
+
+def after_backward_pass(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+# ---- Tensors and modules ----
+
+edit_count: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+
+def storage_of(tensor: Tensor) -> int | None:
+    """What all views of one storage have in common. A sparse tensor has none."""
+    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+
+
+def viewed_tensor(tensor: Tensor) -> Tensor:
+    """The tensor that this is a view of, or else itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def own_parameters(module: nn.Module) -> Mapping[str, Any]:
+    """This and the next two are the module's live tables, which show every later change."""
+    return module._parameters
+
+
+def own_buffers(module: nn.Module) -> Mapping[str, Any]:
+    return module._buffers
+
+
+def own_parts(module: nn.Module) -> Mapping[str, Any]:
+    return module._modules
+
+
+def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_pre_hooks.values())
+
+
+def has_hooks(module: nn.Module) -> bool:
+    forward = module._forward_hooks or module._forward_pre_hooks
+    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+
+
+# ---- Native code ----
+
+
+def native_library() -> str:
+    """A file through which the symbols of torch's C interface can be looked up."""
+    return torch._C.__file__
+
+
+def current_cuda_stream(device_index: int) -> int:
+    """torch.cuda.current_stream would build a Stream, which costs as much as a launch."""
+    return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+# ---- The compile backend ----
+
+DispatchMode = TorchDispatchMode
+tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
+
+# The modules that torch's own functions, as a captured graph calls them, say that they are from.
+OPERATOR_MODULES = ("torch._C._linalg", "torch._C._nn", "torch._ops.aten")
+
+
+def is_fake(tensor: object) -> bool:
+    return type(tensor) is FakeTensor
+
+
+def edits_an_argument(aten_operator: Any) -> bool:
+    return bool(aten_operator._schema.is_mutable)
+
+
+@contextlib.contextmanager
+def as_captured(example: Tensor) -> Iterator[None]:
+    """Run operators on fake tensors like this one, with symbolic sizes and without autocast."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    assert isinstance(example, FakeTensor)
+    with torch._C._DisableAutocast(), example.fake_mode, enable_python_dispatcher():
+        yield
+
+
+def compile_by_default(
+    graph: fx.GraphModule, inputs: Sequence[Any], mode: str | None, options: Mapping[str, Any]
+) -> Callable[..., Any]:
+    from torch import _inductor
+
+    settings = {**_inductor.list_mode_options(mode or "default"), **options}
+    return _inductor.compile(graph, list(inputs), settings)

@@ -1,0 +1,1 @@
+"""What the commands, the translator and the profiler share, and that is not attention."""

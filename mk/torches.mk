@@ -1,0 +1,29 @@
+# The tests that depend on torch's version, on the oldest and the newest that users can have. The
+# native modules do not link torch, so those built in the checkout serve every environment.
+.PHONY: test-torches test-oldest test-newest
+
+TORCH_oldest := "torch==2.11.*"
+TORCH_newest := torch
+TORCH_TESTS := tests/library tests/layers tests/pytorch tests/released \
+	tests/integrations/test_compile_backend.py tests/integrations/test_spellings.py
+
+test-torches: test-oldest test-newest
+
+test-oldest test-newest: test-%: .venv-%/.installed
+	PATH=$(abspath .venv-$*)/bin:$$PATH OMP_NUM_THREADS=1 \
+		.venv-$*/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q $(TORCH_TESTS)
+
+# Delete the folder to get a newer torch.
+.venv-%/.installed: tests/requirements-hosts.txt | $(VENV)/.dev
+	$(VENV)/bin/uv venv --clear --python $(PYTHON) .venv-$*
+	$(VENV)/bin/uv pip install -q --python .venv-$* $(TORCH_$*) numpy pytest pytest-xdist hypothesis \
+		onnxruntime onnxscript sentencepiece tqdm
+	$(VENV)/bin/uv pip install -q --python .venv-$* --no-deps -r tests/requirements-hosts.txt
+	site=$$(echo .venv-$*/lib/*/site-packages) && echo "$(CURDIR)" > $$site/attnfast.pth && \
+		cp -r $(VENV)/lib/*/site-packages/attnfast-*.dist-info $$site
+	touch $@
+
+# Not in CI, whose Triton is a later one.
+.PHONY: test-oldest-triton
+test-oldest-triton: .venv-oldest/.installed
+	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest -n auto -q tests/triton tests/conformance -k triton

@@ -1,0 +1,131 @@
+"""What a backend lacks is composed or refused, and a kernel never misreads what it is given."""
+
+import re
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+
+import attnfast
+from attnfast import backends, reference
+from attnfast.backends.base import Problem
+from attnfast.core import operators
+from attnfast.core.operands import ACTIVATIONS, KERNEL_KINDS, KINDS
+from tests.conformance.common import random_mask
+
+
+def without(*features):
+    backend = backends.load("cpu")
+    return mock.patch.dict(vars(backend), features=backend.features - set(features))
+
+
+def everything(mask, activation="tanh"):
+    def run(query, key, value, weight, bias):
+        torch.manual_seed(0)
+        memory = attnfast.prepare(key, value, weight, key_lengths=[5, 3], activation=activation)
+        return memory.attend(query, mask=mask, key_bias=bias, dropout_p=0.2, need_weights=True)
+
+    return run
+
+
+def inputs_of(target):
+    return target.inputs(2, 3, 5, 8, 6) | {"bias": target.randn(2, 3, 5, 8)}
+
+
+@pytest.mark.parametrize("feature", ["attend", "attend_backward", "live", "mask", "dropout"])
+def test_attention_is_composed_around_the_scores_kernel(cpu, feature):
+    inputs = inputs_of(cpu)
+    inputs["key"][1, 3:] = torch.nan
+    with without(feature):
+        cpu.check(everything(random_mask(cpu, 2, 3, 5)), inputs)
+    assert {call[0] for call in cpu.calls} == {"cache_keys", "scores", "scores_backward"}
+
+
+@pytest.mark.parametrize("features", [["key_bias"], ["relu"], ["attend", "scores"]], ids=str)
+def test_what_cannot_be_composed_is_refused(cpu, features):
+    run, inputs = everything(None, "relu"), inputs_of(cpu)
+    expected = run(**inputs)
+    cpu.calls[:] = ["ran"]
+    with without(*features):
+        with pytest.raises(RuntimeError, match=f"'cpu' cannot serve .* lacks {features[-1]}"):
+            run(**inputs)
+        with (
+            mock.patch.object(backends.forced, "name", None),
+            pytest.warns(RuntimeWarning, match=f"reference.* lacks {features[-1]}"),
+        ):
+            torch.testing.assert_close(run(**inputs), expected)
+    assert cpu.calls == ["ran"]
+
+
+@pytest.mark.parametrize("name", ["cpu", "triton", "cuda"])
+def test_every_backend_declares_only_what_exists(name):
+    backend = backends.load(name)
+    assert set(backend.activations) == set(ACTIVATIONS)
+    assert {x for x in KINDS if x != "key_cache"} <= backend.features
+
+
+def test_the_native_record_has_the_same_axes():
+    source = (Path(__file__).parents[2] / "csrc/common/problem.h").read_text()
+    native = dict(re.findall(r'X\((\w+), "(.*?)"', source))
+    del native["workspace"]
+    assert native == {name: KERNEL_KINDS[name].axes for name in native} and set(KINDS) < set(native)
+
+
+def test_an_unknown_activation_is_an_error_at_every_level():
+    x = torch.ones(1, 2, 4)
+    operands = {"query": x, "key": x, "score_vector": x[0, 0]}
+    with pytest.raises(ValueError, match="gelu"):
+        reference.scores(*operands.values(), "gelu", 0.0)
+    with pytest.raises(NotImplementedError, match="lacks gelu"):
+        operators.scores(*map(operands.get, KINDS), "gelu", 0.0, "cpu")
+    with pytest.raises(ValueError, match="gelu"):
+        backends.load("cpu").run("scores", Problem(1, 2, 2, 4, 0, x.dtype, "gelu", 0.0), operands)
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"key": torch.ones(1, 1, 4)}, "key has the wrong shape"),
+        ({"query": torch.ones(1, 4)}, "query has the wrong shape"),
+        ({"key": torch.ones(1, 2, 4).half()}, "key has the wrong dtype"),
+        ({"scores": torch.ones(1, 2, 2).double()}, "scores has the wrong dtype"),
+        ({"key": None}, "key is not a tensor"),
+        ({"keys": torch.ones(1)}, "no operand is named keys"),
+    ],
+)
+def test_the_native_module_refuses_what_a_kernel_would_misread(change, words):
+    x = torch.ones(1, 2, 4)
+    tensors = {"query": x, "key": x, "score_vector": x[0, 0], "scores": torch.ones(1, 2, 2)}
+    problem = Problem(1, 2, 2, 4, 0, x.dtype, "tanh", 0.0)
+    with pytest.raises(ValueError, match=words):
+        backends.load("cpu").run("scores", problem, tensors | change)
+
+
+def test_a_step_that_differs_from_the_last_is_checked_and_laid_out_anew(cpu):
+    query, key, value, weight = cpu.inputs(2, 4, 5, 8, 6).values()
+    memory, mask = attnfast.prepare(key, value, weight), random_mask(cpu, 2, 5)
+    good = [query[:, 0], query[:, 1], query[:, 0].T.contiguous().T, query[:1, 0], query]
+    bad = [query[:, 0].double(), query[:, 0].to_sparse(), query[:, 0].to("meta"), None]
+    for other in good:
+        memory.attend(query[:, 0])
+        expected = attnfast.additive_attention(other, key, value, weight)
+        torch.testing.assert_close(memory.attend(other), expected)
+    for options in [*({"query": x} for x in bad), {"mask": mask.float()}, {"mask": mask[:, :4]}]:
+        memory.attend(query[:, 0], mask=mask)
+        with pytest.raises((TypeError, ValueError), match=next(iter(options))):
+            memory.attend(**{"query": query[:, 0], "mask": mask} | options)
+
+
+def test_kernels_show_in_the_profiler_and_only_there(cpu):
+    query, *inputs = (x.requires_grad_() for x in cpu.inputs(2, 1, 5, 8, 6).values())
+
+    def train():
+        attnfast.prepare(*inputs).attend(query)[0].sum().backward()
+
+    with mock.patch.object(torch.profiler, "record_function", side_effect=AssertionError):
+        train()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        train()
+    kernels = ("cache_keys", "attend", "attend_backward", "scores_backward")
+    assert {f"attnfast {x} kernel" for x in kernels} <= {event.name for event in profile.events()}

@@ -1,0 +1,210 @@
+"""Each private part of torch still does what attnfast relies on."""
+
+import ast
+import ctypes
+from pathlib import Path
+
+import pytest
+import torch
+from torch import nn
+from torch._subclasses import FakeTensorMode
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
+
+from attnfast.core import torch_internals as internals
+from tests.pytorch.common import needs_jit
+
+ROOT = Path(__file__).parents[2]
+# Of NamedTuple, argparse and JoeyNMT.
+NOT_PRIVATE = {"_replace", "_asdict", "_fields", "_ArgumentGroup", "_check_input_shapes_forward"}
+
+
+def is_private(name):
+    return name.startswith("_") and not name.startswith("__")
+
+
+def test_no_other_module_uses_a_private_name_that_it_does_not_define():
+    paths = [*(ROOT / "attnfast").glob("**/*.py"), *(ROOT / "triton_kernels").glob("*.py")]
+    used, defined = set(), set(NOT_PRIVATE)
+    for path in set(paths) - {Path(internals.__file__)}:
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Attribute):
+                (defined if isinstance(node.ctx, ast.Store) else used).add(node.attr)
+            elif isinstance(node, ast.FunctionDef | ast.Name):
+                defined.add(node.name if isinstance(node, ast.FunctionDef) else node.id)
+            elif isinstance(node, ast.Import | ast.ImportFrom):
+                names = [getattr(node, "module", None) or "", *(x.name for x in node.names)]
+                used.update(part for name in names for part in name.split("."))
+    assert {name for name in used - defined if is_private(name)} == set()
+
+
+def test_every_name_is_tested_here():
+    source, tests = Path(internals.__file__).read_text(), Path(__file__).read_text()
+    names = set()
+    for node in ast.parse(source).body:
+        if isinstance(node, ast.FunctionDef):
+            names.add(node.name)
+        elif isinstance(node, ast.Assign | ast.AnnAssign):
+            names |= {
+                x.id
+                for x in ast.walk(node)
+                if type(getattr(x, "ctx", 0)) is ast.Store and isinstance(x, ast.Name)
+            }
+    untested = {x for x in names if not is_private(x) and f"internals.{x}" not in tests}
+    assert untested == {"Function"}
+
+
+def test_modes():
+    assert not (internals.count_dispatch_modes() or internals.is_profiling())
+    assert not (internals.is_transformed() or internals.is_tracing())
+    with FlopCounterMode(display=False):
+        assert internals.count_dispatch_modes() == 1
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+        assert internals.is_profiling()
+    with forward_ad.dual_level():
+        assert internals.is_transformed()
+    assert torch.func.vmap(lambda x: x * internals.is_transformed())(torch.ones(1))
+
+
+@needs_jit
+@pytest.mark.filterwarnings("ignore")
+def test_tracing():
+    traced = torch.jit.trace(
+        lambda x: x * int(internals.is_tracing()), torch.ones(1), check_trace=False
+    )
+    assert traced(torch.ones(1))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_is_told_from_compilation(strict):
+    class Model(nn.Module):
+        def forward(self, x):
+            return x + 1 if internals.is_exporting() else x - 1
+
+    x = torch.zeros(1)
+    torch.compiler.reset()
+    assert Model()(x) == torch.compile(Model(), backend="eager", fullgraph=True)(x) == -1
+    assert torch.export.export(Model(), (x,), strict=strict).module()(x) == 1
+
+
+def test_a_constant_function_is_run_and_not_traced():
+    @internals.constant_when_compiled
+    def untraceable():
+        return 3 if ROOT.exists() else 0
+
+    assert (
+        torch.compile(lambda x: x * untraceable(), backend="eager", fullgraph=True)(torch.ones(1))
+        == 3
+    )
+
+
+def test_backward_passes():
+    x, seen = torch.ones(2, requires_grad=True), []
+
+    def hook(gradient):
+        seen.extend([internals.current_backward_pass(), internals.is_batched_gradient(gradient)])
+        internals.after_backward_pass(lambda: seen.append("ended"))
+
+    y = x * 2
+    y.register_hook(hook)
+    torch.autograd.grad(y, x, torch.ones(2), retain_graph=True)
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert seen == [seen[0], False, "ended", seen[3], True, "ended"] and 0 <= seen[0] != seen[3]
+    assert internals.current_backward_pass() == -1
+
+
+def test_compiled_autograd_is_seen_after_a_graph_break():
+    x, seen = torch.ones(1, requires_grad=True), [internals.in_compiled_autograd()]
+    x.register_hook(torch.compiler.disable(lambda _: seen.append(internals.in_compiled_autograd())))
+    loss = (x * 2).sum()
+    with torch._dynamo.compiled_autograd._enable(torch.compile(backend="eager")):
+        loss.backward()
+    assert seen == [False, True]
+
+
+def test_tensors():
+    x = torch.ones(4)
+    view, before = x[1:], internals.edit_count(x)
+    view.neg_()
+    assert internals.edit_count(x) == before + 1
+    assert internals.viewed_tensor(view) is internals.viewed_tensor(x) is x
+    assert internals.storage_of(view) == internals.storage_of(x) != internals.storage_of(x + 1)
+    assert internals.storage_of(x.to_sparse()) is None
+
+
+def test_a_modules_tables_are_live():
+    module = nn.Module()
+    tables = (
+        internals.own_parameters(module),
+        internals.own_buffers(module),
+        internals.own_parts(module),
+    )
+    module.a, module.b, module.c = nn.Parameter(), nn.Buffer(torch.ones(1)), nn.Tanh()
+    assert [list(table) for table in tables] == [["a"], ["b"], ["c"]]
+
+
+@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+def test_hooks(kind):
+    module = nn.Tanh()
+    assert not internals.has_hooks(module)
+    getattr(module, f"register_{kind}_hook")(print)
+    assert internals.has_hooks(module)
+    assert internals.forward_pre_hooks(module) == [print] * (kind == "forward_pre")
+
+
+def test_the_thread_pool_is_exported():
+    count = ctypes.c_uint32()
+    assert ctypes.CDLL(internals.native_library()).torch_get_num_threads(ctypes.byref(count)) == 0
+    assert count.value == torch.get_num_threads()
+
+
+@pytest.mark.skipif(not torch.version.cuda, reason="torch was built without CUDA")
+def test_the_current_stream():
+    if not torch.cuda.is_available():
+        with pytest.raises(RuntimeError):  # and no AttributeError
+            internals.current_cuda_stream(0)
+        return
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
+        assert internals.current_cuda_stream(stream.device.index) == stream.cuda_stream
+
+
+def test_stand_ins():
+    with FakeTensorMode():
+        fake = torch.ones(2, 2)
+    with FunctionalTensorMode():
+        functional = FunctionalTensor.to_functional(torch.ones(1))
+    assert isinstance(fake, internals.STAND_INS) and isinstance(functional, internals.STAND_INS)
+    assert internals.is_fake(fake) and not internals.is_fake(functional)
+    with torch.autocast("cpu"), internals.as_captured(fake):
+        product = torch.ones(2, 2) @ fake
+    assert internals.is_fake(product) and product.dtype == torch.float32
+
+
+def test_watching_operators():
+    edits = []
+
+    class Watch(internals.DispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            edits.append(internals.edits_an_argument(function))
+            return function(*args, **kwargs or {})
+
+    x = torch.ones(1)
+    with Watch():
+        x.neg().neg_()
+    assert edits == [False, True]
+    functions = torch.linalg.vecdot, nn.functional.linear, torch.ops.aten.add
+    assert tuple(function.__module__ for function in functions) == internals.OPERATOR_MODULES
+    assert internals.tree_leaves(internals.tree_map_only(int, str, [1, (2, 0.5)])) == [
+        "1",
+        "2",
+        0.5,
+    ]
+
+
+def test_the_default_compiler():
+    def backend(graph, inputs):
+        return internals.compile_by_default(graph, inputs, None, {"fx_graph_cache": False})
+
+    # A view needs no C++, which would take seconds to build.
+    assert torch.compile(lambda x: x[1:], backend=backend)(torch.arange(3.0)).tolist() == [1, 2]
