@@ -163,9 +163,9 @@ def install():
     sanitiser, builder = Sanitiser(), interpreter.interpreter_builder
 
     def begin_launch(executor, arguments, options):
-        named = dict(zip(executor.arg_names, arguments, strict=True))
+        named = dict(zip(executor.arg_names, arguments, strict=False)) | options
         sanitiser.begin_launch(named.items())
-        return [_typed(x, executor.fn.__annotations__.get(n)) for n, x in named.items()], options
+        return [], {n: _typed(x, executor.fn.__annotations__.get(n)) for n, x in named.items()}
 
     # These two copy a GPU's tensors to the host and back. Ours are there already.
     interpreter.GridExecutor._init_args_hst = begin_launch
