@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from attnfast.core import arguments, freshness
 from attnfast.core.arguments import Keys, Lengths
 from attnfast.core.freshness import Watch
+from attnfast.core.operands import Tensors
 from attnfast.core.plan import Plan
 from attnfast.core.routing import DIRECT, may_be_differentiated, route_of
 from attnfast.core.scripting import not_scriptable
@@ -26,6 +27,8 @@ class Memory:
         # Makes it afresh from its inputs: when one comes to need a gradient, or for every step.
         self._remake: Callable[[], Memory] | None = None
         self._remakes_every_step = False
+        self._sliced_from: tuple[Callable[[], Memory], int] | None = None  # and its first row
+        self._cache = cache
 
     def attend(
         self,
@@ -35,50 +38,60 @@ class Memory:
         key_bias: Tensor | None = None,
         dropout_p: float = 0.0,
         need_weights: bool = False,
+        key_features: Tensor | None = None,
+        key_projection: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
         """As `additive_attention`, for one step (..., H) or for beams (..., n, H).
 
         mask is combined with the memory's padding, and may be edited once the call returns.
         key_bias, (..., m, H) for one step or (..., n, m, H), is added to the keys in this call.
+        So is key_features @ key_projection.T, without being built: key_features is (..., m, F) or
+        (..., n, m, F), and key_projection (H, F).
         """
         given = {"query": query}
         if mask is not None:
             given["mask"] = mask
-        if key_bias is not None:
-            given["key_bias"] = key_bias
+        if key_bias is not None or key_features is not None or key_projection is not None:
+            given |= _key_terms(key_bias, key_features, key_projection)
         return self._current_plan().run(given, True, dropout_p, need_weights)
 
-    def scores(self, query: Tensor) -> Tensor:
-        """As `additive_scores`: no mask is applied, not even the memory's padding."""
-        return self._current_plan().run({"query": query}, False, 0.0, True)[1]
+    def scores(
+        self,
+        query: Tensor,
+        *,
+        key_bias: Tensor | None = None,
+        key_features: Tensor | None = None,
+        key_projection: Tensor | None = None,
+    ) -> Tensor:
+        """As `additive_scores`, with the key terms of `attend`. No mask or padding is applied."""
+        given = {"query": query, **_key_terms(key_bias, key_features, key_projection)}
+        return self._current_plan().run(given, False, 0.0, True)[1]
 
     def select(self, index: Tensor | Sequence[int]) -> Self:
         """A copy with these rows of the first dimension: row numbers, or one boolean a row."""
         keys = self._current_plan().keys
-        key, value, score_vector, padding, batch, activation, slope = keys
-        assert value is not None
-        rows = _check_index(index, batch, key.device)
-
-        def pick(tensor: Tensor, trailing: int) -> Tensor:
-            if tensor.dim() - trailing < len(batch) or tensor.shape[0] != batch[0]:
-                return tensor.clone()  # shared by all rows
-            return tensor.index_select(0, rows)
-
-        picked_key = pick(key, 2)
-        picked = Keys(
-            key=picked_key,
-            value=picked_key if value is key else pick(value, 2),
-            score_vector=pick(score_vector, 1),
-            padding=None if padding is None else pick(padding, 1),
-            batch=(rows.shape[0], *batch[1:]),
-            activation=activation,
-            negative_slope=slope,
-        )
-        copy = type(self)(*self._rebuild(picked))
-        copy._layer, copy._fingerprint = self._layer, self._fingerprint
+        rows = _check_index(index, keys.batch, keys.key.device)
+        picked = _pick(keys, rows.shape[0], lambda x: x.index_select(0, rows), torch.clone)
+        copy = self._with_keys(picked, reused=True)
         if self._watch is not None and not torch.compiler.is_compiling():
             copy._watch = self._watch.for_copy()
         return copy
+
+    def __getitem__(self, rows: slice) -> Self:
+        """These rows of the first dimension, with nothing copied or computed again."""
+        plan = self._current_plan()
+        start, stop = _check_slice(rows, plan.keys.batch)
+        part = self._with_keys(_pick(plan.keys, stop - start, lambda x: x[start:stop]), False)
+        part._plan.share_rows(plan, start, stop)
+        part._watch, part._remakes_every_step = self._watch, self._remakes_every_step
+        if self._remake is not None and not torch.compiler.is_compiling():
+            # From the whole memory, however many slices lie between.
+            remake, first = self._sliced_from or (self._remake, 0)
+            part._sliced_from = remake, first + start
+            part._remake = lambda: remake()[first + start : first + stop]
+        return part
+
+    __iter__ = None  # or Python would take `__getitem__` as a way to iterate
 
     def __repr__(self) -> str:
         key = self._keys.key
@@ -105,6 +118,11 @@ class Memory:
         """The arguments that make a memory like this one from other keys."""
         return (keys,)
 
+    def _with_keys(self, keys: Keys, reused: bool) -> Self:
+        other = type(self)(*self._rebuild(keys), reused=reused, cache=self._cache)
+        other._layer, other._fingerprint = self._layer, self._fingerprint
+        return other
+
     def _current_plan(self) -> Plan:
         watch = self._watch
         if watch is None:
@@ -125,6 +143,39 @@ class Memory:
                 raise _out_of_date(f"a parameter of the layer {freshness.EDITED} or replaced")
             self._layer, self._fingerprint, self._watch = layer, None, Watch.over({}, layer)
         return self._plan.keys
+
+
+def _key_terms(bias: Tensor | None, features: Tensor | None, projection: Tensor | None) -> Tensors:
+    terms = {"key_bias": bias, "key_features": features, "key_projection": projection}
+    return {name: term for name, term in terms.items() if term is not None}
+
+
+def _pick(
+    keys: Keys,
+    count: int,
+    rows_of: Callable[[Tensor], Tensor],
+    shared: Callable[[Tensor], Tensor] = lambda x: x,
+) -> Keys:
+    """Keys with `count` rows. `shared` is applied to a tensor that all rows share."""
+    key, value, score_vector, padding, batch, activation, slope = keys
+
+    def pick(tensor: Tensor, trailing: int) -> Tensor:
+        has_rows = tensor.dim() - trailing == len(batch) and tensor.shape[0] == batch[0]
+        picked = rows_of(tensor) if has_rows else shared(tensor)
+        return picked if may_be_differentiated() else picked.detach()
+
+    picked_key = pick(key, 2)
+    picked_value = picked_key if value is key else None if value is None else pick(value, 2)
+    picked_padding = None if padding is None else pick(padding, 1)
+    return Keys(
+        picked_key,
+        picked_value,
+        pick(score_vector, 1),
+        picked_padding,
+        (count, *batch[1:]),
+        activation,
+        slope,
+    )
 
 
 def _out_of_date(change: str) -> RuntimeError:
@@ -158,17 +209,16 @@ def kept_fresh(
 
 
 def checked_keys(
-    key: Tensor, value: Tensor, weight: Tensor, activation: str, negative_slope: float = 0.01
+    key: Tensor, value: Tensor | None, weight: Tensor, activation: str, negative_slope: float = 0.01
 ) -> Keys:
-    keys = arguments.add_value(arguments.check_keys(key, weight, activation, negative_slope), value)
+    keys = arguments.check_keys(key, weight, activation, negative_slope)
+    if value is not None:
+        keys = arguments.add_value(keys, value)
     if may_be_differentiated():
         return keys
     # As for any result of no_grad, nothing flows back through it later.
-    assert keys.value is not None
-    key, value, weight = (
-        x.detach() if x.requires_grad else x for x in (keys.key, keys.value, keys.score_vector)
-    )
-    return Keys(key, value, weight, *keys[3:])
+    detached: list[Any] = [x.detach() if x is not None and x.requires_grad else x for x in keys[:3]]
+    return Keys(detached[0], detached[1], detached[2], *keys[3:])
 
 
 def with_padding(keys: Keys, mask: Tensor | None, key_lengths: Lengths | None = None) -> Keys:
@@ -179,7 +229,7 @@ def with_padding(keys: Keys, mask: Tensor | None, key_lengths: Lengths | None = 
 @not_scriptable
 def prepare(
     key: Tensor,
-    value: Tensor,
+    value: Tensor | None,
     weight: Tensor,
     *,
     mask: Tensor | None = None,
@@ -190,6 +240,7 @@ def prepare(
     """Make projected keys (..., m, H) and values (..., m, Dv) ready for a decoding loop.
 
     mask is a padding mask shaped (..., m); the other arguments are those of `additive_attention`.
+    Without values, the memory gives scores only.
     """
 
     def read() -> Keys:
@@ -215,6 +266,20 @@ def _reads_in_place(plan: Plan, inputs: Mapping[str, Tensor]) -> bool:
     names = {"score_vector": "weight", "live": "mask"}
     addresses = {names.get(name, name): x.data_ptr() for name, x in bound.operands.items()}
     return all(addresses.get(name) == tensor.data_ptr() for name, tensor in inputs.items())
+
+
+def _check_slice(rows: slice, batch: Sequence[int]) -> tuple[int, int]:
+    if not isinstance(rows, slice):
+        raise TypeError(
+            f"a memory takes a slice, as in memory[:4], got {type(rows).__name__}; "
+            "select copies any other rows"
+        )
+    if not batch:
+        raise ValueError("a slice needs a batch dimension, got a memory without one")
+    if rows.step not in (None, 1):
+        raise ValueError(f"a memory's slice must have a step of 1, got {rows.step}; use select")
+    chosen = range(batch[0])[rows]
+    return chosen.start, max(chosen.start, chosen.stop)
 
 
 def _check_index(

@@ -8,6 +8,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+Terms = dict[str, Tensor]
+
 
 def activate(x: Tensor, activation: str, negative_slope: float) -> Tensor:
     if activation == "tanh":
@@ -41,18 +43,51 @@ def softmax(scores: Tensor, allowed: Tensor | None, log: bool = False) -> Tensor
     return torch.where(allowed, normalise(masked, -1), -torch.inf if log else 0.0)
 
 
+def convolve(history: Tensor, filters: Tensor) -> Tensor:
+    """history (..., C, m) and filters (F, C, K), with K odd -> features (..., m, F)."""
+    *rows, channels, keys = history.shape
+    if keys == 0:  # torch refuses an empty row
+        return history.new_zeros(*rows, 0, filters.shape[0])
+    flat = history.reshape(-1, channels, keys)
+    features = torch.conv1d(flat, filters, padding=int(filters.shape[2]) // 2)
+    return features.transpose(1, 2).reshape(*rows, keys, filters.shape[0])
+
+
+def with_features(terms: Terms) -> Terms:
+    """The same key terms, with a history turned into its features."""
+    if "history" not in terms:
+        return terms
+    others = {name: x for name, x in terms.items() if name not in ("history", "filters")}
+    return {**others, "key_features": convolve(terms["history"], terms["filters"])}
+
+
+def with_bias(terms: Terms, allowed: Tensor | None = None) -> Terms:
+    """The same key terms as one key bias, if there are any, zeroed where not allowed (..., m)."""
+    terms = dict(with_features(terms))
+    for name in ("key_bias", "key_features"):
+        if allowed is not None and name in terms:
+            terms[name] = hide(terms[name], allowed)
+    if "key_features" in terms:
+        product = torch.nn.functional.linear(terms.pop("key_features"), terms.pop("key_projection"))
+        terms["key_bias"] = terms["key_bias"] + product if "key_bias" in terms else product
+    return terms
+
+
 def scores(
     query: Tensor,
     key: Tensor,
     score_vector: Tensor,
     activation: str,
     negative_slope: float,
-    key_bias: Tensor | None = None,
+    **terms: Tensor,
 ) -> Tensor:
-    """query (..., n, H), key (..., m, H), score_vector (..., H) -> (..., n, m)."""
+    """query (..., n, H), key (..., m, H), score_vector (..., H) -> (..., n, m).
+
+    The terms are added to the keys. attnfast/core/operands.py has their names and shapes.
+    """
     summed = query.unsqueeze(-2) + key.unsqueeze(-3)
-    if key_bias is not None:
-        summed = summed + key_bias
+    if terms:
+        summed = summed + with_bias(terms)["key_bias"]
     hidden = activate(summed, activation, negative_slope)
     score_vector = score_vector.to(hidden.dtype)
     if score_vector.dim() == 1:
@@ -68,20 +103,20 @@ def attend(
     activation: str,
     negative_slope: float,
     allowed: Tensor | None = None,
-    key_bias: Tensor | None = None,
+    *,
     dropout: Tensor | None = None,
     score: Callable[..., Tensor] = scores,
+    **terms: Tensor,
 ) -> tuple[Tensor, Tensor]:
     """Return context (..., n, Dv) and weights (..., n, m).
 
     allowed (..., n, m) is True where a query may attend, and dropout multiplies the weights.
     The caller runs `hide_keys` first, so that a loop does it once. score stands in for `scores`.
     """
-    terms = {} if key_bias is None else {"key_bias": key_bias}
     if allowed is not None:
         has_key = allowed.any(-1)
         query = hide(query, has_key)
-        terms = {name: hide(term, allowed) for name, term in terms.items()}
+    terms = with_bias(terms, allowed)
     weights = softmax(score(query, key, score_vector, activation, negative_slope, **terms), allowed)
     dropped = weights if dropout is None else weights * dropout
     context = dropped.to(value.dtype) @ value

@@ -103,7 +103,7 @@ def measure(enter, contender, device):
 
         with contenders.setting_of(contender):
             results = finished()  # compiles, too
-        if contender not in contenders.LIMITS:
+        if contender not in contenders.UNCHECKED:
             _check(results, expected())
         del results
         enter(name, finished)

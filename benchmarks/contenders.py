@@ -37,6 +37,8 @@ def _one_read(query, key, value, weight, mask=None):
 
 
 LIMITS = {"sdpa": _sdpa, "one-read": _one_read}
+# These compute something else, so their results are not compared.
+UNCHECKED = (*LIMITS, "unmasked")
 
 
 def attention(contender):

@@ -34,6 +34,7 @@ def _cells(row, contender):
     own = row.seconds[contender]
     others = {name: s for name, s in row.seconds.items() if not name.startswith("fused")}
     one_thread = others.pop("one-thread", None)
+    unmasked = others.pop("unmasked", None)
     peers = {name: s for name, s in others.items() if name not in LIMITS}
     best = min(peers, key=peers.get, default=None)
     limit = next((name for name in others if name in LIMITS), None)
@@ -44,6 +45,7 @@ def _cells(row, contender):
         "Over eager": _times(peers["eager"] / own) if "eager" in peers else "",
         "Time over limit": f"{_times(own / others[limit])} {LIMITS[limit]}" if limit else "",
         "Over one thread": _times(one_thread / own) if one_thread else "",
+        "Over no mask": _times(unmasked / own) if unmasked else "",
         "Extra memory, MB": memory,
     }
 

@@ -6,7 +6,9 @@ import pytest
 import torch
 
 import attnfast
-from benchmarks.contenders import PEERS, stepper
+from attnfast.layers.location import attend_with_location
+from benchmarks.contenders import PEERS, setting_of, stepper
+from benchmarks.test_peak_memory import extra_megabytes
 from benchmarks.workloads import WORKLOADS, Sizes, make_inputs, ragged_mask
 
 
@@ -29,6 +31,25 @@ def test_prepared(measure, contender, device, name):
         measure(name, runner(contender, *inputs), lambda: wanted)
 
 
+@pytest.mark.against("eager")
+@pytest.mark.parametrize("name", ["tiny layer step", "tiny layer step, masked"])
+@torch.no_grad()
+def test_through_the_layer(measure, contender, device, name):
+    """B 1, m 12, H 32: all that is timed is the Python between a layer and its kernel."""
+    torch.manual_seed(0)
+    layer = attnfast.AdditiveAttention(32, 32, 32, device=device)
+    query, keys = torch.randn(1, 32, device=device), torch.randn(1, 12, 32, device=device)
+    mask = torch.arange(12, device=device)[None] < 9 if "masked" in name else None
+    memory, projected = layer.prepare(keys), layer.key_proj(keys)
+
+    def plain():
+        scores = torch.tanh(layer.query_proj(query)[:, None] + projected) @ layer.weight
+        weights = (scores if mask is None else scores.masked_fill(~mask, -torch.inf)).softmax(-1)
+        return (weights[:, None] @ keys)[:, 0], weights
+
+    measure(name, plain if contender == "eager" else lambda: layer(query, memory, mask=mask), plain)
+
+
 def recurrent(contender, device):
     """50 steps, each with a query made from the context before it."""
     sizes = WORKLOADS["recurrent"]
@@ -46,34 +67,47 @@ def recurrent(contender, device):
     return run
 
 
-def location_sensitive(contender, device):
-    """Tacotron 2's attention for 200 frames: 32 filters read the last and the summed weights."""
-    sizes = Sizes(32, 200, 150, 128, 512)
+def located(sizes, filters, contender, device):
+    """A loop whose keys gain a projected convolution of the earlier weights. filters is (F, C, K).
+
+    The fused contenders take the step of `LocationSensitiveAttention`, without its projections of
+    query and keys.
+    """
     inputs = make_inputs(sizes, device, requires_grad=True)
     torch.manual_seed(0)
-    filters = torch.nn.Conv1d(2, 32, 31, padding=15, bias=False, device=device)
-    project = torch.nn.Linear(32, sizes.width, bias=False, device=device)
+    features, channels, taps = filters
+    conv = torch.nn.Conv1d(channels, features, taps, padding=taps // 2, bias=False, device=device)
+    project = torch.nn.Linear(features, sizes.width, bias=False, device=device)
 
-    def eager_step(query, key_bias):
-        _, key, value, weight = inputs
-        weights = (torch.tanh(query[:, None] + key + key_bias) @ weight).softmax(-1)
+    def eager(memory, query, history):
+        key, value, weight = memory
+        hidden = torch.tanh(query[:, None] + key + project(conv(history).mT))
+        weights = (hidden @ weight).softmax(-1)
         return (weights[:, None] @ value)[:, 0], weights
+
+    def as_the_layer(memory, query, history):
+        return attend_with_location(memory, query, history, conv, project)
 
     def run():
         queries, *memory = inputs
-        step = eager_step
+        step = eager if contender == "eager" else as_the_layer
         if contender != "eager":
-            step = functools.partial(attnfast.prepare(*memory).attend, need_weights=True)
+            memory = attnfast.prepare(*memory)
         weights = summed = queries.new_zeros(sizes.batch, sizes.keys)
         context, loss = queries.new_zeros(sizes.batch, sizes.value_width), 0
         for query in queries.unbind(1):
-            key_bias = project(filters(torch.stack([weights, summed], 1)).mT)
-            context, weights = step(query + context[:, : sizes.width], key_bias=key_bias)
+            history = torch.stack([weights, summed][-channels:], 1)
+            context, weights = step(memory, query + context[:, : sizes.width], history)
             summed = summed + weights
             loss = loss + context.square().sum()
-        return torch.autograd.grad(loss, [*inputs, filters.weight, project.weight])
+        return torch.autograd.grad(loss, [*inputs, conv.weight, project.weight])
 
     return run
+
+
+# Tacotron 2's attention for 200 frames: 32 filters read the last and the summed weights.
+location_sensitive = functools.partial(located, Sizes(32, 200, 150, 128, 512), (32, 2, 31))
+coverage = functools.partial(located, Sizes(8, 40, 400, 512, 512), (1, 1, 1))
 
 
 @functools.lru_cache(maxsize=1)
@@ -88,7 +122,12 @@ def test_recurrent(measure, contender, device):
 
 
 @pytest.mark.against("eager")
-def test_location_sensitive(measure, contender, device, monkeypatch):
+@pytest.mark.parametrize("name", ["location-sensitive", "coverage"])
+def test_location_terms(measure, benchmark, contender, device, monkeypatch, name):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # or outputs would not compare
-    wanted = functools.partial(expected, location_sensitive, device)
-    measure("location-sensitive, forward + backward", location_sensitive(contender, device), wanted)
+    loop = coverage if name == "coverage" else location_sensitive
+    wanted = functools.partial(expected, loop, device)
+    run = loop(contender, device)
+    with setting_of(contender):
+        benchmark.extra_info["megabytes"] = extra_megabytes(run, device)
+    measure(f"{name}, forward + backward", run, wanted)

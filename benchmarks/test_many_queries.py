@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from benchmarks.contenders import PEERS, attention, eager
-from benchmarks.workloads import WORKLOADS, Sizes, make_inputs, ragged_mask
+from benchmarks.workloads import WORKLOADS, Sizes, like_a_trained_model, make_inputs, ragged_mask
 
 each_pass = pytest.mark.parametrize("passes", ["forward", "forward + backward"])
 
@@ -61,9 +61,35 @@ def test_variants(compare, variant):
     options = {
         "bfloat16": {"dtype": torch.bfloat16},
         "ragged": {"ragged": True},
-        "saturated": {"scale": 30.0},  # every tile takes the range guard's slowest path
+        "saturated": {"scale": 30.0},  # far beyond the range of the fastest form
     }
     compare(f"train, {variant}", WORKLOADS["train"], **options[variant])
+
+
+@pytest.mark.against("eager", "sdpa")
+def test_trained_activations(measure, contender, device):
+    inputs = like_a_trained_model(make_inputs(WORKLOADS["train"], device))
+    run = runner(attention(contender), inputs)
+    measure("train, trained activations, forward", run, runner(eager, inputs))
+
+
+@pytest.mark.against("unmasked")
+@pytest.mark.parametrize("kind", ["causal", "band of 64", "random 1 in 32"])
+@each_pass
+def test_masks(measure, contender, device, kind, passes):
+    length = 1024
+    sizes = Sizes(2, length, length, 128, 128)
+    inputs = make_inputs(sizes, device, requires_grad=passes != "forward")
+    behind = torch.arange(length)[:, None] - torch.arange(length)
+    chance = torch.rand(length, length, generator=torch.Generator().manual_seed(0))
+    masks = {
+        "causal": behind >= 0,
+        "band of 64": (behind >= -32) & (behind < 32),
+        "random 1 in 32": (chance < 1 / 32) | (behind == 0),
+    }
+    mask = masks[kind][None].to(device)
+    run = runner(attention("fused"), inputs, None if contender == "unmasked" else mask)
+    measure(f"mask: {kind}, {passes}", run, runner(eager, inputs, mask))
 
 
 @pytest.mark.against()

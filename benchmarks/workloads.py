@@ -42,6 +42,15 @@ def make_inputs(sizes, device, dtype=torch.float32, scale=1.0, requires_grad=Fal
     ]
 
 
+def like_a_trained_model(inputs):
+    """Spread as in a trained RNNsearch: a quarter of the queries have units from 8 to 10."""
+    query, key, *rest = inputs
+    unit_means = 2.5 * torch.randn(query.shape[-1], generator=torch.Generator().manual_seed(2))
+    bounds = torch.where(torch.arange(query.shape[1]) % 4 == 0, 10.0, 8.0)[:, None].to(query)
+    query = (unit_means.to(query) + 2.3 * query).clamp(-bounds, bounds)
+    return [query, (1.8 * key).clamp(-10, 10), *rest]
+
+
 def ragged_mask(sizes, device):
     """(B, 1, m), with lengths spread evenly from a tenth of m up to m."""
     lengths = torch.linspace(sizes.keys / 10, sizes.keys, sizes.batch).round()

@@ -15,6 +15,7 @@ from attnfast.triton_kernels.functions import (
     FACTORED_FLOOR,
     INFINITY,
     PAIRED_LIMIT,
+    SMALLEST_SCORE,
     VECTOR_LIMIT,
     activate,
     aligned,
@@ -39,6 +40,7 @@ EXPONENTIALS = CHUNK * ROWS
 VECTOR = 2 * EXPONENTIALS
 VECTOR_SUMS = VECTOR + CHUNK  # one for each group
 LARGEST = VECTOR_SUMS + GROUPS  # the largest magnitude, for the range guard
+VECTOR_SQUARES = LARGEST + 1
 RECORD = VECTOR + 2 * CHUNK
 
 
@@ -95,6 +97,7 @@ def factor(
         tl.store(record[:, None] + VECTOR_SUMS + tl.arange(0, GROUPS), sums, exists[:, None])
         largest = tl.where(tl.abs(w) <= VECTOR_LIMIT, tl.max(magnitude(x), 2), INFINITY)
         tl.store(record + LARGEST, tl.max(largest, 1), exists)
+        tl.store(record + VECTOR_SQUARES, tl.sum(w * w, 1), exists)
 
 
 @triton.jit
@@ -132,14 +135,15 @@ def _direct_chunk(
 
 
 @triton.jit
-def factored_scores(
+def _tile_scores(
     query_record: tl.tensor,
     key_record: tl.tensor,
     chunks: tl.tensor,
     slope: tl.tensor,
+    limit: tl.tensor,
     ACTIVATION: tl.constexpr,
-) -> tl.tensor:
-    """The (ROWS, ROWS) scores of two tiles, given the first record of each."""
+) -> tuple[tl.tensor, tl.tensor]:
+    """The scores, and the sum of w^2 over the chunks that were below the limit, and factored."""
     # Triton spreads the last axis over the threads, which leaves the other two in registers.
     thread = tl.arange(0, GROUPS * LANES * LANES)[None, None, :]
     group = thread // (LANES * LANES)
@@ -148,17 +152,19 @@ def factored_scores(
     key_offset = group * (UNITS * ROWS) + thread % LANES * SIDE + side[None, :, None]
 
     total = tl.zeros((SIDE, SIDE, GROUPS * LANES * LANES), tl.float32)
+    vector_squares = tl.zeros((), tl.float32)
     if ACTIVATION == "tanh":
         largest = _largest(query_record, key_record)
     for chunk in span(0, chunks):
         query, key = query_record + query_offset, key_record + key_offset
         score_vector = query_record + VECTOR + group * UNITS
         if ACTIVATION == "tanh":
-            in_range = (largest >= FACTORED_FLOOR) & (largest <= PAIRED_LIMIT)
+            in_range = (largest >= FACTORED_FLOOR) & (largest <= limit)
             # Loaded a turn ahead, so that the branch does not wait for memory.
             ahead = tl.where(chunk + 1 < chunks, RECORD, 0)
             largest = _largest(query_record + ahead, key_record + ahead)
             if in_range:
+                vector_squares += tl.load(query_record + VECTOR_SQUARES)
                 # The 1 of 1 - 2 / d is added chunk by chunk: at the end it would cancel digits.
                 start = -0.5 * tl.load(query_record + VECTOR_SUMS + group)
                 start = tl.broadcast_to(start, total.shape)
@@ -173,4 +179,25 @@ def factored_scores(
         key_record += RECORD
 
     by_lane = tl.sum(tl.reshape(total, (SIDE, SIDE, GROUPS, LANES, LANES)), 2)
-    return tl.reshape(tl.permute(by_lane, (2, 0, 3, 1)), (ROWS, ROWS))
+    return tl.reshape(tl.permute(by_lane, (2, 0, 3, 1)), (ROWS, ROWS)), vector_squares
+
+
+@triton.jit
+def factored_scores(
+    query_record: tl.tensor,
+    key_record: tl.tensor,
+    chunks: tl.tensor,
+    slope: tl.tensor,
+    allowed: tl.tensor,
+    ACTIVATION: tl.constexpr,
+) -> tl.tensor:
+    """The (ROWS, ROWS) scores of two tiles, given the first record of each."""
+    scores = tl.zeros((ROWS, ROWS), tl.float32)
+    limit = tl.full((), PAIRED_LIMIT, tl.float32)
+    while limit >= 0:
+        scores, squares = _tile_scores(query_record, key_record, chunks, slope, limit, ACTIVATION)
+        least = squares * (SMALLEST_SCORE * SMALLEST_SCORE)
+        surplus = tl.sum(tl.where(allowed & (scores == scores), scores * scores - least, 0.0))
+        # With a limit of 0 nothing is factored, so that turn is the last.
+        limit = tl.where(surplus < 0, 0.0, -1.0)
+    return scores

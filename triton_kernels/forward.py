@@ -5,6 +5,7 @@ import triton.language as tl
 
 from attnfast.triton_kernels.factored import CHUNK, RECORD, factored_scores
 from attnfast.triton_kernels.functions import INFINITY, activate, aligned, place, present, product
+from attnfast.triton_kernels.low_rank import low_rank_term
 from attnfast.triton_kernels.primitives import kernel, span
 
 
@@ -14,6 +15,10 @@ def _direct_scores(
     key: tl.tensor,
     score_vector: tl.tensor,
     bias: tl.tensor,
+    features: tl.tensor,
+    projection: tl.tensor,
+    projection_row: tl.tensor,
+    count: tl.tensor,
     is_query: tl.tensor,
     is_key: tl.tensor,
     allowed: tl.tensor,
@@ -21,6 +26,7 @@ def _direct_scores(
     slope: tl.tensor,
     ACTIVATION: tl.constexpr,
     BIAS: tl.constexpr,
+    LOW_RANK: tl.constexpr,
     UNITS: tl.constexpr,
 ) -> tl.tensor:
     """Scores of a few queries, from pointers to the rows. Each key is read once for them all."""
@@ -32,6 +38,10 @@ def _direct_scores(
         x += tl.load(query[:, None, None] + unit, is_query[:, None, None] & inside, 0.0)
         if BIAS:
             x += tl.load(bias[:, :, None] + unit, allowed[:, :, None] & inside, 0.0)
+        if LOW_RANK:
+            units = start + tl.arange(0, UNITS)
+            columns = projection + units * projection_row
+            x += low_rank_term(features, columns, is_key, units < width, count)[None]
         total += tl.load(score_vector + unit, inside, 0.0) * activate(x, slope, ACTIVATION)
     return tl.sum(total, 2)
 
@@ -73,6 +83,8 @@ def attend(
     value: tl.tensor,
     score_vector: tl.tensor,
     bias: tl.tensor,
+    features: tl.tensor,
+    projection: tl.tensor,
     records: tl.tensor,
     live: tl.tensor,
     mask: tl.tensor,
@@ -90,6 +102,10 @@ def attend(
     bias_batch: tl.int64,
     bias_query: tl.int64,
     bias_key: tl.int64,
+    features_batch: tl.int64,
+    features_query: tl.int64,
+    features_key: tl.int64,
+    projection_row: tl.int64,
     live_batch: tl.int64,
     mask_batch: tl.int64,
     mask_query: tl.int64,
@@ -98,12 +114,14 @@ def attend(
     keys: tl.int32,
     width: tl.int32,
     value_width: tl.int32,
+    count: tl.int32,
     splits: tl.int32,
     split_tiles: tl.int32,
     slope: tl.float32,
     ACTIVATION: tl.constexpr,
     FACTORED: tl.constexpr,
     BIAS: tl.constexpr,
+    LOW_RANK: tl.constexpr,
     ALIGN: tl.constexpr,
     QUERIES: tl.constexpr,
     KEYS: tl.constexpr,
@@ -114,6 +132,7 @@ def attend(
     It writes scores (B, n, m), -inf where not allowed, if they are present. If statistics
     (B, n, splits, 2) are present, they get each row's peak and its sum of exp(score - peak), and
     partials (B, n, splits, Dv) the values weighted by those terms, wherever that sum is not 0.
+    With a LOW_RANK term, of `count` features, a tile has one query.
     """
     query_tiles, key_tiles = tl.cdiv(queries, QUERIES), tl.cdiv(keys, KEYS)
     batch, query_tile, split = place(splits, query_tiles)
@@ -148,6 +167,7 @@ def attend(
                     records + (first + query_tiles + key_tile) * chunks * RECORD,
                     chunks,
                     slope,
+                    allowed,
                     ACTIVATION,
                 )
             else:
@@ -157,6 +177,13 @@ def attend(
                     key + aligned(batch * key_batch + j * key_row, ALIGN),
                     score_vector + aligned(batch * vector_batch, ALIGN),
                     bias + aligned(biases, ALIGN),
+                    features
+                    + batch * features_batch
+                    + query_tile * features_query
+                    + j * features_key,
+                    projection,
+                    projection_row,
+                    count,
                     is_query,
                     is_key,
                     allowed,
@@ -164,6 +191,7 @@ def attend(
                     slope,
                     ACTIVATION,
                     BIAS,
+                    LOW_RANK,
                     UNITS,
                 )
             tile_scores = tl.where(allowed, tile_scores, -INFINITY)

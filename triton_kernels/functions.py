@@ -10,6 +10,11 @@ INFINITY = tl.constexpr(float("inf"))
 # tanh(q + k) may come from exp(2q) and exp(2k) while the largest |q| or |k| is in range.
 # The absolute error of 1e-7 is too much if all of them are below the floor.
 FACTORED_FLOOR = tl.constexpr(0.125)
+# That error adds up over the units of a sum, whatever its terms are. So a sum is computed again,
+# directly, if it comes out below this share of the norm of its coefficients: the score vector for a
+# score, and the scores' gradients for the score vector's.
+SMALLEST_SCORE = tl.constexpr(1 / 32)
+SMALLEST_GRADIENT = tl.constexpr(1 / 64)
 # One denominator reaches exp(4 * 20) = 6e34, and so does the product of a pair, exp(8 * 10).
 FACTORED_LIMIT = tl.constexpr(20.0)
 PAIRED_LIMIT = tl.constexpr(10.0)

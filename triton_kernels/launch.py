@@ -8,7 +8,7 @@ import torch
 import triton
 from torch import Tensor
 
-from attnfast.triton_kernels import backward, factored, forward, tiles
+from attnfast.triton_kernels import backward, factored, forward, low_rank, tiles
 from attnfast.triton_kernels.primitives import INTERPRETED
 from attnfast.triton_kernels.tiles import Tile
 
@@ -49,6 +49,7 @@ class Call:
         self.activation, self.slope, self.tensors = activation, float(slope), tensors
         self.device, self.dtype = tensors["query"].device, tensors["query"].dtype
         self.has_bias = "key_bias" in tensors
+        self.features = tensors["key_features"].shape[3] if "key_features" in tensors else 0
 
     def scores(self) -> None:
         self._attend(self.tensors["scores"], softmax=False)
@@ -82,6 +83,9 @@ class Call:
         )
 
     def scores_backward(self) -> None:
+        if self.features:
+            self._low_rank_backward()
+            return
         grad_vector = parts = self._get("grad_score_vector", torch.float32)
         tile = self._backward_tile(self.queries)
         if "grad_score_vector" in self.tensors and self.queries > tile.rows:
@@ -135,8 +139,8 @@ class Call:
         self.scores_backward()
 
     def _attend(self, scores: Tensor, softmax: bool) -> tuple[Tensor, Tensor, int]:
-        # A bias differs for every pair, so nothing can be factored out.
-        many = self.queries > tiles.FEW[-1].rows and not self.has_bias
+        # A key term differs for every pair, so nothing can be factored out.
+        many = self.queries > tiles.FEW[-1].rows and not (self.has_bias or self.features)
         few = next((tile for tile in tiles.FEW if tile.rows >= self.queries), tiles.FEW[-1])
         strides = {
             **self._strides("query", "query_batch", "query_row"),
@@ -147,14 +151,14 @@ class Call:
         }
         alignment = _alignment(self.width, self.value_width, *strides.values())
         tile = tiles.MANY if many else few
-        if many and alignment == 1:
+        if self.features:
+            tile = tiles.LOW_RANK
+        elif many and alignment == 1:
             tile = tiles.MANY_UNALIGNED[self.dtype.itemsize]
         elif self.has_bias and alignment == 1 and tile is tiles.FEW[-1]:
             tile = tiles.BIASED_UNALIGNED
         query_tiles = self.batch * _ceil_div(self.queries, tile.rows)
-        key_tiles = _ceil_div(self.keys, tile.depth)
-        split_tiles = _ceil_div(key_tiles, _ceil_div(tiles.PROGRAMS, query_tiles))
-        splits = _ceil_div(key_tiles, split_tiles)
+        splits, split_tiles = self._split_keys(query_tiles, tile)
 
         partials = statistics = self._null(torch.float32)
         if softmax:
@@ -169,6 +173,7 @@ class Call:
             value=self._get("value", self.dtype),
             score_vector=self.tensors["score_vector"],
             bias=self._get("key_bias", self.dtype),
+            **self._low_rank_arguments(),
             records=self._factor() if many else self._null(torch.float32),
             live=self._get("live", torch.bool),
             mask=self._get("mask", torch.bool),
@@ -189,12 +194,72 @@ class Call:
             ACTIVATION=self.activation,
             FACTORED=many,
             BIAS=self.has_bias,
+            LOW_RANK=self.features > 0,
             ALIGN=alignment,
             QUERIES=tile.rows,
             KEYS=tile.depth,
             UNITS=tile.columns,
         )
         return partials, statistics, splits
+
+    def _split_keys(self, programs: int, tile: Tile) -> tuple[int, int]:
+        """The splits, and the tiles in each, where so many programs would take all the keys."""
+        key_tiles = _ceil_div(self.keys, tile.depth)
+        for_accuracy = min(_ceil_div(key_tiles, tiles.LONGEST_RUN), tiles.MOST_SPLITS_FOR_THAT)
+        split_tiles = _ceil_div(key_tiles, max(for_accuracy, _ceil_div(tiles.PROGRAMS, programs)))
+        return _ceil_div(key_tiles, split_tiles), split_tiles
+
+    def _low_rank_arguments(self) -> dict[str, object]:
+        return {
+            "features": self._get("key_features", self.dtype),
+            "projection": self._get("key_projection", self.dtype),
+            **self._strides("key_features", "features_batch", "features_query", "features_key"),
+            **self._strides("key_projection", "projection_row"),
+            "count": self.features,
+        }
+
+    def _low_rank_backward(self) -> None:
+        tile, tensors, queries = tiles.LOW_RANK, self.tensors, self.queries
+        splits, split_tiles = self._split_keys(self.batch, tile)
+        shares = self._scratch(self.batch, splits, queries + 1 + self.features, self.width).zero_()
+        feature_sums = grad_features = tensors["grad_key_features"]
+        if self.dtype != torch.float32:
+            feature_sums = self._scratch(*grad_features.shape)
+        strides = {
+            **self._strides("query", "query_batch", "query_row"),
+            **self._strides("key", "key_batch", "key_row"),
+            **self._strides("score_vector", "vector_batch"),
+        }
+        self._launch(
+            low_rank.low_rank_backward,
+            tile,
+            self.batch * splits,
+            query=tensors["query"],
+            key=tensors["key"],
+            score_vector=tensors["score_vector"],
+            **self._low_rank_arguments(),
+            grad_scores=tensors["grad_scores"],
+            key_sums=self._get("key_sums", torch.float32),
+            feature_sums=feature_sums.zero_(),
+            shares=shares,
+            **strides,
+            queries=queries,
+            keys=self.keys,
+            width=self.width,
+            splits=splits,
+            split_tiles=split_tiles,
+            slope=self.slope,
+            ACTIVATION=self.activation,
+            ALIGN=_alignment(self.width, *strides.values()),
+            KEYS=tile.depth,
+            UNITS=tile.columns,
+        )
+        by_row = shares.sum(1)
+        tensors["grad_query"].copy_(by_row[:, :queries])
+        tensors["grad_score_vector"].copy_(by_row[:, queries])
+        tensors["grad_key_projection"].copy_(by_row[:, queries + 1 :].sum(0).T)
+        if feature_sums is not grad_features:
+            grad_features.copy_(feature_sums)
 
     def _factor(self) -> Tensor:
         tile = tiles.FACTOR

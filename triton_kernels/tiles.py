@@ -14,6 +14,9 @@ class Tile(NamedTuple):
 
 # The keys are split until a forward launch has about this many programs.
 PROGRAMS = 256
+# They are also split so that no running sum takes more tiles than this, and loses digits. The
+# splits for that are bounded, which keeps the scratch linear in n.
+LONGEST_RUN, MOST_SPLITS_FOR_THAT = 512, 32
 
 # Queries, keys, and units of H or Dv. A call takes the first that holds all of its queries.
 FEW = (Tile(128, 1, 16, 256), Tile(128, 4, 16, 64), Tile(256, 8, 16, 64), Tile(256, 16, 16, 32))
@@ -24,6 +27,8 @@ MANY = Tile(256, 32, 32, 64)
 MANY_UNALIGNED = {2: Tile(256, 32, 32, 32), 4: Tile(256, 32, 32, 16)}
 # Likewise in place of the last of FEW, where a bias is read too.
 BIASED_UNALIGNED = Tile(256, 16, 16, 16)
+# One query, keys and units, where the keys have a low-rank term: forward and backward.
+LOW_RANK = Tile(128, 1, 32, 64)
 # Queries or keys, chunks of H, and units in a chunk.
 FACTOR = Tile(256, 32, 4, 32)
 
@@ -35,4 +40,4 @@ WEIGHTS_BACKWARD = (Tile(128, 1, 256, 16), Tile(128, 16, 64, 32))
 # Queries, nothing, and keys.
 SOFTMAX_BACKWARD = (Tile(128, 1, 1, 512), Tile(128, 8, 1, 128))
 # Rows that get a gradient, rows that they meet, and units of H.
-ACTIVATION_BACKWARD = (Tile(128, 1, 32, 64), Tile(128, 8, 4, 128))
+ACTIVATION_BACKWARD = (Tile(128, 1, 32, 64), Tile(256, 8, 4, 128))

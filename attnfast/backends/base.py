@@ -61,6 +61,10 @@ def problem_of(operands: Operands, setting: Setting) -> Problem:
     return Problem(batch, queries, keys, width, value_width, key.dtype, setting[0], setting[1])
 
 
+def new_key_sums(key: Tensor) -> Tensor:
+    return key.new_zeros(key.shape, dtype=torch.float32)
+
+
 class Backend(ABC):
     # Each backend spells these out, so that none claims a new feature by accident.
     kernels: tuple[Kernel, ...]
@@ -129,14 +133,18 @@ class Backend(ABC):
         """The gradients, by name, of the scores and of the inputs other than the value.
 
         given is grad_scores, or else the weights with grad_context, grad_weights or both. Without
-        need_keys, the gradients of key and score vector are left out unless a key term needs them.
+        need_keys the key's gradient is left out, and the score vector's unless there is a key term.
+        With a low-rank term, given may then have key_sums.
         """
         problem = problem_of(operands, setting)
         # A hook on saved tensors may have given any of them other strides.
         tensors = all_laid_out(operands | given)
-        wanted = ["query", *[name for name in KEY_TERMS if name in operands]]
-        if need_keys or len(wanted) > 1:
-            wanted += ["score_vector"] if "key_bias" in operands else ["score_vector", "key"]
+        terms = [name for name in KEY_TERMS if name in operands]
+        wanted = ["query", *terms]
+        if terms or need_keys:
+            wanted += ["score_vector"] if terms else ["score_vector", "key"]
+        if need_keys and "key_projection" in operands:
+            tensors["key_sums"] = new_key_sums(operands["key"])
         gradients = {name: new_gradient(name, operands) for name in wanted}
         if "value" in operands:
             gradients["scores"] = given["weights"].new_empty(*given["weights"].shape)
@@ -148,6 +156,8 @@ class Backend(ABC):
         if need_keys and "key_bias" in gradients:
             bias = gradients["key_bias"]
             gradients["key"] = bias.sum(1) if bias.dim() == 4 else bias.clone()
+        elif need_keys and terms:
+            gradients["key"] = tensors["key_sums"].to(problem.dtype)
         return gradients
 
     def _launch(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:

@@ -15,7 +15,17 @@ from attnfast.core.operands import Tensors
 class CpuBackend(Backend):
     kernels = ("scores", "attend", "scores_backward", "attend_backward", "cache_keys")
     activations = ("tanh", "relu", "leaky_relu")
-    optional_operands = ("live", "mask", "dropout", "key_bias", "key_cache")
+    optional_operands = (
+        "live",
+        "mask",
+        "dropout",
+        "key_bias",
+        "key_features",
+        "key_projection",
+        "history",
+        "filters",
+        "key_cache",
+    )
 
     def __init__(self, module: Any, instruction_set: str, reason: str | None = None) -> None:
         self.module = module

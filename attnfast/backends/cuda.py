@@ -15,7 +15,7 @@ OLDEST_CHIP = (8, 0)
 class CudaBackend(Backend):
     kernels = ("scores", "attend", "scores_backward", "attend_backward")
     activations = ("tanh", "relu", "leaky_relu")
-    optional_operands = ("live", "mask", "dropout", "key_bias")
+    optional_operands = ("live", "mask", "dropout", "key_bias", "key_features", "key_projection")
 
     def __init__(self, module: Any, reason: str | None = None) -> None:
         self.module = module

@@ -20,7 +20,7 @@ def interpreter_requested() -> bool:
 class TritonBackend(Backend):
     kernels = ("scores", "attend", "scores_backward", "attend_backward")
     activations = ("tanh", "relu", "leaky_relu")
-    optional_operands = ("live", "mask", "dropout", "key_bias")
+    optional_operands = ("live", "mask", "dropout", "key_bias", "key_features", "key_projection")
 
     def __init__(self, interpreted: bool) -> None:
         self.interpreted = interpreted

@@ -47,12 +47,20 @@ def _biased(query: Tensor, key: Tensor, value: Tensor, weight: Tensor) -> Output
     return [*memory.attend(query, key_bias=value[:, None], dropout_p=0.25)]
 
 
+def _low_rank(query: Tensor, key: Tensor, value: Tensor, weight: Tensor) -> Outputs:
+    memory = prepare(key, value, weight, key_lengths=[key.shape[1], 3])
+    features = value[:, None] * query[..., None, :1].sign()
+    projection = key[0, : value.shape[2]].T / 4
+    return [*memory.attend(query, key_features=features, key_projection=projection)]
+
+
 CASES = (
     Case("many queries, masked", _many_queries, (19, 35, 40, 24)),
     Case("scores, saturated", _saturated, (17, 9, 40, 8)),
     Case("steps", _steps, (1, 37, 72, 72)),
     Case("beams, relu", functools.partial(_steps, activation="relu"), (5, 9, 21, 21)),
     Case("key_bias, dropout", _biased, (1, 18, 16, 16)),
+    Case("key_features", _low_rank, (2, 18, 40, 11)),
 )
 
 

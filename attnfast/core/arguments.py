@@ -268,6 +268,8 @@ def check_call(given: Tensors, keys: Keys) -> tuple[Tensors, Fold]:
     for name, tensor in given.items():
         if name != "query":
             checked[name] = _TERM_CHECKS[name](tensor, fold, key)
+    if "key_projection" in checked or "key_features" in checked:
+        _check_low_rank_pair(checked)
     return checked, fold
 
 
@@ -284,4 +286,55 @@ def _check_key_bias(key_bias: Tensor, fold: Fold, key: Tensor) -> Tensor:
     return match_dtype("key_bias", key_bias, key)
 
 
-_TERM_CHECKS = {"mask": _check_step_mask, "key_bias": _check_key_bias}
+def _check_key_features(features: Tensor, fold: Fold, key: Tensor) -> Tensor:
+    check_tensor("key_features", features, "(..., m, F), or (..., n, m, F) with beams", 1, key)
+    shape = (*fold.weights_shape, features.shape[-1])
+    fix = ". To share them between the queries, use key_features.unsqueeze(-3)"
+    check_broadcasts("key_features", features, shape, "the weights, then the features", fix)
+    return match_dtype("key_features", features, key)
+
+
+def _check_key_projection(projection: Tensor, _: Fold, key: Tensor) -> Tensor:
+    check_tensor("key_projection", projection, "(H, F)", 2, key)
+    if projection.dim() != 2 or projection.shape[0] != key.shape[-1]:
+        raise ValueError(
+            f"key_projection must be shaped (H, F), like a Linear's weight, with the key's width "
+            f"{key.shape[-1]} for H, got {shape_of(projection)}"
+        )
+    return match_dtype("key_projection", projection, key)
+
+
+def _check_history(history: Tensor, fold: Fold, key: Tensor) -> Tensor:
+    check_tensor("history", history, "(..., C, m)", 2, key)
+    *rows, keys = fold.weights_shape
+    check_broadcasts("history", history, (*rows, history.shape[-2], keys), "(..., C, m)")
+    return match_dtype("history", history, key)
+
+
+def _check_filters(filters: Tensor, _: Fold, key: Tensor) -> Tensor:
+    check_tensor("filters", filters, "(F, C, K)", 3, key)
+    return match_dtype("filters", filters, key)
+
+
+def _check_low_rank_pair(checked: Tensors) -> None:
+    if "key_projection" not in checked:
+        raise TypeError("key_projection, shaped (H, F), must come with key_features, got None")
+    if "key_features" not in checked and "filters" not in checked:
+        raise TypeError("key_features, shaped (..., m, F), must come with key_projection, got None")
+    name, axis = ("filters", 0) if "filters" in checked else ("key_features", -1)
+    features, projection = checked[name], checked["key_projection"]
+    if features.shape[axis] != projection.shape[1]:
+        raise ValueError(
+            f"{name} must have as many features as key_projection has columns, "
+            f"{projection.shape[1]}, got shape {shape_of(features)}"
+        )
+
+
+_TERM_CHECKS = {
+    "mask": _check_step_mask,
+    "key_bias": _check_key_bias,
+    "key_features": _check_key_features,
+    "key_projection": _check_key_projection,
+    "history": _check_history,
+    "filters": _check_filters,
+}

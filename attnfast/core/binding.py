@@ -11,7 +11,7 @@ from attnfast.backends.base import laid_out
 from attnfast.core import operators
 from attnfast.core.arguments import Keys
 from attnfast.core.batch_dimensions import flatten
-from attnfast.core.deferred import Ledger
+from attnfast.core.deferred import ALL_ROWS, Ledger
 from attnfast.core.operands import Operands, Setting
 from attnfast.core.routing import DIRECT, REFERENCE, Route
 
@@ -26,6 +26,7 @@ class Binding(NamedTuple):
     ledger: Ledger | None = None
     key_token: Tensor | None = None
     value_token: Tensor | None = None
+    rows: slice = ALL_ROWS  # of the memory that the ledger belongs to
 
 
 def bind(keys: Keys, route: Route) -> Binding | None:
@@ -63,7 +64,7 @@ def bind(keys: Keys, route: Route) -> Binding | None:
 
 def for_many_steps(binding: Binding, keys: Keys, route: Route, cache: bool) -> Binding:
     """Add the key cache, and the tokens through which gradients are deferred."""
-    forced, choice, operands, _, _, _ = binding
+    forced, choice, operands = binding[:3]
     few, many = (Setting(keys.activation, keys.negative_slope, name) for name in choice)
     key, backend = operands["key"], backends.load(few.backend)
     if cache and backend.cache_width(key.shape[2], keys.activation):
@@ -78,3 +79,16 @@ def for_many_steps(binding: Binding, keys: Keys, route: Route, cache: bool) -> B
     return Binding(
         forced, choice, operands, ledger, key_token, ledger.value_token(operands.get("value"))
     )
+
+
+def some_rows(binding: Binding, start: int, stop: int) -> Binding:
+    """Views of these rows of the flat batch, whose gradients go to the same ledger."""
+    operands = {name: x if x.dim() == 1 else x[start:stop] for name, x in binding.operands.items()}
+    ledger = binding.ledger
+    if not torch.is_grad_enabled():
+        detached = {name: x.detach() for name, x in operands.items()}
+        return Binding(binding.forced, binding.choice, detached)
+    if ledger is not None and ledger.whole is None:
+        ledger.whole = {name: x.detach() for name, x in binding.operands.items() if name != "value"}
+    first = binding.rows.start or 0
+    return binding._replace(operands=operands, rows=slice(first + start, first + stop))

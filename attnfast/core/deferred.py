@@ -3,22 +3,25 @@
 Autograd would add a (B, m, H) and a (B, m, Dv) gradient at every step. Here a step's backward
 computes its query's gradient and files its small vectors in a ledger. Every step also depends on
 empty tokens, so their backward runs after all the steps: it treats what was filed as the queries of
-one call.
+one call. A step with a key term would have to file that too, and the call would repeat the step's
+work, so such a step adds the key's gradient to a sum in the ledger.
 """
 
 import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnfast import backends
+from attnfast.backends.base import new_key_sums
 from attnfast.core import torch_internals
 from attnfast.core.operands import Operands, Setting, Tensors
 from attnfast.core.routing import needs_gradient
 
 Grads = tuple[Tensor | None, ...]
+ALL_ROWS = slice(None)
 
 
 def value_gradient(dropped_weights: Tensor, grad_context: Tensor) -> Tensor:
@@ -45,12 +48,25 @@ def _taken_over(tensor: Tensor) -> Tensor:
     return tensor
 
 
-def _join(steps: Sequence[tuple[Tensor, Tensor]]) -> list[Tensor]:
-    """Each side of the filed pairs as (B, all their queries, width)."""
-    return [
-        torch.cat([x if x.dim() == 3 else x[:, None] for x in map(_taken_over, side)], 1)
-        for side in zip(*steps, strict=True)
-    ]
+class _Filed(NamedTuple):
+    """Two small tensors of one step, and the rows of the memory that it read."""
+
+    rows: slice
+    first: Tensor
+    second: Tensor
+
+
+def _join(steps: Sequence[_Filed], batch: int) -> list[Tensor]:
+    """The first tensors, and the second, as (B, all their queries, width): 0 in unread rows."""
+
+    def spread(rows: slice, tensor: Tensor) -> Tensor:
+        tensor = _taken_over(tensor) if tensor.dim() == 3 else _taken_over(tensor)[:, None]
+        if rows == ALL_ROWS:
+            return tensor
+        return torch.nn.functional.pad(tensor, (0, 0, 0, 0, rows.start, batch - rows.stop))
+
+    firsts = [spread(step.rows, step.first) for step in steps]
+    return [torch.cat(firsts, 1), torch.cat([spread(step.rows, step.second) for step in steps], 1)]
 
 
 class _Page:
@@ -64,21 +80,19 @@ class _Page:
         self.key, self.key_cache = operands["key"], operands.get("key_cache")
         self.key_edits = torch_internals.edit_count(self.key)
         self.score_vector = operands["score_vector"].clone()
-        self.scored: list[tuple[Tensor, Tensor]] = []  # query, gradient of the scores
-        self.summed: list[tuple[Tensor, Tensor]] = []  # weights, gradient of the context
+        self.scored: list[_Filed] = []  # query, gradient of the scores
+        self.summed: list[_Filed] = []  # weights, gradient of the context
         # The key's gradient from the steps with a key term, by stream, so that no two race.
         self.grad_key: dict[int, Tensor] = {}
 
     def clear(self) -> None:
         self.scored, self.summed, self.grad_key = [], [], {}
 
-    def add_to_key(self, grad_bias: Tensor) -> None:
-        gradient = grad_bias if grad_bias.dim() == 3 else grad_bias.sum(1)
-        stream = _stream_of(gradient)
-        if stream in self.grad_key:
-            self.grad_key[stream] += gradient
-        else:
-            self.grad_key[stream] = gradient.to(torch.float32, copy=True)
+    def key_sums(self, rows: slice) -> Tensor:
+        stream = _stream_of(self.key)
+        if stream not in self.grad_key:
+            self.grad_key[stream] = new_key_sums(self.key)
+        return self.grad_key[stream] if rows == ALL_ROWS else self.grad_key[stream][rows]
 
     def key_gradients(self, setting: Setting) -> Grads:
         """Those of the key and the score vector."""
@@ -89,7 +103,7 @@ class _Page:
                     "key was edited in place during the backward pass, before its gradient was "
                     "computed; edit it afterwards, or give prepare a clone"
                 )
-            queries, grad_scores = _join(self.scored)
+            queries, grad_scores = _join(self.scored, self.key.shape[0])
             backend = backends.load(setting.backend)
             operands = {"query": queries, "key": self.key, "score_vector": self.score_vector}
             if self.key_cache is not None and "key_cache" in backend.features:
@@ -104,7 +118,7 @@ class _Page:
     def value_gradients(self, shape: torch.Size) -> Grads:
         summed, self.summed = self.summed, []
         # Only the weights were used. Autograd runs the value's hooks all the same.
-        return (value_gradient(*_join(summed)) if summed else self.key.new_zeros(shape),)
+        return (value_gradient(*_join(summed, shape[0])) if summed else self.key.new_zeros(shape),)
 
 
 class _Collect(torch.autograd.Function):
@@ -133,6 +147,8 @@ class Ledger:
 
     def __init__(self) -> None:
         self.pages: weakref.WeakValueDictionary[int, _Page] = weakref.WeakValueDictionary()
+        # The key's side in all rows, once some steps read, and so save, only a slice of it.
+        self.whole: Operands | None = None
 
     def key_token(self, key: Tensor, score_vector: Tensor, setting: Setting) -> Tensor | None:
         if not needs_gradient(key, score_vector):
@@ -146,23 +162,41 @@ class Ledger:
         shape = value.shape
         return _Collect.apply(self, lambda page: page.value_gradients(shape), value)
 
-    def file(
-        self, operands: Operands, given: Tensors, gradients: Tensors, keys: bool, values: bool
-    ) -> None:
-        """File one step's backward. keys and values say whose gradients are wanted."""
-        running = torch_internals.current_backward_pass()
-        page = self.pages.get(running)
-        if page is None:
-            page = self.pages[running] = _Page(operands)
-            # The pass holds the only strong reference: the page dies with it, even if it raises.
-            torch_internals.after_backward_pass(page.clear)
-        if keys and "key_bias" in gradients:
-            page.add_to_key(gradients["key_bias"])
-        elif keys:
+    def step_backward(
+        self,
+        operands: Operands,
+        setting: Setting,
+        given: Tensors,
+        rows: slice,
+        keys: bool,
+        values: bool,
+    ) -> Tensors:
+        """The gradients that cannot wait. keys and values say whose are wanted at the end."""
+        backend = backends.load(setting.backend)
+        if not (keys or values):
+            return backend.backward(operands, setting, given, False)
+        page = self._page(operands)
+        if keys and "key_projection" in operands:
+            given = {**given, "key_sums": page.key_sums(rows)}
+        gradients = backend.backward(operands, setting, given, False)
+        if keys and "key_bias" in operands:
+            bias = gradients["key_bias"]
+            page.key_sums(rows).add_(bias if bias.dim() == 3 else bias.sum(1))
+        elif keys and "key_projection" not in operands:
             own = gradients.get("scores")
             grad_scores = given["grad_scores"].clone() if own is None else own
-            page.scored.append((operands["query"].clone(), grad_scores))
+            page.scored.append(_Filed(rows, operands["query"].clone(), grad_scores))
         if values and "grad_context" in given:
             weights, dropout = given["weights"], operands.get("dropout")
             dropped = weights.clone() if dropout is None else weights * dropout
-            page.summed.append((dropped, given["grad_context"].clone()))
+            page.summed.append(_Filed(rows, dropped, given["grad_context"].clone()))
+        return gradients
+
+    def _page(self, operands: Operands) -> _Page:
+        running = torch_internals.current_backward_pass()
+        page = self.pages.get(running)
+        if page is None:
+            page = self.pages[running] = _Page(self.whole or operands)
+            # The pass holds the only strong reference: the page dies with it, even if it raises.
+            torch_internals.after_backward_pass(page.clear)
+        return page

@@ -120,13 +120,13 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        call: tuple[Operands, Setting, Problem | None, Ledger | None],
+        call: tuple[Operands, Setting, Problem | None, Ledger | None, slice],
         key_token: Tensor | None,
         value_token: Tensor | None,
         *_: Tensor,
     ) -> operators.Outputs:
         """Without a problem, the kernel is reached through its operator."""
-        operands, setting, problem, ctx.ledger = call
+        operands, setting, problem, ctx.ledger, ctx.rows = call
         if problem is None:
             outputs = operators.forward(operands, setting, True)
         else:
@@ -145,9 +145,7 @@ class Attention(torch.autograd.Function):
         _, keys, values, *needs = ctx.needs_input_grad
         defers = route is DIRECT and ctx.ledger and torch_internals.current_backward_pass() >= 0
         if defers:
-            gradients = backends.load(setting.backend).backward(operands, setting, given, False)
-            if keys or values:
-                ctx.ledger.file(operands, given, gradients, keys, values)
+            gradients = ctx.ledger.step_backward(operands, setting, given, ctx.rows, keys, values)
         else:
             need_value = "value" in operands and needs[ctx.inputs.index("value")]
             gradients = _all_gradients(call, need_value)

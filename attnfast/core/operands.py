@@ -21,7 +21,9 @@ class Role(enum.Enum):
 
 
 class Kind(NamedTuple):
-    axes: str  # B batch, n queries, m keys, H width, V the values' width, ? the backend's own
+    # B batch, n queries, m keys, H width, V the values' width, F features, C channels, K taps, and
+    # ? for what is the backend's own.
+    axes: str
     role: Role = Role.INPUT
     dense: bool = False  # kernels need it contiguous, and not just in its last axis
     optional: bool = True  # a backend must declare that it reads it
@@ -42,6 +44,12 @@ KINDS = {
     # Multiplies the weights in the weighted sum.
     "dropout": Kind("Bnm", Role.CONSTANT, dense=True),
     "key_bias": Kind("BnmH"),
+    # These two stand for a key bias of key_features @ key_projection.T, and never come beside one.
+    "key_features": Kind("BnmF"),
+    "key_projection": Kind("HF"),
+    # These two stand for key features: the centred convolution of one with the other.
+    "history": Kind("BnCm"),
+    "filters": Kind("FCK"),
 }
 
 # The record: those of KINDS that a call has, by name. Views are slow to make, so a single
@@ -67,6 +75,8 @@ _FORWARD = KINDS | {
     "context": Kind("BnV"),
     "scores": Kind("Bnm", dense=True),
     "weights": Kind("Bnm", dense=True),
+    # A low-rank term's backward adds the key's gradient to this, in float32.
+    "key_sums": Kind("BmH", dense=True),
 }
 KERNEL_KINDS = _FORWARD | {f"grad_{name}": kind for name, kind in _FORWARD.items()}
 

@@ -1,5 +1,6 @@
 """The one path from a call to the reference, to the registered operators or to a kernel."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,11 +13,19 @@ from attnfast.backends.base import Problem, laid_out, problem_of
 from attnfast.core import arguments, operators
 from attnfast.core.arguments import Keys
 from attnfast.core.batch_dimensions import Fold, same_shape
-from attnfast.core.binding import Binding, bind, for_many_steps
+from attnfast.core.binding import Binding, bind, for_many_steps, some_rows
 from attnfast.core.gradients import Attention
 from attnfast.core.operands import KINDS, Operands, Setting, Tensors
 from attnfast.core.operators import Outputs
-from attnfast.core.routing import COMPILED, DIRECT, REFERENCE, Route, needs_gradient, route_of
+from attnfast.core.routing import (
+    COMPILED,
+    DIRECT,
+    OPERATOR,
+    REFERENCE,
+    Route,
+    needs_gradient,
+    route_of,
+)
 
 # What torch can do around a backend's `scores` kernel.
 _COMPOSABLE = ("attend", "attend_backward", "live", "mask", "dropout")
@@ -55,6 +64,13 @@ class Plan:
             if route is DIRECT:
                 self._key_tensors = ()  # they are plain, so no step need ask again
 
+    def share_rows(self, whole: "Plan", start: int, stop: int) -> None:
+        """Take over what was done for `whole`, of whose first dimension these keys are a slice."""
+        if whole.binding is not None and start < stop and route_of() in (DIRECT, OPERATOR):
+            inner = math.prod(whole.keys.batch[1:])
+            self.binding = some_rows(whole.binding, start * inner, stop * inner)
+            self._key_tensors = whole._key_tensors
+
     def run(self, given: Tensors, attends: bool, dropout_p: float, need_matrix: bool) -> Any:
         """The context and the weights or, unless it attends, None and the scores.
 
@@ -69,6 +85,8 @@ class Plan:
             if last is not None and last[0] == signature:
                 return _launch(last[1], given, route, need_matrix)
 
+        if attends and self.keys.value is None:
+            raise ValueError("attend needs values, but prepare got None for value; use scores")
         checked, fold = arguments.check_call(given, self.keys)
         if dropout_p != 0:
             checked["dropout"] = _draw_dropout(dropout_p, fold, self.keys.key.device)
@@ -79,6 +97,8 @@ class Plan:
             return self._run_in_torch(checked, fold, attends, need_matrix, reference.scores)
 
         setting, key_side = _choose(binding, self.keys, fold, attends)
+        if "key_projection" in checked:
+            checked = self._compose_terms(checked, fold, setting.backend, attends)
         kernels = ("attend", "attend_backward") if attends else ("scores", "scores_backward")
         if lacking := backends.lacking(setting.backend, setting[0], *kernels, *key_side, *checked):
             score = _stand_in_for(lacking, setting.backend)
@@ -87,10 +107,27 @@ class Plan:
         flat = _flatten(checked, fold, key_side["key"])
         problem = problem_of(key_side | flat, setting) if route is DIRECT else None
         step = _Step(binding, key_side, setting, problem)
-        if signature and binding is self.binding and all(flat[n] is given[n] for n in given):
+        if signature and binding is self.binding and all(flat.get(n) is given[n] for n in given):
             self._last = signature, step
         context, matrix = _launch(step, flat, route, need_matrix)
         return fold.restore(context), fold.restore(matrix)
+
+    def _compose_terms(self, checked: Tensors, fold: Fold, backend: str, attends: bool) -> Tensors:
+        """Turn a low-rank term into the kind of term that the backend has."""
+        dtype = self.keys.key.dtype  # autocast may give the results another
+        if "history" in checked and backends.lacking(backend, "history", "filters"):
+            checked = reference.with_features(checked)
+            checked["key_features"] = checked["key_features"].to(dtype)
+        beside_bias = "key_bias" in checked or 0 in checked["key_projection"].shape
+        if not beside_bias and not backends.lacking(backend, "key_features", "key_projection"):
+            return checked
+        allowed, padding = checked.get("mask"), self.keys.padding if attends else None
+        if padding is not None:
+            padding = padding.unsqueeze(-2) if fold.queries else padding
+            allowed = padding if allowed is None else allowed & padding
+        # Autograd saves it, and the caller may edit theirs before the backward.
+        checked = reference.with_bias(checked, None if allowed is None else allowed.clone())
+        return {**checked, "key_bias": checked["key_bias"].to(dtype)}
 
     def _run_in_torch(
         self,
@@ -155,9 +192,12 @@ def _flatten(checked: Tensors, fold: Fold, key: Tensor) -> Operands:
     sizes = {"m": key.shape[1], "H": key.shape[2]}
     flat = {}
     for name, tensor in checked.items():
-        flat[name] = laid_out(
-            name, fold.rows(tensor, *map(sizes.__getitem__, KINDS[name].axes[2:]))
-        )
+        axes = KINDS[name].axes
+        if "n" in axes:
+            # An axis that the keys lack does not broadcast.
+            last = range(2 - len(axes), 0)
+            tensor = fold.rows(tensor, *[sizes.get(axes[at], tensor.shape[at]) for at in last])
+        flat[name] = laid_out(name, tensor)
     return flat
 
 
@@ -171,7 +211,7 @@ def _launch(step: _Step, flat: Operands, route: Route, need_matrix: bool) -> Out
         if context is not None:
             return context, matrix  # only scores come in another dtype
     elif training and route is not COMPILED:
-        call = operands, setting, problem, binding.ledger
+        call = operands, setting, problem, binding.ledger, binding.rows
         value_token = binding.value_token if "value" in operands else None
         context, matrix = Attention.apply(call, binding.key_token, value_token, *operands.values())
     else:
@@ -190,7 +230,8 @@ def _draw_dropout(probability: float, fold: Fold, device: torch.device) -> Tenso
 
 
 def _with_query_axis(name: str, tensor: Tensor) -> Tensor:
-    return tensor.unsqueeze(1 - len(KINDS[name].axes))
+    axes = KINDS[name].axes
+    return tensor.unsqueeze(1 - len(axes)) if "n" in axes else tensor
 
 
 def _stand_in_for(lacking: tuple[str, ...], backend: str) -> Callable[..., Tensor]:

@@ -100,6 +100,11 @@ def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_pre_hooks.values())
 
 
+def overrides_convolution(conv: nn.Conv1d) -> bool:
+    """Subclasses often change this method, which `forward` calls, and not `forward`."""
+    return type(conv)._conv_forward is not nn.Conv1d._conv_forward
+
+
 def has_hooks(module: nn.Module) -> bool:
     forward = module._forward_hooks or module._forward_pre_hooks
     return bool(forward or module._backward_hooks or module._backward_pre_hooks)

@@ -15,6 +15,7 @@ from attnfast import backends
 from attnfast.core.freshness import Watch
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.core.torch_internals import edit_count
+from attnfast.layers.location import attend_with_location
 from attnfast.layers.parts import is_plain
 from attnfast.memory import Memory, checked_keys, with_padding
 
@@ -138,15 +139,24 @@ class Tacotron2(FusedForward):
             return super().forward(
                 attention_hidden_state, memory, processed_memory, attention_weights_cat, mask
             )
-        return self._fused_memory(processed_memory, memory, mask, torch.logical_not, False).attend(
-            self.query_layer(attention_hidden_state),
-            key_bias=self.location_layer(attention_weights_cat),
-            need_weights=True,
-        )
+        prepared = self._fused_memory(processed_memory, memory, mask, torch.logical_not, False)
+        query, location = self.query_layer(attention_hidden_state), self.location_layer
+        if not _is_tacotrons_location(location):
+            bias = location(attention_weights_cat)
+            return prepared.attend(query, key_bias=bias, need_weights=True)
+        parts = location.location_conv, location.location_dense
+        return attend_with_location(prepared, query, attention_weights_cat, *parts)
+
+
+def _is_tacotrons_location(layer: nn.Module) -> bool:
+    kind = type(layer)
+    name = f"{kind.__module__}.{kind.__qualname__}"
+    return name == "torchaudio.models.tacotron2._LocationLayer" and is_plain(layer, kind)
 
 
 class SpeechBrainContent(FusedForward):
     _fused_score_layer = "mlp_attn"
+    _fused_caches_keys = True
     precomputed_enc_h: Tensor | None
 
     def _fused_obstacle(self) -> str | None:
@@ -162,11 +172,8 @@ class SpeechBrainContent(FusedForward):
         frames = torch.arange(enc_states.shape[1], device=enc_len.device)
         self.mask = (frames < enc_len[:, None]).to(enc_states.device, enc_len.dtype)
 
-    def _fused_key_bias(self) -> Tensor | None:
-        return None
-
-    def _fused_finish(self, weights: Tensor) -> None:
-        pass
+    def _fused_attend(self, memory: Memory, query: Tensor) -> tuple[Tensor, Any]:
+        return memory.attend(query, need_weights=True)
 
     def forward(
         self, enc_states: Tensor, enc_len: Tensor, dec_states: Tensor
@@ -175,27 +182,27 @@ class SpeechBrainContent(FusedForward):
             return super().forward(enc_states, enc_len, dec_states)
         if self.precomputed_enc_h is None:
             self._fused_start(enc_states, enc_len)
-        keys, bias = self.precomputed_enc_h, self._fused_key_bias()
+        keys = self.precomputed_enc_h
         assert keys is not None
         memory = self._fused_memory(
-            keys, enc_states, self.mask, Tensor.bool, bias is None, self.scaling
+            keys, enc_states, self.mask, Tensor.bool, self._fused_caches_keys, self.scaling
         )
-        context, weights = memory.attend(self.mlp_dec(dec_states), key_bias=bias, need_weights=True)
-        assert weights is not None
-        self._fused_finish(weights)
+        context, weights = self._fused_attend(memory, self.mlp_dec(dec_states))
         return self.mlp_out(context), weights
 
 
 class SpeechBrainLocation(SpeechBrainContent):
+    _fused_caches_keys = False  # every step changes them
+
     def _fused_start(self, enc_states: Tensor, enc_len: Tensor) -> None:
         super()._fused_start(enc_states, enc_len)
         self.prev_attn = self.mask / enc_len.to(self.mask.device, torch.float32)[:, None]
 
-    def _fused_key_bias(self) -> Tensor:
-        return self.mlp_loc(self.conv_loc(self.prev_attn[:, None]).transpose(1, 2))
-
-    def _fused_finish(self, weights: Tensor) -> None:
+    def _fused_attend(self, memory: Memory, query: Tensor) -> tuple[Tensor, Tensor]:
+        history = self.prev_attn[:, None]
+        context, weights = attend_with_location(memory, query, history, self.conv_loc, self.mlp_loc)
         self.prev_attn = weights.detach()
+        return context, weights
 
 
 class JoeyNMT(FusedForward):

@@ -23,6 +23,8 @@ class AdditiveAttention(AttentionLayer):
             weights keep the batch first, as in `torch.nn.MultiheadAttention`.
     """
 
+    _caches_keys = True
+
     def __init__(
         self,
         query_dim: int,
@@ -73,4 +75,6 @@ class AdditiveAttention(AttentionLayer):
         if self.scale is not None:
             weight = self.scale * weight / weight.norm()
         checked = checked_keys(self.key_proj(keys), values, weight, self.activation)
-        return Memory(arguments.add_padding(checked, padding), reused=reused)
+        return Memory(
+            arguments.add_padding(checked, padding), reused=reused, cache=self._caches_keys
+        )

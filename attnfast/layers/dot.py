@@ -58,7 +58,7 @@ def dot_keys(key: Tensor, value: Tensor, padding: Tensor | None) -> Keys:
 class DotMemory(Memory):
     """What the `prepare` of a dot-product layer returns."""
 
-    def __init__(self, keys: Keys, scale: float) -> None:
+    def __init__(self, keys: Keys, scale: float, **_: bool) -> None:
         super().__init__(keys, reused=False)
         self._scale = scale
 
@@ -70,9 +70,10 @@ class DotMemory(Memory):
         key_bias: Tensor | None = None,
         dropout_p: float = 0.0,
         need_weights: bool = False,
+        key_features: Tensor | None = None,
+        key_projection: Tensor | None = None,
     ) -> tuple[Tensor, Tensor | None]:
-        if key_bias is not None:
-            raise ValueError("key_bias must be None for dot-product scores, got a tensor")
+        _refuse_terms(key_bias=key_bias, key_features=key_features, key_projection=key_projection)
         arguments.check_probability("dropout_p", dropout_p)
         keys = self._current_plan().keys
         key, value, padding = keys.key, keys.value, keys.padding
@@ -95,8 +96,16 @@ class DotMemory(Memory):
             return context, weights
         return context.squeeze(-2), None if weights is None else weights.squeeze(-2)
 
-    def scores(self, query: Tensor) -> Tensor:
+    def scores(
+        self,
+        query: Tensor,
+        *,
+        key_bias: Tensor | None = None,
+        key_features: Tensor | None = None,
+        key_projection: Tensor | None = None,
+    ) -> Tensor:
         """Unmasked, but 0 for padding, whose keys have been zeroed."""
+        _refuse_terms(key_bias=key_bias, key_features=key_features, key_projection=key_projection)
         keys = self._current_plan().keys
         rows, _, single = _query_rows(query, keys)
         scores = self._score(rows, keys)
@@ -123,7 +132,7 @@ class DotMemory(Memory):
 class PositionMemory(DotMemory):
     """For Luong's location score, which a module computes from the query. The keys are unused."""
 
-    def __init__(self, keys: Keys, location: nn.Module) -> None:
+    def __init__(self, keys: Keys, location: nn.Module, **_: bool) -> None:
         super().__init__(keys, 1.0)
         self._location = location
 
@@ -156,6 +165,12 @@ class PositionMemory(DotMemory):
 
     def _rebuild(self, keys: Keys) -> tuple[Any, ...]:
         return keys, self._location
+
+
+def _refuse_terms(**terms: Tensor | None) -> None:
+    for name, term in terms.items():
+        if term is not None:
+            raise ValueError(f"{name} must be None for dot-product scores, got a tensor")
 
 
 def check_length(count: int, max_length: int) -> None:

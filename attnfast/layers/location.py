@@ -1,14 +1,16 @@
 """Attention that sees where it has looked (Chorowski et al., 2015; Shen et al., 2018)."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
-from attnfast.core import arguments
+from attnfast.core import arguments, torch_internals
 from attnfast.core.arguments import Lengths
 from attnfast.core.batch_dimensions import same_shape
 from attnfast.layers.additive import AdditiveAttention
 from attnfast.layers.base import weights_shape, with_time_first
-from attnfast.layers.parts import any_parameter
+from attnfast.layers.parts import any_parameter, is_plain
 from attnfast.memory import Memory
 
 HISTORIES = {
@@ -26,6 +28,8 @@ class LocationSensitiveAttention(AdditiveAttention):
         history: what it reads: the "previous" weights, their "cumulative" sum, or "both" as in
             Tacotron 2. Coverage is history="cumulative" with one filter of size 1.
     """
+
+    _caches_keys = False  # every step changes them
 
     def __init__(
         self,
@@ -90,19 +94,15 @@ class LocationSensitiveAttention(AdditiveAttention):
         if not same_shape(state.shape, shape):
             raise ValueError(f"state must be shaped {shape}, got {arguments.shape_of(state)}")
 
-        key_bias = None
-        if count > 0:  # a convolution refuses an empty row
-            features = self.location_conv(state.reshape(-1, len(kinds), count).to(dtype))
-            key_bias = self.location_proj(features.transpose(1, 2))
-            key_bias = key_bias.reshape(*rows, count, self.attention_dim)
-        context, weights = memory.attend(
+        context, weights = attend_with_location(
+            memory,
             self.query_proj(query),
-            mask=mask,
-            key_bias=key_bias,
-            dropout_p=self.dropout if self.training else 0.0,
-            need_weights=True,
+            state.to(dtype),
+            self.location_conv,
+            self.location_proj,
+            mask,
+            self.dropout if self.training else 0.0,
         )
-        assert weights is not None
         channels = [
             weights if kind == "previous" else state[..., -1, :] + weights for kind in kinds
         ]
@@ -111,3 +111,47 @@ class LocationSensitiveAttention(AdditiveAttention):
             weights,
             torch.stack(channels, -2),
         )
+
+
+def attend_with_location(
+    memory: Memory,
+    query: Tensor,
+    history: Tensor,
+    conv: nn.Module,
+    projection: Any,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+) -> tuple[Tensor, Tensor]:
+    """One step, with projection(conv(history)) added to the keys. history is (..., C, m).
+
+    The kernels take over a module's work only where calling it would do nothing more.
+    """
+    given = {"query": query} if mask is None else {"query": query, "mask": mask}
+    *rows, channels, keys = history.shape
+    if is_plain(projection, nn.Linear):
+        given["key_projection"] = projection.weight
+        if projection.bias is not None:
+            given["query"] = query + projection.bias.to(query.dtype)
+    if "key_projection" in given and _is_centred(conv, channels):
+        given |= {"history": history, "filters": conv.weight}  # type: ignore[dict-item]
+    elif keys == 0:  # a convolution refuses an empty row
+        given.pop("key_projection", None)
+    else:
+        term = conv(history.reshape(-1, channels, keys)).transpose(1, 2)
+        name = "key_features" if "key_projection" in given else "key_bias"
+        term = term if "key_projection" in given else projection(term)
+        given[name] = term.reshape(*rows, *term.shape[1:])
+    return memory._current_plan().run(given, True, dropout_p, True)
+
+
+def _is_centred(conv: Any, channels: int) -> bool:
+    """Whether it is the plain convolution that keeps each key in its place."""
+    return (
+        is_plain(conv, nn.Conv1d)
+        and not torch_internals.overrides_convolution(conv)
+        and conv.bias is None
+        and conv.padding_mode == "zeros"
+        and (conv.in_channels, conv.groups, conv.stride, conv.dilation) == (channels, 1, (1,), (1,))
+        and conv.kernel_size[0] % 2 == 1
+        and conv.padding in ("same", (conv.kernel_size[0] // 2,))
+    )

@@ -26,6 +26,13 @@ class PointerMemory:
         glimpse = None if self._glimpse is None else self._glimpse.select(index)
         return PointerMemory(self._pointer.select(index), glimpse)
 
+    def __getitem__(self, rows: slice) -> "PointerMemory":
+        """As a slice of a `Memory`."""
+        glimpse = None if self._glimpse is None else self._glimpse[rows]
+        return PointerMemory(self._pointer[rows], glimpse)
+
+    __iter__ = None
+
 
 @not_scriptable
 class PointerAttention(nn.Module):

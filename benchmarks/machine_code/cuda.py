@@ -13,7 +13,7 @@ TURN_LOADS, TURN_ELEMENTS = 4 + 4 + 1, 4 * 4 * 4
 
 
 def _name(kernel: Kernel) -> str:
-    return " ".join(re.findall(r"[a-z_]+_kernel|[A-Z][a-z]+Scorer", kernel.name))
+    return " ".join(re.findall(r"[a-z_]+_kernel|(?:[A-Z][a-z]+)+Scorer", kernel.name))
 
 
 def _tile_loops(kernel: Kernel) -> dict[str, list[Instruction]]:
@@ -47,13 +47,13 @@ def report() -> list[str]:
     kernels = sorted(read(Path(str(module.__file__)), "sm_90"), key=_name)
     misses = [
         f"no {scorer} kernel was found for sm_90"
-        for scorer in ("StepScorer", "TileScorer")
+        for scorer in ("StepScorer", "TileScorer", "LowRankScorer")
         if not any(scorer in kernel.name for kernel in kernels)
     ]
-    print(f"{'kernel':<28}{'registers':>10}{'local bytes':>13}{'128-bit loads':>15}")
+    print(f"{'kernel':<32}{'registers':>10}{'local bytes':>13}{'128-bit loads':>15}")
     for kernel in kernels:
         name, wide = _name(kernel), count(kernel.instructions, r"LDG\.E\.128")
-        print(f"{name:<28}{kernel.registers:>10}{kernel.local_bytes:>13}{wide:>15}")
+        print(f"{name:<32}{kernel.registers:>10}{kernel.local_bytes:>13}{wide:>15}")
         if kernel.spills:
             misses.append(f"{name} uses local memory")
         if count(kernel.instructions, r"ATOM|REDG?\."):

@@ -100,11 +100,12 @@ class Case(NamedTuple):
     width: int  # H and Dv
     activation: str = "tanh"
     bias: bool = False
+    features: int = 0
     shifted: bool = False  # no tensor starts on a 16-byte boundary
 
     def __str__(self) -> str:
         dtype = str(self.dtype).removeprefix("torch.")
-        options = [name for name in ("bias", "shifted") if getattr(self, name)]
+        options = [name for name in ("bias", "features", "shifted") if getattr(self, name)]
         return "-".join([dtype, f"n{self.queries}", f"H{self.width}", self.activation, *options])
 
     def run(self) -> None:
@@ -117,13 +118,15 @@ class Case(NamedTuple):
 
         query, weight = tensor(batch, self.queries, self.width), tensor(self.width)
         key, value = tensor(batch, keys, self.width), tensor(batch, keys, self.width)
-        bias = tensor(batch, self.queries, keys, self.width) if self.bias else None
+        terms = {"key_bias": tensor(batch, self.queries, keys, self.width)} if self.bias else {}
+        if self.features:
+            terms["key_features"] = tensor(batch, self.queries, keys, self.features)
+            terms["key_projection"] = tensor(self.width, self.features)
         memory = attnfast.prepare(key, value, weight, activation=self.activation)
         with torch.no_grad():
-            memory.attend(query, key_bias=bias, need_weights=True)
-            if not self.bias:
-                memory.scores(query)
-        context, _ = memory.attend(query, key_bias=bias)
+            memory.attend(query, need_weights=True, **terms)
+            memory.scores(query, **terms)
+        context, _ = memory.attend(query, **terms)
         context.backward(torch.zeros_like(context))
 
 
@@ -131,7 +134,8 @@ def cases(chip: str) -> list[Case]:
     """Every kernel and dtype on each chip, in rotation. ATTNFAST_ALL_VARIANTS=1 gives all."""
     if os.environ.get("ATTNFAST_ALL_VARIANTS") == "1":
         axes = DTYPES, (1, 4, 8, 16, 50), (1000, 37), ACTIVATIONS, (False, True)
-        return [Case(*values) for values in itertools.product(*axes)]
+        low_rank = itertools.product(DTYPES, [1], (1000, 37), ACTIVATIONS, [False], [10])
+        return [Case(*values) for values in (*itertools.product(*axes), *low_rank)]
     turn = list(CHIPS).index(chip)
     first, second, third = (DTYPES[(turn + step) % 3] for step in range(3))
     sample = [
@@ -140,6 +144,7 @@ def cases(chip: str) -> list[Case]:
         Case(first, (4, 5, 12, 12)[turn], 1000, bias=turn % 2 == 0),
         Case(second, 50, 37, ("relu", "tanh", "tanh", "tanh")[turn]),
         Case(third, 1, 1, "leaky_relu"),
+        Case(first, 1, (1000, 1000, 37, 1000)[turn], features=10),
     ]
     if chip == "sm_90":
         sample += [Case(third, 50, 1000, "relu", shifted=True), Case(first, 12, 1000)]

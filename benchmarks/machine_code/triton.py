@@ -26,6 +26,8 @@ def disassemble(compiled: Any) -> sass.Kernel:
 def _title(launch: offline.Launch) -> str:
     if launch.name != "attend":
         return launch.name
+    if launch.arguments["LOW_RANK"]:
+        return "attend, low rank"
     return "attend, many" if launch.arguments["FACTORED"] else "attend, few"
 
 

@@ -98,17 +98,18 @@ class TensorReader {
     return false;
   }
 
-  static bool fits(char axis, int64_t size, const Shape& s) {
-    const int64_t wanted = axis == 'B'   ? s.batch
-                           : axis == 'n' ? s.queries
-                           : axis == 'm' ? s.keys
-                           : axis == 'H' ? s.width
-                           : axis == 'V' ? s.value_width
-                                         : size;
-    return size == wanted;
+  // The first operand that has an axis F, C or K sets its size.
+  static bool fits(char axis, int64_t size, Shape& s) {
+    constexpr std::string_view kAxes = "BnmHVFCK";
+    int64_t* const sizes[] = {&s.batch,       &s.queries,  &s.keys,     &s.width,
+                              &s.value_width, &s.features, &s.channels, &s.taps};
+    const size_t at = kAxes.find(axis);
+    if (at == kAxes.npos) return true;
+    if (at >= kAxes.find('F') && *sizes[at] == 0) *sizes[at] = size;
+    return size == *sizes[at];
   }
 
-  static Operand operand_of(const dlpack::View& view, const OperandKind& kind, const Shape& s) {
+  static Operand operand_of(const dlpack::View& view, const OperandKind& kind, Shape& s) {
     Operand operand{static_cast<char*>(view.data) + view.byte_offset, {}};
     const int axes = static_cast<int>(std::strlen(kind.axes));
     // A single step has no n, and an input that all rows share has no B.

@@ -45,32 +45,42 @@ struct Shape {
   DType weights_dtype;
   Activation activation;
   float negative_slope;
+  int64_t features, channels, taps;  // F, C, K; 0 where no operand has that axis
 };
 
 // The element type of an operand: the call's `dtype`, the call's `weights_dtype`, or a fixed one.
 enum class Element { kInput, kWeights, kFloat, kBool };
 
-// Name, axes and element type. The axes are B, n, m, H and V (for Dv); ? is the backend's own.
-#define ATTNFAST_OPERANDS(X)         \
-  X(query, "BnH", kInput)            \
-  X(key, "BmH", kInput)              \
-  X(value, "BmV", kInput)            \
-  X(score_vector, "BH", kFloat)      \
-  X(key_cache, "Bm?", kFloat)        \
-  X(key_bias, "BnmH", kInput)        \
-  X(live, "Bm", kBool)               \
-  X(mask, "Bnm", kBool)              \
-  X(dropout, "Bnm", kFloat)          \
-  X(scores, "Bnm", kFloat)           \
-  X(weights, "Bnm", kWeights)        \
-  X(context, "BnV", kInput)          \
-  X(grad_context, "BnV", kInput)     \
-  X(grad_weights, "Bnm", kFloat)     \
-  X(grad_scores, "Bnm", kFloat)      \
-  X(grad_query, "BnH", kInput)       \
-  X(grad_key, "BmH", kInput)         \
-  X(grad_score_vector, "BH", kFloat) \
-  X(grad_key_bias, "BnmH", kInput)   \
+// Name, axes and element type. The axes are those of Shape, with V for Dv; ? is the backend's own.
+#define ATTNFAST_OPERANDS(X)           \
+  X(query, "BnH", kInput)              \
+  X(key, "BmH", kInput)                \
+  X(value, "BmV", kInput)              \
+  X(score_vector, "BH", kFloat)        \
+  X(key_cache, "Bm?", kFloat)          \
+  X(key_bias, "BnmH", kInput)          \
+  X(key_features, "BnmF", kInput)      \
+  X(key_projection, "HF", kInput)      \
+  X(history, "BnCm", kInput)           \
+  X(filters, "FCK", kInput)            \
+  X(live, "Bm", kBool)                 \
+  X(mask, "Bnm", kBool)                \
+  X(dropout, "Bnm", kFloat)            \
+  X(scores, "Bnm", kFloat)             \
+  X(weights, "Bnm", kWeights)          \
+  X(context, "BnV", kInput)            \
+  X(grad_context, "BnV", kInput)       \
+  X(grad_weights, "Bnm", kFloat)       \
+  X(grad_scores, "Bnm", kFloat)        \
+  X(grad_query, "BnH", kInput)         \
+  X(grad_key, "BmH", kInput)           \
+  X(grad_score_vector, "BH", kFloat)   \
+  X(grad_key_bias, "BnmH", kInput)     \
+  X(grad_key_features, "BnmF", kInput) \
+  X(grad_key_projection, "HF", kInput) \
+  X(grad_history, "BnCm", kInput)      \
+  X(grad_filters, "FCK", kInput)       \
+  X(key_sums, "BmH", kFloat)           \
   X(workspace, "?", kFloat)
 
 struct Problem : Shape {

@@ -1,6 +1,7 @@
 // Scores, softmax and weighted sum.
 #pragma once
 
+#include "cpu/long_sums.h"
 #include "cpu/products.h"
 #include "cpu/scores.h"
 
@@ -10,16 +11,16 @@ constexpr float kMasked = -__builtin_inff();
 
 // In place, over whole vectors. Returns whether any key was allowed.
 inline bool softmax(float* row, int64_t count) {
-  Vec peaks = splat(kMasked), totals{};
+  Vec peaks = splat(kMasked);
   for (int64_t s = 0; s < count; s += kLanes) peaks = at_least(peaks, load(row + s));
   const float peak = largest_lane(peaks);
-  for (int64_t s = 0; s < count; s += kLanes) {
+  const float total = sum_over(count, [=](int64_t s) {
     const Vec x = load(row + s), below = x - peak;
     const Vec e = ((x == kMasked) | (below < -80.0f)) ? Vec{} : exp(below);
     store(row + s, e);
-    totals += e;
-  }
-  const float total = sum(totals), scale = 1.0f / total;
+    return e;
+  });
+  const float scale = 1.0f / total;
   for (int64_t s = 0; s < count; s += kLanes) {
     const Vec e = load(row + s);
     store(row + s, e == 0.0f ? Vec{} : e * scale);  // 0 even beside a NaN
@@ -27,28 +28,9 @@ inline bool softmax(float* row, int64_t count) {
   return total != 0.0f;
 }
 
-// Whether the queries of a block may differ in the keys that they attend to.
-ATTNFAST_INLINE bool masks_differ(const Problem& p, Block block) {
-  return p.mask && p.mask.stride[1] != 0 && block.queries.size() > 1;
-}
-
-// The keys that some query of the block may attend to.
-inline KeyList live_keys(const Problem& p, Block block, Scratch& scratch) {
-  const uint8_t* live = p.live ? p.live.at<uint8_t>(block.b) : nullptr;
-  if (!p.mask) return KeyList(p.keys, scratch, [=](int64_t j) { return !live || live[j]; });
-  uint8_t* wanted = scratch.take<uint8_t>(p.keys);
-  memset(wanted, 0, p.keys);
-  const int64_t keys = p.keys, step = p.mask.stride[2];
-  for (int64_t r = 0; r < (masks_differ(p, block) ? block.queries.size() : 1); ++r) {
-    const uint8_t* row = p.mask.at<uint8_t>(block.b, block.queries.begin + r);
-    for (int64_t j = 0; j < keys; ++j) wanted[j] |= row[j * step];
-  }
-  return KeyList(keys, scratch, [=](int64_t j) { return wanted[j] && (!live || live[j]); });
-}
-
 // Turns a block's scores into what multiplies the values, and writes the weights if asked to.
-inline void normalise(const Problem& p, Block block, const KeyList& keys, float* scores,
-                      int64_t stride, bool write_weights, bool* has_key) {
+inline void normalise(const Problem& p, Block block, const KeyList& keys, const ListedMask& mask,
+                      float* scores, int64_t stride, bool write_weights, bool* has_key) {
   Scratch scratch;
   const bool spread = write_weights && keys.count < p.keys;
   float* all = spread ? scratch.take<float>(padded(p.keys)) : nullptr;
@@ -57,9 +39,7 @@ inline void normalise(const Problem& p, Block block, const KeyList& keys, float*
     const int64_t i = block.queries.begin + r;
     float* row = scores + r * stride;
     for (int64_t s = keys.count; s < padded(keys.count); ++s) row[s] = kMasked;
-    for (int64_t s = 0; masks_differ(p, block) && s < keys.count; ++s) {
-      row[s] = *p.mask.at<uint8_t>(block.b, i, keys.index[s]) ? row[s] : kMasked;
-    }
+    mask.fill_forbidden(r, row, kMasked);
     has_key[r] = softmax(row, padded(keys.count));
     for (int64_t s = 0; spread && s < keys.count; ++s) all[keys.index[s]] = row[s];
     if (write_weights) {
@@ -71,11 +51,11 @@ inline void normalise(const Problem& p, Block block, const KeyList& keys, float*
   }
 }
 
-inline void finish_block(const Problem& p, Block block, const KeyList& keys, float* scores,
-                         int64_t stride, int64_t part, int64_t parts) {
+inline void finish_block(const Problem& p, Block block, const KeyList& keys, const ListedMask& mask,
+                         float* scores, int64_t stride, int64_t part, int64_t parts) {
   Scratch scratch;
   bool* has_key = scratch.take<bool>(block.queries.size());
-  normalise(p, block, keys, scores, stride, p.weights && part == 0, has_key);
+  normalise(p, block, keys, mask, scores, stride, p.weights && part == 0, has_key);
   const Range columns = piece(p.value_width, kRowPadding, part, parts);
   if (columns.size() == 0) return;
   weighted_sum(p, block, keys, scores, stride, columns);
@@ -86,11 +66,22 @@ inline void finish_block(const Problem& p, Block block, const KeyList& keys, flo
   }
 }
 
-inline void score_keys(const Problem& p, Block block, const KeyList& keys, Range range,
-                       float* scores, int64_t stride) {
+inline void score_keys(const Problem& p, Block block, const KeyList& keys, const ListedMask& mask,
+                       Range range, float* scores, int64_t stride) {
   if (range.size() == 0) return;
   Scratch scratch;
-  Scorer(p, block, scratch).score(keys.index, range, scores, stride);
+  Scorer(p, block, scratch).score(keys.index, range, mask, scores, stride);
+}
+
+inline void attend_to_block(const Problem& p, Block block) {
+  Scratch scratch;
+  const auto [keys, sparse] = allowed_pairs(p, block, scratch);
+  if (sparse) return for_each_query(block, [&](Block one) { attend_to_block(p, one); });
+  const ListedMask mask(p, block, keys, scratch);
+  const int64_t stride = row_stride(keys.count);
+  float* scores = scratch.take<float>(block.queries.size() * stride);
+  score_keys(p, block, keys, mask, {0, keys.count}, scores, stride);
+  finish_block(p, block, keys, mask, scores, stride, 0, 1);
 }
 
 inline void attend(const Problem& p) {
@@ -98,33 +89,35 @@ inline void attend(const Problem& p) {
   const int64_t parts = blocks.parts, stride = row_stride(p.keys);
   const int64_t block_size = blocks.most_queries() * stride;
   if (parts == 1) {
-    return for_each_task(blocks.count, blocks.threads, [&](int64_t at) {
-      Scratch scratch;
-      const KeyList keys = live_keys(p, blocks[at], scratch);
-      float* scores = scratch.take<float>(block_size);
-      score_keys(p, blocks[at], keys, {0, keys.count}, scores, stride);
-      finish_block(p, blocks[at], keys, scores, stride, 0, 1);
-    });
+    return for_each_task(blocks.count, blocks.threads,
+                         [&](int64_t at) { attend_to_block(p, blocks[at]); });
   }
   // Threads share out the keys and then the columns of the values. No sum is split, so the bits
   // are those of one thread.
   Scratch shared;
   float* all_scores = shared.take<float>(blocks.count * block_size);
-  for_each_task(blocks.count * parts, blocks.threads, [&](int64_t task) {
-    const int64_t at = task / parts;
-    Scratch scratch;
-    const KeyList keys = live_keys(p, blocks[at], scratch);
-    const Range range = piece(keys.count, kTile, task % parts, parts);
-    score_keys(p, blocks[at], keys, range, all_scores + at * block_size, stride);
-  });
-  for_each_task(blocks.count * parts, blocks.threads, [&](int64_t task) {
-    const int64_t at = task / parts;
-    Scratch scratch;
-    const KeyList keys = live_keys(p, blocks[at], scratch);
-    float* scores = scratch.take<float>(block_size);
-    memcpy(scores, all_scores + at * block_size, block_size * sizeof(float));
-    finish_block(p, blocks[at], keys, scores, stride, task % parts, parts);
-  });
+  const auto for_each_part = [&](const auto& work) {
+    for_each_task(blocks.count * parts, blocks.threads, [&](int64_t task) {
+      const Block block = blocks[task / parts];
+      Scratch scratch;
+      const KeyList keys = allowed_pairs(p, block, scratch).keys;
+      work(block, keys, ListedMask(p, block, keys, scratch), task % parts,
+           all_scores + task / parts * block_size);
+    });
+  };
+  for_each_part(
+      [&](Block block, const KeyList& keys, const ListedMask& mask, int64_t part, float* scores) {
+        score_keys(p, block, keys, mask, piece(keys.count, kTile, part, parts), scores,
+                   row_stride(keys.count));
+      });
+  for_each_part(
+      [&](Block block, const KeyList& keys, const ListedMask& mask, int64_t part, float* scores) {
+        Scratch scratch;
+        const int64_t size = block.queries.size() * row_stride(keys.count);
+        float* own = scratch.take<float>(size);
+        memcpy(own, scores, size * sizeof(float));
+        finish_block(p, block, keys, mask, own, row_stride(keys.count), part, parts);
+      });
 }
 
 inline void scores(const Problem& p) {
@@ -135,7 +128,8 @@ inline void scores(const Problem& p) {
     const int64_t stride = row_stride(p.keys);
     Scratch scratch;
     float* block_scores = scratch.take<float>(block.queries.size() * stride);
-    score_keys(p, block, live_keys(p, block, scratch), range, block_scores, stride);
+    const KeyList keys(p.keys, nullptr, scratch);
+    score_keys(p, block, keys, ListedMask(p, block, keys, scratch), range, block_scores, stride);
     for (int64_t r = 0; r < block.queries.size(); ++r) {
       memcpy(p.scores.at<float>(block.b, block.queries.begin + r) + range.begin,
              block_scores + r * stride + range.begin, range.size() * sizeof(float));

@@ -5,42 +5,66 @@
 
 namespace attnfast::cpu::ATTNFAST_ISA {
 
-// exp(x) = power * (1 + rest), for |x| < 87.
-struct SplitExp {
-  Vec power, rest;
-};
+// These work on several vectors in step. One alone is a long chain of operations that each wait for
+// the last, and a CPU looks too few instructions ahead to overlap whole chains by itself.
+#define ATTNFAST_EACH(statement)     \
+  for (int c = 0; c < kCount; ++c) { \
+    statement;                       \
+  }
 
-ATTNFAST_INLINE SplitExp split_exp(Vec x) {
+// exp(x) = power * (1 + rest), for |x| < 87.
+template <int kCount>
+ATTNFAST_INLINE void split_exp(const Vec (&x)[kCount], Vec (&power)[kCount], Vec (&rest)[kCount]) {
   // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
   const Vec rounder = splat(0x1.8p23f + 127);
-  const Vec shifted = fma(x, splat(1.44269504f), rounder);
-  const Vec octaves = shifted - rounder;
+  Vec octaves[kCount], r[kCount], series[kCount];
+  ATTNFAST_EACH(power[c] = fma(x[c], splat(1.44269504f), rounder));
+  ATTNFAST_EACH(octaves[c] = power[c] - rounder);
   // ln 2 in two parts, the first short enough for an exact product.
-  const Vec r = fma(octaves, splat(-3.19461849e-5f), fma(octaves, splat(-0x1.62ep-1f), x));
-  Vec series = fma(r, splat(1.0f / 5040), splat(1.0f / 720));
-  series = fma(r, series, splat(1.0f / 120));
-  series = fma(r, series, splat(1.0f / 24));
-  series = fma(r, series, splat(1.0f / 6));
-  series = fma(r, series, splat(0.5f));
-  return {Vec(Bits(shifted) << 23), fma(r * r, series, r)};
+  ATTNFAST_EACH(r[c] = fma(octaves[c], splat(-0x1.62ep-1f), x[c]));
+  ATTNFAST_EACH(r[c] = fma(octaves[c], splat(-3.19461849e-5f), r[c]));
+  ATTNFAST_EACH(series[c] = fma(r[c], splat(1.0f / 5040), splat(1.0f / 720)));
+  ATTNFAST_EACH(series[c] = fma(r[c], series[c], splat(1.0f / 120)));
+  ATTNFAST_EACH(series[c] = fma(r[c], series[c], splat(1.0f / 24)));
+  ATTNFAST_EACH(series[c] = fma(r[c], series[c], splat(1.0f / 6)));
+  ATTNFAST_EACH(series[c] = fma(r[c], series[c], splat(0.5f)));
+  ATTNFAST_EACH(rest[c] = fma(r[c] * r[c], series[c], r[c]));
+  ATTNFAST_EACH(power[c] = Vec(Bits(power[c]) << 23));
 }
 
-ATTNFAST_INLINE Vec exp(Vec x) {
-  const auto [power, rest] = split_exp(x);
-  return fma(power, rest, power);
+template <int kCount>
+ATTNFAST_INLINE void exp_each(Vec (&x)[kCount]) {
+  Vec power[kCount], rest[kCount];
+  split_exp(x, power, rest);
+  ATTNFAST_EACH(x[c] = fma(power[c], rest[c], power[c]));
 }
 
 // Through expm1, which keeps the relative error small near 0. It is exactly 1 from 10 on.
-ATTNFAST_INLINE Vec tanh(Vec x) {
-  const Vec clamped = at_most(at_least(x, splat(-10.0f)), splat(10.0f));
-  const auto [power, rest] = split_exp(clamped + clamped);
-  const Vec expm1 = fma(power, rest, power - 1.0f);
-  return expm1 / (expm1 + 2.0f);
+template <int kCount>
+ATTNFAST_INLINE void tanh_each(Vec (&x)[kCount]) {
+  Vec power[kCount], rest[kCount];
+  ATTNFAST_EACH(x[c] = at_most(at_least(x[c], splat(-10.0f)), splat(10.0f)));
+  ATTNFAST_EACH(x[c] += x[c]);
+  split_exp(x, power, rest);
+  ATTNFAST_EACH(x[c] = fma(power[c], rest[c], power[c] - 1.0f));
+  ATTNFAST_EACH(x[c] /= x[c] + 2.0f);
 }
 
-// Each form gives activation(q + k), and carries a gradient back given that value.
+#undef ATTNFAST_EACH
+
+ATTNFAST_INLINE Vec exp(Vec x) {
+  Vec one[] = {x};
+  exp_each(one);
+  return one[0];
+}
+
+// A form turns keys into activation(query + key), and takes a gradient back given that value.
 struct DirectTanh {
-  ATTNFAST_INLINE Vec value(Vec query, Vec key) const { return tanh(query + key); }
+  template <int kCount>
+  ATTNFAST_INLINE void values(Vec query, const Vec (&keys)[kCount], Vec (&to)[kCount]) const {
+    for (int c = 0; c < kCount; ++c) to[c] = query + keys[c];
+    tanh_each(to);
+  }
   ATTNFAST_INLINE Vec chain_rule(Vec gradient, Vec, Vec, Vec value) const {
     return fma(-(gradient * value), value, gradient);
   }
@@ -48,11 +72,17 @@ struct DirectTanh {
 
 // Takes exp(-2q) and exp(2k).
 struct FactoredTanh : DirectTanh {
-  ATTNFAST_INLINE Vec value(Vec query, Vec key) const { return (key - query) / (key + query); }
+  template <int kCount>
+  ATTNFAST_INLINE void values(Vec query, const Vec (&keys)[kCount], Vec (&to)[kCount]) const {
+    for (int c = 0; c < kCount; ++c) to[c] = (keys[c] - query) / (keys[c] + query);
+  }
 };
 
 struct Relu {
-  ATTNFAST_INLINE Vec value(Vec query, Vec key) const { return at_least(query + key, Vec{}); }
+  template <int kCount>
+  ATTNFAST_INLINE void values(Vec query, const Vec (&keys)[kCount], Vec (&to)[kCount]) const {
+    for (int c = 0; c < kCount; ++c) to[c] = at_least(query + keys[c], Vec{});
+  }
   ATTNFAST_INLINE Vec chain_rule(Vec gradient, Vec query, Vec key, Vec) const {
     return query + key <= 0.0f ? Vec{} : gradient;
   }
@@ -60,9 +90,12 @@ struct Relu {
 
 struct LeakyRelu {
   float slope;
-  ATTNFAST_INLINE Vec value(Vec query, Vec key) const {
-    const Vec x = query + key;
-    return x > 0.0f ? x : x * slope;
+  template <int kCount>
+  ATTNFAST_INLINE void values(Vec query, const Vec (&keys)[kCount], Vec (&to)[kCount]) const {
+    for (int c = 0; c < kCount; ++c) {
+      const Vec x = query + keys[c];
+      to[c] = x > 0.0f ? x : x * slope;
+    }
   }
   ATTNFAST_INLINE Vec chain_rule(Vec gradient, Vec query, Vec key, Vec) const {
     return query + key > 0.0f ? gradient : gradient * slope;

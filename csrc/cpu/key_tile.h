@@ -1,8 +1,7 @@
 // Four keys in the forms that the inner loops read.
 #pragma once
 
-#include "cpu/rows.h"
-#include "cpu/runtime.h"
+#include "cpu/low_rank.h"
 
 namespace attnfast::cpu::ATTNFAST_ISA {
 
@@ -25,7 +24,10 @@ inline void cache_key(const Problem& p, int64_t b, int64_t j) {
   memcpy(row, &magnitude, sizeof magnitude);
 }
 
-// Covers the units [first, first + width) of batch row b.
+// Whether each query has keys of its own, to which a term is added.
+ATTNFAST_INLINE bool has_key_term(const Problem& p) { return p.key_bias || p.key_features; }
+
+// Covers the units [first, first + width) of batch row b; all of them if there are features.
 class KeyTile {
  public:
   KeyTile(const Problem& p, int64_t b, int64_t first, int64_t width, Scratch& scratch)
@@ -35,15 +37,18 @@ class KeyTile {
         width_(width),
         stride_(row_stride(width)),
         plain_spare_(scratch.take<float>(kTile * stride_)),
-        exp_spare_(scratch.take<float>(kTile * stride_)) {}
+        exp_spare_(scratch.take<float>(kTile * stride_)),
+        wide_spare_(scratch.take<float>(kTile * stride_)),
+        features_(p.key_features ? take_rows(kTile, p.features, scratch) : Rows{}) {}
 
-  // Moves to these keys, with the bias of query i if there is one. The next tile's follow them.
+  // Moves to these keys, with the term of query i if there is one. The next tile's follow them.
   void seek(const int64_t* keys, int64_t i) {
     for (int c = 0; c < kTile; ++c) keys_[c] = keys[c];
     query_ = i;
-    has_plain_ = false;
+    has_plain_ = has_wide_ = false;
+    if (p_.key_features) return add_low_rank_term(keys + kTile);
     if (p_.activation != Activation::kTanh) return;
-    if (p_.key_cache && !p_.key_bias) return read_cache();
+    if (p_.key_cache && !has_key_term(p_)) return read_cache();
     Largest largest;
     for (int c = 0; c < kTile; ++c) {
       float* exps = exp_spare_ + c * stride_;
@@ -54,18 +59,33 @@ class KeyTile {
     magnitude_ = largest.get();
   }
 
+  void read_ahead(ReadAhead later) { later_ = later; }
+
   // What a later `seek` to these keys will read.
   Tile ahead(const int64_t* keys) const {
-    if (p_.key_cache && !p_.key_bias) {
+    if (p_.key_cache && !has_key_term(p_)) {
       for (int c = 0; c < kTile; ++c) __builtin_prefetch(p_.key_cache.at<float>(b_, keys[c]));
       return tile_of(p_.key_cache, DType::kFloat32, b_, keys, kRowPadding + first_);
     }
     return tile_of(p_.key, p_.dtype, b_, keys, first_);
   }
 
-  // These two are for tanh only.
+  // These three are for tanh only.
   Magnitude magnitude() const { return magnitude_; }
   const TileRows& exps() const { return exps_; }
+
+  // exp(k / 2)
+  const TileRows& wide_exps() {
+    for (int c = 0; c < kTile && !has_wide_; ++c) {
+      const float* row = plain()[c];
+      float* to = wide_spare_ + c * stride_;
+      for (int64_t at = 0; at < padded(width_); at += kLanes)
+        store(to + at, exp(load(row + at) * 0.5f));
+      wide_[c] = to;
+    }
+    has_wide_ = true;
+    return wide_;
+  }
 
   const TileRows& plain() {
     for (int c = 0; c < kTile && !has_plain_; ++c) {
@@ -82,6 +102,31 @@ class KeyTile {
   }
 
  private:
+  void add_low_rank_term(const int64_t* next_keys) {
+    const Rows sums{plain_spare_, stride_};
+    ReadAhead later = later_;
+    load_keys_with_term(p_, b_, query_, keys_, kTile, features_, sums, later);
+    const Rows exps{exp_spare_, stride_};
+    const Tile next = tile_of(p_.key, p_.dtype, b_, next_keys, 0);
+    for (int c = 0; c < kTile; ++c) plain_[c] = sums[c], exps_[c] = exps[c];
+    Largest largest;
+    const int64_t end = p_.activation == Activation::kTanh ? padded(width_) : 0;
+    for (int64_t at = 0; at < end; at += kLanes) {
+      if (at % kRowPadding == 0) next.fetch(at);
+      Vec x[kTile];
+      for (int c = 0; c < kTile; ++c) {
+        x[c] = load(sums[c] + at);
+        largest.add(x[c]);
+        x[c] += x[c];
+      }
+      exp_each(x);
+      for (int c = 0; c < kTile; ++c) store(exps[c] + at, x[c]);
+    }
+    has_plain_ = true;
+    magnitude_ = largest.get();
+    later_ = later;
+  }
+
   // A bias is new at every step and comes from main memory, so row `next` is fetched meanwhile.
   Largest exponentiate_biased(int64_t j, int64_t next, float* to, Largest largest) const {
     const float* row = view_row(key(j), width_, to);
@@ -114,26 +159,13 @@ class KeyTile {
   const int64_t b_, first_, width_, stride_;
   float* const plain_spare_;
   float* const exp_spare_;
+  float* const wide_spare_;
+  const Rows features_;
+  ReadAhead later_;
   int64_t keys_[kTile] = {}, query_ = 0;
-  TileRows plain_ = {}, exps_ = {};
+  TileRows plain_ = {}, exps_ = {}, wide_ = {};
   Magnitude magnitude_ = 0;
-  bool has_plain_ = false;
-};
-
-// The keys worth visiting. The last is repeated to fill its tile and one more.
-struct KeyList {
-  int64_t* index;
-  int64_t count = 0;
-
-  template <typename Wanted>
-  KeyList(int64_t keys, Scratch& scratch, const Wanted& wanted)
-      : index(scratch.take<int64_t>(keys + 2 * kTile)) {
-    for (int64_t j = 0; j < keys; ++j) {
-      index[count] = j;
-      count += wanted(j);
-    }
-    for (int c = 0; c < 2 * kTile; ++c) index[count + c] = count ? index[count - 1] : 0;
-  }
+  bool has_plain_ = false, has_wide_ = false;
 };
 
 }  // namespace attnfast::cpu::ATTNFAST_ISA

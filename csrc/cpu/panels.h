@@ -1,8 +1,8 @@
 // The weighted sum for many queries, which repay a packed copy of the values.
 #pragma once
 
-#include "cpu/key_tile.h"
-#include "cpu/partition.h"
+#include "cpu/long_sums.h"
+#include "cpu/pairs.h"
 
 namespace attnfast::cpu::ATTNFAST_ISA {
 
@@ -45,11 +45,14 @@ inline void sum_by_panels(const Problem& p, Block block, const KeyList& keys, co
   Scratch scratch;
   float* sums = scratch.take<float>(queries * sums_stride);
   float* panels = scratch.take<float>(kChunk / kPanelWidth * kPanelSize);
+  const LongSums long_sums(sums, queries * sums_stride, keys.count, scratch);
+  static_assert(kLongestRun % kPanelKeys == 0);
   for (int64_t first = columns.begin; first < columns.end; first += kChunk) {
     const int64_t width = lesser(kChunk, columns.end - first);
-    clear(sums, queries * sums_stride);
+    long_sums.start();
     for (int64_t start = 0; start < keys.count; start += kPanelKeys) {
       const int64_t count = lesser(kPanelKeys, keys.count - start);
+      long_sums.before_term(start);
       for (int64_t s = 0; s < count; ++s) {
         const int64_t* key = keys.index + start + s;
         prefetch(row_of(p.value, p.dtype, block.b, key[kTile]) + first, width);
@@ -67,6 +70,7 @@ inline void sum_by_panels(const Problem& p, Block block, const KeyList& keys, co
         }
       }
     }
+    long_sums.finish();
     for (int64_t r = 0; r < queries; ++r) {
       store_row(sums + r * sums_stride, width,
                 row_of(p.context, p.dtype, block.b, block.queries.begin + r) + first);

@@ -34,6 +34,12 @@ struct Block {
   Range queries;
 };
 
+template <typename Work>
+ATTNFAST_INLINE void for_each_query(Block block, const Work& work) {
+  for (int64_t i = block.queries.begin; i < block.queries.end; ++i)
+    work(Block{block.b, {i, i + 1}});
+}
+
 // A block is some queries of one batch row. Where blocks are few, threads share each in parts.
 struct Blocks {
   int64_t queries, per_row, count, threads, parts;

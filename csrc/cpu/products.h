@@ -2,9 +2,9 @@
 // and its NaNs stay out, and they read any dtype in place.
 #pragma once
 
-#include "cpu/key_tile.h"
+#include "cpu/long_sums.h"
+#include "cpu/pairs.h"
 #include "cpu/panels.h"
-#include "cpu/partition.h"
 
 namespace attnfast::cpu::ATTNFAST_ISA {
 
@@ -53,11 +53,13 @@ inline void sum_by_tiles(const Problem& p, Block block, const KeyList& keys, con
   float* spare = scratch.take<float>(kTile * sums_stride);
   float* zeros = scratch.take<float>(chunk);
   clear(zeros, chunk);
+  const LongSums long_sums(sums, queries * sums_stride, keys.count, scratch);
   for (int64_t first = columns.begin; first < columns.end; first += chunk) {
     const Range part{first, lesser(first + chunk, columns.end)};
     const int64_t width = padded(part.size());
-    clear(sums, queries * sums_stride);
+    long_sums.start();
     for (int64_t s = 0; s < keys.count; s += kTile) {
+      long_sums.before_term(s);
       Tile values = tile_of(p.value, p.dtype, block.b, keys.index + s, first);
       const Tile next = tile_of(p.value, p.dtype, block.b, keys.index + s + kTile, first);
       // A single step reads each value once, so a converted copy would not pay.
@@ -78,6 +80,7 @@ inline void sum_by_tiles(const Problem& p, Block block, const KeyList& keys, con
                         sums_stride, NothingAhead{});
       }
     }
+    long_sums.finish();
     for (int64_t r = 0; r < queries; ++r) {
       store_row(sums + r * sums_stride, part.size(),
                 row_of(p.context, p.dtype, block.b, block.queries.begin + r) + first);
@@ -110,6 +113,18 @@ ATTNFAST_INLINE void dot_tile(const float* rows, int64_t stride, int64_t first, 
   for (int r = 0; r < kQueries; ++r) use(first + r, sum_each(sums[r]));
 }
 
+// Calls use(r, the dot products of row r with the tile's four rows), for r below count.
+template <typename Next, typename Use>
+ATTNFAST_INLINE void dot_rows_with_tile(const float* rows, int64_t stride, int64_t count,
+                                        const Tile tile, int64_t width, const Next next,
+                                        const Use& use) {
+  int64_t r = (count - 1) % 3 + 1;
+  if (r == 1) dot_tile<1>(rows, stride, 0, tile, width, next, use);
+  if (r == 2) dot_tile<2>(rows, stride, 0, tile, width, next, use);
+  if (r == 3) dot_tile<3>(rows, stride, 0, tile, width, next, use);
+  for (; r < count; r += 3) dot_tile<3>(rows, stride, r, tile, width, NothingAhead{}, use);
+}
+
 // grad_scores[block, j] = grad_context[block] . value[j], for the keys j = index[s], s in `range`.
 inline void dot_with_values(const Problem& p, Block block, const int64_t* index, Range range) {
   const int64_t queries = block.queries.size(), stride = row_stride(p.value_width);
@@ -129,11 +144,7 @@ inline void dot_with_values(const Problem& p, Block block, const int64_t* index,
       for (int c = 0; c < kTile; ++c) to[index[s + c]] = dots[c];
     };
     const Tile next = tile_of(p.value, p.dtype, block.b, index + s + kTile, 0);
-    int64_t r = (queries - 1) % 3 + 1;
-    if (r == 1) dot_tile<1>(rows, stride, 0, values, width, next, write);
-    if (r == 2) dot_tile<2>(rows, stride, 0, values, width, next, write);
-    if (r == 3) dot_tile<3>(rows, stride, 0, values, width, next, write);
-    for (; r < queries; r += 3) dot_tile<3>(rows, stride, r, values, width, NothingAhead{}, write);
+    dot_rows_with_tile(rows, stride, queries, values, width, next, write);
   }
 }
 

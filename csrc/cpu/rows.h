@@ -148,6 +148,26 @@ ATTNFAST_INLINE Tile tile_of(const Operand& tensor, DType dtype, int64_t b, cons
   return tile;
 }
 
+// Memory that a later loop will read, and do little else with. A loop that is bound by arithmetic
+// brings it into L2 meanwhile, a line at each turn, so that neither waits for the other.
+struct ReadAhead {
+  const char *next = nullptr, *end = nullptr;
+
+  ATTNFAST_INLINE void fetch_line() {
+    if (next >= end) return;
+    __builtin_prefetch(next, 0, 2);
+    next += 64;
+  }
+};
+
+// The values of the keys [first, last] of batch row b, as far as L2 holds them.
+ATTNFAST_INLINE ReadAhead values_ahead(const Problem& p, int64_t b, int64_t first, int64_t last) {
+  constexpr int64_t kMostBytes = 1 << 19;
+  if (!p.value || p.value.stride[1] != p.value_width) return {};
+  const char* start = row_of(p.value, p.dtype, b, first).data;
+  return {start, start + lesser(kMostBytes, (last + 1 - first) * p.value_width * size_of(p.dtype))};
+}
+
 // In place of the next tile, for all but the first pass over the current one.
 struct NothingAhead {
   ATTNFAST_INLINE void fetch(int64_t) const {}

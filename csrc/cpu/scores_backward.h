@@ -7,14 +7,17 @@
 #include <type_traits>
 
 #include "cpu/key_tile.h"
-#include "cpu/partition.h"
+#include "cpu/long_sums.h"
+#include "cpu/pairs.h"
 
 namespace attnfast::cpu::ATTNFAST_ISA {
 
 // Per-query arrays are stored [vector of the slab][query], the order of the inner loop.
 struct TileSums {
   int64_t queries, width;
-  float* gradients;  // of the scores: [query][key of the tile]
+  int64_t count;     // of the queries that have a gradient in this tile
+  int64_t* places;   // of those, in a vector's array
+  float* gradients;  // of their scores: [such a query][key of the tile]
   float* query;      // to be multiplied by the score vector
   float* key;        // [key of the tile][unit], likewise
   float* vector;
@@ -25,19 +28,20 @@ inline void backward_tile(Form form, const float* packed, const TileRows& keys, 
                           const Tile next) {
   constexpr int64_t kRun = 256;  // longer sums in one register would lose accuracy
   const int64_t queries = sums.queries;
-  for (int64_t first = 0; first < queries; first += kRun) {
-    const int64_t last = lesser(first + kRun, queries);
+  for (int64_t first = 0; first < sums.count; first += kRun) {
+    const int64_t last = lesser(first + kRun, sums.count);
     for (int64_t h = 0; h < sums.width; h += kLanes) {
       if (h % kRowPadding == 0) next.fetch(h);
       Vec k[kTile], key_sums[kTile] = {}, vector_sum{};
       for (int c = 0; c < kTile; ++c) k[c] = load(keys[c] + h);
       for (int64_t i = first; i < last; ++i) {
-        const int64_t at = h * queries + i * kLanes;
+        const int64_t at = h * queries + sums.places[i];
         const Vec q = load(packed + at);
-        Vec query_sum = load(sums.query + at), vector_part{};
+        Vec query_sum = load(sums.query + at), vector_part{}, values[kTile];
+        form.values(q, k, values);
         for (int c = 0; c < kTile; ++c) {
           const Vec gradient = splat(sums.gradients[i * kTile + c]);
-          Vec value = form.value(q, k[c]);
+          Vec value = values[c];
           // A masked query or key may hold NaN, and only the direct forms can meet it.
           if constexpr (!std::is_same_v<Form, FactoredTanh>) {
             value = gradient == 0.0f ? Vec{} : value;
@@ -73,32 +77,57 @@ class Slab {
         plain_(scratch.take<float>(queries_ * width_)),
         exps_(scratch.take<float>(queries_ * width_)),
         vector_(scratch.take<float>(width_)),
+        spans_(scratch.take<Range>(queries_)),
         sums_{queries_,
               width_,
+              0,
+              scratch.take<int64_t>(queries_),
               scratch.take<float>(queries_ * kTile),
               scratch.take<float>(queries_ * width_),
               scratch.take<float>(kTile * width_),
               scratch.take<float>(width_)},
+        query_sums_(sums_.query, queries_ * width_, p.keys, scratch),
+        vector_sums_(sums_.vector, width_, p.keys, scratch),
         tile_(p, b, units.begin, units.size(), scratch) {}
 
   void run() {
     load_row(slab_of(p_.score_vector, DType::kFloat32, 0), units_.size(), vector_);
-    clear(sums_.vector, width_);
+    run_all(p_.activation == Activation::kTanh);
+    if (!p_.grad_score_vector) return;
+    if (vector_gradient_is_too_small()) run_all(false);
+    store_row(sums_.vector, units_.size(), slab_of(p_.grad_score_vector, DType::kFloat32, 0));
+  }
+
+ private:
+  void run_all(bool may_factor) {
+    may_factor_ = may_factor;
+    vector_sums_.start();
     for (int64_t first = 0; first < p_.queries; first += queries_) {
       pack_queries(first);
-      clear(sums_.query, queries_ * width_);
-      for (int64_t j = 0; j < p_.keys; j += kTile) run_tile(first, j);
+      query_sums_.start();
+      for (int64_t j = 0; j < p_.keys; j += kTile) {
+        query_sums_.before_term(j);
+        vector_sums_.before_term(j);
+        run_tile(first, j);
+      }
+      query_sums_.finish();
       for (int64_t i = 0; i < queries_; ++i) {
         write_scaled(sums_.query + i * kLanes, queries_,
                      slab_of(p_.grad_query, p_.dtype, first + i));
       }
     }
-    if (p_.grad_score_vector) {
-      store_row(sums_.vector, units_.size(), slab_of(p_.grad_score_vector, DType::kFloat32, 0));
-    }
+    vector_sums_.finish();
   }
 
- private:
+  // It alone shows the absolute error of the factored tanh; the others take 1 - tanh^2.
+  bool vector_gradient_is_too_small() const {
+    const float* gradient = sums_.vector;
+    const float size =
+        sum_over(width_, [=](int64_t h) { return load(gradient + h) * load(gradient + h); });
+    const float squares = (squares_[0] + squares_[1]) + (squares_[2] + squares_[3]);
+    return size < squares * units_.size() * (kSmallestGradient * kSmallestGradient);
+  }
+
   Row slab_of(const Operand& tensor, DType dtype, int64_t i, int64_t j = 0) const {
     return row_of(tensor, dtype, b_, i, j) + units_.begin;
   }
@@ -106,6 +135,7 @@ class Slab {
   void pack_queries(int64_t first) {
     Largest largest;
     for (int64_t i = 0; i < queries_; ++i) {
+      spans_[i] = nonzero_span(p_.grad_scores.at<float>(b_, first + i), p_.keys);
       if (i + 4 < queries_) prefetch(slab_of(p_.query, p_.dtype, first + i + 4), units_.size());
       read_row(slab_of(p_.query, p_.dtype, first + i), units_.size(), [&](int64_t h, Vec q) {
         largest.add(q);
@@ -113,25 +143,29 @@ class Slab {
       });
     }
     magnitude_ = largest.get();
-    if (p_.activation != Activation::kTanh) return;
+    if (!may_factor_) return;
     for (int64_t at = 0; at < queries_ * width_; at += kLanes) {
       store(exps_ + at, exp(load(plain_ + at) * -2.0f));
     }
   }
 
-  // Returns whether any is not zero: a tile of padding is skipped.
-  bool pack_gradients(int64_t first, int64_t j, int64_t count) {
-    using FourInts = int32_t __attribute__((vector_size(16)));
-    FourInts any{};
+  // Leaves out the queries whose four are all 0, as where a mask was. Returns the sums of squares.
+  Four pack_gradients(int64_t first, int64_t j, int64_t count) {
+    Four squares{};
+    int64_t packed = 0;
     for (int64_t i = 0; i < queries_; ++i) {
+      if (j < spans_[i].begin || j >= spans_[i].end) continue;
       const float* from = p_.grad_scores.at<float>(b_, first + i) + j;
       const Four four = count == kTile
                             ? load_four(from)
                             : Four{from[0], count > 1 ? from[1] : 0, count > 2 ? from[2] : 0, 0};
-      any |= four != 0.0f;
-      store_four(sums_.gradients + i * kTile, four);
+      squares += four * four;
+      store_four(sums_.gradients + packed * kTile, four);
+      sums_.places[packed] = i * kLanes;
+      packed += any(four != 0.0f);
     }
-    return any[0] | any[1] | any[2] | any[3];
+    sums_.count = packed;
+    return squares;
   }
 
   template <typename Form>
@@ -142,7 +176,8 @@ class Slab {
 
   void run_tile(int64_t first, int64_t j) {
     const int64_t count = lesser(kTile, p_.keys - j);
-    const bool matters = pack_gradients(first, j, count);
+    const Four squares = pack_gradients(first, j, count);
+    const bool matters = sums_.count > 0;
     if (matters) {
       int64_t keys[2 * kTile];
       for (int c = 0; c < 2 * kTile; ++c) keys[c] = lesser(j + c, p_.keys - 1);
@@ -151,7 +186,8 @@ class Slab {
         prefetch(slab_of(p_.grad_key, p_.dtype, keys[c]), units_.size());
       }
       const Tile next = tile_.ahead(keys + kTile);
-      if (p_.activation == Activation::kTanh && can_factor(larger(magnitude_, tile_.magnitude()))) {
+      if (may_factor_ && can_factor(larger(magnitude_, tile_.magnitude()))) {
+        squares_ += squares;
         run_form(FactoredTanh{}, exps_, tile_.exps(), next);
       } else {
         with_direct_form(p_, [&](auto form) { run_form(form, plain_, tile_.plain(), next); });
@@ -181,12 +217,16 @@ class Slab {
   float* const plain_;
   float* const exps_;
   float* const vector_;
-  const TileSums sums_;
+  Range* const spans_;  // of each query's gradients
+  TileSums sums_;
+  const LongSums query_sums_, vector_sums_;
   KeyTile tile_;
   Magnitude magnitude_ = 0;
+  Four squares_{};  // of the scores' gradients in the factored tiles
+  bool may_factor_ = false;
 };
 
-inline void scores_backward(const Problem& p) {
+inline void backward_by_slabs(const Problem& p) {
   const int64_t threads = threads_for_call(p);
   const int64_t widest = greater(32, padded(16384 / (p.key_bias ? 1 : p.queries)));
   int64_t slabs = ceil_div(p.width, widest);

@@ -159,6 +159,16 @@ ATTNFAST_INLINE float sum(Vec x) {
   return (four[0] + four[1]) + (four[2] + four[3]);
 }
 
+// Whether a comparison of two Fours holds in any lane.
+template <typename Flags>
+ATTNFAST_INLINE bool any(Flags flags) {
+#if defined(__x86_64__)
+  return _mm_movemask_ps(__m128(flags)) != 0;
+#else
+  return vmaxvq_u32(uint32x4_t(flags)) != 0;
+#endif
+}
+
 template <typename Vector>
 ATTNFAST_INLINE auto largest_lane(Vector x) {
   auto largest = x[0];

@@ -3,11 +3,11 @@
 // A block takes one batch row, 32 units (a lane to each) and a run of key tiles. A warp keeps 8
 // keys and their gradients in registers while all queries pass by, so each activation is computed
 // once. Every sum has one owner and a fixed order: there are no atomics.
-#include "cuda/forms.cuh"
+#include "cuda/low_rank.cuh"
 
 namespace attnfast::cuda {
 
-constexpr int kWarpKeys = kPack, kKeyTile = kWarps * kWarpKeys, kQueryTile = 16;
+constexpr int kKeyTile = kWarps * kWarpKeys, kQueryTile = 16;
 
 // The workspace is (B, parts, n + 1, H): each part's share of grad_query, then of
 // grad_score_vector.
@@ -31,6 +31,7 @@ struct QuerySums {
 
 struct VectorSums {
   float at[kWarps][kLanes];
+  float squares[kWarps];  // of the scores' gradients that met the factored form
 };
 
 ATTNFAST_DEVICE float sum_over_warps(const float (&sums)[kWarps][kLanes]) {
@@ -53,10 +54,18 @@ class BackwardThread {
         vector_(has_unit_ ? p.score_vector.at<float>(b_)[unit_] : 0.0f) {}
 
   ATTNFAST_DEVICE void run() {
+    factored_ = may_factor(p_);
+    while (!run_once()) factored_ = false;
+  }
+
+ private:
+  // Returns whether the results are accurate.
+  ATTNFAST_DEVICE bool run_once() {
+    squares_ = 0.0f;
     const int64_t begin = part_ * plan_.part_keys, end = lesser(begin + plan_.part_keys, p_.keys);
     float grad_vector = 0.0f;
     for (int64_t tile = begin; tile < end; tile += kKeyTile) {
-      load_keys(tile);
+      start_tile(tile);
       for (int64_t first = 0; first < p_.queries; first += kQueryTile) {
         const int queries = count_before(p_.queries, first, kQueryTile);
         stage(first, queries, tile);
@@ -68,10 +77,9 @@ class BackwardThread {
       if (p_.grad_key) store_key_gradients();
       grad_vector += vector_sum_;
     }
-    if (p_.grad_score_vector) store_vector_gradient(grad_vector);
+    return !p_.grad_score_vector || store_vector_gradient(grad_vector);
   }
 
- private:
   ATTNFAST_DEVICE Address address(const Operand& tensor, int64_t i, int64_t j = 0) const {
     return address_of(tensor, p_.dtype, b_, i, j, unit_);
   }
@@ -101,10 +109,10 @@ class BackwardThread {
     }
   }
 
-  ATTNFAST_DEVICE void load_keys(int64_t tile) {
+  ATTNFAST_DEVICE void start_tile(int64_t tile) {
     first_key_ = tile + warp_index() * kWarpKeys;
     key_count_ = has_unit_ ? count_before(p_.keys, first_key_, kWarpKeys) : 0;
-    keys_ = load_column(address(p_.key, first_key_), p_.key.stride[1]);
+    has_keys_ = false;
     key_sums_ = {};
     vector_sum_ = 0.0f;
   }
@@ -140,12 +148,21 @@ class BackwardThread {
   }
 
   ATTNFAST_DEVICE void derive(int64_t first, int queries) {
+    // Two lanes look at each query's gradients. Where a mask made them all 0, no key is read.
     const int lane = lane_index();
+    const float* row = &shared<StagedGradients>().at[lane / 2][warp_index() * kWarpKeys];
+    const Four own = lane / 2 < queries ? load_four(row + lane % 2 * 4) : Four{};
+    const bool matters = own[0] != 0.0f || own[1] != 0.0f || own[2] != 0.0f || own[3] != 0.0f;
+    if (!__any_sync(kAllLanes, matters) && !p_.grad_key_bias) {
+      for (int r = 0; r < queries; ++r) query_sum(r) = 0.0f;
+      return;
+    }
+    if (!has_keys_) keys_ = load_column(address(p_.key, first_key_), p_.key.stride[1]);
+    has_keys_ = true;
     const Magnitude of_query = lane < queries ? shared<StagedQueries>().magnitudes[lane] : 0;
     const Magnitude largest = __reduce_max_sync(kAllLanes, largest_of(keys_, of_query));
-    if (first_key_ >= p_.keys) {
-      for (int r = 0; r < queries; ++r) query_sum(r) = 0.0f;
-    } else if (may_factor(p_) && can_factor(largest)) {
+    if (factored_ && can_factor(largest)) {
+      squares_ += own[0] * own[0] + own[1] * own[1] + own[2] * own[2] + own[3] * own[3];
       derive_factored(queries);
     } else {
       derive_directly(first, queries);
@@ -233,13 +250,22 @@ class BackwardThread {
     store_column(key_sums_, address(p_.grad_key, first_key_), p_.grad_key.stride[1]);
   }
 
-  ATTNFAST_DEVICE void store_vector_gradient(float own) const {
+  // Returns whether it is large enough to bear the error of the factored form.
+  ATTNFAST_DEVICE bool store_vector_gradient(float own) const {
     VectorSums& sums = shared<VectorSums>();
+    const float squares = warp_sum(squares_);
     sums.at[warp_index()][lane_index()] = own;
+    if (lane_index() == 0) sums.squares[warp_index()] = squares;
     __syncthreads();
-    if (warp_index() > 0 || !has_unit_) return;
-    float& to = plan_.parts == 1 ? p_.grad_score_vector.at<float>(b_)[unit_] : partial(p_.queries);
-    to = sum_over_warps(sums.at);
+    const float gradient = sum_over_warps(sums.at);
+    if (warp_index() == 0 && has_unit_) {
+      (plan_.parts == 1 ? p_.grad_score_vector.at<float>(b_)[unit_] : partial(p_.queries)) =
+          gradient;
+    }
+    // A few large units cannot speak for the rest, as they may cancel against another part's.
+    const float least = sum_of(sums.squares) * (kSmallestGradient * kSmallestGradient);
+    const float surplus = fminf(gradient * gradient, 4.0f * least) - least;
+    return warp_sum(has_unit_ ? surplus : 0.0f) >= 0.0f || !factored_;
   }
 
   const Problem& p_;
@@ -249,8 +275,9 @@ class BackwardThread {
   const float vector_;
   int64_t first_key_;
   int key_count_;
+  bool has_keys_, factored_;
   Pack keys_, key_sums_;
-  float vector_sum_;
+  float vector_sum_, squares_;
 };
 
 __global__ void __launch_bounds__(kThreads, 2)
@@ -261,15 +288,14 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 // A thread to each element of the workspace's (B, n + 1, H).
 __global__ void __launch_bounds__(kThreads)
-    join_parts_kernel(const __grid_constant__ Problem p, const BackwardPlan plan,
-                      int64_t first_block) {
+    join_parts_kernel(const __grid_constant__ Problem p, int64_t parts, int64_t first_block) {
   const int64_t at = (first_block + blockIdx.x) * kThreads + thread_index();
   const int64_t unit = at % p.width, rows = at / p.width;
   const int64_t row = rows % (p.queries + 1), b = rows / (p.queries + 1);
   if (b >= p.batch || (row == p.queries && !p.grad_score_vector)) return;
   float sum = 0.0f;
-  for (int64_t part = 0; part < plan.parts; ++part) {
-    sum += *p.workspace.at<float>(b * plan.parts + part, row, unit);
+  for (int64_t part = 0; part < parts; ++part) {
+    sum += *p.workspace.at<float>(b * parts + part, row, unit);
   }
   if (row == p.queries) {
     p.grad_score_vector.at<float>(b)[unit] = sum;
@@ -291,13 +317,13 @@ __global__ void __launch_bounds__(kThreads)
     if (p.dropout) gradient *= row_of(p.dropout)[j];
     return p.grad_weights ? gradient + row_of(p.grad_weights)[j] : gradient;
   };
-  float mean = 0.0f;
+  double long_sum = 0.0;  // in float32, a million terms would lose three digits
 #pragma unroll 2
   for (int64_t j = lane_index(); j < p.keys; j += kLanes) {
     const float weight = row_of(p.weights)[j], gradient = gradient_of_weight(j);
-    if (weight != 0.0f) mean = fmaf(weight, gradient, mean);
+    if (weight != 0.0f) long_sum += weight * gradient;
   }
-  mean = warp_sum(mean);
+  const float mean = warp_sum(static_cast<float>(long_sum));
 #pragma unroll 2
   for (int64_t j = lane_index(); j < p.keys; j += kLanes) {
     const float weight = row_of(p.weights)[j], gradient = gradient_of_weight(j);
@@ -308,35 +334,41 @@ __global__ void __launch_bounds__(kThreads)
 namespace {
 
 BackwardPlan plan_backward(const Problem& p, const Queue& queue) {
-  const int64_t slabs = ceil_div(p.width, kLanes), tiles = ceil_div(p.keys, kKeyTile);
-  // The number of parts is bounded by the chip, which keeps the workspace linear in n.
-  const int64_t wanted = greater(1, 2 * queue.multiprocessors / (p.batch * slabs));
-  const int64_t part_tiles = ceil_div(tiles, wanted);
-  return {slabs, ceil_div(tiles, part_tiles), part_tiles * kKeyTile};
+  const int64_t slabs = ceil_div(p.width, kLanes);
+  const int64_t part_keys = keys_in_a_part(p.batch * slabs, p.keys, kKeyTile, queue);
+  return {slabs, ceil_div(p.keys, part_keys), part_keys};
 }
 
-int64_t missing_workspace(const Problem& p, const BackwardPlan& plan) {
-  if (p.workspace || p.keys <= kKeyTile) return 0;
-  return p.batch * plan.parts * (p.queries + 1) * p.width;
+int64_t missing_workspace(const Problem& p, const Queue& queue) {
+  if (p.workspace) return 0;
+  if (p.key_features) return low_rank_workspace(p, queue);
+  if (p.keys <= kKeyTile) return 0;
+  return p.batch * plan_backward(p, queue).parts * (p.queries + 1) * p.width;
 }
 
 }  // namespace
 
+void join_parts(const Problem& p, int64_t parts, const Queue& queue) {
+  const int64_t elements = p.batch * (p.queries + 1) * p.width;
+  launch(join_parts_kernel, ceil_div(elements, kThreads), p, parts, queue);
+}
+
 int64_t scores_backward(const Problem& given, const Queue& queue) {
+  if (const int64_t floats = missing_workspace(given, queue)) return floats;
+  if (given.key_features) {
+    low_rank_backward(given, queue);
+    return 0;
+  }
   Problem p = given;
   const BackwardPlan plan = plan_backward(p, queue);
-  if (const int64_t floats = missing_workspace(p, plan)) return floats;
   if (p.workspace) p.workspace = in_workspace(given, 0, p.queries + 1, p.width);
   launch(scores_backward_kernel, p.batch * plan.parts * plan.slabs, p, plan, queue);
-  if (plan.parts > 1) {
-    const int64_t elements = p.batch * (p.queries + 1) * p.width;
-    launch(join_parts_kernel, ceil_div(elements, kThreads), p, plan, queue);
-  }
+  if (plan.parts > 1) join_parts(p, plan.parts, queue);
   return 0;
 }
 
 int64_t attend_backward(const Problem& p, const Queue& queue) {
-  if (const int64_t floats = missing_workspace(p, plan_backward(p, queue))) return floats;
+  if (const int64_t floats = missing_workspace(p, queue)) return floats;
   if (p.grad_context) dot_with_values(p, queue);
   const int64_t rows = p.batch * p.queries;
   launch(softmax_backward_kernel, ceil_div(rows, kWarps), p, rows, queue);

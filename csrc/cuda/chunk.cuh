@@ -80,6 +80,14 @@ ATTNFAST_DEVICE float sum_each(const Four& x) {
   return keep(1, even, odd);
 }
 
+// The sum of x[lane % 4] over the warp.
+ATTNFAST_DEVICE float warp_sum_each(const Four& x) {
+  float sum = sum_each(x);
+#pragma unroll
+  for (int step = kGroup; step < kLanes; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+  return sum;
+}
+
 // Whether some query of the block attends to the key.
 ATTNFAST_DEVICE bool is_live(const Problem& p, const Block& block, int64_t key) {
   if (p.live && p.live.at<uint8_t>(block.b)[key] == 0) return false;
@@ -94,6 +102,46 @@ ATTNFAST_DEVICE bool is_live(const Problem& p, const Block& block, int64_t key) 
   return wanted;
 }
 
+ATTNFAST_DEVICE float joined_score(const Chunk& chunk, int pieces, int query, int key) {
+  const float* piece = chunk.scores(query) + key;
+  float score = piece[0];
+#pragma unroll 1
+  for (int at = 1; at < pieces; ++at) score += piece[at * chunk.padded_keys()];
+  return score;
+}
+
+struct ScoreSizes {
+  float squares[kWarps], count[kWarps], vector_squares[kWarps];
+};
+
+// Whether the chunk's scores are too small to bear the error of the factored forms.
+ATTNFAST_DEVICE bool scores_are_too_small(const Problem& p, const Block& block, const Chunk& chunk,
+                                          int pieces) {
+  float squares = 0.0f, count = 0.0f, vector_squares = 0.0f;
+#pragma unroll 1
+  for (int at = thread_index(); at < block.queries * chunk.keys; at += kThreads) {
+    const int key = at % chunk.keys;
+    if (!chunk.live(key)) continue;
+    const float score = joined_score(chunk, pieces, at / chunk.keys, key);
+    if (score == score) squares = fmaf(score, score, squares), count += 1.0f;
+  }
+#pragma unroll 1
+  for (int64_t unit = thread_index(); unit < p.width; unit += kThreads) {
+    const float w = p.score_vector.at<float>(block.b)[unit];
+    vector_squares = fmaf(w, w, vector_squares);
+  }
+  ScoreSizes& sizes = shared<ScoreSizes>();
+  const auto share = [](float (&by_warp)[kWarps], float own) {
+    own = warp_sum(own);
+    if (lane_index() == 0) by_warp[warp_index()] = own;
+  };
+  share(sizes.squares, squares), share(sizes.count, count),
+      share(sizes.vector_squares, vector_squares);
+  __syncthreads();
+  return sum_of(sizes.squares) <
+         sum_of(sizes.count) * sum_of(sizes.vector_squares) * (kSmallestScore * kSmallestScore);
+}
+
 // Scores a chunk with the whole block. A Scorer leaves each live key's score as the sum of some
 // pieces, `padded_keys` apart, and returns how many.
 template <typename Scorer>
@@ -103,9 +151,12 @@ ATTNFAST_DEVICE int score_chunk(const Problem& p, const Block& block, const Chun
     chunk.live(j) = j < chunk.keys && is_live(p, block, chunk.first_key + j);
   }
   __syncthreads();
-  const int pieces = Scorer::score(p, block, chunk);
-  __syncthreads();
-  return pieces;
+#pragma unroll 1
+  for (bool factored = Scorer::kFactors && may_factor(p);; factored = false) {
+    const int pieces = Scorer::score(p, block, chunk, factored);
+    __syncthreads();
+    if (!factored || !scores_are_too_small(p, block, chunk, pieces)) return pieces;
+  }
 }
 
 ATTNFAST_DEVICE float masked_score(const Problem& p, const Block& block, const Chunk& chunk,
@@ -114,16 +165,14 @@ ATTNFAST_DEVICE float masked_score(const Problem& p, const Block& block, const C
   if (p.mask && !*p.mask.at<uint8_t>(block.b, block.first_query + query, chunk.first_key + key)) {
     return kMasked;
   }
-  const float* piece = chunk.scores(query) + key;
-  float score = piece[0];
-#pragma unroll 1
-  for (int at = 1; at < pieces; ++at) score += piece[at * chunk.padded_keys()];
-  return score;
+  return joined_score(chunk, pieces, query, key);
 }
 
 // Takes the scores that an earlier launch left in p.scores.
 struct StoredScorer {
-  static ATTNFAST_DEVICE int score(const Problem& p, const Block& block, const Chunk& chunk) {
+  static constexpr bool kFactors = false;
+
+  static ATTNFAST_DEVICE int score(const Problem& p, const Block& block, const Chunk& chunk, bool) {
     for (int r = 0; r < block.queries; ++r) {
       const float* stored = p.scores.at<float>(block.b, block.first_query + r) + chunk.first_key;
       for (int j = thread_index(); j < chunk.keys; j += kThreads) chunk.scores(r)[j] = stored[j];

@@ -134,7 +134,7 @@ ATTNFAST_DEVICE void with_direct_form(const Shape& shape, const Use& use) {
 ATTNFAST_DEVICE bool is_dot_product(const Problem& p) { return !p.score_vector; }
 
 ATTNFAST_DEVICE bool may_factor(const Problem& p) {
-  return p.activation == Activation::kTanh && !p.key_bias && !is_dot_product(p);
+  return p.activation == Activation::kTanh && !p.key_bias && !p.key_features && !is_dot_product(p);
 }
 
 template <typename Use>

@@ -1,6 +1,7 @@
 // The forward kernels, and how a call is cut into blocks.
 #include <type_traits>
 
+#include "cuda/low_rank.cuh"
 #include "cuda/step_scorer.cuh"
 #include "cuda/tile_scorer.cuh"
 #include "cuda/weighted_sum.cuh"
@@ -46,8 +47,16 @@ namespace {
 constexpr int64_t kBlocksPerMultiprocessor = 2;
 constexpr int64_t kFewestColumns = kWarps * kPack;
 
-// A key bias gives every query keys of its own, which leaves a tile nothing to reuse.
-bool uses_tiles(const Problem& p) { return p.queries > kBlockQueries && !p.key_bias; }
+// A key term gives every query keys of its own, which leaves a tile nothing to reuse.
+bool uses_tiles(const Problem& p) {
+  return p.queries > kBlockQueries && !p.key_bias && !p.key_features;
+}
+
+template <typename Use>
+void with_scorer(const Problem& p, const Use& use) {
+  if (p.key_features) return use(LowRankScorer{});
+  uses_tiles(p) ? use(TileScorer{}) : use(StepScorer{});
+}
 
 // One block to each 16 queries.
 ForwardPlan whole_rows(const Problem& p) {
@@ -81,11 +90,12 @@ bool should_split(const Problem& p, const Queue& queue) {
 
 int64_t scores(const Problem& p, const Queue& queue) {
   // Enough keys to give every warp a slab, in a power of two so that it divides a chunk.
-  int64_t step = uses_tiles(p) ? kTileKeys : kGroup;
+  int64_t step = uses_tiles(p) || p.key_features ? kTileKeys : kGroup;
   while (step * ceil_div(p.width, kStepSlab) < kWarps * kGroup) step *= 2;
   const ForwardPlan plan = split(p, queue, p.keys, step, whole_rows(p).chunk_keys);
-  launch(uses_tiles(p) ? scores_kernel<TileScorer> : scores_kernel<StepScorer>,
-         block_count(p, plan), p, plan, queue);
+  with_scorer(p, [&](auto scorer) {
+    launch(scores_kernel<decltype(scorer)>, block_count(p, plan), p, plan, queue);
+  });
   return 0;
 }
 
@@ -109,8 +119,9 @@ int64_t attend(const Problem& given, const Queue& queue) {
     const ForwardPlan plan = split(p, queue, p.value_width, kFewestColumns, p.value_width);
     launch(attend_kernel<StoredScorer>, block_count(p, plan), p, plan, queue);
   } else {
-    launch(uses_tiles(p) ? attend_kernel<TileScorer> : attend_kernel<StepScorer>,
-           block_count(p, whole), p, whole, queue);
+    with_scorer(p, [&](auto scorer) {
+      launch(attend_kernel<decltype(scorer)>, block_count(p, whole), p, whole, queue);
+    });
   }
   return 0;
 }

@@ -27,6 +27,13 @@ ATTNFAST_DEVICE float warp_sum(float x) {
   return x;
 }
 
+ATTNFAST_DEVICE float sum_of(const float (&by_warp)[kWarps]) {
+  float sum = 0.0f;
+#pragma unroll
+  for (int warp = 0; warp < kWarps; ++warp) sum += by_warp[warp];
+  return sum;
+}
+
 ATTNFAST_DEVICE float warp_peak(float x) {
 #pragma unroll
   for (int step = kLanes / 2; step > 0; step /= 2) {
@@ -62,5 +69,21 @@ inline Operand in_workspace(const Problem& p, int64_t offset, int64_t rows, int6
 
 // grad_scores = grad_context . value, wherever the weight is not 0.
 void dot_with_values(const Problem& p, const Queue& queue);
+
+// How many keys, in whole tiles, each block of a backward takes, where `rows` blocks would take
+// all. Parts fill the chip, and keep a running sum short enough to stay accurate. Their number is
+// bounded, which keeps the workspace linear in n.
+inline int64_t keys_in_a_part(int64_t rows, int64_t keys, int64_t tile, const Queue& queue) {
+  constexpr int64_t kLongestRun = 128, kMostPartsForThat = 128;
+  const int64_t tiles = ceil_div(keys, tile);
+  const int64_t for_accuracy = lesser(ceil_div(tiles, kLongestRun), kMostPartsForThat);
+  return ceil_div(tiles, greater(for_accuracy, 2 * queue.multiprocessors / rows)) * tile;
+}
+
+// Adds up the first n + 1 rows of each part in the workspace: grad_query and grad_score_vector.
+void join_parts(const Problem& p, int64_t parts, const Queue& queue);
+
+int64_t low_rank_workspace(const Problem& p, const Queue& queue);
+void low_rank_backward(const Problem& p, const Queue& queue);
 
 }  // namespace attnfast::cuda

@@ -30,9 +30,9 @@ struct StepSlab {
   int64_t unit;  // this lane's first
   int units;     // this lane's count
 
-  ATTNFAST_DEVICE void run() const {
+  ATTNFAST_DEVICE void run(bool factored) const {
     const unsigned all = (1u << block.queries) - 1;
-    score_directly(may_factor(p) ? score_factored() : all);
+    score_directly(factored ? score_factored() : all);
   }
 
   ATTNFAST_DEVICE PackBits fetch_query(int r) const {
@@ -53,9 +53,7 @@ struct StepSlab {
 
   // The same lane adds to a score at every slab, so this needs no barrier.
   ATTNFAST_DEVICE void emit(int r, const Four& sums, float scale) const {
-    float sum = sum_each(sums) * scale;
-#pragma unroll
-    for (int step = kGroup; step < kLanes; step *= 2) sum += __shfl_xor_sync(kAllLanes, sum, step);
+    const float sum = warp_sum_each(sums) * scale;
     if (lane_index() >= kGroup) return;
     float& score = chunk.scores(r)[column + lane_index()];
     score = adds ? score + sum : sum;
@@ -127,7 +125,10 @@ struct StepSlab {
 };
 
 struct StepScorer {
-  static ATTNFAST_DEVICE int score(const Problem& p, const Block& block, const Chunk& chunk) {
+  static constexpr bool kFactors = true;
+
+  static ATTNFAST_DEVICE int score(const Problem& p, const Block& block, const Chunk& chunk,
+                                   bool factored) {
     const int groups = chunk.padded_keys() / kGroup;
     const int pieces = count_before(ceil_div(p.width, kStepSlab), 0, max(1, kWarps / groups));
     for (int task = warp_index(); task < groups * pieces; task += kWarps) {
@@ -137,7 +138,7 @@ struct StepScorer {
       for (int64_t slab = first; slab < p.width; slab += pieces * kStepSlab) {
         const int64_t unit = slab + lane_index() * kPack;
         const int units = count_before(p.width, unit, kPack);
-        StepSlab{p, block, chunk, key, task * kGroup, slab != first, unit, units}.run();
+        StepSlab{p, block, chunk, key, task * kGroup, slab != first, unit, units}.run(factored);
       }
     }
     return pieces;

@@ -48,9 +48,9 @@ class Stager {
   }
 
   // Returns the largest magnitude in the slab, which is staged as exponentials if it can_factor.
-  ATTNFAST_DEVICE Magnitude stage(int64_t slab) {
+  ATTNFAST_DEVICE Magnitude stage(int64_t slab, bool factored) {
     Pack packs[kRounds];
-    Magnitude largest = may_factor(p_) ? 0 : INT32_MAX;
+    Magnitude largest = factored ? 0 : INT32_MAX;
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       packs[round] = widen(bits_[round], dtype(round));
@@ -164,7 +164,10 @@ struct RegisterTile {
 
 // It needs the scores of all 16 queries to fit in the chunk.
 struct TileScorer {
-  static ATTNFAST_DEVICE int score(const Problem& p, const Block& block, const Chunk& chunk) {
+  static constexpr bool kFactors = true;
+
+  static ATTNFAST_DEVICE int score(const Problem& p, const Block& block, const Chunk& chunk,
+                                   bool factored) {
     constexpr int kWarpKeys = kTileKeys / kWarps;
     const int lane = lane_index();
     for (int tile = 0; tile < chunk.keys; tile += kTileKeys) {
@@ -177,7 +180,7 @@ struct TileScorer {
       Stager stager(p, block, chunk, tile);
       RegisterTile registers;
       for (int64_t slab = 0; slab < p.width; slab += kTileSlab) {
-        const Magnitude largest = stager.stage(slab);
+        const Magnitude largest = stager.stage(slab, factored);
         if (has_keys) registers.add_slab(p, largest);
       }
       if (has_keys) registers.emit(chunk, tile);

@@ -119,6 +119,7 @@ ATTNFAST_DEVICE void weighted_sum(const Problem& p, const ForwardPlan& plan, con
     Pack sums[kGroup] = {};
 #pragma unroll 1
     for (int j = key_lane * kGroup; j < chunk.keys && columns > 0; j += key_lanes * kGroup) {
+      if (!(chunk.live(j) || chunk.live(j + 1) || chunk.live(j + 2) || chunk.live(j + 3))) continue;
       PackBits bits[kGroup];
       const Address from = address_of(p.value, p.dtype, block.b, chunk.first_key + j, column);
       fetch_group(chunk, j, from, p.value.stride[1], p.dtype, columns, bits);

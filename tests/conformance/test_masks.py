@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+import attnfast
 from attnfast.accuracy import results
 from tests.conformance.common import (
     attention,
@@ -109,3 +110,39 @@ def test_a_query_without_keys_is_zero_beside_a_nan_value(target, queries):
     mask = target.tensor(torch.arange(queries) != 1)[None, :, None]
     context, _ = attention(mask=mask)(**inputs)
     assert not context[0, 1].any() and context[0, 0].isnan().all()
+
+
+def pattern(name, queries, keys):
+    offset = torch.arange(keys) - torch.arange(queries)[:, None] * keys // queries
+    if name == "graph":
+        return torch.rand(queries, keys) < 0.03
+    if name == "blocks":
+        return torch.arange(keys) // 20 == torch.arange(queries)[:, None] % 3
+    return {"causal": offset <= 0, "band": offset.abs() < 5, "far": offset.abs() > 40}[name]
+
+
+@pytest.mark.parametrize("name", ["causal", "band", "far", "graph", "blocks"])
+@pytest.mark.parametrize("layout", ["rows", "columns"])
+def test_masks_that_leave_out_whole_tiles(target, name, layout):
+    queries, keys = (20, 140) if target.slow else (140, 150)
+    mask = target.tensor(pattern(name, queries, keys))[None]
+    if layout == "columns":
+        if target.slow:
+            target.skip("one layout is enough for an emulator")
+        mask = mask.mT.contiguous().mT
+    inputs = target.inputs(2 - target.slow, queries, keys, 16, 8)
+    target.check(attention(mask=mask, key_lengths=[keys - 7, keys][: 2 - target.slow]), inputs)
+
+
+@pytest.mark.parametrize("beams", [1, 3])
+def test_a_moving_window(target, beams):
+    inputs, place = target.inputs(1, beams, 300, 16, 8), target.tensor(torch.arange(300))
+    windows = [((place >= start) & (place < start + 9))[None, None] for start in (0, 130, 291)]
+    unread = ~torch.cat(windows).any(0)
+    inputs["key"][unread] = inputs["value"][unread] = torch.nan
+
+    def run(query, key, value, weight):
+        memory = attnfast.prepare(key, value, weight)
+        return [memory.attend(query, mask=window)[0] for window in windows]
+
+    target.check(run, inputs)

@@ -160,3 +160,53 @@ def test_key_bias_broadcasts(target, shape):
 def test_one_long_sentence(target, beams):
     target.need(large=True)
     target.check(through_memory(key_lengths=[1001]), target.inputs(1, beams, 1030, 100, 70))
+
+
+@pytest.mark.parametrize("term", ["none", "bias", "features"])
+def test_a_batch_that_shrinks(target, term):
+    def run(query, key, value, weight):
+        memory, outputs = attnfast.prepare(key, value, weight, key_lengths=[5, 4, 4, 1]), []
+        for step, rows in enumerate([slice(4), slice(3), slice(1, None), slice(-1, 2)]):
+            memory = memory[rows]
+            count = memory._keys.batch[0]
+            terms = {
+                "none": {},
+                "bias": {"key_bias": value[:count]},
+                "features": {
+                    "key_features": value[:count],
+                    "key_projection": key[0, :1].T * weight,
+                },
+            }[term]
+            outputs += memory.attend(query[:count, step], need_weights=True, **terms)
+        return *outputs, memory.scores(query[:1])
+
+    inputs = target.inputs(4, 4, 5, 8, 8)
+    target.check(run, inputs)
+    storages = {x["key"].untyped_storage().data_ptr() for _, _, x in target.calls}
+    assert storages == {inputs["key"].untyped_storage().data_ptr()}
+    assert sum("grad_key" in tensors for _, _, tensors in target.calls) == 1
+
+
+def test_a_slice_with_heads_and_shared_keys(target):
+    def run(query, key, value, weight):
+        memory = attnfast.prepare(key[:1, None], value.unflatten(0, (3, 2)), weight * query[:2, 0])
+        query = query.unflatten(0, (3, 2))
+        return (
+            memory[1:].attend(query[1:])[0],
+            memory.attend(query)[0],
+            memory[2:2].scores(query[:0]),
+        )
+
+    target.check(run, target.inputs(6, 2, 5, 8, 6))
+
+
+def test_a_memory_without_values(target):
+    def run(query, key, value, weight):
+        memory = attnfast.prepare(key, None, weight, key_lengths=[5, 2])
+        return (
+            memory.scores(query),
+            memory.select([1]).scores(query[:1]),
+            memory[:1].scores(query[1:]),
+        )
+
+    target.check(run, target.inputs(2, 3, 5, 8, 1))

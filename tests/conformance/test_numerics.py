@@ -2,7 +2,10 @@
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
+import attnfast
 from attnfast.accuracy import results
 from tests.conformance.common import attention, each_dtype, each_regime, scores, through_memory
 
@@ -93,3 +96,72 @@ def test_the_same_bits_on_every_run(target, queries):
     inputs = target.inputs(3, queries, 20 if target.slow else 200, 70, 40)
     first, second = (results(attention(), inputs) for _ in range(2))
     assert all(torch.equal(first[name], second[name]) for name in first)
+
+
+@each_regime
+@pytest.mark.parametrize("large_units", [1, 9])
+@pytest.mark.parametrize("side", ["query", "key", "both"])
+def test_tiny_units_beside_a_few_ordinary_ones(target, queries, large_units, side):
+    inputs = target.inputs(1, queries, 9, 70 if target.slow else 512, 6, scale=1e-3)
+    inputs["weight"][large_units:] *= 1e3
+    for name in ("query", "key") if side == "both" else (side,):
+        inputs[name][..., :large_units] = 1
+    target.check(lambda **x: [y * 100 for y in everything(**x)], inputs)
+
+
+@each_regime
+def test_ordinary_inputs_that_nearly_cancel(target, queries):
+    inputs, shared = target.inputs(1, queries, 9, 70, 6, scale=1e-3), target.randn(70)
+    inputs["query"] += shared
+    inputs["key"] -= shared
+    inputs["weight"] *= 1e3
+    target.check(lambda **x: [y * 100 for y in everything(**x)], inputs)
+
+
+def test_any_mix_of_scales_within_a_row(target):
+    scales = st.sampled_from([1e-5, 1e-3, 0.03, 1.0, 3.0, 40.0])
+
+    @settings(max_examples=3 if target.slow else 25)
+    @given(st.sampled_from([1, 5, 19]), scales, scales, st.integers(1, 69), st.booleans())
+    def run(queries, first, second, split, evened):
+        torch.manual_seed(split)
+        by_unit = target.tensor(torch.where(torch.randperm(70) < split, first, second))
+        inputs = target.inputs(1, queries, 9, 70, 6)
+        inputs["query"] *= by_unit
+        inputs["key"] *= by_unit
+        # Or else the rule would pass small results for being near zero.
+        inputs["weight"] /= by_unit.clamp(max=1) if evened else by_unit.max().clamp(max=1)
+        target.check(everything, inputs)
+
+    run()
+
+
+@pytest.mark.parametrize("offset", [-169, -60, -10.1, -9.9, 9.9, 10.1, 60, 169, 171])
+def test_every_unit_at_the_edge_of_a_form(target, offset):
+    inputs = target.inputs(1, 19, 6, 130, 6, scale=0.02)
+    inputs["query"][:, ::2] += offset
+    inputs["query"][:, 1::2] -= offset
+    inputs["key"][:, ::2] += offset
+    inputs["key"][:, 1::2] -= offset
+    inputs["weight"] *= 1e5
+    target.check(scores(), inputs)
+
+
+@pytest.mark.parametrize("term", ["none", "features"])
+@pytest.mark.parametrize("queries", [1, 19])
+def test_very_many_keys(target, queries, term):
+    target.need(large=True)
+    keys = 1_000_000 if queries == 1 else 150_000
+    if "san-" in target.name or "qemu" in target.name:
+        keys //= 50  # still several runs of a sum, and all that an emulator has time for
+    inputs = target.inputs(1, queries, keys, 4, 4)
+    # Sums whose terms share a sign for long stretches lose the most.
+    inputs["key"] = inputs["key"].sort(1).values
+    inputs["value"] += 3 + inputs["key"]
+
+    def run(query, key, value, weight):
+        terms = {"key_features": value[:, None, :, :1], "key_projection": weight[:, None]}
+        memory = attnfast.prepare(key, value, weight)
+        return memory.attend(query, **terms if term == "features" else {})[0] * keys
+
+    target.check(run, inputs)

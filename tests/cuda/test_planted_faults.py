@@ -5,6 +5,7 @@ import functools
 import pytest
 
 from tests.conformance.common import attention
+from tests.conformance.test_low_rank import attend, with_term
 from tests.targets.base import Target
 from tests.targets.cuda import NARROW, host_target, on_host, start
 from tests.targets.remote import ROOT, KernelCrash
@@ -66,4 +67,7 @@ def test_a_missing_barrier_is_caught(barrier):
         host_target("faulty", "tsan", NARROW, barrier).running() as target,
         pytest.raises(KernelCrash, match="ThreadSanitizer: data race"),
     ):
-        target.check(attention(), target.inputs(1, 17, 260, 65, 8))
+        if barrier.startswith("low_rank"):
+            target.check(attend(), with_term(target, (1, 1, 70, 65, 8), 3))
+        else:
+            target.check(attention(), target.inputs(1, 17, 260, 65, 8))

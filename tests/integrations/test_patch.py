@@ -72,6 +72,14 @@ def test_a_training_loop_prepares_its_keys_once(name, cpu):
     assert kernels(cpu).count("attend") >= 5
 
 
+@pytest.mark.parametrize("name", ["tacotron2", "speechbrain-location"])
+def test_location_terms_are_neither_built_nor_cached(name, cpu):
+    case = CASES[name]()
+    trained(case, patched_copy(case.model))
+    assert set(kernels(cpu)) == {"attend", "attend_backward"}
+    assert all("key_projection" in x and "key_bias" not in x for _, _, x in cpu.calls)
+
+
 def test_autocast_is_as_accurate_as_the_host(case, cpu):
     ours, exact = patched_copy(case.model), copy.deepcopy(case.model)
 

@@ -48,6 +48,22 @@ def test_each_beam_has_its_own_state(cpu):
     assert_close([y[:, 3] for y in together], layer(query[:, 3], keys, state=state[:, 3]))
 
 
+def test_no_step_makes_anything_as_large_as_the_keys(cpu):
+    layer, keys = LocationSensitiveAttention(3, 4, 64, filters=2), torch.randn(2, 50, 4)
+
+    def large_allocations(steps):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            memory, state, loss = layer.prepare(keys), None, 0
+            for query in torch.randn(steps, 2, 3):
+                context, _, state = layer(query, memory, state=state)
+                loss = loss + context.sum()
+            loss.backward()
+        return sum(event.self_cpu_memory_usage >= 2 * 50 * 64 * 4 for event in profile.events())
+
+    assert 0 < large_allocations(2) == large_allocations(6)
+    assert {kernel for kernel, _, _ in cpu.calls} == {"attend", "attend_backward"}
+
+
 def test_under_autocast(cpu):
     layer, query, keys = (
         LocationSensitiveAttention(3, 4, 8),

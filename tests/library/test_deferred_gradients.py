@@ -359,7 +359,11 @@ def test_what_was_filed_is_handed_over_to_the_collecting_stream(cpu, monkeypatch
     filed, clear = set(), deferred._Page.key_gradients
 
     def key_gradients(page, setting):
-        tensors = [*itertools.chain(*page.scored), *page.grad_key.values(), page.score_vector]
+        tensors = [
+            *(x for step in page.scored for x in step[1:]),
+            *page.grad_key.values(),
+            page.score_vector,
+        ]
         filed.update(x.data_ptr() for x in tensors)
         assert len(page.grad_key) == 2  # one sum for each stream
         return clear(page, setting)

@@ -57,6 +57,10 @@ def test_function_arguments(change, error, words):
     run.assert_not_called()
 
 
+def low_rank(features, projection):
+    return lambda m: m.attend(ones(3, 4), key_features=features, key_projection=projection)
+
+
 @pytest.mark.parametrize(
     ("use", "error", "words"),
     [
@@ -68,6 +72,18 @@ def test_function_arguments(change, error, words):
         (lambda m: m.attend(ones(3, 4, device="meta")), ValueError, "query .* device"),
         (lambda m: m.attend(ones(3, 3, 4), key_bias=ones(3, 3, 4)), ValueError, "unsqueeze"),
         (lambda m: m.attend(ones(3, 4), key_bias=ones(3, 3, 5)), ValueError, "key_bias"),
+        (lambda m: m.scores(ones(3, 4), key_bias=ones(3, 2, 4)), ValueError, "key_bias"),
+        (low_rank(ones(3, 3, 2), None), TypeError, "key_projection.* got None"),
+        (low_rank(None, ones(4, 2)), TypeError, "key_features.* got None"),
+        (low_rank([1.0], ones(4, 2)), TypeError, "key_features must be a tensor"),
+        (low_rank(ones(3, 2, 2), ones(4, 2)), ValueError, r"key_features .* got \(3, 2, 2\)"),
+        (low_rank(ones(3, 3, 2), ones(2, 4)), ValueError, r"key_projection .* got \(2, 4\)"),
+        (low_rank(ones(3, 3, 2), ones(4, 5)), ValueError, r"key_features .* 5, got shape"),
+        (low_rank(ones(3, 3, 2).half(), ones(4, 2)), TypeError, "key_features .* dtype"),
+        (low_rank(ones(3, 3, 2), ones(4, 2, device="meta")), ValueError, "key_projection .* dev"),
+        (lambda m: m[0], TypeError, "takes a slice.* got int"),
+        (lambda m: m[::2], ValueError, "step of 1, got 2"),
+        (list, TypeError, "not iterable"),
         (lambda m: m.select([0, 3]), IndexError, "index .* 0 to 2, got 3"),
         (lambda m: m.select(torch.tensor([-1])), IndexError, "got -1"),
         (lambda m: m.select([True]), ValueError, "index .* 3 rows, got 1"),
@@ -79,6 +95,11 @@ def test_function_arguments(change, error, words):
 def test_memory_arguments(use, error, words):
     with pytest.raises(error, match=words):
         use(attnfast.prepare(GOOD["key"], GOOD["value"], GOOD["weight"]))
+
+
+def test_a_memory_without_values_does_not_attend():
+    with pytest.raises(ValueError, match="attend needs values, but prepare got None"):
+        attnfast.prepare(GOOD["key"], None, GOOD["weight"]).attend(GOOD["query"])
 
 
 def test_prepare_takes_a_padding_mask_only():

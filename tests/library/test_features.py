@@ -62,7 +62,7 @@ def test_what_cannot_be_composed_is_refused(cpu, features):
 def test_every_backend_declares_only_what_exists(name):
     backend = backends.load(name)
     assert set(backend.activations) == set(ACTIVATIONS)
-    assert {x for x in KINDS if x != "key_cache"} <= backend.features
+    assert set(KINDS) - {"key_cache", "history", "filters"} <= backend.features
 
 
 def test_the_native_record_has_the_same_axes():

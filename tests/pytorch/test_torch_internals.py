@@ -153,6 +153,16 @@ def test_hooks(kind):
     assert internals.forward_pre_hooks(module) == [print] * (kind == "forward_pre")
 
 
+def test_a_convolution_that_does_something_else():
+    class Doubled(nn.Conv1d):
+        def _conv_forward(self, x, weight, bias):
+            return 2 * x
+
+    assert Doubled(1, 1, 1)(torch.ones(1, 1)) == 2
+    assert internals.overrides_convolution(Doubled(1, 1, 1))
+    assert not internals.overrides_convolution(nn.Conv1d(1, 1, 1))
+
+
 def test_the_thread_pool_is_exported():
     count = ctypes.c_uint32()
     assert ctypes.CDLL(internals.native_library()).torch_get_num_threads(ctypes.byref(count)) == 0

@@ -67,9 +67,12 @@ class Remote:
         present = with_all_axes(tensors)
         weights_dtype = tensors["weights"].dtype if "weights" in tensors else problem.dtype
         codes = *map(DTYPES.index, (problem.dtype, weights_dtype)), ACTIVATIONS.index(problem[6])
-        shape = *problem[:5], *codes, problem.negative_slope  # `Shape` in csrc/common/problem.h
+        features = tensors["key_projection"].shape[1] if "key_projection" in tensors else 0
+        filters = tensors["filters"].shape[1:] if "filters" in tensors else (0, 0)
+        # `Shape` in csrc/common/problem.h
+        shape = *problem[:5], *codes, problem.negative_slope, features, *filters
         sent = {name: ctypes.string_at(x.data_ptr(), _span(x)) for name, x in present.items()}
-        request = [_text(variant), _text(kernel), struct.pack("5q3ifq", *shape, len(present))]
+        request = [_text(variant), _text(kernel), struct.pack("5q3if4q", *shape, len(present))]
         for name, x in present.items():
             strides = (*x.stride(), 0, 0, 0)[:3]
             sizes = struct.pack("5q", *strides, x.data_ptr() % 16, len(sent[name]))
@@ -78,7 +81,7 @@ class Remote:
         start = 0
         for name, x in present.items():
             returned, start = reply[start : start + len(sent[name])], start + len(sent[name])
-            if name in OUTPUTS[kernel]:
+            if name in OUTPUTS[kernel] or name == "key_sums":
                 ctypes.memmove(x.data_ptr(), returned, len(returned))
             else:
                 assert name == "workspace" or returned == sent[name], f"{kernel} wrote to {name}"

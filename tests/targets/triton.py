@@ -21,7 +21,7 @@ class Interpreted(triton.TritonBackend):
 
     def run(self, kernel, problem, tensors):
         sent = {name: x.detach() for name, x in tensors.items() if x is not None}
-        arguments = kernel, problem, sent, OUTPUTS[kernel], self.programs
+        arguments = kernel, problem, sent, {*OUTPUTS[kernel], "key_sums"}, self.programs
         for name, output in worker.call(worker.__name__, "run_kernel", *arguments).items():
             tensors[name].data.copy_(output)
 

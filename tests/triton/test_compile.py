@@ -14,7 +14,7 @@ from attnfast.core.operands import Setting
 pytest.importorskip("triton")
 from benchmarks.machine_code.offline import CHIPS, cases
 
-KERNELS = {"attend", "merge", "weights_backward", "softmax_backward", "activation_backward"}
+KERNELS = {"attend", "merge", "weights_backward", "softmax_backward"}
 # The dtype of the first cases for this chip, so that the tests below find their kernels compiled.
 DTYPE = cases("sm_90")[0].dtype
 TANH = Setting("tanh", 0.0, "triton")
@@ -31,7 +31,8 @@ def test_every_kernel_compiles(offline, chip, case):
     with offline.compiling_for(chip) as launches:
         case.run()
     factored = {"factor"} if case.queries > 16 and not case.bias else set()
-    assert {launch.name for launch in launches} == KERNELS | factored
+    last = "low_rank_backward" if case.features else "activation_backward"
+    assert {launch.name for launch in launches} == KERNELS | factored | {last}
     target, shared_bytes = CHIPS[chip]
     for _, _, _, compiled in launches:
         assert compiled.metadata.target == target and compiled.kernel
