@@ -1,6 +1,8 @@
 """Fused kernels for additive (Bahdanau) attention."""
 
 from attnfast.backends import available_backends, use_backend
+from attnfast.decoding.generation import generate
+from attnfast.decoding.int8 import quantize
 from attnfast.functional import additive_attention, additive_scores
 from attnfast.integrations import patch, unpatch
 from attnfast.layers import (
@@ -24,8 +26,10 @@ __all__ = [
     "additive_attention",
     "additive_scores",
     "available_backends",
+    "generate",
     "patch",
     "prepare",
+    "quantize",
     "unpatch",
     "use_backend",
 ]

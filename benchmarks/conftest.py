@@ -94,7 +94,7 @@ def enter(request, benchmark, contender):
 def measure(enter, contender, device):
     """measure(name, run, expected): check what run() returns against expected(), then enter it."""
 
-    def measure(name, run, expected):
+    def measure(name, run, expected, tolerance=1e-4):
         def finished():
             result = run()
             if device.type != "cpu":
@@ -104,16 +104,16 @@ def measure(enter, contender, device):
         with contenders.setting_of(contender):
             results = finished()  # compiles, too
         if contender not in contenders.UNCHECKED:
-            _check(results, expected())
+            _check(results, expected(), tolerance)
         del results
         enter(name, finished)
 
     return measure
 
 
-def _check(results, expected):
+def _check(results, expected, in_float32):
     for result, wanted in zip(results, expected, strict=True):
-        tolerance = 1e-4 if result.dtype == torch.float32 else 5e-2
+        tolerance = in_float32 if result.dtype == torch.float32 else 5e-2
         assert (result.float() - wanted).norm() <= tolerance * wanted.norm()
 
 

@@ -38,7 +38,7 @@ def _one_read(query, key, value, weight, mask=None):
 
 LIMITS = {"sdpa": _sdpa, "one-read": _one_read}
 # These compute something else, so their results are not compared.
-UNCHECKED = (*LIMITS, "unmasked")
+UNCHECKED = (*LIMITS, "unmasked", "products")
 
 
 def attention(contender):
@@ -73,9 +73,9 @@ def fused_names(device):
 
 
 @contextlib.contextmanager
-def _one_thread():
+def on_threads(count):
     threads = torch.get_num_threads()
-    torch.set_num_threads(1)
+    torch.set_num_threads(count)
     try:
         yield
     finally:
@@ -84,6 +84,6 @@ def _one_thread():
 
 def setting_of(contender):
     if contender == "one-thread":
-        return _one_thread()
+        return on_threads(1)
     _, _, name = contender.partition("fused-")
     return attnfast.use_backend(name) if name else contextlib.nullcontext()

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-LIMITS = {"sdpa": "SDPA", "one-read": "one read"}
+LIMITS = {"sdpa": "SDPA", "one-read": "one read", "products": "the products"}
 
 
 @dataclass

@@ -1,44 +1,71 @@
 """Whole RNNsearch beam decoding: encoder, attention, decoder cell, output layer and search."""
 
+import functools
+
 import pytest
 import torch
+from torch import nn
 
 import attnfast
-from attnfast.rnnsearch import ModelConfig, RNNsearch, beam_search
+from attnfast.decoding import bound
+from attnfast.rnnsearch import PRESETS, RNNsearch, beam_search
 from attnfast.rnnsearch.config import END
+from benchmarks import translator_peers
 
-BATCH, BEAM, HIDDEN, VOCABULARY = 8, 5, 256, 8000
-BACKENDS = {"fused": "cpu", "eager": "reference"}
+BEAM = 5
+# Sentences, and the tokens of each source and each translation.
+WORKLOADS = {"one sentence": (1, 16), "64 sentences": (64, 16), "400 tokens": (1, 400)}
 
 
-@pytest.fixture(scope="module", params=[20, 50, 200])
-def workload(request):
-    """The source length, and a function that decodes that many steps, checked on both backends."""
-    length = request.param
+@functools.cache
+def untrained(device):
     torch.manual_seed(0)
-    model = RNNsearch(ModelConfig(VOCABULARY, VOCABULARY, hidden=HIDDEN))
-    sources = torch.randint(END + 1, VOCABULARY, (BATCH, length)).tolist()
-
-    def decode(contender, need_alignments=False):
-        with attnfast.use_backend(BACKENDS[contender]):
-            return beam_search(
-                model,
-                sources,
-                beam=BEAM,
-                min_length=length,
-                max_length=length,
-                need_alignments=need_alignments,
-            )
-
-    for fused, eager in zip(decode("fused", True), decode("eager", True), strict=True):
-        assert len(fused.tokens) == length
-        assert fused.tokens == eager.tokens
-        assert fused.score == pytest.approx(eager.score, rel=1e-5)
-        torch.testing.assert_close(fused.alignment, eager.alignment, rtol=1e-4, atol=0)
-    return length, decode
+    return RNNsearch(PRESETS["laptop"]).to(device).eval().requires_grad_(False)
 
 
-@pytest.mark.parametrize("contender", BACKENDS)
-def test_beam_decoding(enter, workload, contender):
-    length, decode = workload
-    enter(f"RNNsearch beam decoding, {length} tokens", lambda: decode(contender))
+def products_alone(model, int8, rows, steps):
+    """The limit: each step's products with weights, on attnfast's kernels, and nothing else."""
+    weights = (model.attention.query_proj.weight, model.maxout.weight, model.output.weight)
+    calls = []
+    for weight in (*weights, model.decoder.weight_ih, model.decoder.weight_hh):
+        layer = nn.Linear(*weight.shape[::-1], device=weight.device)
+        inputs = weight.new_ones(rows, weight.shape[1])
+        product = bound.linear(attnfast.quantize(layer) if int8 else layer, inputs)
+        calls.append(functools.partial(product, (inputs,)))
+
+    def run():
+        for call in calls * steps:
+            call()
+
+    return run
+
+
+@pytest.mark.against("eager", "compile", "onnxruntime", "products")
+@pytest.mark.parametrize("int8", [False, True], ids=["float32", "int8"])
+@pytest.mark.parametrize("workload", WORKLOADS)
+@torch.no_grad()
+def test_beam_decoding(measure, contender, device, workload, int8):
+    if device.type != "cpu" and (int8 or contender == "onnxruntime"):
+        pytest.skip("it is for CPUs")
+    if int8 and contender == "compile":
+        pytest.skip("it has no int8 form, and is timed in float32")
+    (count, length), model = WORKLOADS[workload], untrained(device)
+    generator = torch.Generator().manual_seed(0)
+    sources = torch.randint(END + 1, 4000, (count, length), generator=generator).to(device)
+    options = {"beam": BEAM, "min_length": length, "max_length": length}
+
+    def on_peer(peer):
+        decode = translator_peers.decoder(peer, model, int8)
+        return lambda: [torch.tensor([best.score for (best,) in decode(sources, **options)])]
+
+    if contender == "products":
+        run = products_alone(model, int8, count * BEAM, length + 1)
+    elif contender.startswith("fused"):
+        own, tokens = attnfast.quantize(model) if int8 else model, sources.tolist()
+
+        def run():
+            return [torch.tensor([best.score for best in beam_search(own, tokens, **options)])]
+    else:
+        run = on_peer(contender)
+    name = f"RNNsearch, {workload}, {'int8' if int8 else 'float32'}"
+    measure(name, run, on_peer("eager"), tolerance=1e-2 if int8 else 1e-4)

@@ -2,6 +2,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
+from attnfast.decoding import products
+
 pytest.register_assert_rewrite("tests.targets")
 
 from tests.targets import TARGETS  # noqa: E402
@@ -32,3 +34,11 @@ def cpu():
     with TARGETS[0].running() as running:
         yield running
     assert running.calls, "no CPU kernel ran"
+
+
+@pytest.fixture
+def any_size_pays(monkeypatch):
+    """The small products and cells run on their kernels even where torch would be faster."""
+    for suffix in ("", "_IN_TRAINING"):
+        monkeypatch.setattr(products, f"SMALLEST_WEIGHT{suffix}", 0)
+        monkeypatch.setattr(products, f"MOST_ROWS{suffix}", 10**9)

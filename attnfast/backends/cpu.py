@@ -41,6 +41,10 @@ class CpuBackend(Backend):
     def run(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
         self.module.run(self.instruction_set, kernel, problem, tensors)
 
+    def run_decoding(self, kernel: str, options: tuple[Any, ...], tensors: Tensors) -> None:
+        """The kernels behind `attnfast.decoding`, which only this backend has."""
+        self.module.run_decoding(self.instruction_set, kernel, options, tensors)
+
     def cache_width(self, width: int, activation: str) -> int:
         return self.module.cache_width(width) if activation == "tanh" else 0
 

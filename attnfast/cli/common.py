@@ -1,12 +1,15 @@
 """Options and output that several commands share."""
 
 import argparse
+import dataclasses
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from attnfast.rnnsearch import read_pairs, read_parallel
+from attnfast.decoding.int8 import quantize
+from attnfast.rnnsearch import Translator, read_pairs, read_parallel
+from attnfast.rnnsearch.config import usable_device
 from attnfast.rnnsearch.folder import MODEL_FILES
 from attnfast.rnnsearch.text import Pair
 from attnfast.support.errors import InputError
@@ -15,6 +18,24 @@ from attnfast.support.saving import check_writable
 
 def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--device", default="cpu", help="cpu, cuda, cuda:1, ... (default: cpu)")
+
+
+def add_int8(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--int8", action="store_true", help="round the weights: faster, on a CPU")
+
+
+def check_int8(options: argparse.Namespace) -> None:
+    if options.int8 and usable_device(options.device).type != "cpu":
+        raise InputError(f"--int8 needs --device cpu, got {options.device}")
+
+
+def load_translator(folder: Path, options: argparse.Namespace) -> Translator:
+    """With the options of `add_device` and `add_int8`."""
+    check_int8(options)
+    translator = Translator.load(folder, options.device)
+    if options.int8:
+        return dataclasses.replace(translator, model=quantize(translator.model))
+    return translator
 
 
 def add_encoding(parser: argparse.ArgumentParser) -> None:

@@ -4,7 +4,7 @@ import argparse
 from pathlib import Path
 
 from attnfast.cli import common
-from attnfast.rnnsearch import Translator, evaluate
+from attnfast.rnnsearch import evaluate
 from attnfast.rnnsearch.evaluation import TOKENIZERS
 from attnfast.support.pictures import check_picture
 
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     common.add_search(parser)
     common.add_encoding(parser)
     common.add_device(parser)
+    common.add_int8(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -41,7 +42,7 @@ def run(options: argparse.Namespace) -> None:
     if len(set(names)) < len(names):
         names = [str(folder) for folder in options.models]
     translators = {
-        name: Translator.load(folder, options.device)
+        name: common.load_translator(folder, options)
         for name, folder in zip(names, options.models, strict=True)
     }
     if options.plot:

@@ -9,6 +9,7 @@ import torch
 
 from attnfast.backends import NAMES, choose
 from attnfast.cli import common
+from attnfast.decoding.int8 import quantize
 from attnfast.profiling import instruments, workloads
 from attnfast.profiling.decoding import EAGER, Decoding
 from attnfast.profiling.report import Profile, Row
@@ -61,6 +62,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--trace", type=Path, metavar="FILE", help="write a torch.profiler trace")
     common.add_encoding(parser)
     common.add_device(parser)
+    common.add_int8(parser)
 
 
 def run(options: argparse.Namespace) -> None:
@@ -68,11 +70,16 @@ def run(options: argparse.Namespace) -> None:
     _check(options, device)
     model, batches = _workload(options, device)
     backends = _backends(options.backends, model)
+    # Plain PyTorch has no fast int8 product, so the baseline keeps its floats.
+    models = {
+        name: quantize(model) if options.int8 and name != EAGER else model for name in backends
+    }
     settings = {
         "model": str(options.model or f"untrained {options.preset or 'laptop'}"),
         **{name: getattr(options, name) for name in ("batch", "beam", "steps", "dtype")},
         "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
         **({"graph": options.cuda_graph} if device.type == "cuda" else {}),
+        **({"fused weights": "int8"} if options.int8 else {}),
         "threads": torch.get_num_threads(),
         "torch": torch.__version__,
     }
@@ -83,7 +90,9 @@ def run(options: argparse.Namespace) -> None:
     for number, sources in enumerate(batches, 1):
         results = {}
         for backend in backends:
-            job = Decoding(model, sources, backend, options.beam, options.steps, options.cuda_graph)
+            job = Decoding(
+                models[backend], sources, backend, options.beam, options.steps, options.cuda_graph
+            )
             _show(f"[{number}/{len(batches)}] {job.length:,} tokens on {backend}")
             results[backend] = job.measure(limit)
             if results[backend]:
@@ -106,6 +115,7 @@ def _check(options: argparse.Namespace, device: torch.device) -> None:
         raise InputError(f"--device must be a CPU or a CUDA device, got {device}")
     if options.cuda_graph and device.type != "cuda":
         raise InputError(f"--cuda-graph needs --device cuda, got {device}")
+    common.check_int8(options)
     for length in options.lengths:
         check_integer("--lengths", length, maximum=MAX_CHARACTERS)
     check_integer("--batch", options.batch, maximum=10_000)

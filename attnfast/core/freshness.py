@@ -134,10 +134,10 @@ def _places_in(layer: nn.Module) -> list[_Place]:
         prefix = f"the layer's {path}." if path else "the layer's "
         for table in (torch_internals.own_parameters(module), torch_internals.own_parts(module)):
             places += [_Place(prefix + key, table, key, x) for key, x in table.items()]
-        # Pruning again replaces only a mask. Other buffers, as of spectral norm, change in use.
+        # Pruning masks and int8 weights only: other buffers, as of spectral norm, change in use.
         buffers = torch_internals.own_buffers(module)
-        masks = [(key, x) for key, x in buffers.items() if key.endswith("_mask")]
-        places += [_Place(prefix + key, buffers, key, x) for key, x in masks]
+        weights = [(key, x) for key, x in buffers.items() if key.endswith(("_mask", "_int8"))]
+        places += [_Place(prefix + key, buffers, key, x) for key, x in weights]
     return places
 
 

@@ -100,6 +100,10 @@ def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_pre_hooks.values())
 
 
+def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
+    return list(module._forward_hooks.values())
+
+
 def overrides_convolution(conv: nn.Conv1d) -> bool:
     """Subclasses often change this method, which `forward` calls, and not `forward`."""
     return type(conv)._conv_forward is not nn.Conv1d._conv_forward
@@ -107,7 +111,12 @@ def overrides_convolution(conv: nn.Conv1d) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     forward = module._forward_hooks or module._forward_pre_hooks
-    return bool(forward or module._backward_hooks or module._backward_pre_hooks)
+    backward = module._backward_hooks or module._backward_pre_hooks
+    return bool(forward or backward)
+
+
+# Whether a hook is registered for all modules.
+has_global_hooks = torch.nn.modules.module._has_any_global_hook
 
 
 # ---- Native code ----

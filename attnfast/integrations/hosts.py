@@ -13,10 +13,10 @@ from torch import Tensor, nn
 
 from attnfast import backends
 from attnfast.core.freshness import Watch
+from attnfast.core.parts import is_plain
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.core.torch_internals import edit_count
 from attnfast.layers.location import attend_with_location
-from attnfast.layers.parts import is_plain
 from attnfast.memory import Memory, checked_keys, with_padding
 
 

@@ -1,10 +1,16 @@
 """The attention layer of Bahdanau, Cho and Bengio (2015)."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from attnfast.core import arguments
+from attnfast.core.parts import is_unobserved
 from attnfast.core.torch_internals import own_parts
+from attnfast.decoding import bound
+from attnfast.decoding.products import call_linear
 from attnfast.layers.base import AttentionLayer
 from attnfast.memory import Memory, checked_keys
 
@@ -66,7 +72,14 @@ class AdditiveAttention(AttentionLayer):
 
     def _project_query(self, query: Tensor) -> Tensor:
         # As an attribute, it would take a twentieth of a small step to find.
-        return own_parts(self)["query_proj"](query)
+        return _project(own_parts(self)["query_proj"], query)
+
+    def _bound(self, like: Tensor) -> Callable[[Tensor, Any], Tensor]:
+        is_plain = type(self) is AdditiveAttention and is_unobserved(self, AdditiveAttention)
+        if not is_plain or self.training or not self.batch_first:
+            return super()._bound(like)
+        project = bound.linear(self.query_proj, like)
+        return lambda query, memory: memory.attend(project((query,)))[0]
 
     def _memorise(
         self, keys: Tensor, values: Tensor, padding: Tensor | None, reused: bool
@@ -74,7 +87,12 @@ class AdditiveAttention(AttentionLayer):
         weight: Tensor = self.weight
         if self.scale is not None:
             weight = self.scale * weight / weight.norm()
-        checked = checked_keys(self.key_proj(keys), values, weight, self.activation)
+        checked = checked_keys(_project(self.key_proj, keys), values, weight, self.activation)
         return Memory(
             arguments.add_padding(checked, padding), reused=reused, cache=self._caches_keys
         )
+
+
+def _project(layer: nn.Module, rows: Tensor) -> Tensor:
+    # A checkpoint must save the same tensors when it runs again, whatever is watching then.
+    return layer(rows) if torch.is_grad_enabled() else call_linear(layer, rows)

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from attnfast.core import arguments, torch_internals
 from attnfast.core.arguments import Lengths
 from attnfast.core.batch_dimensions import same_shape
+from attnfast.core.parts import any_parameter, is_plain
 from attnfast.layers.additive import AdditiveAttention
 from attnfast.layers.base import weights_shape, with_time_first
-from attnfast.layers.parts import any_parameter, is_plain
 from attnfast.memory import Memory
 
 HISTORIES = {
@@ -96,7 +96,7 @@ class LocationSensitiveAttention(AdditiveAttention):
 
         context, weights = attend_with_location(
             memory,
-            self.query_proj(query),
+            self._project_query(query),
             state.to(dtype),
             self.location_conv,
             self.location_proj,

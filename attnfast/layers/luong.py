@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from attnfast.core import arguments
+from attnfast.core.parts import recompute_weights
 from attnfast.layers.additive import AdditiveAttention
 from attnfast.layers.base import AttentionLayer
 from attnfast.layers.dot import DotMemory, PositionMemory, check_length, dot_keys
-from attnfast.layers.parts import recompute_weights
 from attnfast.memory import Memory
 
 SCORES = ("dot", "general", "scaled_dot", "scaled_general", "concat", "location")

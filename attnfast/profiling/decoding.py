@@ -10,6 +10,10 @@ import torch
 from torch import Tensor
 
 from attnfast.backends import use_backend
+from attnfast.decoding.choices import Choices
+from attnfast.decoding.generation import finish
+from attnfast.decoding.rules import Rules
+from attnfast.decoding.search import Search
 from attnfast.profiling.instruments import (
     Moment,
     Ranges,
@@ -21,9 +25,7 @@ from attnfast.profiling.instruments import (
 )
 from attnfast.profiling.workloads import Batch
 from attnfast.rnnsearch import RNNsearch
-from attnfast.rnnsearch.model import pad
-from attnfast.rnnsearch.search import search
-from attnfast.rnnsearch.steps import StaticStepper, Stepper
+from attnfast.rnnsearch.search import TOKENS, decoder_of
 
 EAGER = "reference"
 PARTS = ("encoder", "attention", "decoder cell", "output layer", "search")
@@ -45,16 +47,12 @@ class Measurement:
     attention_gb_per_second: float
 
 
-class _TimedStepper(Stepper):
+class _TimedSearch(Search):
     ranges: Ranges
 
-    def advance(self, choices: Tensor) -> tuple[Tensor, Tensor | None]:
-        with self.ranges("decoder cell"):
-            return super().advance(choices)
-
-    def score(self, features: Tensor) -> Tensor:
+    def choose(self, features: Tensor) -> Choices:
         with self.ranges("output layer"):
-            return super().score(features)
+            return super().choose(features)
 
 
 @dataclass(frozen=True)
@@ -66,7 +64,7 @@ class Decoding:
     backend: str
     beam: int = 5
     steps: int = 20
-    static: bool = False
+    cuda_graph: bool = False
 
     @property
     def length(self) -> int:
@@ -91,40 +89,41 @@ class Decoding:
         read = sum(map(len, self.sources)) * 3 * self._state_bytes
         return Measurement(median, (low, high), rate, peak, split, read / split["attention"] / 1e6)
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def split(self, steps: int = _BRIEF) -> dict[str, float]:
         """Milliseconds per token in each part. A graph hides its parts, so none is used here."""
-        ranges, source = Ranges(self.model.device), pad(self.sources, self.model.device)
+        ranges = Ranges(self.model.device)
         with use_backend(self.backend), self._attention_in(ranges):
             with ranges("encoder"):
-                stepper = _TimedStepper(self.model, source)
-            stepper.ranges = ranges
+                step, state, output = decoder_of(self.model, self.sources)
+            timed_step = ranges("decoder cell")(step)
+            search = _TimedSearch(timed_step, state, output, self._rules(steps), steps)
+            search.ranges = ranges
             with ranges("search"):
-                self._search(stepper, steps)
+                finish(search, cuda_graph=False)
         totals = ranges.totals()
         return {p: totals[p] / (self.length if p == "encoder" else steps + 1) for p in PARTS}
 
-    @torch.no_grad()
+    @torch.inference_mode()
     def _step_times(self, steps: int) -> list[float]:
         """Time whole steps, with no ranges to slow them."""
-        model, device = self.model, self.model.device
-        source = pad(self.sources, device)
+        device = self.model.device
+        # The first step has one beam, and a graph is proved and captured in the next three.
+        untimed = 4 if self.cuda_graph else 1
         moments: list[Moment] = []
         with use_backend(self.backend):
             start = now(device)
-            stepper = Stepper(model, source)
+            decoder = decoder_of(self.model, self.sources)
             encoder = milliseconds(start, now(device)) / self.length
-            if self.static:
-                del stepper  # capturing a graph is a one-off cost, and not the encoder's
-                stepper = StaticStepper(model, source, self.beam)
-            self._search(stepper, steps, moments)
-        return [encoder + milliseconds(*step) for step in pairwise(moments)]
+            length = untimed + steps - 1
+            search = Search(*decoder, self._rules(length), length)
+            finish(search, self.cuda_graph, lambda: moments.append(now(device)))
+        return [encoder + milliseconds(*step) for step in pairwise(moments[untimed - 1 :])]
 
-    def _search(self, stepper: Stepper, steps: int, moments: list[Moment] | None = None) -> None:
-        """Run a first step, which has one beam, and then `steps` more."""
-        lengths = [(len(tokens), steps) for tokens in self.sources]
-        after_step = None if moments is None else lambda: moments.append(now(self.model.device))
-        search(stepper, lengths, self.beam, 1.0, min_length=steps, after_step=after_step)
+    def _rules(self, length: int) -> Rules:
+        """No translation ends before this length."""
+        plain = {"length_penalty": 1.0, "n_best": 1, "no_repeat_ngram": 0}
+        return Rules(beam=self.beam, min_length=length, **TOKENS | plain)
 
     @contextmanager
     def _attention_in(self, ranges: Ranges) -> Iterator[None]:

@@ -6,6 +6,7 @@ Shapes: B sentences, m source tokens, T target tokens. The decoder's tensors are
 training and `(B, beams, size)` in search, written `(..., size)`.
 """
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -13,6 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+from attnfast.decoding import bound
+from attnfast.decoding.cells import run_network
+from attnfast.decoding.products import call_linear
 from attnfast.layers import AdditiveAttention, LuongAttention
 from attnfast.memory import Memory
 from attnfast.rnnsearch.config import PAD, START, ModelConfig
@@ -73,31 +77,41 @@ class RNNsearch(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    @property
-    def _decoding(self) -> Decoder:
-        return LuongDecoder(self) if self.config.luong else BahdanauDecoder(self)
+    def _decoding(self, like: Tensor | None = None) -> Decoder:
+        return (LuongDecoder if self.config.luong else BahdanauDecoder)(self, like)
 
-    def encode(self, source: Tensor) -> tuple[Memory | FixedContext, State]:
-        """Read padded tokens `(B, m)`; return their memory and the decoder's first state."""
+    def encode(self, source: Tensor, multiple: int = 1) -> tuple[Memory | FixedContext, State]:
+        """Read padded tokens `(B, m)`; return their memory and the decoder's first state.
+
+        The memory is padded to a multiple of this many tokens.
+        """
         lengths = (source != PAD).sum(1).cpu()
-        words = self._embed(self.source_embedding, source)
-        packed = pack_padded_sequence(words, lengths, batch_first=True, enforce_sorted=False)
-        packed, last = self.encoder(packed)
+        states = self._read(self._embed(self.source_embedding, source), lengths)
         lstm = self.config.cell == "lstm"
-        forward_at_last_word, backward_at_first_word = (last[0] if lstm else last)[-2:]
+        forward, backward = states.chunk(2, -1)
+        backward_at_first_word = backward[:, 0]
 
+        first = call_linear(self.first_state, backward_at_first_word).tanh()
         state: State = []
-        for hidden in self.first_state(backward_at_first_word).tanh().chunk(self.config.layers, -1):
+        for hidden in first.chunk(self.config.layers, -1):
             state += [hidden, torch.zeros_like(hidden)] if lstm else [hidden]
-        state = self._decoding.start(state)
+        if self.config.luong:
+            state.append(first.new_zeros(len(first), self.config.maxout))
 
         if self.attention is None:
+            forward_at_last_word = forward[range(len(source)), lengths - 1]
             summary = torch.cat([forward_at_last_word, backward_at_first_word], -1)
             return FixedContext(self.dropout(summary)), state
-        keys = values = self.dropout(pad_packed_sequence(packed, batch_first=True)[0])
+        if missing := -states.shape[1] % multiple:
+            states = nn.functional.pad(states, (0, 0, 0, missing))
+        keys = values = self.dropout(states)
         if self.attention.key_dim == self.config.hidden:
             keys = torch.add(*values.chunk(2, -1))
-        return self.attention.prepare(keys, values, key_lengths=lengths), state
+        # One sentence has no padding to mask. A graph needs the same tensors for every source.
+        is_whole = len(source) == 1 and multiple == 1
+        return self.attention.prepare(
+            keys, values, key_lengths=None if is_whole else lengths
+        ), state
 
     def embed(self, target: Tensor) -> Tensor:
         """Turn target tokens `(...)` into vectors `(..., embedding)`."""
@@ -111,11 +125,13 @@ class RNNsearch(nn.Module):
         Returns the new state, the features for `readout` and, if they are asked for and the model
         attends, the weights `(..., m)`.
         """
-        return self._decoding.step(word, state, lambda x: self._attend(x, memory, need_weights))
+        attend = functools.partial(self._attend, memory=memory, need_weights=need_weights)
+        state, features, weights = self._decoding().step(word, state, attend)
+        return state, bound.joined(features), weights
 
     def readout(self, features: Tensor) -> Tensor:
         """Score the next token, `(..., target_vocabulary)`."""
-        return self.output(self._decoding.summarise(features))
+        return self.output(self._decoding().summarise((features,)))
 
     def forward(self, source: Tensor, target: Tensor, teacher_forcing: float = 1.0) -> Tensor:
         """Return the logits of `target[target != PAD]`, from `source (B, m)` and `target (B, T)`.
@@ -137,6 +153,15 @@ class RNNsearch(nn.Module):
         # The readout does not feed the recurrence, so it runs once, and skips the padding.
         real = (target != PAD).flatten().nonzero().squeeze(1)
         return self.readout(torch.stack(steps, 1).flatten(0, 1).index_select(0, real))
+
+    def _read(self, words: Tensor, lengths: Tensor) -> Tensor:
+        """The encoder's states `(B, longest, 2 * hidden)`, with zeros as padding."""
+        if not torch.compiler.is_compiling() and min(listed := lengths.tolist()) > 0:
+            states = run_network(self.encoder, words[:, : max(listed)], lengths)
+            if states is not None:
+                return states
+        packed = pack_padded_sequence(words, lengths, batch_first=True, enforce_sorted=False)
+        return pad_packed_sequence(self.encoder(packed)[0], batch_first=True)[0]
 
     def _embed(self, table: nn.Embedding, tokens: Tensor) -> Tensor:
         # The table is small enough to serve as an output layer; the cells want unit variance.

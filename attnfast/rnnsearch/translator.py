@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -11,7 +12,7 @@ from attnfast.rnnsearch.batching import fill_batches
 from attnfast.rnnsearch.config import usable_device
 from attnfast.rnnsearch.folder import load_model
 from attnfast.rnnsearch.model import RNNsearch
-from attnfast.rnnsearch.search import beam_search, check_search
+from attnfast.rnnsearch.search import beam_search, check_search, search
 from attnfast.rnnsearch.text import clean_sentence
 from attnfast.rnnsearch.vocabulary import Vocabulary
 from attnfast.support.errors import InputError
@@ -19,6 +20,12 @@ from attnfast.support.saving import FilePath
 
 # These bound a batch's memory: its encoder states, and the scores of its beams' next tokens.
 _BATCH_TOKENS, _BATCH_BEAMS = 4000, 320
+
+
+class Candidate(NamedTuple):
+    text: str
+    score: float
+    truncated: bool  # it was cut at the length limit
 
 
 @dataclass(frozen=True)
@@ -35,14 +42,47 @@ class Translator:
         return cls(model.to(device).eval(), blueprint.source, blueprint.target)
 
     def translate(
-        self, sentences: Iterable[str], *, beam: int = 5, length_penalty: float = 1.0
+        self,
+        sentences: Iterable[str],
+        *,
+        beam: int = 5,
+        length_penalty: float = 1.0,
+        no_repeat_ngram: int = 0,
+        max_length: int | None = None,
     ) -> list[str]:
         """Return one line of text for each sentence, in order. An empty one stays empty."""
+        ranked = self.candidates(
+            sentences,
+            beam=beam,
+            length_penalty=length_penalty,
+            no_repeat_ngram=no_repeat_ngram,
+            max_length=max_length,
+        )
+        return [candidates[0].text for candidates in ranked]
+
+    def candidates(
+        self,
+        sentences: Iterable[str],
+        *,
+        n_best: int = 1,
+        beam: int = 5,
+        length_penalty: float = 1.0,
+        no_repeat_ngram: int = 0,
+        max_length: int | None = None,
+    ) -> list[list[Candidate]]:
+        """As `translate`, with up to n_best translations of each sentence, best first."""
         if isinstance(sentences, str):
             raise InputError(
                 "sentences must be a list of strings, got one string: put it in a list"
             )
-        check_search(beam, length_penalty)
+        options: dict[str, Any] = {
+            "n_best": n_best,
+            "beam": beam,
+            "length_penalty": length_penalty,
+            "no_repeat_ngram": no_repeat_ngram,
+            "max_length": max_length,
+        }
+        check_search(**options)
         sources = [
             self._encode(clean_sentence(sentence, f"sentences[{number}]"))
             for number, sentence in enumerate(sentences)
@@ -50,14 +90,12 @@ class Translator:
         order = [index for index, tokens in enumerate(sources) if len(tokens) > 1]
         order.sort(key=lambda index: len(sources[index]))
         sizes = [max(len(tokens), _BATCH_TOKENS * beam // _BATCH_BEAMS) for tokens in sources]
-        translations = [""] * len(sources)
+        ranked = [[Candidate("", 0.0, False)] for _ in sources]
         for batch in fill_batches(order, sizes, _BATCH_TOKENS):
-            hypotheses = beam_search(
-                self.model, [sources[i] for i in batch], beam=beam, length_penalty=length_penalty
-            )
-            for index, hypothesis in zip(batch, hypotheses, strict=True):
-                translations[index] = self.target.decode(hypothesis.tokens)
-        return translations
+            searched = search(self.model, [sources[index] for index in batch], **options)
+            for index, hypotheses in zip(batch, searched, strict=True):
+                ranked[index] = [Candidate(self.target.decode(x[0]), *x[1:]) for x in hypotheses]
+        return ranked
 
     def align(self, sentence: str, *, beam: int = 5, length_penalty: float = 1.0) -> Alignment:
         """Translate one sentence, and return the attention between its words and the result's."""

@@ -44,7 +44,7 @@ class TensorReader {
     bool has_dtype = false;
     for (const auto& [name, tensor] : tensors) {
       const OperandKind& kind = kind_named(name);
-      const dlpack::View view = view_of(tensor, kind);
+      const dlpack::View view = view_of(tensor, kind.name);
       if (view.device != device) refuse(kind, "is on another device");
       if (kind.element == Element::kWeights) problem.weights_dtype = dtype_of(view, kind);
       if (kind.element == Element::kInput && !has_dtype) {
@@ -55,6 +55,15 @@ class TensorReader {
       problem.*kind.member = operand_of(view, kind, problem);
     }
     return problem;
+  }
+
+  dlpack::View view_of(pybind11::handle tensor, std::string_view name) const {
+    if (!PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()))) {
+      throw std::invalid_argument(std::string(name) + " is not a tensor");
+    }
+    dlpack::View view{};
+    if (functions_->view(tensor.ptr(), &view) != 0) throw pybind11::error_already_set();
+    return view;
   }
 
  private:
@@ -68,19 +77,8 @@ class TensorReader {
     return kOperands[PyLong_AsLong(index)];
   }
 
-  dlpack::View view_of(pybind11::handle tensor, const OperandKind& kind) const {
-    if (!PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(tensor_type_.ptr()))) {
-      refuse(kind, "is not a tensor");
-    }
-    dlpack::View view{};
-    if (functions_->view(tensor.ptr(), &view) != 0) throw pybind11::error_already_set();
-    return view;
-  }
-
   static DType dtype_of(const dlpack::View& view, const OperandKind& kind) {
-    if (view.code == dlpack::kFloat && view.bits == 32) return DType::kFloat32;
-    if (view.code == dlpack::kFloat && view.bits == 16) return DType::kFloat16;
-    if (view.code == dlpack::kBFloat && view.bits == 16) return DType::kBFloat16;
+    if (const auto dtype = dlpack::dtype_of(view)) return *dtype;
     refuse(kind, "has the wrong dtype");
   }
 

@@ -23,4 +23,16 @@ PYBIND11_MODULE(_cpu, module) {
     py::gil_scoped_release released;
     cpu::run(instruction_set, kernel, problem);
   });
+  module.def("run_decoding", [reader](std::string_view instruction_set, std::string_view kernel,
+                                      const py::tuple& options, const py::dict& tensors) {
+    cpu::decoding::CallBuilder builder({options[0].cast<int64_t>(), options[1].cast<int64_t>(),
+                                        options[2].cast<int64_t>(), options[3].cast<int64_t>(),
+                                        options[4].cast<double>(), options[5].cast<double>()});
+    for (const auto& [key, tensor] : tensors) {
+      const auto name = key.cast<std::string_view>();
+      builder.add(name, reader->view_of(tensor, name));
+    }
+    py::gil_scoped_release released;
+    cpu::run(instruction_set, kernel, builder.call());
+  });
 }

@@ -4,12 +4,17 @@ namespace attnfast::cpu {
 
 namespace baseline {
 extern const Kernels kKernels;
-}
+extern const decoding::Kernels kDecodingKernels;
+}  // namespace baseline
 namespace avx2 {
 extern const Kernels kKernels;
-}
+extern const decoding::Kernels kDecodingKernels;
+}  // namespace avx2
 namespace avx512 {
 extern const Kernels kKernels;
+}
+namespace vnni {
+extern const decoding::Kernels kDecodingKernels;
 }
 
 namespace {
@@ -17,27 +22,39 @@ namespace {
 struct Build {
   const char* name;
   const Kernels* kernels;
+  const decoding::Kernels* decoding;
 };
 
 std::vector<Build> find_builds() {
 #if defined(ATTNFAST_EMULATE_AVX512)
-  return {{"avx512", &avx512::kKernels}};
+  return {{"avx512", &avx512::kKernels, &vnni::kDecodingKernels}};
 #elif defined(__x86_64__)
-  std::vector<Build> runnable{{"sse2", &baseline::kKernels}};
+  std::vector<Build> runnable{{"sse2", &baseline::kKernels, &baseline::kDecodingKernels}};
   // Every CPU with both of these has F16C too.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    runnable.push_back({"avx2", &avx2::kKernels});
-    if (__builtin_cpu_supports("avx512f")) runnable.push_back({"avx512", &avx512::kKernels});
+    runnable.push_back({"avx2", &avx2::kKernels, &avx2::kDecodingKernels});
+    // The first CPUs with AVX-512 lack its int8 products, and decode with AVX2.
+    const bool has_vnni = __builtin_cpu_supports("avx512vnni");
+    const auto* decoding = has_vnni ? &vnni::kDecodingKernels : &avx2::kDecodingKernels;
+    if (__builtin_cpu_supports("avx512f"))
+      runnable.push_back({"avx512", &avx512::kKernels, decoding});
   }
   return runnable;
 #else
-  return {{"neon", &baseline::kKernels}};
+  return {{"neon", &baseline::kKernels, &baseline::kDecodingKernels}};
 #endif
 }
 
 const std::vector<Build>& builds() {
   static const std::vector<Build> runnable = find_builds();
   return runnable;
+}
+
+const Build& build_named(std::string_view instruction_set) {
+  for (const Build& build : builds()) {
+    if (instruction_set == build.name) return build;
+  }
+  throw std::invalid_argument("this CPU does not run " + std::string(instruction_set));
 }
 
 Kernels::Kernel find_kernel(const Kernels& kernels, std::string_view name) {
@@ -58,10 +75,11 @@ std::vector<std::string> instruction_sets() {
 }
 
 void run(std::string_view instruction_set, std::string_view kernel, const Problem& problem) {
-  for (const Build& build : builds()) {
-    if (instruction_set == build.name) return find_kernel(*build.kernels, kernel)(problem);
-  }
-  throw std::invalid_argument("this CPU does not run " + std::string(instruction_set));
+  find_kernel(*build_named(instruction_set).kernels, kernel)(problem);
+}
+
+void run(std::string_view instruction_set, std::string_view kernel, const decoding::Call& call) {
+  decoding::run(*build_named(instruction_set).decoding, kernel, call);
 }
 
 }  // namespace attnfast::cpu

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "common/problem.h"
+#include "cpu/decoding/call.h"
 
 namespace attnfast::cpu {
 
@@ -26,5 +27,6 @@ ATTNFAST_INLINE int64_t cache_width(int64_t width) {
 std::vector<std::string> instruction_sets();
 
 void run(std::string_view instruction_set, std::string_view kernel, const Problem& problem);
+void run(std::string_view instruction_set, std::string_view kernel, const decoding::Call& call);
 
 }  // namespace attnfast::cpu

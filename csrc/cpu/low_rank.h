@@ -1,20 +1,9 @@
 // The key term features @ projection^T, which exists for a few keys at a time only.
 #pragma once
 
-#include "cpu/runtime.h"
 #include "cpu/small_product.h"
 
 namespace attnfast::cpu::ATTNFAST_ISA {
-
-inline Rows take_rows(int64_t rows, int64_t columns, Scratch& scratch) {
-  return {scratch.take<float>(rows * row_stride(columns)), row_stride(columns)};
-}
-
-inline Rows take_zeros(int64_t rows, int64_t columns, Scratch& scratch) {
-  const Rows taken = take_rows(rows, columns, scratch);
-  clear(taken.data, rows * taken.stride);
-  return taken;
-}
 
 inline void transpose(Rows from, int64_t rows, int64_t columns, Rows to) {
   for (int64_t r = 0; r < rows; ++r) {

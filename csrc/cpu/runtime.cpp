@@ -71,7 +71,7 @@ void run_tasks(int64_t count, int64_t threads, void (*task)(int64_t, const void*
   if (threads <= 1 || count <= 1) {
     work(0, 1, &job);
   } else if (pool.parallel_for(0, lesser(threads, count), 1, work, &job) != 0) {
-    throw std::runtime_error("torch's thread pool failed to run an attention kernel");
+    throw std::runtime_error("torch's thread pool failed to run a kernel");
   }
   if (job.out_of_memory) throw std::bad_alloc();
 }

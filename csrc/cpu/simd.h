@@ -68,8 +68,8 @@ ATTNFAST_INLINE void keep_in_register([[maybe_unused]] Vec& x) {
 ATTNFAST_INLINE Vec fma(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 ATTNFAST_INLINE Vec at_least(Vec x, Vec bound) { return _mm512_max_ps(bound, x); }
 ATTNFAST_INLINE Vec at_most(Vec x, Vec bound) { return _mm512_min_ps(bound, x); }
-// In two halves, which the emulator has too.
 ATTNFAST_INLINE Vec from_float16(Halves x) {
+#ifdef ATTNFAST_EMULATE_AVX512  // it lacks the instruction
   struct Narrow {
     __m128i low, high;
   } in = bit_cast<Narrow>(x);
@@ -77,6 +77,9 @@ ATTNFAST_INLINE Vec from_float16(Halves x) {
     __m256 low, high;
   } out{_mm256_cvtph_ps(in.low), _mm256_cvtph_ps(in.high)};
   return bit_cast<Vec>(out);
+#else
+  return _mm512_cvtph_ps(__m256i(x));
+#endif
 }
 
 #elif ATTNFAST_LANES == 8
@@ -119,8 +122,11 @@ ATTNFAST_INLINE Halves to_float16(Vec x) {
 }
 
 ATTNFAST_INLINE Vec from_bfloat16(Halves x) {
-#if ATTNFAST_LANES == 8
-  return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(x))) << 16);  // GCC would widen it in two halves
+  // GCC would widen it in two halves.
+#if ATTNFAST_LANES == 16 && !defined(ATTNFAST_EMULATE_AVX512)
+  return Vec(Bits(_mm512_cvtepu16_epi32(__m256i(x))) << 16);
+#elif ATTNFAST_LANES == 8
+  return Vec(Bits(_mm256_cvtepu16_epi32(__m128i(x))) << 16);
 #else
   return Vec(__builtin_convertvector(x, Bits) << 16);
 #endif
@@ -131,13 +137,11 @@ ATTNFAST_INLINE Halves to_bfloat16(Vec x) {
   return __builtin_convertvector(x != x ? Bits{} + 0x7fc0 : rounded, Halves);
 }
 
-ATTNFAST_INLINE Four quarter(Vec x, int at) {
-  return Four{x[4 * at], x[4 * at + 1], x[4 * at + 2], x[4 * at + 3]};
-}
-
 ATTNFAST_INLINE Four fold(Vec x) {
 #if ATTNFAST_LANES == 16
-  return (quarter(x, 0) + quarter(x, 1)) + (quarter(x, 2) + quarter(x, 3));
+  const __m256 eight =
+      _mm512_castps512_ps256(x) + _mm256_castpd_ps(_mm512_extractf64x4_pd(_mm512_castps_pd(x), 1));
+  return _mm256_castps256_ps128(eight) + _mm256_extractf128_ps(eight, 1);
 #elif ATTNFAST_LANES == 8
   return _mm256_castps256_ps128(x) + _mm256_extractf128_ps(x, 1);
 #else
@@ -145,13 +149,26 @@ ATTNFAST_INLINE Four fold(Vec x) {
 #endif
 }
 
-ATTNFAST_INLINE Four add_pairs(Four a, Four b) {
-  return Four{a[0], a[2], b[0], b[2]} + Four{a[1], a[3], b[1], b[3]};
-}
-
 // The sums of the lanes of four vectors.
 ATTNFAST_INLINE Four sum_each(const Vec (&x)[4]) {
-  return add_pairs(add_pairs(fold(x[0]), fold(x[1])), add_pairs(fold(x[2]), fold(x[3])));
+#if ATTNFAST_LANES == 16
+  // Within each four lanes first, so that only one vector is left to fold.
+  const auto pairs = [](Vec a, Vec b) -> Vec {
+    return _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
+  };
+  const __m512d first = __m512d(pairs(x[0], x[1])), second = __m512d(pairs(x[2], x[3]));
+  return fold(Vec(_mm512_unpacklo_pd(first, second)) + Vec(_mm512_unpackhi_pd(first, second)));
+#elif ATTNFAST_LANES == 8
+  const auto pairs = [](Vec a, Vec b) -> Vec {
+    return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);
+  };
+  return fold(pairs(pairs(x[0], x[1]), pairs(x[2], x[3])));
+#else
+  const auto pairs = [](Four a, Four b) {
+    return Four{a[0], a[2], b[0], b[2]} + Four{a[1], a[3], b[1], b[3]};
+  };
+  return pairs(pairs(x[0], x[1]), pairs(x[2], x[3]));
+#endif
 }
 
 ATTNFAST_INLINE float sum(Vec x) {
@@ -166,6 +183,25 @@ ATTNFAST_INLINE bool any(Flags flags) {
   return _mm_movemask_ps(__m128(flags)) != 0;
 #else
   return vmaxvq_u32(uint32x4_t(flags)) != 0;
+#endif
+}
+
+ATTNFAST_INLINE Ints lane_numbers() {
+  Ints numbers{};
+  for (int lane = 0; lane < kLanes; ++lane) numbers[lane] = lane;
+  return numbers;
+}
+
+// A bit for each lane that is above the bound.
+ATTNFAST_INLINE uint32_t lanes_above(Vec x, float bound) {
+#if ATTNFAST_LANES == 16
+  return _mm512_cmp_ps_mask(x, splat(bound), _CMP_GT_OQ);
+#elif ATTNFAST_LANES == 8
+  return _mm256_movemask_ps(Vec(x > bound));
+#elif defined(__aarch64__)
+  return vaddvq_u32(Bits(x > bound) & Bits{1, 2, 4, 8});
+#else
+  return _mm_movemask_ps(Vec(x > bound));
 #endif
 }
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/rows.h"
+#include "cpu/runtime.h"
 
 namespace attnfast::cpu::ATTNFAST_ISA {
 
@@ -15,6 +16,16 @@ struct Rows {
     return {(*this)[row] + column, stride};
   }
 };
+
+inline Rows take_rows(int64_t rows, int64_t columns, Scratch& scratch) {
+  return {scratch.take<float>(rows * row_stride(columns)), row_stride(columns)};
+}
+
+inline Rows take_zeros(int64_t rows, int64_t columns, Scratch& scratch) {
+  const Rows taken = take_rows(rows, columns, scratch);
+  clear(taken.data, rows * taken.stride);
+  return taken;
+}
 
 // Read one number at a time, so it may be transposed, or have rows that overlap.
 struct Numbers {

@@ -70,5 +70,12 @@ def test_a_baseline_that_does_not_fit_is_reported_and_the_run_goes_on(
 @pytest.mark.parametrize("backend", ["reference", "cpu"])
 def test_the_estimate_of_memory_is_above_the_peak_and_near_it(backend):
     model = RNNsearch(ModelConfig(10, 10, 32, 32, 32)).eval()
-    job = Decoding(model, [[4] * 60] * 4, backend, beam=10, steps=2, static=True)
+    job = Decoding(model, [[4] * 60] * 4, backend, beam=10, steps=2)
     assert 1 <= job._bytes_needed() / job.measure(float("inf")).peak_bytes < 3
+
+
+def test_int8_is_timed_beside_eager_floats(attnfast):
+    result = attnfast("profile", toy.FORMAT_1, "--lengths", 5, "--int8", *BRIEFLY, "--trace", "t")
+    assert result.status == 0 and "fused weights int8" in result.out
+    assert list(rows()[0]["backends"]) == ["reference", "cpu"]
+    assert "attnfast top_tokens kernel" in Path("t").read_text()

@@ -42,27 +42,41 @@ struct Received {
   char* data() const { return memory.get() + misalignment; }
 };
 
+inline void receive(Received& tensor) {
+  tensor.misalignment = receive<int64_t>();
+  tensor.bytes = receive<int64_t>();
+  tensor.memory.reset(new char[tensor.misalignment + tensor.bytes]);
+  receive(tensor.data(), tensor.bytes);
+}
+
+inline void send_back(const std::vector<Received>& tensors) {
+  for (const Received& tensor : tensors) std::fwrite(tensor.data(), 1, tensor.bytes, stdout);
+  std::fputc('\n', stdout);
+  std::fflush(stdout);
+}
+
+// Reads the rest of a request for an attention kernel, and calls run(problem).
+template <typename Run>
+void serve_attention(const Run& run) {
+  Problem problem{};
+  static_cast<Shape&>(problem) = receive<Shape>();
+  std::vector<Received> tensors(receive<int64_t>());
+  for (Received& tensor : tensors) {
+    Operand& operand = operand_named(problem, receive_text());
+    receive(operand.stride, sizeof operand.stride);
+    receive(tensor);
+    operand.data = tensor.bytes > 0 ? tensor.data() : nullptr;
+  }
+  run(problem);
+  send_back(tensors);
+}
+
 // Calls run(variant, kernel, problem) for each request.
 template <typename Run>
 [[noreturn]] void serve(const Run& run) {
   for (;;) {
     const std::string variant = receive_text(), kernel = receive_text();
-    Problem problem{};
-    static_cast<Shape&>(problem) = receive<Shape>();
-    std::vector<Received> tensors(receive<int64_t>());
-    for (Received& tensor : tensors) {
-      Operand& operand = operand_named(problem, receive_text());
-      receive(operand.stride, sizeof operand.stride);
-      tensor.misalignment = receive<int64_t>();
-      tensor.bytes = receive<int64_t>();
-      tensor.memory.reset(new char[tensor.misalignment + tensor.bytes]);
-      receive(tensor.data(), tensor.bytes);
-      operand.data = tensor.bytes > 0 ? tensor.data() : nullptr;
-    }
-    run(variant, kernel, problem);
-    for (const Received& tensor : tensors) std::fwrite(tensor.data(), 1, tensor.bytes, stdout);
-    std::fputc('\n', stdout);
-    std::fflush(stdout);
+    serve_attention([&](const Problem& problem) { run(variant, kernel, problem); });
   }
 }
 

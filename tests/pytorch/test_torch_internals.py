@@ -151,6 +151,10 @@ def test_hooks(kind):
     getattr(module, f"register_{kind}_hook")(print)
     assert internals.has_hooks(module)
     assert internals.forward_pre_hooks(module) == [print] * (kind == "forward_pre")
+    assert internals.forward_hooks(module) == [print] * (kind == "forward")
+    assert not internals.has_global_hooks()
+    with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
+        assert internals.has_global_hooks()
 
 
 def test_a_convolution_that_does_something_else():

@@ -10,8 +10,6 @@ import attnfast
 from attnfast.rnnsearch import InputError, ModelConfig, RNNsearch, beam_search
 from attnfast.rnnsearch.config import ATTENTIONS, END, START
 from attnfast.rnnsearch.model import pad
-from attnfast.rnnsearch.search import _best_candidates, search
-from attnfast.rnnsearch.steps import StaticStepper
 
 quick = settings(max_examples=12)
 seeds = st.integers(0, 1000)
@@ -107,33 +105,18 @@ def test_the_alignment_is_the_attention_along_the_winning_path(seed, sources):
         torch.testing.assert_close(hypothesis.alignment, torch.cat(rows), atol=1e-4, rtol=0)
 
 
-@quick
-@given(seeds, attentions, batches, st.integers(1, 6))
-def test_the_static_step_equals_the_ordinary_one(seed, attention, sources, beam):
-    model, aligned, shapes = make_model(seed, attention), attention != "none", set()
-    expected = beam_search(model, sources, beam=beam, need_alignments=aligned)
-
-    model.output.register_forward_pre_hook(lambda _, inputs: shapes.add(inputs[0].shape[:2]))
-    stepper = StaticStepper(model, pad(sources, model.device), beam, aligned)
-    addresses = [buffer.data_ptr() for buffer in (stepper.choices, *stepper.state)]
-    found = search(stepper, [(len(s), 2 * len(s) + 10) for s in sources], beam, 1.0)
-    assert shapes == {(len(sources), beam)}
-    assert addresses == [buffer.data_ptr() for buffer in (stepper.choices, *stepper.state)]
-    for static, ordinary in zip(found, expected, strict=True):
-        assert_same(static, ordinary)
-
-
-@settings(quick, max_examples=40)
-@given(seeds, st.integers(1, 1500), st.integers(1, 12))
-def test_the_shortlist_finds_what_topk_does(seed, size, count):
-    torch.manual_seed(seed)
-    totals = torch.randn(4, size)
-    totals[1] = totals[1].sort().values  # the best are all in the tail
-    totals[2, 2:] = -math.inf
-    best, places = _best_candidates(totals, count)
-    assert torch.equal(best, totals.topk(min(count, size)).values)
-    assert torch.equal(best, totals.gather(1, places))
-    assert all(len(set(row)) == len(row) for row in places.tolist())
+@pytest.mark.parametrize("attention", ATTENTIONS)
+@pytest.mark.parametrize("seed", [0, 1], ids=["gru", "deep lstm"])
+@pytest.mark.parametrize("int8", [False, True], ids=["float", "int8"])
+def test_every_model_decodes_on_the_kernels_as_it_does_in_torch(cpu, attention, seed, int8):
+    model, sources = make_model(seed, attention), [[4, 5, 6, 7], [8], [9, 10]]
+    model = attnfast.quantize(model) if int8 else model
+    options = {"beam": 3, "min_length": 2, "need_alignments": attention != "none"}
+    fused = beam_search(model, sources, **options)
+    assert {"sequence", "gather", "cell", "top_tokens", "advance"} <= cpu.kernels_run
+    with attnfast.use_backend("reference"):
+        for one, other in zip(fused, beam_search(model, sources, **options), strict=True):
+            assert_same(one, other)
 
 
 def test_beams_share_one_memory_and_finished_sentences_leave_it():

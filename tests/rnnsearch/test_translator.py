@@ -3,6 +3,7 @@ import sacrebleu
 import torch
 from matplotlib.image import imread
 
+import attnfast
 from attnfast.rnnsearch import Alignment, InputError, Translator, evaluate
 from tests.rnnsearch import toy
 
@@ -79,3 +80,21 @@ def test_scores_are_sacrebleus_overall_and_in_each_bucket(translator):
         assert scores.bleu["toy"] == sacrebleu.corpus_bleu(*texts, lowercase=True).score
         assert scores.chrf["toy"] == sacrebleu.CHRF(lowercase=True).corpus_score(*texts).score
     assert "case:lc|eff:no|tok:13a" in report.signatures["BLEU"]
+
+
+def test_a_translator_decodes_with_the_weights_that_its_model_has_now():
+    translator, sentences = Translator.load(toy.FORMAT_1), ["red cat sees old pupil"]
+    before = translator.candidates(sentences)
+    for name, parameter in translator.model.named_parameters():
+        original = parameter.data
+        parameter.data = original * 0.9
+        assert translator.candidates(sentences) != before, name
+        parameter.data = original
+    assert translator.candidates(sentences) == before
+
+
+def test_a_quantized_model_translates_and_aligns(translator):
+    small = Translator(attnfast.quantize(translator.model), translator.source, translator.target)
+    sources, targets = zip(*toy.pairs(30, seed=3), strict=True)
+    assert small.translate(sources) == list(targets)
+    assert small.align(sources[0]).translation == targets[0]

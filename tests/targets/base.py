@@ -18,7 +18,18 @@ OUTPUTS = {
     "scores_backward": GRADIENTS,
     "attend_backward": {"grad_scores", *GRADIENTS},
     "cache_keys": {"key_cache"},
+    "linear": {"output"},
+    "maxout": {"maxima"},
+    "gather": {"output"},
+    "linear_backward": {"grad_input"},
+    "cell": {"new_hidden", "new_cell", "gates"},
+    "cell_backward": {f"grad_{x}" for x in ("input", "hidden", "cell", "gates", "hidden_gates")},
+    "sequence": {"states"},
+    "top_tokens": {"top_scores", "top_tokens"},
+    "advance": {"tokens", "origins", "moves"},
 }
+# What the search's kernel both reads and writes.
+UPDATED = {"widths", "totals", "best_scores", "best_places"}
 
 
 def missing(reason):
@@ -45,19 +56,24 @@ class Target:
     @contextlib.contextmanager
     def running(self):
         running = dataclasses.replace(self, calls=[])
-        with self.open() as backend:
-            real_run = backend.run
 
+        def watched(real_run):
             def run(kernel, problem, tensors):
                 # An element that a kernel leaves unwritten then shows.
                 for name in OUTPUTS[kernel]:
-                    if tensors.get(name) is not None:
-                        tensors[name].fill_(torch.nan)
+                    if (output := tensors.get(name)) is not None:
+                        output.fill_(torch.nan if output.is_floating_point() else -1)
                 running.calls.append((kernel, problem, dict(tensors)))
                 real_run(kernel, problem, tensors)
 
+            return run
+
+        with self.open() as backend:
+            launchers = [name for name in ("run", "run_decoding") if hasattr(backend, name)]
             with (
-                mock.patch.object(backend, "run", run),
+                mock.patch.multiple(
+                    backend, **{x: watched(getattr(backend, x)) for x in launchers}
+                ),
                 mock.patch.dict(backends.loaded, {self.backend: backend}),
                 attnfast.use_backend(self.backend),
             ):
@@ -66,6 +82,10 @@ class Target:
                     yield running
                 finally:
                     backends.cached_choice.cache_clear()
+
+    @property
+    def kernels_run(self):
+        return {call[0] for call in self.calls}
 
     def need(self, dtype=torch.float32, large=False):
         if dtype not in self.dtypes or (large and self.slow):

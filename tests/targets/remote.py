@@ -13,10 +13,13 @@ import tempfile
 import threading
 from pathlib import Path
 
+import torch
+
 from attnfast.core.operands import ACTIVATIONS, DTYPES, with_all_axes
-from tests.targets.base import OUTPUTS
+from tests.targets.base import OUTPUTS, UPDATED
 
 ROOT = Path(__file__).parents[2]
+_DLPACK_CODES = {torch.bfloat16: 4, torch.bool: 6}
 
 
 @functools.cache
@@ -71,20 +74,32 @@ class Remote:
         filters = tensors["filters"].shape[1:] if "filters" in tensors else (0, 0)
         # `Shape` in csrc/common/problem.h
         shape = *problem[:5], *codes, problem.negative_slope, features, *filters
-        sent = {name: ctypes.string_at(x.data_ptr(), _span(x)) for name, x in present.items()}
-        request = [_text(variant), _text(kernel), struct.pack("5q3if4q", *shape, len(present))]
-        for name, x in present.items():
-            strides = (*x.stride(), 0, 0, 0)[:3]
-            sizes = struct.pack("5q", *strides, x.data_ptr() % 16, len(sent[name]))
-            request += [_text(name), sizes, sent[name]]
+        head = _text(variant) + _text(kernel) + struct.pack("5q3if3q", *shape)
+        written = {*OUTPUTS[kernel], "key_sums", "workspace"}
+        self._call(head, present, lambda x: (*x.stride(), 0, 0, 0)[:3], written)
+
+    def run_decoding(self, variant, kernel, options, tensors):
+        def layout(x):
+            code = _DLPACK_CODES.get(x.dtype, 2 if x.is_floating_point() else 0)
+            return code, 8 * x.element_size(), x.dim(), *x.shape, *x.stride()
+
+        head = _text(variant) + _text(f"decoding {kernel}") + struct.pack("4q2d", *options)
+        self._call(head, tensors, layout, {*OUTPUTS[kernel], *UPDATED})
+
+    def _call(self, head, tensors, layout, written):
+        sent = {name: ctypes.string_at(x.data_ptr(), _span(x)) for name, x in tensors.items()}
+        request = [head, struct.pack("q", len(tensors))]
+        for name, x in tensors.items():
+            numbers = *layout(x), x.data_ptr() % 16, len(sent[name])
+            request += [_text(name), struct.pack(f"{len(numbers)}q", *numbers), sent[name]]
         reply = self._exchange(b"".join(request), sum(map(len, sent.values())) + 1)
         start = 0
-        for name, x in present.items():
+        for name, x in tensors.items():
             returned, start = reply[start : start + len(sent[name])], start + len(sent[name])
-            if name in OUTPUTS[kernel] or name == "key_sums":
+            if name in written:
                 ctypes.memmove(x.data_ptr(), returned, len(returned))
             else:
-                assert name == "workspace" or returned == sent[name], f"{kernel} wrote to {name}"
+                assert returned == sent[name], f"a kernel wrote to {name}"
 
     def _exchange(self, request, reply_size):
         with self.lock:

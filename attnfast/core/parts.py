@@ -1,5 +1,7 @@
 """The submodules of a layer, which users prune, normalise, wrap in adapters and quantise."""
 
+from typing import Any
+
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -7,21 +9,42 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from attnfast.core import torch_internals
 
+_RECOMPUTING_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
+
 
 def is_plain(part: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether calling part does what kind does and nothing else, so the call may be left out."""
     return (
-        type(part).forward is kind.forward
+        getattr(type(part), "forward", None) is kind.forward
         and "forward" not in part.__dict__
         and not torch_internals.has_hooks(part)
     )
 
 
+def is_unobserved(part: nn.Module, kind: type[nn.Module]) -> bool:
+    """As `is_plain`, and no tool that hooks all modules would miss the call."""
+    return is_plain(part, kind) and not torch_internals.has_global_hooks()
+
+
 def recompute_weights(module: nn.Module) -> None:
     """For a module whose weights are read without a call: pruning and norms wait for one."""
     for hook in torch_internals.forward_pre_hooks(module):
-        if isinstance(hook, (BasePruningMethod, SpectralNorm, WeightNorm)):
+        if isinstance(hook, _RECOMPUTING_HOOKS):
             hook(module, ())
+
+
+def only_recomputes_weights(module: nn.Module) -> bool:
+    """Whether a call adds nothing to its class's `forward` but `recompute_weights`."""
+    hooks = torch_internals.forward_hooks(module) + torch_internals.forward_pre_hooks(module)
+    return "forward" not in vars(module) and all(isinstance(x, _RECOMPUTING_HOOKS) for x in hooks)
+
+
+def weights_of(module: nn.Module, *names: str) -> list[Any]:
+    """These attributes. A module is slow to find its parameters, and a step asks for a dozen."""
+    own, buffers = torch_internals.own_parameters(module), torch_internals.own_buffers(module)
+    return [
+        own[n] if n in own else buffers[n] if n in buffers else getattr(module, n) for n in names
+    ]
 
 
 def any_parameter(layer: nn.Module) -> Tensor | None:

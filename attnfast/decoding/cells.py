@@ -1,0 +1,168 @@
+"""Torch's GRU and LSTM cells with their gates fused, for one step or for whole sequences.
+
+A state is a tuple: the hidden state and, in an LSTM, the cell state, each `(..., units)`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from attnfast.core.operands import Tensors
+from attnfast.core.parts import is_unobserved, weights_of
+from attnfast.core.routing import DIRECT, backward_route_of, needs_gradient
+from attnfast.decoding import kernels, products
+from attnfast.decoding.kernels import Options
+from attnfast.decoding.products import fits, operands_of
+
+State = tuple[Tensor, ...]
+WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+
+
+def apply_gates(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
+    """The definition: the new state, from the two products."""
+    if len(state) == 2:
+        into, forget, fresh, out = (from_input + from_hidden).chunk(4, -1)
+        cell = forget.sigmoid() * state[1] + into.sigmoid() * fresh.tanh()
+        return out.sigmoid() * cell.tanh(), cell
+    (reset, update, fresh), own = from_input.chunk(3, -1), from_hidden.chunk(3, -1)
+    fresh = (fresh + (reset + own[0]).sigmoid() * own[2]).tanh()
+    return (fresh + (update + own[1]).sigmoid() * (state[0] - fresh),)
+
+
+def step(tensors: Tensors, state: State) -> State:
+    """Run the kernel. tensors has the input and the float or int8 weights, and gets the rest."""
+    tensors["hidden"] = hidden = state[0].contiguous()
+    tensors["new_hidden"] = torch.empty_like(hidden)
+    if len(state) == 2:
+        tensors["cell"], tensors["new_cell"] = state[1].contiguous(), torch.empty_like(hidden)
+    kernels.launch("cell", tensors)
+    return (
+        (tensors["new_hidden"], tensors["new_cell"])
+        if len(state) == 2
+        else (tensors["new_hidden"],)
+    )
+
+
+def operands_of_cell(weights: Sequence[Any]) -> Tensors:
+    return operands_of(weights[0], weights[2]) | operands_of(weights[1], weights[3], "hidden_")
+
+
+def _serves(rows: Tensor, state: State, weights: Sequence[Any]) -> bool:
+    hidden = state[0]
+    return (
+        kernels.can_read(rows, *state, *weights)
+        and fits(rows, weights[0], weights[2])
+        and fits(hidden, weights[1], weights[3])
+        and weights[0].shape[0] == weights[1].shape[0] == (len(state) + 2) * hidden.shape[-1]
+        and rows.shape[:-1] == hidden.shape[:-1]
+        and state[-1].shape == hidden.shape
+        and not torch.is_autocast_enabled("cpu")
+    )
+
+
+def call_cell(cell: Any, rows: Tensor, state: State) -> State:
+    """One step of an `nn.GRUCell`, an `nn.LSTMCell` or whatever has taken its place."""
+    if is_unobserved(cell, nn.GRUCell if len(state) == 1 else nn.LSTMCell):
+        weights = weights_of(cell, *WEIGHT_NAMES)
+        if _serves(rows, state, weights):
+            training = needs_gradient(rows, *state, *weights)
+            if products.pays(rows, weights[0].numel() + weights[1].numel(), training):
+                if training:
+                    return _Cell.apply(rows, *weights, *state)
+                return step({"input": rows.contiguous(), **operands_of_cell(weights)}, state)
+    elif hasattr(type(cell), "step_any_rows") and is_unobserved(cell, type(cell)):
+        return cell.step_any_rows(rows, state)
+    # Torch's cells take one leading dimension.
+    shape = state[0].shape
+    rows, *flat = (x.reshape(-1, x.shape[-1]) for x in (rows, *state))
+    new = (cell(rows, flat[0]),) if len(state) == 1 else cell(rows, tuple(flat))
+    return tuple([x.view(shape) for x in new])
+
+
+class _Cell(torch.autograd.Function):
+    """The rows, the four weights and the state -> the new state."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, *inputs: Any) -> State:
+        weights, state = inputs[:4], inputs[4:]
+        gates = rows.new_empty(*rows.shape[:-1], 4 * state[0].shape[-1], dtype=torch.float32)
+        ctx.save_for_backward(gates, rows, *inputs)
+        return step(
+            {"input": rows.contiguous(), "gates": gates, **operands_of_cell(weights)}, state
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *grad_state: Tensor) -> tuple[Tensor | None, ...]:
+        gates, *inputs = ctx.saved_tensors
+        needs = ctx.needs_input_grad
+        if backward_route_of(*grad_state) is not DIRECT:
+            return _gradients_in_torch(inputs, needs, grad_state)
+        rows, weight, hidden_weight, _, _, *state = inputs
+        given = {
+            "gates": gates.contiguous(),
+            "weight": kernels.with_dense_rows(weight),
+            "hidden_weight": kernels.with_dense_rows(hidden_weight),
+            "grad_gates": gates.new_empty(*gates.shape[:-1], weight.shape[0]),
+        }
+        for name, old, grad in zip(("hidden", "cell"), state, grad_state, strict=False):
+            given[name], given[f"grad_new_{name}"] = old.contiguous(), grad.contiguous()
+            given[f"grad_{name}"] = old.new_empty(old.shape)
+        if len(state) == 1:
+            given["grad_hidden_gates"] = torch.empty_like(given["grad_gates"])
+        if needs[0]:
+            given["grad_input"] = rows.new_empty(rows.shape)
+        kernels.launch("cell_backward", given)
+        of_hidden = given.get("grad_hidden_gates", given["grad_gates"])
+        first = products.weight_gradients(rows, given["grad_gates"], needs[1], needs[3])
+        second = products.weight_gradients(state[0], of_hidden, needs[2], needs[4])
+        of_state = [given[name] for name in ("grad_hidden", "grad_cell") if name in given]
+        return given.get("grad_input"), first[0], second[0], first[1], second[1], *of_state
+
+
+def _gradients_in_torch(
+    inputs: Sequence[Any], needs: Sequence[bool], grad_state: State
+) -> tuple[Tensor | None, ...]:
+    differentiable = torch.is_grad_enabled()
+    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+        # Views, so that a tensor that came in twice gets each of its gradients once.
+        inputs = [x.view_as(x) if needed else x for x, needed in zip(inputs, needs, strict=True)]
+        rows, weight, hidden_weight, bias, hidden_bias, *state = inputs
+        from_hidden = functional.linear(state[0], hidden_weight, hidden_bias)
+        new = apply_gates(functional.linear(rows, weight, bias), from_hidden, tuple(state))
+    wanted = [x for x, needed in zip(inputs, needs, strict=True) if needed]
+    gradients = iter(torch.autograd.grad(new, wanted, grad_state, create_graph=differentiable))
+    return tuple([next(gradients) if needed else None for needed in needs])
+
+
+def run_network(network: Any, rows: Tensor, lengths: Tensor) -> Tensor | None:
+    """The states of a batch-first `nn.GRU` or `nn.LSTM` on `(B, T, inputs)`, with zeros as padding.
+
+    None unless the kernels serve it, which they do only without gradients and dropout.
+    """
+    plain = is_unobserved(network, nn.GRU) or (
+        is_unobserved(network, nn.LSTM) and not network.proj_size
+    )
+    if not plain or (network.training and network.dropout) or torch.is_autocast_enabled("cpu"):
+        return None
+    directions = ("", "_reverse") if network.bidirectional else ("",)
+    suffixes = [f"_l{layer}{way}" for layer in range(network.num_layers) for way in directions]
+    parts = [[getattr(network, name + end, None) for name in WEIGHT_NAMES] for end in suffixes]
+    weights = [weight for part in parts for weight in part if weight is not None]
+    if not kernels.can_read(rows, *weights) or needs_gradient(rows, *weights):
+        return None
+    if not all(weight.is_contiguous() for weight in weights):
+        return None
+    units = network.hidden_size
+    for first in range(0, len(parts), len(directions)):
+        states = rows.new_empty(*rows.shape[:2], len(directions) * units)
+        for way, own in enumerate(states.split(units, -1)):
+            weight, hidden_weight, bias, hidden_bias = parts[first + way]
+            assert weight is not None and hidden_weight is not None
+            tensors = {"input_gates": products.linear(rows, weight, bias), "states": own}
+            tensors |= operands_of(hidden_weight, hidden_bias, "hidden_")
+            kernels.launch("sequence", {**tensors, "lengths": lengths}, Options(reverse=way == 1))
+        rows = states
+    return rows

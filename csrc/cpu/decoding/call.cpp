@@ -1,0 +1,206 @@
+#include "cpu/decoding/call.h"
+
+#include <unordered_map>
+
+namespace attnfast::cpu::decoding {
+namespace {
+
+enum class Type { kInput, kFloat, kDouble, kInt8, kInt64, kBool };
+
+struct Kind {
+  std::string_view axes;
+  Type type;
+  Operand Call::* member;
+};
+
+const std::unordered_map<std::string_view, Kind> kKinds = {
+#define ATTNFAST_KIND(name, axes, type) {#name, {axes, Type::type, &Call::name}},
+    ATTNFAST_DECODING_OPERANDS(ATTNFAST_KIND)
+#undef ATTNFAST_KIND
+};
+
+int64_t& size_named(char axis, Call& call) {
+  switch (axis) {
+#define ATTNFAST_CASE(letter, name) \
+  case letter:                      \
+    return call.name;
+    ATTNFAST_DECODING_AXES(ATTNFAST_CASE)
+#undef ATTNFAST_CASE
+  }
+  throw std::logic_error("an operand has an unknown axis");
+}
+
+bool holds(const dlpack::View& view, Type type) {
+  const auto is = [&](dlpack::Code code, int bits) {
+    return view.code == code && view.bits == bits;
+  };
+  switch (type) {
+    case Type::kInput:
+      return dlpack::dtype_of(view).has_value();
+    case Type::kFloat:
+      return is(dlpack::kFloat, 32);
+    case Type::kDouble:
+      return is(dlpack::kFloat, 64);
+    case Type::kInt8:
+      return is(dlpack::kInt, 8);
+    case Type::kInt64:
+      return is(dlpack::kInt, 64);
+    case Type::kBool:
+      return is(dlpack::kBool, 8);
+  }
+  return false;
+}
+
+void require(bool holds, const char* what) {
+  if (!holds) throw std::invalid_argument(std::string("a decoding kernel needs ") + what);
+}
+
+// Whether a product of this many inputs has one weight: floats, or int8 of the right extent.
+bool has_weight(const Call& c, Operand floats, Operand int8, Operand scales, int64_t inputs,
+                int64_t lines) {
+  if (floats) return !int8;
+  return int8 && scales && c.line == kLineBytes && int8.stride[1] == kLineBytes &&
+         c.output_lines == ceil_div(c.outputs, kLineOutputs) &&
+         lines == ceil_div(inputs, kLineInputs);
+}
+
+bool has_product(const Call& c) {
+  return c.input && has_weight(c, c.weight, c.weight_int8, c.scales, c.inputs, c.input_lines);
+}
+
+bool has_recurrence(const Call& c, bool lstm) {
+  return c.outputs == (lstm ? 4 : 3) * c.units && (!c.gates || c.saved == 4 * c.units) &&
+         has_weight(c, c.hidden_weight, c.hidden_weight_int8, c.hidden_scales, c.units,
+                    c.unit_lines);
+}
+
+using Launch = void (*)(const Kernels&, const Call&);
+
+const std::unordered_map<std::string_view, Launch> kLaunches = {
+    {"linear",
+     [](const Kernels& kernels, const Call& c) {
+       require(has_product(c) && c.output, "an input, a weight that fits it and an output");
+       kernels.linear(c);
+     }},
+    {"maxout",
+     [](const Kernels& kernels, const Call& c) {
+       require(has_product(c) && c.maxima && c.outputs == 2 * c.units,
+               "an input, a weight that fits it and half as many maxima as outputs");
+       kernels.maxout(c);
+     }},
+    {"gather",
+     [](const Kernels& kernels, const Call& c) {
+       require(c.table && c.picks && c.output && c.rows == c.batch * c.width,
+               "a table, and a row of output for each pick");
+       for (int64_t r = 0; r < c.rows; ++r) {
+         const int64_t pick = c.picks.at<int64_t>(r / c.width)[r % c.width];
+         if (pick < 0 || pick >= c.entries) throw std::out_of_range("a pick is outside its table");
+       }
+       kernels.gather(c);
+     }},
+    {"linear_backward",
+     [](const Kernels& kernels, const Call& c) {
+       require(c.grad_output && c.weight && c.grad_input, "a weight and both gradients");
+       kernels.linear_backward(c);
+     }},
+    {"cell",
+     [](const Kernels& kernels, const Call& c) {
+       require(has_product(c) && c.hidden && has_recurrence(c, bool(c.cell)) && c.new_hidden &&
+                   bool(c.cell) == bool(c.new_cell),
+               "an input, states and weights that fit them");
+       kernels.cell(c);
+     }},
+    {"cell_backward",
+     [](const Kernels& kernels, const Call& c) {
+       const bool lstm = bool(c.cell);
+       require(c.weight && c.hidden_weight && c.hidden && c.gates && has_recurrence(c, lstm) &&
+                   c.grad_new_hidden && c.grad_hidden && c.grad_gates &&
+                   (lstm ? c.grad_new_cell && c.grad_cell : bool(c.grad_hidden_gates)),
+               "the gates, weights that fit them and all gradients");
+       kernels.cell_backward(c);
+     }},
+    {"sequence",
+     [](const Kernels& kernels, const Call& c) {
+       require(c.input_gates && c.lengths && c.states && has_recurrence(c, c.outputs > 3 * c.units),
+               "input gates, lengths, states and a weight that fits them");
+       for (int64_t b = 0; b < c.batch; ++b) {
+         const int64_t length = *c.lengths.at<int64_t>(b);
+         require(0 <= length && length <= c.length, "lengths within the sequences");
+       }
+       kernels.sequence(c);
+     }},
+    {"top_tokens",
+     [](const Kernels& kernels, const Call& c) {
+       require((c.logits || has_product(c)) && c.top_scores && c.top_tokens && c.candidates > 1,
+               "logits or their product, and room for the results");
+       require(0 <= c.end && c.end < c.outputs, "an end token within the vocabulary");
+       kernels.top_tokens(c);
+     }},
+    {"advance",
+     [](const Kernels&, const Call& c) {
+       require(c.choice_scores && c.choice_tokens && c.limits && c.widths && c.totals && c.tokens &&
+                   c.origins && c.moves && c.best_scores && c.best_places && c.stepped <= c.width,
+               "the choices and every array of the search");
+       advance(c);
+     }},
+};
+
+}  // namespace
+
+CallBuilder::CallBuilder(const Options& options) { static_cast<Options&>(call_) = options; }
+
+void CallBuilder::add(std::string_view name, const dlpack::View& view) {
+  const auto refuse = [&](const char* reason) {
+    throw std::invalid_argument(std::string(name) + " " + reason);
+  };
+  const auto entry = kKinds.find(name);
+  if (entry == kKinds.end()) refuse("is no operand of the decoding kernels");
+  const Kind& kind = entry->second;
+  if (view.device != dlpack::kCpu) refuse("is on another device");
+  if (!holds(view, kind.type)) refuse("has the wrong dtype");
+  if (kind.type == Type::kInput) {
+    if (has_dtype_ && call_.dtype != dlpack::dtype_of(view)) refuse("has the wrong dtype");
+    call_.dtype = *dlpack::dtype_of(view);
+    has_dtype_ = true;
+  }
+
+  const int axes = static_cast<int>(kind.axes.size());
+  const int leading = view.rank - axes + 1;  // the dimensions that its first axis stands for
+  if (kind.axes[0] == 'R' || kind.axes[0] == 'S' ? leading < 0 : leading != 1)
+    refuse("has the wrong shape");
+  int64_t sizes[3] = {1};
+  Operand operand{static_cast<char*>(view.data) + view.byte_offset, {}};
+  for (int dim = leading - 1; dim >= 0; --dim) {
+    if (view.sizes[dim] == 1) continue;
+    if (sizes[0] == 1) operand.stride[0] = view.strides[dim];
+    if (view.strides[dim] != operand.stride[0] * sizes[0]) refuse("has rows of uneven spacing");
+    sizes[0] *= view.sizes[dim];
+  }
+  for (int axis = 1; axis < axes; ++axis) {
+    sizes[axis] = view.sizes[leading + axis - 1];
+    operand.stride[axis] = view.strides[leading + axis - 1];
+  }
+  for (int axis = 0; axis < axes; ++axis) {
+    int64_t& size = size_named(kind.axes[axis], call_);
+    if (size == 0) size = sizes[axis];
+    if (sizes[axis] == 0 || sizes[axis] != size) refuse("has the wrong shape");
+  }
+  if (sizes[axes - 1] > 1 && operand.stride[axes - 1] != 1) refuse("must have a last stride of 1");
+  if (!view.data) refuse("must hold data, but its storage is freed");
+  call_.*kind.member = operand;
+}
+
+const Call& CallBuilder::call() {
+  if (call_.input) {
+    const int64_t inputs = call_.inputs_1 + call_.inputs_2 + call_.inputs_3;
+    require(call_.inputs == 0 || call_.inputs == inputs, "an input as wide as its weight");
+    call_.inputs = inputs;
+  }
+  return call_;
+}
+
+void run(const Kernels& kernels, std::string_view kernel, const Call& call) {
+  kLaunches.at(kernel)(kernels, call);
+}
+
+}  // namespace attnfast::cpu::decoding

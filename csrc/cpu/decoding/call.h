@@ -1,0 +1,110 @@
+// One call of a kernel that surrounds attention in a decoder: a product, a cell, or the search.
+// It knows neither torch nor Python. docs/architecture.md says what each kernel reads and writes.
+#pragma once
+
+#include "common/dlpack.h"
+#include "common/problem.h"
+
+namespace attnfast::cpu::decoding {
+
+// attnfast.decoding.kernels.Options
+struct Options {
+  int64_t end, step, min_length, reverse;
+  double length_penalty, scale;
+};
+
+// An int8 weight is stored in lines of 64 bytes: 4 inputs of each of 16 outputs.
+constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs * kLineInputs;
+
+// Letter and name of each axis. R and S stand for all leading dimensions of their tensor.
+#define ATTNFAST_DECODING_AXES(X)                                                             \
+  X('R', rows)                                                                                \
+  X('K', inputs)                                                                              \
+  X('N', outputs)                                                                             \
+  X('H', units) X('G', saved) X('T', length) X('P', output_lines) X('Q', input_lines)         \
+      X('Z', unit_lines) X('L', line) X('B', batch) X('W', width) X('U', stepped)             \
+          X('C', candidates) X('E', n_best) X('S', entries) X('1', inputs_1) X('2', inputs_2) \
+              X('3', inputs_3)
+
+// Name, axes and element type. kInput is the call's own floating-point type. A product's input may
+// come in up to three parts, which lie side by side.
+#define ATTNFAST_DECODING_OPERANDS(X) \
+  X(input, "R1", kInput)              \
+  X(input_2, "R2", kInput)            \
+  X(input_3, "R3", kInput)            \
+  X(weight, "NK", kInput)             \
+  X(weight_int8, "PQL", kInt8)        \
+  X(scales, "N", kFloat)              \
+  X(bias, "N", kInput)                \
+  X(output, "RN", kInput)             \
+  X(maxima, "RH", kInput)             \
+  X(table, "SN", kInput)              \
+  X(picks, "BW", kInt64)              \
+  X(hidden, "RH", kInput)             \
+  X(cell, "RH", kInput)               \
+  X(hidden_weight, "NH", kInput)      \
+  X(hidden_weight_int8, "PZL", kInt8) \
+  X(hidden_scales, "N", kFloat)       \
+  X(hidden_bias, "N", kInput)         \
+  X(new_hidden, "RH", kInput)         \
+  X(new_cell, "RH", kInput)           \
+  X(gates, "RG", kFloat)              \
+  X(input_gates, "BTN", kInput)       \
+  X(lengths, "B", kInt64)             \
+  X(states, "BTH", kInput)            \
+  X(grad_output, "RN", kInput)        \
+  X(grad_new_hidden, "RH", kInput)    \
+  X(grad_new_cell, "RH", kInput)      \
+  X(grad_input, "RK", kInput)         \
+  X(grad_hidden, "RH", kInput)        \
+  X(grad_cell, "RH", kInput)          \
+  X(grad_gates, "RN", kFloat)         \
+  X(grad_hidden_gates, "RN", kFloat)  \
+  X(logits, "RN", kInput)             \
+  X(allowed, "RN", kBool)             \
+  X(top_scores, "RC", kFloat)         \
+  X(top_tokens, "RC", kInt64)         \
+  X(choice_scores, "BUC", kFloat)     \
+  X(choice_tokens, "BUC", kInt64)     \
+  X(limits, "B", kInt64)              \
+  X(widths, "B", kInt64)              \
+  X(totals, "BW", kDouble)            \
+  X(tokens, "BW", kInt64)             \
+  X(origins, "BW", kInt64)            \
+  X(moves, "BW", kInt64)              \
+  X(best_scores, "BE", kDouble)       \
+  X(best_places, "BE", kInt64)
+
+struct Call : Options {
+  DType dtype;
+#define ATTNFAST_MEMBER(letter, name) int64_t name;
+  ATTNFAST_DECODING_AXES(ATTNFAST_MEMBER)
+#undef ATTNFAST_MEMBER
+#define ATTNFAST_MEMBER(name, axes, element) Operand name;
+  ATTNFAST_DECODING_OPERANDS(ATTNFAST_MEMBER)
+#undef ATTNFAST_MEMBER
+};
+
+// Fills a Call, and refuses what a kernel would misread. The tensors give all the sizes.
+class CallBuilder {
+ public:
+  explicit CallBuilder(const Options& options);
+  void add(std::string_view name, const dlpack::View& view);
+  const Call& call();
+
+ private:
+  Call call_{};
+  bool has_dtype_ = false;
+};
+
+struct Kernels {
+  using Kernel = void (*)(const Call&);
+  Kernel linear, maxout, gather, linear_backward, cell, cell_backward, sequence, top_tokens;
+};
+
+void run(const Kernels& kernels, std::string_view kernel, const Call& call);
+
+// The search's bookkeeping, which has no use for vectors.
+void advance(const Call& call);
+
+}  // namespace attnfast::cpu::decoding

@@ -1,0 +1,110 @@
+// Rows times a float weight, which is read where it lies: a copy could go stale, and packing one
+// gains little. Vector lanes run along the inputs, so each result ends in a sum over the lanes.
+#pragma once
+
+#include <type_traits>
+
+#include "cpu/partition.h"
+#include "cpu/small_product.h"
+
+namespace attnfast::cpu::ATTNFAST_ISA {
+
+// As many rows as leave registers for themselves and for one vector of the weight.
+#if ATTNFAST_LANES == 16 || defined(__aarch64__)
+constexpr int kFloatRows = 6;
+#else
+constexpr int kFloatRows = kLanes == 8 ? 3 : 2;
+#endif
+
+// What a row holds beyond its whole vectors, with zeros in the other lanes. It never reads past the
+// row's end: where it can, it takes the last lanes of a vector that ends there.
+template <DType kType>
+ATTNFAST_INLINE Vec read_tail(const char* row, int64_t count) {
+  if (count < kLanes) {
+    char tail[sizeof(Vec)] = {};
+    memcpy(tail, row, count * size_of(kType));
+    return read<kType>(tail);
+  }
+  const Vec last = read<kType>(row + (count - kLanes) * size_of(kType));
+  return lane_numbers() >= static_cast<int32_t>(kLanes - count % kLanes) ? last : Vec{};
+}
+
+// Gives a row of inputs its tail in the lanes that a weight's tail has.
+inline void move_tail(float* row, int64_t count) {
+  if (count % kLanes == 0) return;
+  const Vec tail = read_tail<DType::kFloat32>(reinterpret_cast<const char*>(row), count);
+  store(row + count / kLanes * kLanes, tail);
+}
+
+// to (kRows, 4) += inputs @ weights.T. Meanwhile it fetches the rows that lie `ahead` bytes on.
+template <int kRows, DType kType>
+ATTNFAST_INLINE void add_float_tile(Rows to, Rows inputs, const Tile& weights, int64_t count,
+                                    int64_t ahead) {
+  Vec sums[kRows][kTile];
+  // One by one: GCC would clear the array in memory, which takes a third as long as the tile.
+#pragma GCC unroll 32
+  for (int at = 0; at < kRows * kTile; ++at) sums[at / kTile][at % kTile] = Vec{};
+  const auto add = [&](int64_t at, const auto& weight_of) __attribute__((always_inline)) {
+    Vec x[kRows];
+    for (int r = 0; r < kRows; ++r) x[r] = load(inputs[r] + at), keep_in_register(x[r]);
+    for (int c = 0; c < kTile; ++c) {
+      Vec w = weight_of(c);
+      keep_in_register(w);
+      for (int r = 0; r < kRows; ++r) sums[r][c] = fma(x[r], w, sums[r][c]);
+    }
+  };
+  const char* rows[kTile];
+  for (int c = 0; c < kTile; ++c) rows[c] = weights[c].data;
+  int64_t at = 0;
+  for (; at + kLanes <= count; at += kLanes) {
+    const int64_t offset = at * size_of(kType);
+    if (ahead && offset % 64 == 0) {
+      for (int c = 0; c < kTile; ++c) __builtin_prefetch(rows[c] + ahead + offset);
+    }
+    add(at, [&](int c) __attribute__((always_inline)) { return read<kType>(rows[c] + offset); });
+  }
+  if (at < count) {
+    Vec tails[kTile];
+    for (int c = 0; c < kTile; ++c) tails[c] = read_tail<kType>(rows[c], count);
+    add(at, [&](int c) __attribute__((always_inline)) { return tails[c]; });
+  }
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; ++r) store_four(to[r], load_four(to[r]) + sum_each(sums[r]));
+}
+
+// Calls use(a constant that is `count`), for a count from 1 to kMost.
+template <int kMost, typename Use>
+ATTNFAST_INLINE void with_constant(int64_t count, const Use& use) {
+  if (count == kMost) return use(std::integral_constant<int, kMost>{});
+  if constexpr (kMost > 1) with_constant<kMost - 1>(count, use);
+}
+
+// Cuts rows into the fewest tiles, evenly: use(first row, a constant count).
+template <int kMost, typename Use>
+ATTNFAST_INLINE void for_each_row_tile(int64_t rows, const Use& use) {
+  for (int64_t first = 0; first < rows;) {
+    const int64_t left = rows - first;
+    const int64_t count = left >= 2 * kMost ? kMost : left > kMost ? (left + 1) / 2 : left;
+    with_constant<kMost>(count, [&](auto constant) { use(first, constant); });
+    first += count;
+  }
+}
+
+// to (rows, outputs) += inputs @ weight[outputs].T. A row of `to` has room for a whole last tile.
+template <DType kType>
+inline void add_float_product(Rows to, Rows inputs, int64_t rows, const Operand& weight,
+                              Range outputs, int64_t count) {
+  const int64_t ahead = kTile * weight.stride[0] * size_of(kType);
+  for (int64_t n = outputs.begin; n < outputs.end; n += kTile) {
+    Tile tile{{}, kType};
+    for (int c = 0; c < kTile; ++c) {
+      tile.rows[c] = row_of(weight, kType, lesser(n + c, outputs.end - 1)).data;
+    }
+    for_each_row_tile<kFloatRows>(rows, [&](int64_t r, auto size) {
+      add_float_tile<size, kType>(to.from(r, n - outputs.begin), inputs.from(r), tile, count,
+                                  r == 0 ? ahead : 0);
+    });
+  }
+}
+
+}  // namespace attnfast::cpu::ATTNFAST_ISA

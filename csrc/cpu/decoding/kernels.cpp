@@ -1,0 +1,22 @@
+// Compiled once for each instruction set, under the rule that cpu/kernels.cpp states.
+#include "cpu/decoding/cells.h"
+#include "cpu/decoding/top_tokens.h"
+
+namespace attnfast::cpu::ATTNFAST_ISA {
+
+template <decoding::Kernels::Kernel kForGru, decoding::Kernels::Kernel kForLstm>
+void by_gates(const Call& c) {
+  (c.outputs == Gru::kGates * c.units ? kForGru : kForLstm)(c);
+}
+
+extern const decoding::Kernels kDecodingKernels;
+const decoding::Kernels kDecodingKernels{linear,
+                                         maxout,
+                                         gather,
+                                         linear_backward,
+                                         by_gates<cell<Gru>, cell<Lstm>>,
+                                         by_gates<cell_backward<Gru>, cell_backward<Lstm>>,
+                                         by_gates<sequence<Gru>, sequence<Lstm>>,
+                                         top_tokens};
+
+}  // namespace attnfast::cpu::ATTNFAST_ISA

@@ -1,0 +1,170 @@
+// inputs @ weight.T + bias, for a float or an int8 weight, a block at a time. A block stays in
+// cache for whatever comes next: a cell's gates, or the ranking of the logits.
+#pragma once
+
+#include "cpu/decoding/int8_tiles.h"
+
+namespace attnfast::cpu::ATTNFAST_ISA {
+
+using decoding::Call;
+
+constexpr int64_t kBlockOutputs = 256;
+// Threads share the outputs in pieces of whole tiles.
+constexpr int64_t kOutputUnit = kInt8Lines * kLineOutputs;
+
+struct Weight {
+  Operand floats, int8, scales, bias;
+  int64_t inputs;
+};
+
+ATTNFAST_INLINE Weight input_weight(const Call& c) {
+  return {c.weight, c.weight_int8, c.scales, c.bias, c.inputs};
+}
+
+ATTNFAST_INLINE Weight hidden_weight(const Call& c) {
+  return {c.hidden_weight, c.hidden_weight_int8, c.hidden_scales, c.hidden_bias, c.units};
+}
+
+// An int8 block starts and ends with a whole tile, so it needs room on both sides.
+inline Rows take_block(int64_t rows, Scratch& scratch) {
+  return take_rows(rows, kBlockOutputs + kOutputUnit, scratch);
+}
+
+class Product {
+ public:
+  // load(r, to) writes row r as floats and then zeros, for each r in `rows`.
+  template <typename Load>
+  Product(const Weight& weight, DType dtype, Range rows, const Load& load, Scratch& scratch)
+      : w_(weight),
+        dtype_(dtype),
+        rows_(rows.size()),
+        floats_(take_rows(weight.int8 ? 1 : rows_, weight.inputs, scratch)) {
+    if (w_.int8) int8_ = Int8Rows(rows_, w_.inputs, scratch);
+    for (int64_t r = 0; r < rows_; ++r) {
+      float* row = floats_[w_.int8 ? 0 : r];
+      load(rows.begin + r, row);
+      w_.int8 ? int8_.set(r, row, w_.inputs) : move_tail(row, w_.inputs);
+    }
+  }
+
+  // Up to kBlockOutputs outputs of every row. Returns where in `block` they are.
+  Rows compute(Range outputs, Rows block) const {
+    const int64_t first = w_.int8 ? outputs.begin / kLineOutputs * kLineOutputs : outputs.begin;
+    const int64_t count = outputs.end - first, room = round_up(count, kOutputUnit);
+    clear(block[0], room);
+    if (w_.bias) load_row(Row{static_cast<char*>(w_.bias.data), dtype_} + first, count, block[0]);
+    for (int64_t r = 1; r < rows_; ++r) {
+      for (int64_t at = 0; at < room; at += kLanes) store(block[r] + at, load(block[0] + at));
+    }
+    if (w_.int8) {
+      float scales[kBlockOutputs + kOutputUnit];
+      clear(scales, room);
+      memcpy(scales, static_cast<float*>(w_.scales.data) + first, count * sizeof(float));
+      const Range lines{first / kLineOutputs, ceil_div(outputs.end, kLineOutputs)};
+      add_int8_product(block, int8_, {0, rows_}, w_.int8, lines, scales);
+    } else {
+      const auto add = dtype_ == DType::kFloat32   ? add_float_product<DType::kFloat32>
+                       : dtype_ == DType::kFloat16 ? add_float_product<DType::kFloat16>
+                                                   : add_float_product<DType::kBFloat16>;
+      add(block, floats_, rows_, w_.floats, outputs, w_.inputs);
+    }
+    return block.from(0, outputs.begin - first);
+  }
+
+ private:
+  const Weight w_;
+  const DType dtype_;
+  const int64_t rows_;
+  const Rows floats_;
+  Int8Rows int8_{};
+};
+
+inline Product input_product(const Call& c, Range rows, Scratch& scratch) {
+  const auto load_parts = [&](int64_t r, float* to) {
+    // A part's padding may reach past the row's, which row_stride leaves room for.
+    const auto append = [&](const Operand& part, int64_t count) {
+      if (part) load_row(row_of(part, c.dtype, r), count, to), to += count;
+    };
+    append(c.input, c.inputs_1), append(c.input_2, c.inputs_2), append(c.input_3, c.inputs_3);
+    store(to, Vec{});
+  };
+  return Product(input_weight(c), c.dtype, rows, load_parts, scratch);
+}
+
+// A task is a band of rows, small enough for L2, and a part of the outputs. With few rows each
+// thread takes one part, and so meets the same weights at every step.
+struct Tasks {
+  int64_t rows, outputs, threads, bands, parts;
+
+  Tasks(int64_t rows, int64_t inputs, int64_t outputs, int64_t gates = 1)
+      : rows(rows),
+        outputs(outputs),
+        // Reading a weight costs about as much as using it for four rows.
+        threads(threads_for((rows + 4) * inputs * outputs * gates / 8)),
+        bands(ceil_div(rows, lesser(96, greater(12, (1 << 16) / inputs)))),
+        parts(lesser(parts_to_balance(bands, threads), ceil_div(outputs, kOutputUnit))) {}
+
+  // work(rows, outputs, part, scratch)
+  template <typename Work>
+  void run(const Work& work) const {
+    for_each_task(bands * parts, threads, [&](int64_t task) {
+      Scratch scratch;
+      work(piece(rows, kFloatRows, task / parts, bands),
+           piece(outputs, kOutputUnit, task % parts, parts), task % parts, scratch);
+    });
+  }
+};
+
+template <typename Work>
+ATTNFAST_INLINE void for_each_block(Range outputs, const Work& work) {
+  for (int64_t first = outputs.begin; first < outputs.end; first += kBlockOutputs) {
+    work(Range{first, lesser(first + kBlockOutputs, outputs.end)});
+  }
+}
+
+inline void linear(const Call& c) {
+  Tasks(c.rows, c.inputs, c.outputs).run([&](Range rows, Range part, int64_t, Scratch& scratch) {
+    const Product product = input_product(c, rows, scratch);
+    const Rows block = take_block(rows.size(), scratch);
+    for_each_block(part, [&](Range outputs) {
+      const Rows results = product.compute(outputs, block);
+      for (int64_t r = 0; r < rows.size(); ++r) {
+        const Row to = row_of(c.output, c.dtype, rows.begin + r) + outputs.begin;
+        store_row(results[r], outputs.size(), to);
+      }
+    });
+  });
+}
+
+// The larger of output h and output H + h.
+inline void maxout(const Call& c) {
+  Tasks(c.rows, c.inputs, c.units, 2).run([&](Range rows, Range part, int64_t, Scratch& scratch) {
+    const Product product = input_product(c, rows, scratch);
+    const Rows blocks[] = {take_block(rows.size(), scratch), take_block(rows.size(), scratch)};
+    for_each_block(part, [&](Range units) {
+      const Rows first = product.compute(units, blocks[0]);
+      const Rows second = product.compute({c.units + units.begin, c.units + units.end}, blocks[1]);
+      for (int64_t r = 0; r < rows.size(); ++r) {
+        const Row to = row_of(c.maxima, c.dtype, rows.begin + r) + units.begin;
+        write_row(to, units.size(), [&](int64_t at) {
+          const Vec a = load(first[r] + at), b = load(second[r] + at);
+          return (a > b) | (a != a) ? a : b;  // NaN in either one shows
+        });
+      }
+    });
+  });
+}
+
+// Rows of a table, scaled: the product with one-hot rows.
+inline void gather(const Call& c) {
+  Scratch scratch;
+  float* spare = take_rows(1, c.outputs, scratch).data;
+  for (int64_t r = 0; r < c.rows; ++r) {
+    const int64_t pick = c.picks.at<int64_t>(r / c.width)[r % c.width];
+    const float* row = view_row(row_of(c.table, c.dtype, pick), c.outputs, spare);
+    write_row(row_of(c.output, c.dtype, r), c.outputs,
+              [&](int64_t at) { return load(row + at) * static_cast<float>(c.scale); });
+  }
+}
+
+}  // namespace attnfast::cpu::ATTNFAST_ISA

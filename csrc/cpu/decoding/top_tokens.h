@@ -1,0 +1,134 @@
+// The output layer, its log-softmax and the choice of each row's best tokens, in one pass. The
+// logits exist a block at a time. The end token is not ranked: it always comes last.
+#pragma once
+
+#include "cpu/decoding/product.h"
+
+namespace attnfast::cpu::ATTNFAST_ISA {
+
+constexpr float kMinusInfinity = -__builtin_inff();
+
+struct Ranked {
+  float logit;
+  int64_t token;
+
+  ATTNFAST_INLINE bool is_behind(const Ranked& other) const {
+    return logit < other.logit || (logit == other.logit && token > other.token);
+  }
+};
+
+// What is known of one row from some of its logits.
+struct Ranking {
+  Ranked* heap;  // the best tokens so far, with the worst of them first
+  int64_t size;
+  // Finite, so that a block of -inf adds nothing, where -inf less -inf would be NaN.
+  float largest = -__FLT_MAX__;
+  double exps = 0.0;  // the sum of exp(logit - largest)
+  float end_logit = kMinusInfinity;
+
+  void replace_worst(Ranked entry) {
+    int64_t at = 0;
+    for (int64_t child = 1; child < size; at = child, child = 2 * at + 1) {
+      if (child + 1 < size && heap[child + 1].is_behind(heap[child])) ++child;
+      if (!heap[child].is_behind(entry)) break;
+      heap[at] = heap[child];
+    }
+    heap[at] = entry;
+  }
+
+  Ranked pop_worst() {
+    const Ranked worst = heap[0];
+    replace_worst(heap[--size]);
+    return worst;
+  }
+
+  void raise_largest(float to) {
+    if (!(to > largest)) return;
+    exps *= __builtin_expf(largest - to);
+    largest = to;
+  }
+
+  // logits has room for four more vectors. allowed is the row's mask, or null.
+  void add(float* logits, Range tokens, const uint8_t* allowed, int64_t end) {
+    const int64_t count = tokens.size(), room = round_up(count, 4 * kLanes);
+    for (int64_t at = count; at < room; ++at) logits[at] = kMinusInfinity;
+    if (tokens.begin <= end && end < tokens.end) end_logit = logits[end - tokens.begin];
+    Vec most = splat(kMinusInfinity);
+    for (int64_t at = 0; at < count; at += kLanes) {
+      const Vec x = load(logits + at);
+      most = at_least(most, x);
+      for (uint32_t lanes = lanes_above(x, heap[0].logit); lanes; lanes &= lanes - 1) {
+        const int64_t place = at + __builtin_ctz(lanes), token = tokens.begin + place;
+        if (logits[place] > heap[0].logit && token != end && (!allowed || allowed[token])) {
+          replace_worst({logits[place], token});
+        }
+      }
+    }
+    raise_largest(largest_lane(most));
+    Vec total{};
+    for (int64_t at = 0; at < room; at += 4 * kLanes) {
+      Vec x[4];
+      for (int c = 0; c < 4; ++c) {
+        x[c] = at_least(load(logits + at + c * kLanes) - largest, splat(-80.0f));
+      }
+      exp_each(x);
+      total += (x[0] + x[1]) + (x[2] + x[3]);
+    }
+    exps += sum(total);
+  }
+
+  void merge(Ranking other) {
+    raise_largest(other.largest), other.raise_largest(largest);
+    exps += other.exps;
+    if (other.end_logit != kMinusInfinity) end_logit = other.end_logit;
+    for (int64_t at = 0; at < size; ++at) {
+      if (heap[0].is_behind(other.heap[at])) replace_worst(other.heap[at]);
+    }
+  }
+
+  void write(float* scores, int64_t* tokens, int64_t end) {
+    // As in torch, a row with no finite logit has no log-softmax.
+    const float log_sum = largest > -__FLT_MAX__ ? __builtin_log(exps) : __builtin_nanf("");
+    scores[size] = end_logit - largest - log_sum, tokens[size] = end;
+    while (size > 0) {
+      const Ranked entry = pop_worst();
+      scores[size] = entry.logit - largest - log_sum, tokens[size] = entry.token;
+    }
+  }
+};
+
+inline void top_tokens(const Call& c) {
+  const Tasks tasks(c.rows, c.logits ? 16 : c.inputs, c.outputs);
+  const int64_t size = c.candidates - 1;
+  // A thread's heaps lie together, a cache line away from the next thread's.
+  const int64_t in_part = c.rows * size + 4;
+  Scratch shared;
+  Ranked* heaps = shared.take<Ranked>(tasks.parts * in_part);
+  Ranking* rankings = shared.take<Ranking>(tasks.parts * (c.rows + 2));
+  const auto ranking_of = [&](int64_t part, int64_t r) -> Ranking& {
+    return rankings[part * (c.rows + 2) + r];
+  };
+  tasks.run([&](Range rows, Range tokens, int64_t part, Scratch& scratch) {
+    for (int64_t r = rows.begin; r < rows.end; ++r) {
+      ranking_of(part, r) = {heaps + part * in_part + r * size, size};
+      for (int64_t at = 0; at < size; ++at) ranking_of(part, r).heap[at] = {kMinusInfinity, c.end};
+    }
+    const Range multiplied = c.logits ? Range{} : rows;
+    const Product product = input_product(c, multiplied, scratch);
+    const Rows block = take_block(rows.size(), scratch);
+    for_each_block(tokens, [&](Range some) {
+      const Rows logits = c.logits ? block : product.compute(some, block);
+      for (int64_t r = rows.begin; r < rows.end; ++r) {
+        float* own = logits[r - rows.begin];
+        if (c.logits) load_row(row_of(c.logits, c.dtype, r) + some.begin, some.size(), own);
+        ranking_of(part, r).add(own, some, c.allowed ? c.allowed.at<uint8_t>(r) : nullptr, c.end);
+      }
+    });
+  });
+  for (int64_t r = 0; r < c.rows; ++r) {
+    for (int64_t part = 1; part < tasks.parts; ++part) ranking_of(0, r).merge(ranking_of(part, r));
+    ranking_of(0, r).write(c.top_scores.at<float>(r), c.top_tokens.at<int64_t>(r), c.end);
+  }
+}
+
+}  // namespace attnfast::cpu::ATTNFAST_ISA

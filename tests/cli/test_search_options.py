@@ -1,0 +1,66 @@
+import sys
+from pathlib import Path
+
+import pytest
+
+from attnfast.cli import translate
+from tests.rnnsearch import toy
+
+TEXT = b"red cat sees old pupil\n\ncat sees cat\n"
+
+
+def test_n_best_gives_line_score_and_text(attnfast):
+    result = attnfast("translate", toy.FORMAT_1, "--n-best", 3, stdin=TEXT)
+    numbers, scores, texts = zip(*[x.split("\t") for x in result.out.splitlines()], strict=True)
+    assert "".join(numbers) == "1112333"
+    assert [texts[0], texts[3], texts[4]] == ["chat rouge voit élève âgé", "", "chat voit chat"]
+    assert float(scores[0]) > float(scores[1]) >= float(scores[2])
+
+
+def test_no_repeat_ngram(attnfast):
+    result = attnfast("translate", toy.FORMAT_1, "--no-repeat-ngram", 1, stdin=b"cat sees cat")
+    assert result.out.split().count("chat") == 1
+
+
+def test_a_cut_translation_is_reported_with_its_line(attnfast, monkeypatch):
+    monkeypatch.setattr(translate, "_LINES_AT_ONCE", 2)
+    assert attnfast("translate", toy.FORMAT_1, stdin=TEXT).err == ""
+    result = attnfast("translate", toy.FORMAT_1, "--max-length", 1, "--beam", 1, stdin=TEXT)
+    assert result.status == 0 and len(result.out.splitlines()) == 3
+    assert [line.split(": ")[1] for line in result.err.splitlines()] == ["line 1", "line 3"]
+    assert "--max-length" in result.err
+
+
+def test_int8_runs_the_int8_kernels(attnfast, cpu):
+    expected = attnfast("translate", toy.FORMAT_1, stdin=TEXT)
+    Path("pairs").write_text("cat sees red cat\tchat voit chat rouge\n")
+    for command in (["translate"], ["evaluate", "--pairs", "pairs"]):
+        cpu.calls.clear()
+        result = attnfast(*command, toy.FORMAT_1, "--int8", stdin=TEXT)
+        assert result == expected or "100.0" in result.out
+        assert all("weight_int8" in call[2] for call in cpu.calls if call[0] == "top_tokens")
+
+
+@pytest.mark.parametrize(("lines", "terminal"), [(3, True), (600, True), (600, False)])
+def test_a_long_file_shows_progress_on_a_terminal(attnfast, monkeypatch, lines, terminal):
+    Path("text").write_text("cat\n" * lines)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: terminal)
+    result = attnfast("translate", toy.FORMAT_1, "--input", "text", "--beam", 1)
+    assert len(result.out.splitlines()) == lines
+    assert "512/600" in result.err if terminal and lines == 600 else result.err == ""
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--n-best", 6], "n_best, which is at most the beam"),
+        (["--n-best", 0], "n_best"),
+        (["--max-length", -1], "max_length"),
+        (["--max-length", 10**12], "max_length"),
+        (["--no-repeat-ngram", -1], "no_repeat_ngram"),
+        (["--no-repeat-ngram", 10**12], "no_repeat_ngram"),
+    ],
+)
+def test_a_bad_option_is_one_line(attnfast, options, message):
+    result = attnfast("translate", toy.FORMAT_1, *options, stdin=TEXT)
+    assert result.status == 1 and message in result.err and result.err.count("\n") == 1

@@ -1,0 +1,268 @@
+"""The products, cells and rankings around attention, on every build of the CPU kernels."""
+
+import math
+from itertools import chain
+
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from torch import nn
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
+
+import attnfast
+from attnfast import accuracy
+from attnfast.core.operands import DTYPES
+from attnfast.decoding import bound, cells, products
+from attnfast.decoding.choices import Chooser
+from tests.conformance.common import each_dtype
+from tests.targets import cpu
+from tests.targets.base import fixture_over
+
+target = fixture_over(cpu.TARGETS)
+quick = settings(max_examples=12)
+dtypes = st.sampled_from(DTYPES)
+counts = st.sampled_from([1, 2, 3, 5, 6, 7, 13, 26])
+sizes = st.sampled_from([1, 3, 4, 15, 16, 17, 33, 64, 70, 130, 300])
+each_cell = pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell])
+pytestmark = pytest.mark.usefixtures("any_size_pays")
+
+
+def misaligned(tensor):
+    """The same numbers, at an odd address and with gaps between the rows."""
+    room = tensor.new_full((*tensor.shape[:-1], tensor.shape[-1] + 3), math.nan)
+    return room[..., 1:-2].copy_(tensor)
+
+
+def assert_accurate(module, run, *inputs):
+    """The accuracy rule without gradients, for run(module, *inputs)."""
+    dtype = next(module.parameters()).dtype
+    with torch.no_grad():
+        actual = run(module, *inputs)
+        with attnfast.use_backend("reference"):
+            same_dtype = run(module, *inputs)
+            exact = run(module.double(), *[x.double() for x in inputs])
+    module.to(dtype)
+    assert accuracy.violation(actual, exact, same_dtype) is None
+
+
+@quick
+@given(counts, sizes, sizes, dtypes, st.booleans())
+@example(110, 700, 600, torch.float32, True)  # several bands of rows, and threads
+@example(2, 2100, 520, torch.bfloat16, False)
+def test_linear(target, rows, inputs, outputs, dtype, has_bias):
+    given = {
+        "rows": target.randn(rows, inputs, dtype=dtype),
+        "weight": misaligned(target.randn(outputs, inputs, scale=inputs**-0.5, dtype=dtype)),
+        **({"bias": target.randn(outputs, dtype=dtype)} if has_bias else {}),
+    }
+    target.check(products.linear, given)
+    assert target.kernels_run == {"linear", "linear_backward"}
+
+
+def test_a_long_sum_over_outputs_keeps_its_digits(target):
+    given = {"rows": target.randn(1, 3), "weight": 1 + target.randn(100_000, 3, scale=0.01)}
+    target.check(lambda **x: products.linear(**x).mean(), given)
+
+
+def cell_step(kind):
+    def step(rows, hidden, cell=None, **weights):
+        module = kind(rows.shape[-1], hidden.shape[-1], "bias_ih" in weights, device="meta")
+        module._parameters.update(weights)
+        return cells.call_cell(module, rows, (hidden,) if cell is None else (hidden, cell))
+
+    return step
+
+
+def cell_inputs(target, kind, rows, inputs, units, dtype=torch.float32, bias=True, scale=1.0):
+    given = {name: x.detach() for name, x in kind(inputs, units, bias).to(dtype).named_parameters()}
+    given["rows"] = target.randn(*rows, inputs, scale=scale, dtype=dtype)
+    for name in ["hidden", "cell"][: 1 + (kind is nn.LSTMCell)]:
+        given[name] = target.randn(*rows, units, dtype=dtype)
+    return given
+
+
+@each_cell
+@quick
+@given(counts, sizes, sizes, dtypes, st.booleans(), st.sampled_from([1e-3, 1, 100]))
+@example(100, 400, 300, torch.float32, True, 1)
+def test_cells(target, kind, rows, inputs, units, dtype, bias, scale):
+    given = cell_inputs(target, kind, [rows], inputs, units, dtype, bias, scale)
+    target.check(cell_step(kind), given)
+    assert target.kernels_run == {"cell", "cell_backward"}
+
+
+@each_cell
+def test_a_cell_takes_beams_and_has_a_second_derivative(target, kind):
+    def gradient(**given):
+        with torch.enable_grad():
+            rows = given["rows"] if given["rows"].requires_grad else given["rows"].clone()
+            new = cell_step(kind)(**given | {"rows": rows.requires_grad_()})
+            return torch.autograd.grad(new[0].square().sum(), rows, create_graph=True)
+
+    target.check(gradient, cell_inputs(target, kind, [2, 3], 5, 7))
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+@quick
+@given(st.lists(st.integers(1, 6), min_size=1, max_size=8), sizes, dtypes, st.booleans())
+def test_whole_sequences(target, kind, lengths, units, dtype, deep):
+    network = kind(9, units, 1 + deep, batch_first=True, bidirectional=deep).to(dtype)
+    lengths = torch.tensor(lengths)
+
+    def run(network, rows):
+        if (states := cells.run_network(network, rows, lengths)) is not None:
+            return states
+        packed = pack_padded_sequence(rows, lengths, batch_first=True, enforce_sorted=False)
+        return pad_packed_sequence(network(packed)[0], batch_first=True)[0]
+
+    assert_accurate(network, run, target.randn(len(lengths), int(lengths.max()), 9, dtype=dtype))
+    assert "sequence" in target.kernels_run
+
+
+@pytest.mark.parametrize("form", [bound.linear, bound.maxout])
+@quick
+@given(counts, st.lists(sizes, min_size=1, max_size=3), sizes, dtypes)
+def test_an_input_in_parts(target, form, rows, widths, outputs, dtype):
+    layer = nn.Linear(sum(widths), 2 * outputs).to(dtype)
+    parts = [target.randn(rows, width, dtype=dtype) for width in widths]
+    assert_accurate(layer, lambda layer, *parts: form(layer, parts[0])(parts), *parts)
+    assert target.kernels_run == {form.__name__}
+
+
+@each_dtype
+@torch.no_grad()
+def test_an_embedding_is_exact(target, dtype):
+    table, tokens = nn.Embedding(9, 37).to(dtype), torch.randint(9, (3, 5))[:, :4]
+    assert torch.equal(bound.embedding(table, 1.7, table.weight)(tokens), table(tokens) * 1.7)
+
+
+def assert_ranked(choices, logits, end, allowed):
+    """Against float64. Where logits tie within rounding, either token may be chosen."""
+    exact = logits.double().log_softmax(-1)
+    candidates = exact.masked_fill(~allowed | (torch.arange(len(allowed)) == end), -math.inf)
+    count = choices.scores.shape[-1] - 1
+    best = nn.functional.pad(candidates, (0, count), value=-math.inf).topk(count).values
+    close = {"atol": 1e-5, "rtol": 1e-5, "check_dtype": False}
+    torch.testing.assert_close(
+        choices.scores, torch.cat([best, exact[..., end, None]], -1), **close
+    )
+    torch.testing.assert_close(candidates.gather(-1, choices.tokens[..., :-1]), best, **close)
+    assert (choices.tokens[..., -1] == end).all()
+    for row in choices.tokens.flatten(0, 1).tolist():
+        assert len({*row} - {end}) == len(row) - row.count(end)
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@quick
+@given(counts, sizes, st.sampled_from([1, 2, 17, 257, 1100]), st.integers(1, 20), dtypes, st.data())
+@torch.no_grad()
+def test_top_tokens(target, fused, beams, width, vocabulary, count, dtype, data):
+    layer, features = nn.Linear(width, vocabulary).to(dtype), target.randn(2, beams, width, scale=4)
+    features, end = features.to(dtype), data.draw(st.integers(0, vocabulary - 1))
+    allowed = torch.rand(vocabulary) < 0.8
+    if fused:
+        logits = features.double() @ layer.weight.double().T + layer.bias.double()
+    else:
+        logits = layer(features)
+    choices = Chooser(layer if fused else lambda _: logits, end)(features, count, lambda _: allowed)
+    assert_ranked(choices, logits, end, allowed)
+    assert ("input" in target.calls[-1][2]) == fused
+
+
+@torch.no_grad()
+def test_ranking_awkward_logits(target):
+    logits = target.randn(1, 6, 70_000)
+    logits[0, 0] = logits[0, 0].sort().values  # each is a new best
+    logits[0, 1, :69_000] = -math.inf
+    logits[0, 2] = 3.0
+    logits[0, 3] = 1e4 * logits[0, 3]
+    logits[0, 4, 500], logits[0, 5] = math.nan, -math.inf
+    allowed = torch.ones(70_000, dtype=torch.bool)
+    choices = Chooser(lambda x: x, 7)(logits, 4, lambda _: None)
+    assert_ranked(type(choices)(*[x[:, :4] for x in choices]), logits[:, :4], 7, allowed)
+    assert choices.scores[0, 4:, -1].isnan().all()
+
+
+def assert_as_defined(module, *inputs):
+    """An int8 module against its definition in torch, whose sums are exact too."""
+    with torch.no_grad():
+        actual = module(*inputs)
+        with attnfast.use_backend("reference"):
+            expected = module(*inputs)
+    torch.testing.assert_close(actual, expected, equal_nan=True)
+    return actual
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, nn.GRUCell, nn.LSTMCell])
+@quick
+@given(counts, sizes, sizes, dtypes, st.booleans())
+@example(100, 400, 300, torch.float32, True)
+def test_int8(target, kind, rows, inputs, outputs, dtype, bias):
+    module = attnfast.quantize(kind(inputs, outputs, bias).to(dtype))
+    state = [target.randn(rows, outputs, dtype=dtype) for _ in range(2)]
+    others = {nn.Linear: [], nn.GRUCell: state[:1], nn.LSTMCell: [state]}[kind]
+    assert_as_defined(module, target.randn(rows, inputs, dtype=dtype), *others)
+
+
+@torch.no_grad()
+def test_int8_ranking_and_maxout(target):
+    layer, features = attnfast.quantize(nn.Linear(50, 600)), target.randn(2, 3, 50)
+    choices = Chooser(layer, 3)(features, 5, lambda _: None)
+    assert_ranked(choices, layer(features), 3, torch.ones(600, dtype=torch.bool))
+    maxima = bound.maxout(layer, features)(features.split(20, -1))
+    assert torch.equal(maxima, torch.maximum(*layer(features).chunk(2, -1)))
+
+
+@pytest.mark.parametrize("inputs", [2, 4, 300, 140_000])
+def test_int8_never_saturates(target, inputs):
+    """Every product is as large as can be. The longest sums would overflow 32 bits."""
+    signs = torch.ones(4, inputs)
+    signs[1], signs[2, ::2], signs[3, inputs // 2 :] = -1, -1, -1
+    layer = nn.Linear(inputs, 4, bias=False).requires_grad_(False)
+    layer.weight.copy_(signs)
+    for scale in (1e-30, 1, 1e30):
+        result = attnfast.quantize(layer)(scale * signs)
+        torch.testing.assert_close(result / scale / inputs, signs @ signs.T / inputs)
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@pytest.mark.parametrize("place", ["input", "weight"])
+@torch.no_grad()
+def test_nan_shows_in_its_own_row_or_column(target, int8, place):
+    layer, rows = nn.Linear(21, 40), target.randn(7, 21)
+    (rows if place == "input" else layer.weight)[3, 20] = math.nan
+    expected = layer(rows).isnan()
+    layer = attnfast.quantize(layer) if int8 else layer
+    assert torch.equal(bound.linear(layer, rows)((rows,)).isnan(), expected)
+    assert torch.equal(bound.maxout(layer, rows)((rows,)).isnan(), expected[:, :20])
+
+
+@each_cell
+@pytest.mark.parametrize("int8", [False, True])
+@torch.no_grad()
+def test_nan_passes_through_a_cell(target, kind, int8):
+    cell, rows = kind(5, 20), target.randn(3, 5)
+    rows[1, 4] = math.nan
+    state = (torch.zeros(3, 20),) * (1 + (kind is nn.LSTMCell))
+    for new in cells.call_cell(attnfast.quantize(cell) if int8 else cell, rows, state):
+        assert new.isnan().sum(1).tolist() == [0, 20, 0]
+
+
+def test_the_search_equals_its_definition(target):
+    table = target.randn(11, 11, scale=2)
+
+    def search():
+        options = {"beam": 4, "n_best": 3, "max_length": [3, 9, 6], "min_length": 1}
+
+        def step(tokens, bias):
+            return table[tokens] + bias, bias
+
+        return attnfast.generate(step, table[:3], lambda x: x, start=1, end=0, **options)
+
+    actual = search()
+    with attnfast.use_backend("reference"):
+        expected = search()
+    for one, other in zip(chain(*actual), chain(*expected), strict=True):
+        assert one == (other.tokens, pytest.approx(other.score, abs=1e-5), other.truncated)
+    assert target.kernels_run == {"gather", "top_tokens", "advance"}

@@ -1,0 +1,130 @@
+"""Graphs on a CPU. The stand-in replays operators on the tensors that it saw, and no Python."""
+
+import itertools
+
+import pytest
+import torch
+from hypothesis import given, settings
+
+import attnfast
+from attnfast.core.torch_internals import DispatchMode, edits_an_argument, tree_leaves
+from attnfast.decoding import graphs
+from attnfast.rnnsearch import beam_search
+from attnfast.rnnsearch.config import ATTENTIONS
+from tests.decoding.test_generate import searches, seeds
+from tests.decoding.toy import Decoder, assert_same, sources
+from tests.rnnsearch.test_search import make_model
+
+
+class Tape(DispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.edited, self.replays = [], [], 0
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if edits_an_argument(operator):
+            self.edited.append((args[0], args[0].clone()))
+        result = operator(*args, **kwargs or {})
+        self.calls.append((operator, args, kwargs or {}, result))
+        return result
+
+    def replay(self):
+        self.replays += 1
+        for operator, args, kwargs, result in self.calls:
+            fresh = tree_leaves(operator(*args, **kwargs))
+            for old, new in zip(tree_leaves(result), fresh, strict=True):
+                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
+                    old.copy_(new)
+
+
+@pytest.fixture
+def tapes(monkeypatch):
+    tapes = []
+
+    def capture(work, _):
+        with Tape() as tape:
+            work()
+        for tensor, before in reversed(tape.edited):  # a capture computes nothing
+            tensor.copy_(before)
+        tapes.append(tape)
+        return tape.replay
+
+    monkeypatch.setattr(graphs, "capture", capture)
+    monkeypatch.setattr(graphs, "can_capture_on", lambda _: True)
+    monkeypatch.setattr(graphs, "_kept", type(graphs._kept)())
+    with attnfast.use_backend("reference"):
+        yield tapes
+
+
+LONG = {"beam": 3, "min_length": 9, "max_length": 9}
+
+
+@settings(max_examples=15)
+@given(seeds, searches())
+def test_a_graph_gives_what_the_steps_give(tapes, seed, options):
+    decoder, batch = Decoder(seed), sources(len(options["max_length"]), seed=seed)
+    expected = decoder.generate(batch, cuda_graph=False, **options)
+    assert_same(decoder.generate(batch, cuda_graph=True, **options), expected)
+
+
+def test_batches_of_like_size_share_a_graph(tapes):
+    decoder = Decoder()
+    for seed, count in enumerate([3, 4, 3]):
+        batch = sources(count, seed=seed)
+        expected = decoder.generate(batch, cuda_graph=False, **LONG)
+        assert_same(decoder.generate(batch, **LONG), expected)
+    assert [tape.replays for tape in tapes] == [7 + 8 + 8]
+
+
+@pytest.mark.parametrize("change", ["in place", "new data", "another model", "a number"])
+def test_a_kept_graph_is_never_stale(tapes, change):
+    decoder, batch = Decoder(), sources(2)
+    factor = [1.0]
+    decoder.output.register_forward_hook(lambda _, __, logits: logits * factor[0])
+    before = decoder.generate(batch, **LONG)
+    if change == "in place":
+        decoder.cell.weight_hh.neg_()
+    elif change == "new data":
+        decoder.cell.weight_hh.data = -decoder.cell.weight_hh
+    elif change == "another model":
+        decoder = Decoder(1)
+    else:
+        factor[0] = -1.0
+    after = decoder.generate(batch, **LONG)
+    assert_same(after, decoder.generate(batch, cuda_graph=False, **LONG))
+    assert after != before and len(tapes) == (1 if change == "in place" else 2)
+
+
+def counting():
+    steps = itertools.count()
+    return lambda _, x: (x * next(steps), x)
+
+
+@pytest.mark.parametrize(
+    ("make_step", "reason"),
+    [
+        (counting, "change from step to step"),
+        (lambda: lambda _, x: (x * x.max().item(), x), "waits for the device"),
+        (lambda: lambda _, x: (x[..., :5], torch.cat([x, x[..., :1]], -1)), "changes in shape"),
+    ],
+)
+def test_a_step_that_is_no_graph_runs_plainly_or_says_why(tapes, make_step, reason):
+    state = torch.randn(3, 5)
+
+    def search(cuda_graph):
+        options = {"start": 1, "end": 0, "max_length": 9, "min_length": 5, "cuda_graph": cuda_graph}
+        return attnfast.generate(make_step(), state, lambda x: x, **options)
+
+    assert_same(search(None), search(False))
+    with pytest.raises(ValueError, match=reason):
+        search(True)
+    assert not tapes
+
+
+@pytest.mark.parametrize("attention", ATTENTIONS)
+def test_the_translators_step_is_a_graph(tapes, monkeypatch, attention):
+    model, batch = make_model(1, attention), [[4, 5, 6], [7], [8, 9]]
+    replayed = beam_search(model, batch, **LONG)
+    assert tapes[0].replays == 7
+    monkeypatch.setattr(graphs, "can_capture_on", lambda _: False)
+    assert [x.tokens for x in replayed] == [x.tokens for x in beam_search(model, batch, **LONG)]
