@@ -39,6 +39,7 @@ def cpu():
 @pytest.fixture
 def any_size_pays(monkeypatch):
     """The small products and cells run on their kernels even where torch would be faster."""
+    monkeypatch.setattr(products, "SHORTEST_OF_MANY_ROWS", 0)
     for suffix in ("", "_IN_TRAINING"):
         monkeypatch.setattr(products, f"SMALLEST_WEIGHT{suffix}", 0)
         monkeypatch.setattr(products, f"MOST_ROWS{suffix}", 10**9)

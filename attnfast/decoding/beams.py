@@ -51,8 +51,7 @@ class Beams(NamedTuple):
             np.full(kept, -np.inf, wide),
             np.zeros(kept, np.int64),
         )
-        tensors = map(torch.from_numpy, arrays)
-        return cls(*(tensors if device.type == "cpu" else [x.to(device) for x in tensors]))
+        return cls._make([torch.from_numpy(array).to(device) for array in arrays])
 
     def of_sentences(self, rows: Tensor) -> "Beams":
         return Beams(*[array.index_select(0, rows) for array in self])

@@ -138,9 +138,8 @@ class Replayer:
             *[(x.shape, x.dtype) for x in tensors],
         )
         with _lock:
-            self._bucket = _kept.pop(self._key, None) or _Bucket(
-                [x.new_empty(x.shape) for x in tensors]
-            )
+            kept = _kept.pop(self._key, None)
+        self._bucket = kept or _Bucket([x.new_empty(x.shape) for x in tensors])
         self._move_into(self._bucket.buffers)
         self._last: _Record | None = None
         self._is_proven, self._is_reusable = False, True

@@ -12,9 +12,11 @@ from attnfast.core.routing import DIRECT, backward_route_of, needs_gradient
 from attnfast.decoding import kernels
 from attnfast.decoding.kernels import NO_OPTIONS, Options
 
-# Where torch measures faster, it takes over: docs/generate.md has the times.
+# Where torch measures faster, it takes over. Its backward also costs less to enter than ours.
 MOST_ROWS, MOST_ROWS_IN_TRAINING = 512, 64
 SMALLEST_WEIGHT, SMALLEST_WEIGHT_IN_TRAINING = 1 << 13, 1 << 18
+# Each result ends in a sum over a vector's lanes, which short rows do not repay.
+SHORTEST_OF_MANY_ROWS = 128
 
 
 def fits(rows: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -31,6 +33,8 @@ def fits(rows: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
 
 def pays(rows: Tensor, weight_size: int, training: bool) -> bool:
     count = rows.numel() // rows.shape[-1]
+    if count > 16 and rows.shape[-1] < SHORTEST_OF_MANY_ROWS:
+        return False
     if training:
         return count <= MOST_ROWS_IN_TRAINING and weight_size >= SMALLEST_WEIGHT_IN_TRAINING
     return count <= MOST_ROWS and weight_size >= SMALLEST_WEIGHT

@@ -14,12 +14,12 @@ _LARGEST = 2**31 - 1
 class Rules(NamedTuple):
     start: int
     end: int
-    beam: int
-    min_length: int
-    length_penalty: float
-    n_best: int
-    no_repeat_ngram: int
-    forbidden: tuple[int, ...]
+    beam: int = 1
+    min_length: int = 0
+    length_penalty: float = 1.0
+    n_best: int = 1
+    no_repeat_ngram: int = 0
+    forbidden: tuple[int, ...] = ()
 
     def checked(self) -> "Rules":
         beam = _integer("beam", self.beam, 1, MAX_BEAM)

@@ -122,8 +122,7 @@ class Decoding:
 
     def _rules(self, length: int) -> Rules:
         """No translation ends before this length."""
-        plain = {"length_penalty": 1.0, "n_best": 1, "no_repeat_ngram": 0}
-        return Rules(beam=self.beam, min_length=length, **TOKENS | plain)
+        return Rules(beam=self.beam, min_length=length, **TOKENS)
 
     @contextmanager
     def _attention_in(self, ranges: Ranges) -> Iterator[None]:

@@ -100,7 +100,8 @@ def search(
     }
     try:
         with _evaluating(model), torch.inference_mode():
-            ranked = generation.generate(*decoder_of(model, sources), **TOKENS, **options)
+            step, state, output = decoder_of(model, sources)
+            ranked = generation.generate(step, state, output, **TOKENS, **options)
     except generation.NotANumberError:
         ranked = [[]]
     if not all(ranked):

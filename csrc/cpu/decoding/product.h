@@ -148,7 +148,7 @@ inline void maxout(const Call& c) {
         const Row to = row_of(c.maxima, c.dtype, rows.begin + r) + units.begin;
         write_row(to, units.size(), [&](int64_t at) {
           const Vec a = load(first[r] + at), b = load(second[r] + at);
-          return (a > b) | (a != a) ? a : b;  // NaN in either one shows
+          return ((a > b) | (a != a)) ? a : b;  // NaN in either one shows
         });
       }
     });
