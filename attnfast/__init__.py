@@ -4,7 +4,7 @@ from attnfast.backends import available_backends, use_backend
 from attnfast.decoding.generation import generate
 from attnfast.decoding.int8 import quantize
 from attnfast.functional import additive_attention, additive_scores
-from attnfast.integrations import patch, unpatch
+from attnfast.integrations import fused, patch, unpatch
 from attnfast.layers import (
     AdditiveAttention,
     LocationSensitiveAttention,
@@ -26,6 +26,7 @@ __all__ = [
     "additive_attention",
     "additive_scores",
     "available_backends",
+    "fused",
     "generate",
     "patch",
     "prepare",

@@ -2,7 +2,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from attnfast.decoding import products
+from attnfast.decoding import deferral, products
 
 pytest.register_assert_rewrite("tests.targets")
 
@@ -40,6 +40,8 @@ def cpu():
 def any_size_pays(monkeypatch):
     """The small products and cells run on their kernels even where torch would be faster."""
     monkeypatch.setattr(products, "SHORTEST_OF_MANY_ROWS", 0)
+    monkeypatch.setattr(deferral, "pays", lambda *_: True)
+    monkeypatch.setattr(deferral, "SMALLEST_WEIGHT", 0)
     for suffix in ("", "_IN_TRAINING"):
         monkeypatch.setattr(products, f"SMALLEST_WEIGHT{suffix}", 0)
         monkeypatch.setattr(products, f"MOST_ROWS{suffix}", 10**9)

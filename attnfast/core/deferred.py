@@ -41,7 +41,7 @@ def _stream_of(tensor: Tensor) -> int:
     return torch_internals.current_cuda_stream(tensor.get_device()) if tensor.is_cuda else 0
 
 
-def _taken_over(tensor: Tensor) -> Tensor:
+def taken_over(tensor: Tensor) -> Tensor:
     """Keep the stream that filed it from reusing its memory while this stream still reads it."""
     if tensor.is_cuda:
         tensor.record_stream(torch.cuda.current_stream(tensor.device))
@@ -60,7 +60,7 @@ def _join(steps: Sequence[_Filed], batch: int) -> list[Tensor]:
     """The first tensors, and the second, as (B, all their queries, width): 0 in unread rows."""
 
     def spread(rows: slice, tensor: Tensor) -> Tensor:
-        tensor = _taken_over(tensor) if tensor.dim() == 3 else _taken_over(tensor)[:, None]
+        tensor = taken_over(tensor) if tensor.dim() == 3 else taken_over(tensor)[:, None]
         if rows == ALL_ROWS:
             return tensor
         return torch.nn.functional.pad(tensor, (0, 0, 0, 0, rows.start, batch - rows.stop))
@@ -108,9 +108,9 @@ class _Page:
             operands = {"query": queries, "key": self.key, "score_vector": self.score_vector}
             if self.key_cache is not None and "key_cache" in backend.features:
                 operands["key_cache"] = self.key_cache
-            operands = {name: _taken_over(tensor) for name, tensor in operands.items()}
+            operands = {name: taken_over(tensor) for name, tensor in operands.items()}
             gradients = backend.backward(operands, setting, {"grad_scores": grad_scores}, True)
-        for part in map(_taken_over, self.grad_key.values()):
+        for part in map(taken_over, self.grad_key.values()):
             gradients["key"] = part.add_(gradients["key"]) if "key" in gradients else part
         self.scored, self.grad_key = [], {}
         return gradients.get("key"), gradients.get("score_vector")
@@ -121,11 +121,12 @@ class _Page:
         return (value_gradient(*_join(summed, shape[0])) if summed else self.key.new_zeros(shape),)
 
 
-class _Collect(torch.autograd.Function):
+class Collect(torch.autograd.Function):
     """Inputs -> a token. It saves nothing, so any number of passes may reach it."""
 
     @staticmethod
-    def forward(ctx: Any, ledger: "Ledger", settle: Callable[[_Page], Grads], *inputs: Any) -> Any:
+    def forward(ctx: Any, ledger: Any, settle: Callable[[Any], Grads], *inputs: Any) -> Any:
+        """settle gives the inputs' gradients, from the page of ledger.pages for this pass."""
         ctx.ledger, ctx.settle = ledger, settle
         ctx.layouts = [(tuple(x.shape), x.dtype) for x in inputs]
         ctx.set_materialize_grads(False)
@@ -153,14 +154,14 @@ class Ledger:
     def key_token(self, key: Tensor, score_vector: Tensor, setting: Setting) -> Tensor | None:
         if not needs_gradient(key, score_vector):
             return None
-        return _Collect.apply(self, lambda page: page.key_gradients(setting), key, score_vector)
+        return Collect.apply(self, lambda page: page.key_gradients(setting), key, score_vector)
 
     def value_token(self, value: Tensor | None) -> Tensor | None:
         """Apart from the key's, so that scores alone do not reach the values."""
         if value is None or not needs_gradient(value):
             return None
         shape = value.shape
-        return _Collect.apply(self, lambda page: page.value_gradients(shape), value)
+        return Collect.apply(self, lambda page: page.value_gradients(shape), value)
 
     def step_backward(
         self,

@@ -4,6 +4,7 @@ tests/pytorch/test_torch_internals.py tests each, and that no other module has o
 """
 
 import contextlib
+import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -11,7 +12,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
@@ -68,6 +69,31 @@ def after_backward_pass(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def has_saved_tensor_hooks() -> bool:
+    """Checkpointing has them, in the forward and when it runs that again."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def has_gradient_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def saved_by(node: Any) -> tuple[Any, ...]:
+    """What a built-in backward node knows of its operator's arguments, sorted by their names."""
+    return tuple([getattr(node, name) for name in _saved_names(type(node))])
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_saved_")]
+
+
+def result_of(node: Any) -> tuple[Any, ...]:
+    """The dtype and the shape of the tensor that a backward node belongs to."""
+    described = node._input_metadata[0]
+    return described.dtype, *described.shape
+
+
 # ---- Tensors and modules ----
 
 edit_count: Callable[[Tensor], int] = operator.attrgetter("_version")
@@ -104,9 +130,9 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_hooks.values())
 
 
-def overrides_convolution(conv: nn.Conv1d) -> bool:
+def overrides_convolution(conv: nn.Conv1d | nn.Conv2d) -> bool:
     """Subclasses often change this method, which `forward` calls, and not `forward`."""
-    return type(conv)._conv_forward is not nn.Conv1d._conv_forward
+    return type(conv)._conv_forward not in (nn.Conv1d._conv_forward, nn.Conv2d._conv_forward)
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -130,6 +156,62 @@ def native_library() -> str:
 def current_cuda_stream(device_index: int) -> int:
     """torch.cuda.current_stream would build a Stream, which costs as much as a launch."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def fused_gates(from_input: Tensor, from_hidden: Tensor, state: Sequence[Tensor]) -> Any:
+    """The new state of a GRU or an LSTM, by the one launch that torch's cells use on CUDA."""
+    if len(state) == 1:
+        return torch.ops.aten._thnn_fused_gru_cell(from_input, from_hidden, state[0])[:1]
+    return torch.ops.aten._thnn_fused_lstm_cell(from_input, from_hidden, state[1])[:2]
+
+
+# ---- The fused block ----
+
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+with_subclass_functions = torch._C._EnableTorchFunction
+
+
+def tensor_without_data(
+    kind: type, shape: Any, stride: Any, dtype: torch.dtype, device: torch.device
+) -> Any:
+    return Tensor._make_wrapper_subclass(kind, shape, stride, dtype=dtype, device=device)
+
+
+def new_fake_tensor() -> Tensor:
+    with FakeTensorMode():
+        return torch.empty(0, device="cpu")
+
+
+def function_mode_name() -> str | None:
+    """Names an active TorchFunctionMode, other than the one that sets the default device."""
+    for index in range(torch._C._len_torch_function_stack()):
+        name = type(torch._C._get_function_stack_at(index)).__name__
+        if name != "DeviceContext":
+            return name
+    return None
+
+
+# None unless the Python functions that are called now would be compiled.
+compiler_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
+
+
+def never_compiled_alone(function: Function) -> Function:
+    """Like torch's own wrappers, it is inlined into compiled code, and otherwise runs as it is."""
+    from torch._dynamo.eval_frame import skip_code
+
+    skip_code(function.__code__)
+    return function
+
+
+def compiled_module_type() -> type:
+    from torch._dynamo.eval_frame import OptimizedModule
+
+    return OptimizedModule
+
+
+def is_compiled(module: nn.Module) -> bool:
+    """By its own `compile` method."""
+    return module._compiled_call_impl is not None
 
 
 # ---- The compile backend ----

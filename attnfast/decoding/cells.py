@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from attnfast.core import torch_internals
 from attnfast.core.operands import Tensors
 from attnfast.core.parts import is_unobserved, weights_of
 from attnfast.core.routing import DIRECT, backward_route_of, needs_gradient
-from attnfast.decoding import kernels, products
+from attnfast.decoding import deferral, kernels, products
 from attnfast.decoding.kernels import Options
-from attnfast.decoding.products import fits, operands_of
+from attnfast.decoding.products import Path, fits, operands_of
 
 State = tuple[Tensor, ...]
 WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
@@ -50,29 +51,49 @@ def operands_of_cell(weights: Sequence[Any]) -> Tensors:
     return operands_of(weights[0], weights[2]) | operands_of(weights[1], weights[3], "hidden_")
 
 
-def _serves(rows: Tensor, state: State, weights: Sequence[Any]) -> bool:
+def path_of(rows: Tensor, state: State, weights: Sequence[Any]) -> Path:
     hidden = state[0]
-    return (
-        kernels.can_read(rows, *state, *weights)
+    is_regular = (
+        not torch.compiler.is_compiling()
         and fits(rows, weights[0], weights[2])
         and fits(hidden, weights[1], weights[3])
         and weights[0].shape[0] == weights[1].shape[0] == (len(state) + 2) * hidden.shape[-1]
         and rows.shape[:-1] == hidden.shape[:-1]
         and state[-1].shape == hidden.shape
-        and not torch.is_autocast_enabled("cpu")
     )
+    if not is_regular:
+        return products.IN_TORCH
+    serves = kernels.can_read(rows, *state, *weights) and not torch.is_autocast_enabled("cpu")
+    pairs = [(rows, weights[0]), (hidden, weights[1])]
+    return products.path_for(rows, pairs, serves, needs_gradient(rows, *state, *weights))
+
+
+def step_by(path: Path, rows: Tensor, state: State, weights: Sequence[Any]) -> State:
+    """Off the kernel, rows is (B, inputs)."""
+    if path.on_kernel and path.trains:
+        filings, tokens = zip(*path.deferred, strict=True)
+        return _Cell.apply(filings, *tokens, rows, *weights, *state)
+    if path.on_kernel:
+        return step({"input": rows.contiguous(), **operands_of_cell(weights)}, state)
+    if not path.defers:
+        if len(state) == 1:
+            return (torch.gru_cell(rows, state[0], *weights),)
+        return tuple(torch.lstm_cell(rows, state, *weights))
+    from_input, from_hidden = (
+        products.linear_by(Path(False, True, (deferred,)), x, weights[at], weights[at + 2])
+        for at, (x, deferred) in enumerate(zip((rows, state[0]), path.deferred, strict=True))
+    )
+    gates = torch_internals.fused_gates if rows.is_cuda else apply_gates
+    return tuple(gates(from_input, from_hidden, state))
 
 
 def call_cell(cell: Any, rows: Tensor, state: State) -> State:
     """One step of an `nn.GRUCell`, an `nn.LSTMCell` or whatever has taken its place."""
     if is_unobserved(cell, nn.GRUCell if len(state) == 1 else nn.LSTMCell):
         weights = weights_of(cell, *WEIGHT_NAMES)
-        if _serves(rows, state, weights):
-            training = needs_gradient(rows, *state, *weights)
-            if products.pays(rows, weights[0].numel() + weights[1].numel(), training):
-                if training:
-                    return _Cell.apply(rows, *weights, *state)
-                return step({"input": rows.contiguous(), **operands_of_cell(weights)}, state)
+        path = path_of(rows, state, weights)
+        if path.on_kernel or (path.defers and rows.dim() == 2):
+            return step_by(path, rows, state, weights)
     elif hasattr(type(cell), "step_any_rows") and is_unobserved(cell, type(cell)):
         return cell.step_any_rows(rows, state)
     # Torch's cells take one leading dimension.
@@ -83,11 +104,11 @@ def call_cell(cell: Any, rows: Tensor, state: State) -> State:
 
 
 class _Cell(torch.autograd.Function):
-    """The rows, the four weights and the state -> the new state."""
+    """Two filings and their tokens, the rows, the four weights and the state -> the new state."""
 
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, *inputs: Any) -> State:
-        weights, state = inputs[:4], inputs[4:]
+    def forward(ctx: Any, filings: Any, _: Any, __: Any, rows: Tensor, *inputs: Any) -> State:
+        ctx.filings, weights, state = filings, inputs[:4], inputs[4:]
         gates = rows.new_empty(*rows.shape[:-1], 4 * state[0].shape[-1], dtype=torch.float32)
         ctx.save_for_backward(gates, rows, *inputs)
         return step(
@@ -97,9 +118,9 @@ class _Cell(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_state: Tensor) -> tuple[Tensor | None, ...]:
         gates, *inputs = ctx.saved_tensors
-        needs = ctx.needs_input_grad
+        needs = ctx.needs_input_grad[3:]
         if backward_route_of(*grad_state) is not DIRECT:
-            return _gradients_in_torch(inputs, needs, grad_state)
+            return None, None, None, *_gradients_in_torch(inputs, needs, grad_state)
         rows, weight, hidden_weight, _, _, *state = inputs
         given = {
             "gates": gates.contiguous(),
@@ -116,10 +137,14 @@ class _Cell(torch.autograd.Function):
             given["grad_input"] = rows.new_empty(rows.shape)
         kernels.launch("cell_backward", given)
         of_hidden = given.get("grad_hidden_gates", given["grad_gates"])
-        first = products.weight_gradients(rows, given["grad_gates"], needs[1], needs[3])
-        second = products.weight_gradients(state[0], of_hidden, needs[2], needs[4])
+        sides = (rows, given["grad_gates"]), (state[0], of_hidden)
+        first, second = (
+            deferral.weight_gradients(filing, x if needs[1 + at] else None, gradient, needs[3 + at])
+            for at, (filing, (x, gradient)) in enumerate(zip(ctx.filings, sides, strict=True))
+        )
+        of_weights = first[1], second[1], first[2], second[2]
         of_state = [given[name] for name in ("grad_hidden", "grad_cell") if name in given]
-        return given.get("grad_input"), first[0], second[0], first[1], second[1], *of_state
+        return None, first[0], second[0], given.get("grad_input"), *of_weights, *of_state
 
 
 def _gradients_in_torch(

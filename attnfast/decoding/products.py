@@ -1,6 +1,6 @@
 """The product of a few rows with a weight, for which torch's BLAS is slow."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +9,8 @@ from torch.nn import functional
 from attnfast.core.operands import Tensors
 from attnfast.core.parts import is_unobserved, weights_of
 from attnfast.core.routing import DIRECT, backward_route_of, needs_gradient
-from attnfast.decoding import kernels
+from attnfast.decoding import deferral, kernels
+from attnfast.decoding.deferral import Deferred
 from attnfast.decoding.kernels import NO_OPTIONS, Options
 
 # Where torch measures faster, it takes over. Its backward also costs less to enter than ours.
@@ -31,21 +32,35 @@ def fits(rows: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     )
 
 
-def pays(rows: Tensor, weight_size: int, training: bool) -> bool:
-    count = rows.numel() // rows.shape[-1]
-    if count > 16 and rows.shape[-1] < SHORTEST_OF_MANY_ROWS:
-        return False
-    if training:
-        return count <= MOST_ROWS_IN_TRAINING and weight_size >= SMALLEST_WEIGHT_IN_TRAINING
-    return count <= MOST_ROWS and weight_size >= SMALLEST_WEIGHT
+class Path(NamedTuple):
+    """How a product or a cell runs. With none of these, torch does it all."""
+
+    on_kernel: bool = False
+    trains: bool = False
+    deferred: tuple[Deferred, ...] = ()  # for each weight
+
+    @property
+    def defers(self) -> bool:
+        return any(filing is not None for filing, _ in self.deferred)
 
 
-def serves(rows: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
-    return (
-        kernels.can_read(rows, weight, bias)
-        and fits(rows, weight, bias)
-        and not torch.is_autocast_enabled("cpu")
-    )
+IN_TORCH = Path()
+
+
+def path_for(
+    rows: Tensor, weights: list[tuple[Tensor, Tensor]], serves: bool, trains: bool
+) -> Path:
+    """weights has each weight with the rows that it multiplies. serves: a kernel could run."""
+    deferred = tuple([deferral.filing_for(*pair) for pair in weights]) if trains else ()
+    path = Path(False, trains, deferred)
+    count, size = rows.numel() // rows.shape[-1], sum([weight.numel() for _, weight in weights])
+    if not serves or (count > 16 and rows.shape[-1] < SHORTEST_OF_MANY_ROWS):
+        return path
+    if trains and not path.defers:
+        pays = count <= MOST_ROWS_IN_TRAINING and size >= SMALLEST_WEIGHT_IN_TRAINING
+    else:
+        pays = count <= MOST_ROWS and size >= SMALLEST_WEIGHT
+    return Path(pays, trains, deferred)
 
 
 def operands_of(weight: Tensor, bias: Tensor | None, prefix: str = "") -> Tensors:
@@ -69,16 +84,27 @@ def gather(table: Tensor, picks: Tensor, options: Options = NO_OPTIONS) -> Tenso
     return output
 
 
+def path_of(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Path:
+    # Compiled code takes torch's form, and must not come to depend on a size.
+    if torch.compiler.is_compiling() or weight.numel() < SMALLEST_WEIGHT:
+        return IN_TORCH
+    if not fits(rows, weight, bias):
+        return IN_TORCH
+    serves = kernels.can_read(rows, weight, bias) and not torch.is_autocast_enabled("cpu")
+    return path_for(rows, [(rows, weight)], serves, needs_gradient(rows, weight, bias))
+
+
+def linear_by(path: Path, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if path.trains and (path.on_kernel or path.defers):
+        return _Linear.apply(rows, path.deferred[0][1], weight, bias, path)
+    if path.on_kernel:
+        return multiply(rows, operands_of(weight, bias), weight.shape[0])
+    return functional.linear(rows, weight, bias)
+
+
 def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`."""
-    # Compiled code takes torch's form, and must not come to depend on a size.
-    if not torch.compiler.is_compiling() and weight.numel() >= SMALLEST_WEIGHT:
-        training = needs_gradient(rows, weight, bias)
-        if serves(rows, weight, bias) and pays(rows, weight.numel(), training):
-            if training:
-                return _Linear.apply(rows, weight, bias)
-            return multiply(rows, operands_of(weight, bias), weight.shape[0])
-    return functional.linear(rows, weight, bias)
+    return linear_by(path_of(rows, weight, bias), rows, weight, bias)
 
 
 def call_linear(layer: Any, rows: Tensor) -> Tensor:
@@ -88,31 +114,30 @@ def call_linear(layer: Any, rows: Tensor) -> Tensor:
     return layer(rows)
 
 
-def weight_gradients(
-    rows: Tensor, grad_output: Tensor, needs_weight: bool, needs_bias: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    rows, grad_output = (x.reshape(-1, x.shape[-1]) for x in (rows, grad_output))
-    with torch.autocast("cpu", enabled=False):
-        weight = grad_output.T @ rows.to(grad_output.dtype) if needs_weight else None
-    return weight, grad_output.sum(0) if needs_bias else None
-
-
 class _Linear(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        needs_rows, needs_weight, _ = ctx.needs_input_grad
+    def forward(ctx: Any, rows: Tensor, _: Any, weight: Tensor, bias: Any, path: Path) -> Tensor:
+        needs_rows, _, needs_weight, *_ = ctx.needs_input_grad
         ctx.save_for_backward(rows if needs_weight else None, weight if needs_rows else None)
-        return multiply(rows, operands_of(weight, bias), weight.shape[0])
+        ctx.on_kernel, ctx.filing = path.on_kernel, path.deferred[0][0]
+        if path.on_kernel:
+            return multiply(rows, operands_of(weight, bias), weight.shape[0])
+        # Detached, because torch returns a view here, which the caller then could not edit.
+        return functional.linear(rows, weight, bias).detach()
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         (grad_output,), (rows, weight) = grad_outputs, ctx.saved_tensors
         grad_rows = None
-        if weight is not None and backward_route_of(grad_output) is DIRECT:
+        if weight is not None and ctx.on_kernel and backward_route_of(grad_output) is DIRECT:
             grad_rows = grad_output.new_empty(*grad_output.shape[:-1], weight.shape[1])
             given = {"grad_output": grad_output.contiguous(), "grad_input": grad_rows}
             kernels.launch("linear_backward", {**given, "weight": kernels.with_dense_rows(weight)})
         elif weight is not None:
             grad_rows = grad_output @ weight
-        rows = grad_output if rows is None else rows  # only a weight's gradient reads them
-        return grad_rows, *weight_gradients(rows, grad_output, *ctx.needs_input_grad[1:])
+        needs_bias = ctx.needs_input_grad[3]
+        return (
+            grad_rows,
+            *deferral.weight_gradients(ctx.filing, rows, grad_output, needs_bias),
+            None,
+        )

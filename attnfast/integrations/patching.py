@@ -17,7 +17,7 @@ def patch(model: nn.Module) -> list[str]:
     `LocationAwareAttention`, and JoeyNMT's `BahdanauAttention`. The model is changed in place.
     Parameters, `state_dict` keys, `isinstance` and the layers' attributes stay as they were.
     """
-    _check_model(model)
+    check_model(model)
     patched = []
     for name, module in model.named_modules():
         cls: type = type(module)
@@ -32,7 +32,7 @@ def patch(model: nn.Module) -> list[str]:
     if not patched:
         warnings.warn(
             f"attnfast.patch found no layer to patch in this {type(model).__name__}. For any "
-            'other additive attention, use torch.compile(model, backend="attnfast")',
+            "other decoder, run it inside `with attnfast.fused(model):`",
             stacklevel=2,
         )
     return patched
@@ -40,7 +40,7 @@ def patch(model: nn.Module) -> list[str]:
 
 def unpatch(model: nn.Module) -> list[str]:
     """Undo `patch`, and return the names of the layers that were patched."""
-    _check_model(model)
+    check_model(model)
     restored = []
     for name, module in model.named_modules():
         if original := vars(type(module)).get("_unpatched"):
@@ -49,7 +49,7 @@ def unpatch(model: nn.Module) -> list[str]:
     return restored
 
 
-def _check_model(model: object) -> None:
+def check_model(model: object) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 
 from attnfast.core import arguments
 from attnfast.core.parts import is_unobserved
+from attnfast.core.routing import may_be_differentiated
 from attnfast.core.torch_internals import own_parts
-from attnfast.decoding import bound
+from attnfast.decoding import bound, deferral
 from attnfast.decoding.products import call_linear
 from attnfast.layers.base import AttentionLayer
 from attnfast.memory import Memory, checked_keys
@@ -95,4 +96,5 @@ class AdditiveAttention(AttentionLayer):
 
 def _project(layer: nn.Module, rows: Tensor) -> Tensor:
     # A checkpoint must save the same tensors when it runs again, whatever is watching then.
-    return layer(rows) if torch.is_grad_enabled() else call_linear(layer, rows)
+    is_free = not may_be_differentiated() or deferral.is_open()
+    return call_linear(layer, rows) if is_free else layer(rows)

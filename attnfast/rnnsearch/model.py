@@ -6,6 +6,7 @@ Shapes: B sentences, m source tokens, T target tokens. The decoder's tensors are
 training and `(B, beams, size)` in search, written `(..., size)`.
 """
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from attnfast.decoding import bound
+from attnfast.decoding import bound, deferral
 from attnfast.decoding.cells import run_network
 from attnfast.decoding.products import call_linear
 from attnfast.layers import AdditiveAttention, LuongAttention
@@ -142,14 +143,15 @@ class RNNsearch(nn.Module):
         memory, state = self.encode(source)
         previous = nn.functional.pad(target[:, :-1], (1, 0), value=START)
         steps: list[Tensor] = []
-        for word in self.embed(previous).unbind(1):
-            if steps and teacher_forcing < 1:
-                with torch.no_grad():
-                    guess = self.readout(steps[-1]).argmax(-1)
-                forced = torch.rand(len(word), 1, device=word.device) < teacher_forcing
-                word = torch.where(forced, word, self.embed(guess))
-            state, features, _ = self.step(word, state, memory)
-            steps.append(features)
+        with contextlib.nullcontext() if torch.compiler.is_compiling() else deferral.deferring():
+            for word in self.embed(previous).unbind(1):
+                if steps and teacher_forcing < 1:
+                    with torch.no_grad():
+                        guess = self.readout(steps[-1]).argmax(-1)
+                    forced = torch.rand(len(word), 1, device=word.device) < teacher_forcing
+                    word = torch.where(forced, word, self.embed(guess))
+                state, features, _ = self.step(word, state, memory)
+                steps.append(features)
         # The readout does not feed the recurrence, so it runs once, and skips the padding.
         real = (target != PAD).flatten().nonzero().squeeze(1)
         return self.readout(torch.stack(steps, 1).flatten(0, 1).index_select(0, real))

@@ -16,6 +16,10 @@ PYBIND11_MODULE(_cpu, module) {
     cpu::use_thread_pool({reinterpret_cast<decltype(cpu::ThreadPool::parallel_for)>(parallel_for),
                           reinterpret_cast<decltype(cpu::ThreadPool::thread_count)>(thread_count)});
   });
+  module.def("same_bytes", [](uintptr_t first, uintptr_t second, int64_t count) {
+    py::gil_scoped_release released;
+    return cpu::same_bytes(reinterpret_cast<char*>(first), reinterpret_cast<char*>(second), count);
+  });
   const auto* reader = new TensorReader;  // never freed, since Python may be gone by then
   module.def("run", [reader](std::string_view instruction_set, std::string_view kernel,
                              const py::tuple& sizes, const py::dict& tensors) {

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
 #include <memory>
 #include <new>
 #include <vector>
@@ -74,6 +75,18 @@ void run_tasks(int64_t count, int64_t threads, void (*task)(int64_t, const void*
     throw std::runtime_error("torch's thread pool failed to run a kernel");
   }
   if (job.out_of_memory) throw std::bad_alloc();
+}
+
+bool same_bytes(const char* first, const char* second, int64_t count) {
+  // Most that differ do so at once, and need wake no thread.
+  if (std::memcmp(first, second, lesser(count, 256)) != 0) return false;
+  const int64_t threads = threads_for(count / 4), share = ceil_div(count, threads);
+  std::atomic<bool> same{true};
+  for_each_task(threads, threads, [&](int64_t part) {
+    const int64_t begin = part * share;
+    if (std::memcmp(first + begin, second + begin, lesser(share, count - begin)) != 0) same = false;
+  });
+  return same;
 }
 
 Scratch::Scratch() : first_(buffers.used) {}

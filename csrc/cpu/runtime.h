@@ -29,6 +29,9 @@ void for_each_task(int64_t count, int64_t threads, const Task& task) {
   run_tasks(count, threads, call, &task);
 }
 
+// memcmp, on all threads.
+bool same_bytes(const char* first, const char* second, int64_t count);
+
 // Uninitialised, 64-byte aligned buffers that last as long as this object. Each thread keeps its
 // small ones for the next call.
 class Scratch {

@@ -17,7 +17,14 @@ from tests.pytorch.common import needs_jit
 
 ROOT = Path(__file__).parents[2]
 # Of NamedTuple, argparse and JoeyNMT.
-NOT_PRIVATE = {"_replace", "_asdict", "_fields", "_ArgumentGroup", "_check_input_shapes_forward"}
+NOT_PRIVATE = {
+    "_replace",
+    "_make",
+    "_asdict",
+    "_fields",
+    "_ArgumentGroup",
+    "_check_input_shapes_forward",
+}
 
 
 def is_private(name):

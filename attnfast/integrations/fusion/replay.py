@@ -8,10 +8,10 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from attnfast.core import torch_internals
 from attnfast.core.operands import DTYPES
-from attnfast.core.torch_internals import tree_leaves
-from attnfast.integrations.fusion.recipe import SYMBOLIC
-from attnfast.integrations.fusion.rules import RULES
-from attnfast.integrations.fusion.values import Sizes, same
+from attnfast.core.torch_internals import tree_leaves, tree_map_only
+from attnfast.integrations.fusion.recipe import SYMBOLIC, Miss
+from attnfast.integrations.fusion.rules import RULES, Result
+from attnfast.integrations.fusion.values import Sizes, Value, same
 
 # A function from elsewhere may have a derivative of its own, which its operators do not show.
 _ORDINARY_MODULES = {
@@ -84,7 +84,7 @@ def can_follow(tensor: Any) -> bool:
     )
 
 
-class _Recorder(torch_internals.DispatchMode):
+class Recorder(torch_internals.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[Step] = []
@@ -130,7 +130,7 @@ def replay(node: fx.Node) -> Replay:
             (node.args, node.kwargs), lambda x: inputs.get(x, example(x))
         )
         try:
-            with _Recorder() as recorder:
+            with Recorder() as recorder:
                 if isinstance(node.target, str):
                     output = getattr(arguments[0], node.target)(*arguments[1:], **options)
                 else:
@@ -141,3 +141,35 @@ def replay(node: fx.Node) -> Replay:
     if name_of(node).endswith("_") and not name_of(node).endswith("__") and not edited:
         raise Opaque  # such as requires_grad_
     return Replay(inputs, recorder.steps, tree_leaves(output), edited)
+
+
+def interpret(
+    steps: list[Step], known: dict[int, Value], outputs: list[Tensor], dtype: torch.dtype, name: str
+) -> list[Value]:
+    """The values of the outputs, given those of the stand-ins by their ids."""
+
+    def look_up(tensor: Tensor) -> Value:
+        if id(tensor) not in known:
+            raise Miss(f"it goes to {name}")
+        return known[id(tensor)]
+
+    for step in steps:
+        arguments: Any = tree_map_only(Tensor, look_up, step.arguments)
+        if step.rule not in RULES or not isinstance(arguments[0], (Value, list)):
+            raise Miss(f"it goes to {name}")
+        result = Result(step.shape, dtype)
+        known[id(step.result)] = RULES[step.rule](result, *arguments, **step.options)
+    return [look_up(output) for output in outputs]
+
+
+def check_rounding(
+    steps: list[Step], stand_in: Tensor, output: Tensor, old: torch.dtype, new: torch.dtype
+) -> None:
+    casts = any(x.rule == "_to_copy" and x.arguments[0] is stand_in for x in steps)
+    if (casts or stand_in is output) and torch.promote_types(old, new) != new:
+        raise Miss(f"it is rounded to {new}")
+
+
+def dim_order(tensor: Tensor) -> list[int]:
+    strides = [x.node.hint if isinstance(x, torch.SymInt) else x for x in tensor.stride()]
+    return sorted(range(tensor.dim()), key=lambda dim: -strides[dim])

@@ -5,19 +5,22 @@ import logging
 import os
 import re
 from collections.abc import Set
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, fx
 
 from attnfast import backends
-from attnfast.core.torch_internals import edit_count, storage_of, tree_leaves, tree_map_only
+from attnfast.core.torch_internals import edit_count, storage_of, tree_leaves
 from attnfast.integrations.fusion import values
 from attnfast.integrations.fusion.recipe import SYMBOLIC, Leaf, Miss, Writer
 from attnfast.integrations.fusion.replay import (
     Opaque,
     Replay,
+    check_rounding,
+    dim_order,
     example,
+    interpret,
     is_ordinary,
     name_of,
     reads_no_elements,
@@ -25,7 +28,7 @@ from attnfast.integrations.fusion.replay import (
     reshapes_in_place,
     tensors_of,
 )
-from attnfast.integrations.fusion.rules import RULES, Result
+from attnfast.integrations.fusion.rules import RULES
 from attnfast.integrations.fusion.values import Value
 
 log = logging.getLogger("attnfast")
@@ -64,11 +67,6 @@ def _place(node: fx.Node) -> str:
     frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
     own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + os.sep)]
     return ":".join(own[-1]) if own else node.name
-
-
-def _dim_order(tensor: Tensor) -> list[int]:
-    strides = [x.node.hint if isinstance(x, torch.SymInt) else x for x in tensor.stride()]
-    return sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
 
 
 class _Rewriter:
@@ -165,22 +163,8 @@ class _Rewriter:
             parameter = storage_of(tensor) in self.parameters
             leaf = Leaf(source, parameter, node if source in run.edited else None)
             known[id(stand_in)] = self._value(id(tensor)) or values.plain(leaf, tuple(tensor.shape))
-            casts = any(x.rule == "_to_copy" and x.arguments[0] is stand_in for x in run.steps)
-            if (casts or stand_in is run.outputs[0]) and not _holds(dtype, tensor.dtype):
-                raise Miss(f"it is rounded to {dtype}")
-
-        def look_up(tensor: Tensor) -> Value:
-            if id(tensor) not in known:
-                raise Miss(f"it goes to {name_of(node)}")
-            return known[id(tensor)]
-
-        for step in run.steps:
-            arguments: Any = tree_map_only(Tensor, look_up, step.arguments)
-            if step.rule not in RULES or not isinstance(arguments[0], (Value, list)):
-                raise Miss(f"it goes to {name_of(node)}")
-            result = Result(step.shape, dtype)
-            known[id(step.result)] = RULES[step.rule](result, *arguments, **step.options)
-        return [look_up(output) for output in run.outputs]
+            check_rounding(run.steps, stand_in, run.outputs[0], tensor.dtype, dtype)
+        return interpret(run.steps, known, run.outputs, dtype, name_of(node))
 
     def _replace(
         self, node: fx.Node, value: Value, stand_in: Tensor, activated: tuple[fx.Node, ...]
@@ -189,7 +173,7 @@ class _Rewriter:
         if other := self._other_reader(activated, node):
             use = "returned" if other.op == "output" else f"used by {name_of(other)}"
             raise Miss(f"the activation is also {use}, so it has to be built anyway")
-        recipe = values.finish(value, result.dtype, _dim_order(stand_in))
+        recipe = values.finish(value, result.dtype, dim_order(stand_in))
         # Inductor would drop our copy, and give the backward the input as it is after the edit.
         if result.requires_grad and recipe.sources & self.edited_inputs:
             raise Miss("it reads an input of the graph that the graph also edits in place")
@@ -237,7 +221,3 @@ class _Rewriter:
                 what = f"a {value.activation[0]}" if value.activation else "a broadcast sum"
                 log.info("passed over %s at %s: %s", what, _place(node), miss)
                 return
-
-
-def _holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    return torch.promote_types(wide, narrow) == wide

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from attnfast.integrations.fusion import values
 from attnfast.integrations.fusion.recipe import Miss, Recipe
-from attnfast.integrations.fusion.scores import reduce_activated
+from attnfast.integrations.fusion.scores import reduce_activated, widen
+from attnfast.integrations.fusion.sums import WEIGHTS, reduce_weighted
 from attnfast.integrations.fusion.values import Sizes, Term, Value, combine, same
 
 # An unrolled recurrence such as x = x + x / 2 would double them at every step.
@@ -75,10 +76,6 @@ def _scale(how: Callable[..., Any], result: Result, value: Any, by: Any) -> Valu
     return value._replace(terms=tuple(_scale_term(how, term, by, value) for term in value.terms))
 
 
-def widen(tensor: Tensor) -> Tensor:
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
-
-
 def _scale_term(how: Callable[..., Any], term: Term, by: Any, whole: Value) -> Term:
     if len(whole.terms) == 1:
         return combine(how, term, by)
@@ -133,7 +130,8 @@ def _sum(result: Result, value: Value, dims: Any = None, *_: Any, **__: Any) -> 
         return value._replace(shape=result.shape)
     if value.activation is None:
         raise Miss("it is summed without an activation")
-    return _drop(value, axes, [reduce_activated(value, axes, result.dtype)], result.shape)
+    reduce = reduce_weighted if value.activation == WEIGHTS else reduce_activated
+    return _drop(value, axes, [reduce(value, axes, result.dtype)], result.shape)
 
 
 def _mean(result: Result, value: Value, *arguments: Any, **options: Any) -> Value:
@@ -198,6 +196,18 @@ def _addmm(
     return _add(result, _matmul(result, left, right), bias)
 
 
+def _convolution(
+    result: Result, value: Value, weight: Value, bias: Value | None, *settings: Any
+) -> Value:
+    """To one channel with a kernel of one element, it is a reduction over the channels."""
+    stride, padding, _, transposed, _, groups = settings
+    is_pointwise = same(math.prod(weight.shape), value.shape[1]) and same(weight.shape[0], 1)
+    if not is_pointwise or transposed or groups != 1 or any(padding) or set(stride) != {1}:
+        raise Miss("it goes to a convolution that is not 1 x 1 with one output channel")
+    total = _sum(result, _mul(Result(value.shape, result.dtype), value, weight), [1])
+    return total if bias is None else _add(result, total, bias)
+
+
 # These keep the elements in their order, if they keep them all.
 _RESHAPES = "view _unsafe_view _reshape_alias squeeze unsqueeze slice select alias clone _to_copy"
 
@@ -208,6 +218,7 @@ RULES: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(["addmm", "addmv", "baddbmm"], _addmm),
     **dict.fromkeys(["t", "transpose"], _transpose),
     **dict.fromkeys(["expand", "repeat"], _tile),
+    "convolution": _convolution,
     "permute": _permute,
     "cat": _cat,
     "add": _add,

@@ -1,6 +1,7 @@
 """Turns the reduction of an activated sum into a fused call."""
 
 import math
+import operator
 from collections.abc import Sequence
 
 import torch
@@ -11,11 +12,18 @@ from attnfast.integrations.fusion.recipe import Miss, Recipe
 from attnfast.integrations.fusion.values import Term, Value, axes_of, combine, merge, total
 
 
+def scoring_dtype(first: Tensor, second: Tensor, least: torch.dtype) -> torch.dtype:
+    return torch.promote_types(torch.promote_types(first.dtype, second.dtype), least)
+
+
 def fused_scores(
     query: Tensor, key: Tensor, weight: Tensor, activation: str, slope: float, least: torch.dtype
 ) -> Tensor:
-    """What the graph calls. It is never less precise than the operators that it replaces."""
-    dtype = torch.promote_types(torch.promote_types(query.dtype, key.dtype), least)
+    """What the graph calls. It is never less precise than the operators that it replaces.
+
+    In a block, its recipe may have two more arguments: a low-rank term's features and projection.
+    """
+    dtype = scoring_dtype(query, key, least)
     query, key, weight = query.to(dtype), key.to(dtype), weight.to(dtype)
     if not torch.is_autocast_enabled(key.device.type):
         return additive_scores(query, key, weight, activation=activation, negative_slope=slope)
@@ -23,11 +31,20 @@ def fused_scores(
         return fused_scores(query, key, weight, activation, slope, least)
 
 
+def low_rank(features: Tensor, projection: Tensor) -> Tensor:
+    """A linear map of few features. Its own function, so that its recipe can be told apart."""
+    return torch.nn.functional.linear(features, projection)
+
+
+def widen(tensor: Tensor) -> Tensor:
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+
+
 def ones(like: Tensor, shape: Sequence[int]) -> Tensor:
     return like.new_ones(shape, dtype=torch.float32)
 
 
-def _sides(value: Value, width: set[int], weighted: set[int]) -> tuple[Term, Term]:
+def _sides(value: Value, width: set[int], weighted: set[int]) -> tuple[list[Term], list[Term]]:
     """Share the terms between the query and the key, keeping both as small as can be."""
     candidates = []
     for axis in sorted(axes_of(value.terms) - width, reverse=True):
@@ -43,8 +60,34 @@ def _sides(value: Value, width: set[int], weighted: set[int]) -> tuple[Term, Ter
     candidates = [(q, k) for q, k in candidates if weighted <= axes_of(q) & axes_of(k)]
     if not candidates:
         raise Miss("its weight differs between queries or between keys")
-    query, key = min(candidates, key=lambda sides: sorted([len(axes_of(s)) for s in sides])[::-1])
-    return total(query), total(key)
+    return min(candidates, key=lambda sides: sorted([len(axes_of(s)) for s in sides])[::-1])
+
+
+def _factors(term: Term, value: Value, width: Sequence[int]) -> tuple[Term, Recipe] | None:
+    """A low-rank term's features, whose last axis takes the width's number, and its projection."""
+    recipe = term.recipe
+    while recipe.function in (torch.squeeze, torch.reshape):
+        recipe = recipe.arguments[0]
+    if recipe.function is not low_rank or list(term.axes[-1:]) != list(width):
+        return None
+    features, projection = recipe.arguments
+    *rows, _ = features.arguments[1]
+    sizes = [value.sizes[axis] for axis in term.axes[:-1]]
+    if math.prod(rows) != math.prod(sizes):
+        return None
+    return Term(Recipe(torch.reshape, features, [*sizes, -1]), term.axes), projection
+
+
+def _score_vector(value: Value, width: Sequence[int], like: Recipe) -> Term:
+    factors = list(value.factors)
+    how, first = factors[0] if factors else (None, None)
+    if how is operator.mul and isinstance(first, Term) and set(width) <= set(first.axes):
+        weight, factors = Term(Recipe(widen, first.recipe), first.axes), factors[1:]
+    else:
+        weight = Term(Recipe(ones, like, [value.sizes[axis] for axis in width]), tuple(width))
+    for how, factor in factors:
+        weight = combine(how, weight, factor)
+    return weight
 
 
 def reduce_activated(value: Value, width: Sequence[int], dtype: torch.dtype) -> Term:
@@ -54,13 +97,22 @@ def reduce_activated(value: Value, width: Sequence[int], dtype: torch.dtype) -> 
     if outputs := weighted - axes_of(value.terms) - set(width):
         count = math.prod(value.sizes[axis] for axis in outputs)
         raise Miss(f"it is multiplied by a matrix with {count} outputs, not by a vector")
-    query, key = _sides(value, set(width), weighted)
+    query_terms, key_terms = _sides(value, set(width), weighted)
+    factored = None
+    for term in key_terms:
+        others = [other for other in key_terms if other is not term]
+        if axes_of(others) == axes_of(key_terms) and (factored := _factors(term, value, width)):
+            key_terms = others
+            break
+    query, key = total(query_terms), total(key_terms)
     batch = sorted(set(query.axes) & set(key.axes) - set(width))
     queries, keys = (sorted(set(side.axes) - {*batch, *width}) for side in (query, key))
 
-    weight = Term(Recipe(ones, key.recipe, [value.sizes[axis] for axis in width]), tuple(width))
-    for how, factor in value.factors:
-        weight = combine(how, weight, factor)
+    weight, terms = _score_vector(value, width, key.recipe), []
+    if factored is not None:
+        count = factored[0].recipe.arguments[0].arguments[1][-1]
+        sizes = tuple(count if axis in width else size for axis, size in enumerate(value.sizes))
+        terms = [merge(factored[0], sizes, [batch, queries, keys, width]), factored[1]]
     scores = Recipe(
         fused_scores,
         merge(query, value.sizes, [batch, queries, width]),
@@ -68,9 +120,11 @@ def reduce_activated(value: Value, width: Sequence[int], dtype: torch.dtype) -> 
         merge(weight, value.sizes, [batch, width] if weighted - set(width) else [width]),
         *value.activation,
         dtype,
+        *terms,
     )
     groups = {"B": batch, "n": queries, "m": keys, "H": width}
-    sizes = (f"{name} {math.prod(value.sizes[a] for a in group)}" for name, group in groups.items())
-    scores.fusion = f"{value.activation[0]} scores with {', '.join(sizes)}"
+    counts = (f"{name} {math.prod(value.sizes[a] for a in axes)}" for name, axes in groups.items())
+    what = "scores and a low-rank term" if terms else "scores"
+    scores.fusion = f"{value.activation[0]} {what} with {', '.join(counts)}"
     axes = (*batch, *queries, *keys)
     return Term(Recipe(torch.reshape, scores, [value.sizes[axis] for axis in axes]), axes)

@@ -1,0 +1,80 @@
+"""The gradient of a matrix that many steps multiply by, as one product at the end of the pass.
+
+Each step's share is left.T @ right, of two thin matrices. Autograd would write and add a whole
+matrix for each. Here the steps file their thin ones, in the way that `deferred.py` describes.
+"""
+
+import weakref
+
+import torch
+from torch import Tensor
+
+from attnfast.core import torch_internals
+from attnfast.core.deferred import Collect, taken_over
+from attnfast.core.routing import DIRECT, backward_route_of
+
+# For each matrix. What is filed beyond this is multiplied out, and added to a running sum.
+MOST_FILED_BYTES = 32 << 20
+
+
+class _Page:
+    """What was filed for one matrix during one backward pass."""
+
+    def __init__(self) -> None:
+        self.clear()
+
+    def clear(self) -> None:
+        self.pairs: list[tuple[Tensor, Tensor]] = []
+        self.filed_bytes = 0
+        self.sums: Tensor | None = None
+
+    def add_up(self, shape: torch.Size) -> Tensor:
+        def joined(steps: tuple[Tensor, ...]) -> Tensor:
+            steps = tuple(map(taken_over, steps))
+            if len(shape) == 3:  # a step may have read only the first rows of the batch
+                pad = torch.nn.functional.pad
+                steps = tuple(pad(x, (0, 0, 0, 0, 0, shape[0] - len(x))) for x in steps)
+            return torch.cat(steps, -2)
+
+        sums = self.sums
+        if self.pairs:
+            left, right = map(joined, zip(*self.pairs, strict=True))
+            product = outer_product(left, right)
+            sums = product if sums is None else taken_over(sums).add_(product)
+        self.clear()
+        assert sums is not None
+        return sums
+
+
+def outer_product(left: Tensor, right: Tensor) -> Tensor:
+    with torch.autocast(left.device.type, enabled=False):
+        return left.mT @ right.to(left.dtype)
+
+
+class Filing:
+    """For a matrix (P, Q), or a batch of them. Each step must take the token as an input."""
+
+    def __init__(self, shape: torch.Size) -> None:
+        self.shape = shape
+        self.pages: weakref.WeakValueDictionary[int, _Page] = weakref.WeakValueDictionary()
+
+    @classmethod
+    def with_token(cls, matrix: Tensor) -> tuple["Filing", Tensor]:
+        filing = cls(shape := matrix.shape)
+        return filing, Collect.apply(filing, lambda page: (page.add_up(shape),), matrix)
+
+    def file(self, left: Tensor, right: Tensor) -> Tensor | None:
+        """left (r, P) and right (r, Q). Returns the token's gradient, or None if it cannot wait."""
+        running = torch_internals.current_backward_pass()
+        if running < 0 or backward_route_of(left) is not DIRECT:
+            return None
+        page = self.pages.get(running)
+        if page is None:
+            page = self.pages[running] = _Page()
+            torch_internals.after_backward_pass(page.clear)
+        # Copies, since a hook may edit either one before the pass ends.
+        page.pairs.append((left.clone(), right.clone()))
+        page.filed_bytes += left.nbytes + right.nbytes
+        if page.filed_bytes > MOST_FILED_BYTES:
+            page.sums = page.add_up(self.shape).float()
+        return left.new_empty(0, dtype=torch.float32)

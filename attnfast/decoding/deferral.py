@@ -1,0 +1,88 @@
+"""A scope in which the weights of a loop's products and cells get their gradients at the end."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfast.core import torch_internals
+from attnfast.core.operands import DTYPES
+from attnfast.core.outer_products import Filing, outer_product
+from attnfast.core.routing import DIRECT, route_of
+
+# A smaller gradient is written and added sooner than it is filed.
+SMALLEST_WEIGHT = 1 << 16
+
+# By the id of a weight: itself, what it was like, its filing and its token.
+Filings = dict[int, tuple[Tensor, tuple[Any, ...], Filing, Tensor]]
+Deferred = tuple[Filing, Tensor] | tuple[None, None]
+NOT_DEFERRED = (None, None)
+
+
+class _Scope(threading.local):
+    filings: Filings | None = None
+
+
+scope = _Scope()
+
+
+@contextlib.contextmanager
+def deferring() -> Iterator[None]:
+    outer, scope.filings = scope.filings, {}
+    try:
+        yield
+    finally:
+        scope.filings = outer
+
+
+def is_open() -> bool:
+    # A checkpoint must save the same tensors when it runs again, perhaps outside the scope.
+    return (
+        not torch.compiler.is_compiling()
+        and scope.filings is not None
+        and not torch_internals.has_saved_tensor_hooks()
+    )
+
+
+def pays(rows: Tensor, weight: Tensor) -> bool:
+    """Whether a step would file less than the gradient that it would otherwise write."""
+    outputs, inputs = weight.shape
+    size = outputs * inputs
+    return size >= SMALLEST_WEIGHT and rows.numel() // inputs * (outputs + inputs) < size
+
+
+def filing_for(rows: Tensor, weight: Tensor) -> Deferred:
+    """A token stands for no values, so it stays right however the weight is edited."""
+    if not (weight.requires_grad and weight.is_leaf and is_open() and pays(rows, weight)):
+        return NOT_DEFERRED
+    # Under autocast, each step would have to cast the weight, where torch casts it once.
+    if torch.is_autocast_enabled(rows.device.type) or route_of(rows, weight) is not DIRECT:
+        return NOT_DEFERRED
+    if weight.dtype not in DTYPES or weight.layout is not torch.strided or rows.is_nested:
+        return NOT_DEFERRED
+    assert scope.filings is not None
+    kind, known = (weight.shape, weight.dtype, weight.device), scope.filings.get(id(weight))
+    if known is None or known[1] != kind:
+        if not isinstance(weight, torch.nn.Parameter):  # such may be new at every step
+            return NOT_DEFERRED
+        known = scope.filings[id(weight)] = weight, kind, *Filing.with_token(weight)
+    return known[2:]
+
+
+def weight_gradients(
+    filing: Filing | None, rows: Tensor | None, grad_output: Tensor, needs_bias: bool
+) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
+    """Those of a product's token, weight and bias. rows is None if the weight needs none."""
+    grad_output = grad_output.reshape(-1, grad_output.shape[-1])
+    token = weight = None
+    if rows is not None:
+        rows = rows.reshape(-1, rows.shape[-1])
+        token = None if filing is None else filing.file(grad_output, rows)
+        if token is None:
+            weight = outer_product(grad_output, rows)
+            if filing is not None and torch_internals.in_compiled_autograd():
+                token = rows.new_empty(0, dtype=torch.float32)  # such a pass cannot add None
+    return token, weight, grad_output.sum(0) if needs_bias else None
