@@ -92,17 +92,23 @@ WORKLOADS = {
     ),
     "JoeyNMT, training": lambda: of_library(models.joeynmt, "train", **JOEYNMT),
     "JoeyNMT, inference": lambda: of_library(models.joeynmt, "search", **JOEYNMT),
-    "tutorial, batch 1, training": lambda: called(decoders.Tutorial),
-    "tutorial, batch 1, inference": lambda: called(decoders.Tutorial),
-    "no attention, training": lambda: called(decoders.NoAttention, repeats_its_projection=False),
-    "no attention, inference": lambda: called(decoders.NoAttention, repeats_its_projection=False),
+    "tutorial, 10 calls, training": lambda: called(decoders.Tutorial),
+    "tutorial, 10 calls, inference": lambda: called(decoders.Tutorial),
+    "no attention, 10 calls, training": lambda: called(
+        decoders.NoAttention, repeats_its_projection=False
+    ),
+    "no attention, 10 calls, inference": lambda: called(
+        decoders.NoAttention, repeats_its_projection=False
+    ),
 }
 
 
-def results(workload, model, training, block=contextlib.nullcontext):
+def results(workload, model, training, block=contextlib.nullcontext, calls=1):
     case = models.Case(model, "", workload.run, workload.run)
     with block(model):
-        return (models.trained if training else models.searched)(case, model)
+        for _ in range(calls):
+            last = (models.trained if training else models.searched)(case, model)
+    return last
 
 
 @pytest.fixture(scope="module", params=WORKLOADS)
@@ -126,4 +132,5 @@ def test_decoder(enter, prepared, contender):
         workload.project_once(model := copy.deepcopy(model))
     if contender != "eager":
         models.assert_same(results(workload, model, training, block), expected, tolerance=1e-3)
-    enter(f"fused: {name}", lambda: results(workload, model, training, block))
+    calls = 10 if "10 calls" in name else 1
+    enter(f"fused: {name}", lambda: results(workload, model, training, block, calls))

@@ -69,3 +69,18 @@ def test_beam_decoding(measure, contender, device, workload, int8):
         run = on_peer(contender)
     name = f"RNNsearch, {workload}, {'int8' if int8 else 'float32'}"
     measure(name, run, on_peer("eager"), tolerance=1e-2 if int8 else 1e-4)
+
+
+@pytest.mark.against("eager")
+def test_training(measure, contender, device):
+    torch.manual_seed(0)
+    model = RNNsearch(PRESETS["laptop"]).to(device).eval()
+    source, target = torch.randint(END + 1, 4000, (2, 5, 200), device=device)
+
+    def gradients():
+        loss = nn.functional.cross_entropy(model(source, target), target.flatten())
+        return torch.autograd.grad(loss, list(model.parameters()))
+
+    in_torch = attnfast.use_backend("reference")(gradients)
+    run = in_torch if contender == "eager" else gradients
+    measure("RNNsearch, training on 5 pairs of 200 tokens", run, in_torch, tolerance=1e-3)

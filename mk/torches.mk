@@ -4,7 +4,7 @@
 
 TORCH_oldest := "torch==2.11.*"
 TORCH_newest := torch
-TORCH_TESTS := tests/library tests/layers tests/pytorch tests/released \
+TORCH_TESTS := tests/library tests/layers tests/pytorch tests/released tests/block tests/decoding \
 	tests/integrations/test_compile_backend.py tests/integrations/test_spellings.py
 
 test-torches: test-oldest test-newest

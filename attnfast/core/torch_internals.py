@@ -8,7 +8,7 @@ import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, fx, nn
@@ -80,7 +80,7 @@ def has_gradient_hooks(tensor: Tensor) -> bool:
 
 def saved_by(node: Any) -> tuple[Any, ...]:
     """What a built-in backward node knows of its operator's arguments, sorted by their names."""
-    return tuple([getattr(node, name) for name in _saved_names(type(node))])
+    return tuple([getattr(node, name) for name in _saved_names(cast(Any, type(node)))])
 
 
 @functools.cache
@@ -209,9 +209,9 @@ def compiled_module_type() -> type:
     return OptimizedModule
 
 
-def is_compiled(module: nn.Module) -> bool:
-    """By its own `compile` method."""
-    return module._compiled_call_impl is not None
+# The method that runs a module's hooks and its forward. Replacing `__call__` would take Python
+# half a millisecond, to tell every subclass.
+MODULE_CALL = "_call_impl"
 
 
 # ---- The compile backend ----

@@ -54,11 +54,11 @@ class Beams(NamedTuple):
         return cls._make([torch.from_numpy(array).to(device) for array in arrays])
 
     def of_sentences(self, rows: Tensor) -> "Beams":
-        return self._make([array.index_select(0, rows) for array in self])
+        return Beams._make([array.index_select(0, rows) for array in self])
 
     def narrowed(self, width: int) -> "Beams":
         slots = [array[:, :width] for array in self[2:6]]
-        return self._make([*self[:2], *slots, *self[6:]])
+        return Beams._make([*self[:2], *slots, *self[6:]])
 
 
 _OPERANDS = (*Beams._fields, "choice_scores", "choice_tokens")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfast import backends
 from attnfast.core import torch_internals
 from attnfast.core.operands import DTYPES
 from attnfast.core.outer_products import Filing, outer_product
@@ -43,6 +44,7 @@ def is_open() -> bool:
     return (
         not torch.compiler.is_compiling()
         and scope.filings is not None
+        and backends.forced.name != "reference"
         and not torch_internals.has_saved_tensor_hooks()
     )
 

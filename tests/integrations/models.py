@@ -121,9 +121,14 @@ def joeynmt(batch=3, length=9, steps=6, hidden=16, words=12):
     return Case(model, "decoder.attention", lambda model: model("loss", **vars(data))[:3], search)
 
 
+def seed():
+    # Without a GPU, `torch.manual_seed` would spend a millisecond on queueing its call for one.
+    (torch if torch.cuda.is_available() else torch.default_generator).manual_seed(1)
+
+
 def trained(case, model):
     """The results of a training pass, then the gradient of every parameter."""
-    torch.manual_seed(1)
+    seed()
     model.train().zero_grad()
     results = case.train(model)
     results[0].backward()
@@ -131,7 +136,7 @@ def trained(case, model):
 
 
 def searched(case, model):
-    torch.manual_seed(1)
+    seed()
     with torch.no_grad():
         return list(case.search(model.eval()))
 

@@ -363,3 +363,23 @@ def test_a_sum_that_is_scaled_beyond_the_range_of_its_terms(dtype, scaling):
     compiled = Compiled(function)
     torch.testing.assert_close(compiled(*inputs), function(*inputs))
     assert compiled.fused == ("tensor" in scaling)
+
+
+@pytest.mark.parametrize(
+    ("make", "fusions"),
+    [
+        (lambda: nn.Conv2d(4, 1, 1), 1),
+        (lambda: nn.Sequential(nn.Flatten(2), nn.Conv1d(4, 1, 1, bias=False)), 1),
+        (lambda: nn.Conv2d(4, 2, 1), 0),
+        (lambda: nn.Conv2d(4, 1, 3), 0),
+        (lambda: nn.Conv2d(4, 1, 1, stride=2), 0),
+        (lambda: nn.Conv2d(4, 1, 1, padding=1), 0),
+    ],
+)
+def test_a_convolution_to_one_channel(make, fusions):
+    convolution = make()
+
+    def scores(q, k):
+        return convolution(pairs(q, k).permute(0, 3, 1, 2).tanh())
+
+    check(scores, *inputs()[:2], fusions=fusions)

@@ -300,7 +300,7 @@ def test_a_host_whose_forward_has_changed_is_left_alone(layer, monkeypatch):
 
 
 def test_no_match_points_to_the_compile_backend():
-    with pytest.warns(UserWarning, match=r'torch.compile\(model, backend="attnfast"\)'):
+    with pytest.warns(UserWarning, match=r"with attnfast.fused\(model\)"):
         assert attnfast.patch(nn.Sequential(nn.Linear(2, 2))) == []
 
 

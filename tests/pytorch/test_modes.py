@@ -2,11 +2,7 @@
 
 import copy
 import io
-import os
 import pickle
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,7 +11,13 @@ from torch.testing import assert_close
 import attnfast
 from attnfast.accuracy import results, violation
 from tests.conformance.common import attention, through_memory
-from tests.pytorch.common import Decoder, batch, on_reference, with_gradients
+from tests.pytorch.common import (
+    Decoder,
+    assert_two_processes_agree,
+    batch,
+    on_reference,
+    with_gradients,
+)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
@@ -111,14 +113,4 @@ def test_forked_data_loader_workers(cpu):
 
 
 def test_distributed_data_parallel():
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
-    loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-    done = subprocess.run(
-        [*launcher, *loopback, "-m", "tests.pytorch.distributed_worker"],
-        cwd=Path(__file__).parents[2],
-        env={**os.environ, "GLOO_SOCKET_IFNAME": "lo"},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    assert done.stdout.count("agrees") == 2
+    assert_two_processes_agree("tests.pytorch.distributed_worker")

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 import attnfast
+from attnfast.core import outer_products
+from attnfast.decoding import kernels
 from attnfast.rnnsearch import PRESETS, InputError, ModelConfig, RNNsearch, TrainingConfig
 from attnfast.rnnsearch.config import ATTENTIONS, END, START
 from attnfast.rnnsearch.model import pad
@@ -125,3 +127,24 @@ def test_the_paper_preset_has_the_papers_sizes():
 def test_a_bad_setting_is_named(kind, name, value):
     with pytest.raises(InputError, match=f"{name} must be .*, got {value!r}"):
         kind(**{name: value})
+
+
+@pytest.mark.parametrize("options", [{}, {"attention": "concat", "cell": "lstm", "layers": 2}])
+def test_training_defers_the_weight_gradients_of_the_loop(any_size_pays, monkeypatch, options):
+    model, filed = RNNsearch(ModelConfig(9, 9, 8, 8, 8, **options)).eval(), []
+    source, target = torch.randint(4, 9, (2, 3, 5))
+
+    def gradients():
+        return torch.autograd.grad(model(source, target).sin().sum(), list(model.parameters()))
+
+    add_up = outer_products._Page.add_up
+    monkeypatch.setattr(
+        outer_products._Page, "add_up", lambda x, *y: filed.append(len(x.pairs)) or add_up(x, *y)
+    )
+    actual = gradients()
+    assert len(filed) >= 3 and set(filed) == {5}
+    with attnfast.use_backend("reference"):
+        expected = gradients()
+    torch.testing.assert_close(actual, expected)
+    monkeypatch.setattr(kernels, "are_usable", lambda: False)  # as on a GPU
+    torch.testing.assert_close(gradients(), expected)

@@ -13,6 +13,7 @@ from attnfast.integrations.block.held import Held, Read
 from attnfast.integrations.fusion.recipe import Recipe
 from attnfast.integrations.fusion.scores import fused_scores, scoring_dtype
 from attnfast.integrations.fusion.sums import weighted_sum
+from attnfast.integrations.fusion.values import lay_out
 from attnfast.memory import Memory, checked_keys
 
 Reads = Mapping[Recipe, Read]
@@ -43,10 +44,13 @@ def _compiled(recipe: Any, given: Recipe | None = None) -> Run:
     if isinstance(recipe, Slot) or recipe is given:
         return lambda tensors: tensors[recipe]
     function, (first, *others) = recipe.function, recipe.arguments
+    if function in (torch.reshape, lay_out):  # these reshape in any case
+        while first.function in (torch.squeeze, torch.unsqueeze, torch.reshape):
+            first = first.arguments[0]
     if not any(isinstance(x, Recipe) for x in others):
         inner = _compiled(first, given)
         return lambda tensors: function(inner(tensors), *others)
-    parts = [_compiled(x, given) for x in recipe.arguments]
+    parts = [_compiled(x, given) for x in (first, *others)]
     return lambda tensors: function(*[part(tensors) for part in parts])
 
 
@@ -74,6 +78,8 @@ class _Lasting:
         return self._spelling, *[(x.held.serial, x.tensor.shape) for x in own]
 
     def owner(self, reads: Reads) -> Held:
+        if len(self.slots) == 1:
+            return reads[self.slots[0]].held
         return max([reads[slot].held for slot in self.slots], key=lambda x: x.tensor.numel())
 
     def make(self, reads: Reads) -> Tensor:
@@ -101,15 +107,14 @@ class _Scores:
         query, key, weight, self._activation, self._slope, self._least, *terms = recipe.arguments
         self._query, self._terms = _compiled(query), [_compiled(x) for x in terms]
         self._key, self._weight = _Lasting(key, mode), _Lasting(weight, mode)
-        self._mode = mode
+        self._mode, self._without_autocast = mode, mode._replace(autocast=None)
 
     def __call__(self, reads: Reads, tensors: Mapping[Recipe, Tensor]) -> Tensor:
         query, terms = self._query(tensors), [term(tensors) for term in self._terms]
-        without_autocast = self._mode._replace(autocast=None)
 
         def prepare(key: Tensor) -> tuple[Memory, dict[int, Memory]]:
             dtype, weight = scoring_dtype(query, key, self._least), self._weight.make(reads)
-            with without_autocast.restored():
+            with self._without_autocast.restored():
                 keys = checked_keys(key.to(dtype), None, weight.to(dtype), *setting)
                 return Memory(keys, cache=not terms), {}
 
@@ -120,7 +125,7 @@ class _Scores:
             memory = slices.get(rows) or slices.setdefault(rows, memory[:rows])
         if self._mode.autocast is None:
             return _score(memory, query, terms)
-        with without_autocast.restored():
+        with self._without_autocast.restored():
             return _score(memory, query, terms)
 
 

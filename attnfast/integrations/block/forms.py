@@ -127,7 +127,7 @@ def _follow(function: Any, name: str, arguments: Any, options: Any, mode: Mode) 
         else:
             known[id(stand_in)] = source.value
     if function is torch.nn.functional.linear and all(isinstance(x, Given) for x, _ in inputs):
-        value = _low_rank(slots, inputs[0][0], tuple(result.shape))
+        value = _low_rank(slots, [x for x, _ in inputs], tuple(result.shape))
     else:
         (value,) = replay.interpret(recorder.steps, known, [output], result.dtype, name)
 
@@ -142,8 +142,11 @@ def _follow(function: Any, name: str, arguments: Any, options: Any, mode: Mode) 
     return Form(value, *layout, bool(aliased), any(x is result for _, x in aliased))
 
 
-def _low_rank(slots: list[Slot], features: Given, shape: tuple[int, ...]) -> Value:
+def _low_rank(slots: list[Slot], given: list[Given], shape: tuple[int, ...]) -> Value:
     """A narrow input's projection, which a kernel can add to the keys without building it."""
+    features, projection, *bias_like = given
+    if projection.core != projection.shape or any(x.core != shape[-1:] for x in bias_like):
+        raise replay.Opaque
     whole = Recipe(torch.broadcast_to, slots[0], tuple(features.shape))
     value = values.plain(Recipe(low_rank, whole, slots[1]), shape)
     bias = [Term(slot, (len(value.sizes) - 1,)) for slot in slots[2:]]

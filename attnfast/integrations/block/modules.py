@@ -17,19 +17,20 @@ from attnfast.core import torch_internals
 from attnfast.core.parts import weights_of
 from attnfast.core.routing import needs_gradient
 from attnfast.decoding import cells, deferral, products
-from attnfast.integrations.block import forms, operations
+from attnfast.integrations.block import forms, held, operations
 from attnfast.integrations.block.forms import Given
 from attnfast.integrations.block.gradients import Mode, shared
-from attnfast.integrations.block.held import Held, Read, can_compare, first_rows, unexpanded
+from attnfast.integrations.block.held import Held, Read, first_rows, unexpanded
 from attnfast.integrations.block.operations import Workspace
 from attnfast.integrations.block.report import DEFERRED, HOISTED, ON_KERNELS, PASSED_OVER, Site
 from attnfast.integrations.block.tensors import Lazy, Mark, Marked, Node
 
 # In multiply-adds. A smaller projection is done again sooner than its input is compared.
 SMALLEST_HOISTED = 1 << 22
-# A product with a smaller weight gains less than looking at it costs.
-SMALLEST_WEIGHT = 1 << 16
+# A smaller product gains less than looking at it costs. Up to four rows count towards its size.
+SMALLEST_PRODUCT = 1 << 19
 _FEWEST_KEYS = 8
+_QUERY_REACH = 6
 _WIDEST_LOW_RANK = 64
 _PLAIN = (Tensor, nn.Parameter, type(None))
 
@@ -37,15 +38,22 @@ _PLAIN = (Tensor, nn.Parameter, type(None))
 def mark_query(workspace: Workspace, site: Site, *tensors: Any) -> None:
     """Any of them may turn out to be a query, or keys that the caller has projected."""
     if site.habits.marking.allows():
+        site.is_busy = True
         for tensor in tensors:
             if type(tensor) is Tensor and tensor.is_floating_point():
-                workspace.pending.mark(tensor, Mark((site,), 6))
+                workspace.pending.mark(tensor, Mark((site,), _QUERY_REACH))
+            elif type(tensor) is Marked and tensor.mark.weights is None:
+                tensor.mark = Mark((site, tensor.mark.sites[-1]), _QUERY_REACH)
 
 
 def mark_arguments(workspace: Workspace, site: Site, arguments: tuple[Any, ...]) -> None:
     """For a query that is tiled and joined to the keys, with no projection of its own."""
     if len(arguments) > 1 and torch_internals.own_parts(site.module):
         mark_query(workspace, site, *arguments)
+
+
+def _gains(weight_size: int, rows: int) -> bool:
+    return weight_size * min(rows, 4) * (1 + torch.is_grad_enabled()) >= SMALLEST_PRODUCT
 
 
 def _is_servable(site: Site, *inputs: Any) -> bool:
@@ -66,7 +74,7 @@ def _note_path(site: Site, rows: Tensor, weight: Tensor, path: products.Path) ->
         site.note(ON_KERNELS, "its products")
     if path.defers:
         site.note(DEFERRED, "the gradient of its weight")
-    elif needs_gradient(weight) and deferral.pays(rows, weight):
+    elif path.trains and needs_gradient(weight) and deferral.pays(rows, weight):
         why = "it is derived anew at each call" if not weight.is_leaf else "autocast is on"
         site.note(PASSED_OVER, f"its weight's gradient, since {why}")
 
@@ -77,18 +85,28 @@ def _notice_growth(workspace: Workspace, site: Site, size: int) -> None:
         site.habits.largest_input = size
         for other in workspace.sites.values():
             other.habits.marking.top_up()
+            other.habits.glimpsing.top_up()
+            other.habits.rests = 0
 
 
 def linear(workspace: Workspace, site: Site, rows: Any) -> Any:
     layer: Any = site.module
-    if not isinstance(rows, Tensor) or type(rows) is Lazy:
-        return NotImplemented
+    if type(rows) is Lazy:
+        given = rows, *weights_of(layer, "weight", "bias")
+        with torch_internals.without_subclass_functions():
+            result = operations.follow(functional.linear, given, {})
+        return functional.linear(*given) if result is NotImplemented else result
     if type(rows) is Marked:
         rows.settle()
+    if type(rows) not in _PLAIN[:2]:
+        return NotImplemented
     size, inputs, outputs = rows.numel(), layer.in_features, layer.out_features
     _notice_growth(workspace, site, size)
-    is_small = size * outputs < min(SMALLEST_HOISTED, operations.SMALLEST_LAZY * inputs)
-    if is_small and inputs * outputs < SMALLEST_WEIGHT:
+    is_narrow = inputs <= _WIDEST_LOW_RANK and 2 * inputs <= outputs
+    least = operations.SMALLEST_LAZY * inputs if is_narrow else SMALLEST_HOISTED
+    may_be_keys = size * outputs >= least and size >= _FEWEST_KEYS * inputs
+    gains = _gains(inputs * outputs, size // max(inputs, 1))
+    if not (gains or may_be_keys):
         mark_query(workspace, site, result := layer.forward(rows))
         return result
     if not _is_servable(site, rows):
@@ -97,20 +115,16 @@ def linear(workspace: Workspace, site: Site, rows: Any) -> Any:
     is_regular = type(weight) in _PLAIN and type(bias) in _PLAIN and weight.dim() == 2
     if not is_regular or rows.shape[-1:] != weight.shape[1:] or weight.numel() == 0:
         return functional.linear(rows, weight, bias)
-    outputs, inputs = weight.shape
-    count = rows.numel() // inputs
-    if count >= _FEWEST_KEYS:
-        is_narrow = inputs <= _WIDEST_LOW_RANK and 2 * inputs <= outputs
-        is_large = count * outputs >= operations.SMALLEST_LAZY
-        if is_narrow and is_large and site.habits.marking.allows():
-            node = operations.put_off(functional.linear, (rows, weight, bias), {}, site)
-            if isinstance(node, Node):
-                return operations.result_of(node)
-        elif count * inputs * outputs >= SMALLEST_HOISTED:
-            result = _hoisted(workspace, site, functional.linear, rows, weight, bias)
-            if result is not None:
-                return result
-    path = products.path_of(rows, weight, bias)
+    if may_be_keys and is_narrow and site.habits.marking.allows():
+        node = operations.put_off(functional.linear, (rows, weight, bias), {}, site)
+        if isinstance(node, Node):
+            site.is_busy = True
+            return operations.result_of(node)
+    elif may_be_keys and not is_narrow:
+        result = _hoisted(workspace, site, functional.linear, rows, weight, bias)
+        if result is not None:
+            return result
+    path = products.path_of(rows, weight, bias) if gains else products.IN_TORCH
     _note_path(site, rows, weight, path)
     result = products.linear_by(path, rows, weight, bias)
     mark_query(workspace, site, result)
@@ -145,7 +159,7 @@ def _convolve(rank: int, *settings: tuple[str, Any]) -> Callable[..., Tensor]:
 
 def _glimpse(keys: Tensor) -> Any:
     """Enough of it to guess that it is the last call's input again."""
-    if not can_compare(keys):
+    if not held.can_compare(keys):
         return keys.shape[1:], weakref.ref(keys.untyped_storage()), keys.storage_offset()
     middle = [size // 2 for size in keys.shape[1:]]
     return keys.shape[1:], keys.detach()[(0, *middle[:-1])][-4:].tolist()
@@ -155,11 +169,14 @@ def _hoisted(
     workspace: Workspace, site: Site, project: Any, keys: Tensor, *parameters: Tensor | None
 ) -> Tensor | None:
     """project(keys, *parameters) from an earlier call, or for later ones. None if neither pays."""
-    last, site.last_input = site.last_input, _glimpse(keys)
     habits = site.habits
-    if last != site.last_input and not habits.meets_keys_again:
-        return None
-    if not can_compare(keys) and keys.is_inference():
+    if not habits.meets_keys_again:
+        last, site.last_input = site.last_input, _glimpse(keys)
+        if last != site.last_input:
+            site.is_busy = habits.glimpsing.allows()
+            return None
+    site.is_busy = True
+    if not held.can_compare(keys) and keys.is_inference():
         site.note(PASSED_OVER, "its keys, since on a GPU no edit shows under inference_mode")
         return None
     if not site.habits.hoisting.allows():
@@ -177,20 +194,22 @@ def _hoisted(
         is_new = True
         return Held(shared(project, mode, source.tensor, *[x.tensor for x in reads]))
 
-    held = source.derived((project, *[(x.held.serial, x.shape) for x in reads]), make)
+    projection = source.derived((project, *[(x.held.serial, x.shape) for x in reads]), make)
     if not is_new:
         habits.meets_keys_again = True
         site.habits.hoisting.renew()
+        habits.glimpsing.renew()
         site.note(HOISTED, "its earlier projection of the same keys")
-    whole = held.tensor
-    read = Read(held, first_rows(whole, core), torch.Size([len(keys), *whole.shape[1:]]))
-    stride = (whole[0].numel(), *whole.stride()[1:])
+    whole = projection.tensor
+    read = Read(projection, first_rows(whole, core), torch.Size([keys.shape[0], *whole.shape[1:]]))
+    stride = (whole.numel() // whole.shape[0], *whole.stride()[1:])
     given = Given(read.shape, stride, whole.dtype, whole.device, read.tensor.shape, False, False)
     form = forms.of_projection(given, mode, id(site.module))
     node = Node(lambda x: x, ((read,), {}), form, {form.slots[0]: read}, (site,), [])
     if read.shape.numel() >= operations.SMALLEST_LAZY and site.habits.marking.allows():
         return workspace.pending.lazy(node)
-    return node.compute(Node.alias, lambda x: x.tensor)
+    mark_query(workspace, site, result := node.compute(Node.alias, lambda x: x.tensor))
+    return result
 
 
 def _step(site: Site, rows: Tensor, state: cells.State, weights: list[Any]) -> cells.State:
@@ -213,7 +232,7 @@ def _is_large(module: Any, rows: Any) -> bool:
     if not isinstance(rows, Tensor) or rows.shape[-1:] != (module.input_size,):
         return False
     size = 3 * module.hidden_size * (module.input_size + module.hidden_size)
-    return size >= SMALLEST_WEIGHT
+    return _gains(size, rows.numel() // module.input_size)
 
 
 def cell(workspace: Workspace, site: Site, rows: Any, hx: Any = None) -> Any:

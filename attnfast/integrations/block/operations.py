@@ -17,7 +17,7 @@ from attnfast.core.routing import DIRECT, route_of
 from attnfast.integrations.block import forms
 from attnfast.integrations.block.forms import Constant, Given
 from attnfast.integrations.block.gradients import Mode
-from attnfast.integrations.block.held import Holdings, unexpanded
+from attnfast.integrations.block.held import Held, Holdings, Read, unexpanded
 from attnfast.integrations.block.report import DEFERRED, FUSED, PASSED_OVER, Site
 from attnfast.integrations.block.tensors import Lazy, Mark, Marked, Node, Pending, mapped
 
@@ -49,8 +49,9 @@ _IN_PLACE = {
     ).items()
 }
 # They use only the shape of their second argument.
-_WITH_SHAPE = {Tensor.expand_as: Tensor.expand, Tensor.view_as: Tensor.view}
-_SHOWING_ITS_TYPE = _named("__reduce_ex__ __deepcopy__ __repr__ __format__ detach")
+_WITH_SHAPE: dict[Any, Any] = {Tensor.expand_as: Tensor.expand, Tensor.view_as: Tensor.view}
+_MAKING = _named("new_zeros new_ones new_full new_empty")
+_SHOWING_ITS_TYPE = _named("__reduce_ex__ __deepcopy__ __repr__ __format__")
 _CONSTANTS = (int, float, bool, str, type(None), type(...), torch.dtype, torch.device)
 
 
@@ -113,7 +114,6 @@ class _Call:
             if node.real is not None or node.depth > _DEEPEST:
                 raise _Unfollowed
             self.parents.append(node)
-            self.sites += node.sites
             self.device = node.form.device
             return node.form
         if kind in (Tensor, Marked, nn.Parameter):
@@ -140,6 +140,14 @@ class _Call:
         return Given(x.shape, x.stride(), x.dtype, x.device, core.shape, is_parameter, is_weights)
 
 
+def _read(workspace: Workspace, function: Any, tensor: Tensor, core: Tensor, mode: Mode) -> Read:
+    # A query or weights are new at every step, so no earlier copy is worth a look.
+    is_passing = type(tensor) is Marked or (type(tensor) is Tensor and function in _ADDING)
+    if is_passing and 8 * core.numel() < SMALLEST_LAZY:
+        return Read(Held(copy := core.clone()), copy, tensor.shape)
+    return workspace.holdings.read(tensor, core, mode)
+
+
 def put_off(function: Any, args: Any, kwargs: dict[str, Any], *sites: Site) -> Node | str:
     """The call as a node, or why it cannot be one."""
     workspace = current.workspace
@@ -152,7 +160,8 @@ def put_off(function: Any, args: Any, kwargs: dict[str, Any], *sites: Site) -> N
         call = _Call(args, kwargs)
     except _Unfollowed:
         return f"it goes to {name}"
-    mode, reads = Mode.now(call.device.type), {}
+    mode = Mode.now(call.device.type)
+    reads: dict[Any, Read] = {}
     for parent in call.parents:
         if parent.form.mode != mode or not workspace.pending.has(parent):
             return "the grad mode, autocast or the thread changes between its steps"
@@ -162,7 +171,7 @@ def put_off(function: Any, args: Any, kwargs: dict[str, Any], *sites: Site) -> N
     form = forms.of_call(function, name, call.arguments, call.options, mode)
     if isinstance(form, str):
         return form
-    own = [workspace.holdings.read(tensor, core, mode) for tensor, core in call.real]
+    own = [_read(workspace, function, tensor, core, mode) for tensor, core in call.real]
     reads.update(zip(form.slots, own, strict=True))
     unused = iter(own)
     arguments = mapped(
@@ -170,7 +179,9 @@ def put_off(function: Any, args: Any, kwargs: dict[str, Any], *sites: Site) -> N
     )
     if call.weights is not None and call.weights.weights:
         call.weights.weights.clear()
-    every_site = tuple(dict.fromkeys(call.sites + sites))
+    # A mark earns credit only where it sets something off. Beside a lazy tensor it is needless.
+    origins = [site for parent in call.parents for site in parent.sites] or call.sites + sites
+    every_site = tuple(dict.fromkeys(origins))
     return Node(function, arguments, form, reads, every_site, call.parents)
 
 
@@ -198,11 +209,13 @@ def result_of(node: Node) -> Tensor:
     return result
 
 
-def _follow(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+def follow(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     """For a call with a lazy tensor."""
     if function in _WITH_SHAPE and len(args) == 2:
         with torch_internals.with_subclass_functions():
             return _WITH_SHAPE[function](args[0], args[1].shape)
+    if function in _MAKING and type(like := args[0]) is Lazy:
+        return function(torch.empty(0, dtype=like.dtype, device=like.device), *args[1:], **kwargs)
     if function is functional.dropout and (not kwargs.get("training") or kwargs.get("p") == 0):
         return args[0]
     in_place = function in _IN_PLACE or kwargs.get("inplace", False)
@@ -218,7 +231,10 @@ def _follow(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if is_alike and new.program is None and lazy.pending.rebind(lazy, node):
             return lazy
     reason = node if isinstance(node, str) else "it edits a tensor that shares its data"
-    mapped((args, kwargs), Lazy, lambda x: type(x) is Lazy and x.pending.settle_lazies(reason))
+    lazies: list[Lazy] = []
+    mapped((args, kwargs), Lazy, lazies.append)
+    for pending in {lazy.pending for lazy in lazies}:
+        pending.settle_lazies(reason)
     return NotImplemented
 
 
@@ -251,7 +267,11 @@ def _watch(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     marks = [x.mark for x in marked if x.mark.weights != []]
     mark = next((x for x in marks if x.weights), marks[0] if marks else None)
     workspace = current.workspace
-    if mark is None or workspace is None or (function in _SHOWING_ITS_TYPE and not mark.weights):
+    # `nn.Parameter` wants a tensor whose `detach` has its own type.
+    ends = function in _SHOWING_ITS_TYPE or (
+        function is Tensor.detach and mark and not mark.weights
+    )
+    if ends or mark is None or workspace is None:
         for tensor in marked:
             Marked.settle(tensor)
         return function(*args, **kwargs)
@@ -268,4 +288,4 @@ def _watch(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return result
 
 
-Pending.follow, Pending.watch = staticmethod(_follow), staticmethod(_watch)
+Pending.follow, Pending.watch = staticmethod(follow), staticmethod(_watch)

@@ -44,8 +44,8 @@ class Credit:
     def renew(self) -> None:
         self.left = 8
 
-    def top_up(self) -> None:
-        self.left = max(self.left, 3)
+    def top_up(self, tries: int = 3) -> None:
+        self.left = max(self.left, tries)
 
     def withdraw(self) -> None:
         self.left = min(self.left, 0)
@@ -58,11 +58,24 @@ class Habits:
     marking: Credit = field(default_factory=Credit)
     summing: Credit = field(default_factory=Credit)
     hoisting: Credit = field(default_factory=Credit)
+    glimpsing: Credit = field(default_factory=Credit)
     meets_keys_again: bool = False
     largest_input: int = 0
     # Of the scores (False) and the weighted sum (True): see `Pending.is_trusted`.
     trusted: set[bool] = field(default_factory=set)
     on_trial: dict[bool, list[Any]] = field(default_factory=dict)
+    # For so many calls on inputs of this shape, it is not even looked at.
+    rests: int = 0
+    rests_on: Any = None
+    longest_rest: int = _RETRY_EVERY // 2
+
+    def rest(self, shape: Any) -> None:
+        """After a call at which nothing was gained or tried."""
+        self.longest_rest = min(2 * self.longest_rest, 8 * _RETRY_EVERY)
+        self.rests, self.rests_on = self.longest_rest, shape
+        # Waking up is itself the retry.
+        self.marking.top_up(1)
+        self.glimpsing.top_up(1)
 
 
 _habits: dict[int, Habits] = {}
@@ -83,7 +96,9 @@ class Site:
         self.module, self.name, self.reports = module, name, reports
         self.habits = habits_of(module)
         self.last_input: Any = None  # a glimpse of it
+        self.is_busy = False  # something was done or tried in its current call
 
     def note(self, kind: str, what: str) -> None:
+        self.is_busy = True
         for report in self.reports:
             report._counts[kind, self.name, what] += 1

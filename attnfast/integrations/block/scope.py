@@ -1,6 +1,6 @@
 """Opens and closes a block, and takes over the calls of its model's modules.
 
-It wraps `nn.Module.__call__` while any block is open, and changes nothing in a model. So copies,
+While any block is open it wraps the call of `nn.Module` itself, and changes no model. So copies,
 pickles, replicas and other threads see the model as it is.
 """
 
@@ -8,18 +8,18 @@ import contextlib
 import functools
 import threading
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from attnfast.core import torch_internals
 from attnfast.core.parts import is_unobserved
+from attnfast.core.torch_internals import MODULE_CALL
 from attnfast.decoding import deferral
 from attnfast.integrations.block import modules
 from attnfast.integrations.block.operations import Workspace, current
 from attnfast.integrations.block.report import PASSED_OVER, Report, Site
-from attnfast.integrations.block.tensors import Lazy
 
 # They choose their own path by the types of their inputs, or run no Python.
 _OPAQUE = (
@@ -32,8 +32,13 @@ _OPAQUE = (
 
 
 @functools.lru_cache(1024)
-def _served_kind(kind: type) -> type[nn.Module] | None:
-    return next((served for served in modules.SERVED if issubclass(kind, served)), None)
+def _role_of(kind: type) -> Any:
+    """The class of torch's as which it is served, or a word for any other module."""
+    served = next((served for served in modules.SERVED if issubclass(kind, served)), None)
+    if served or issubclass(kind, _OPAQUE):
+        return served or "opaque"
+    is_torchs = kind.__module__.startswith("torch.nn.modules.")
+    return "operator" if is_torchs and kind is not nn.Sequential else "other"
 
 
 class Block(Workspace):
@@ -41,33 +46,30 @@ class Block(Workspace):
         super().__init__()
         self.model, self.report, self.depth = model, Report(), 0
         self.sites |= outer.sites if outer else {}
-        self.is_sharded = outer is not None and outer.is_sharded
+        self.is_sharded: bool = outer is not None and outer.is_sharded
         for name, module in model.named_modules():
-            earlier = self.sites[id(module)].reports if id(module) in self.sites else []
-            self.sites[id(module)] = Site(module, name or "the model", [*earlier, self.report])
-            self.is_sharded |= hasattr(type(module), "reshard")
+            if _role_of(cast(Any, type(module))) != "operator" or module is model:
+                earlier = self.sites[id(module)].reports if id(module) in self.sites else []
+                self.sites[id(module)] = Site(module, name or "the model", [*earlier, self.report])
+                self.is_sharded |= hasattr(type(module), "reshard")
 
-    def call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        site = self.sites.get(id(module))
-        if site is None:
-            return _plain_call(module, *args, **kwargs)
-        kind = _served_kind(type(module))
-        if torch_internals.is_compiled(module) or (kind is None and isinstance(module, _OPAQUE)):
+    def call(self, site: Site, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        module, role = site.module, _role_of(cast(Any, type(site.module)))
+        if role == "opaque":
             with _entered(None):
                 return _plain_call(module, *args, **kwargs)
-        if kind is not None and module is not self.model and is_unobserved(module, kind):
-            serve, most_arguments = modules.SERVED[kind]
-            result = NotImplemented
+        if type(role) is str:
+            modules.mark_arguments(self, site, args)
+        elif not is_unobserved(module, role):
+            site.note(PASSED_OVER, "it has hooks, or a forward of its own")
+        elif module is not self.model:
+            serve, most_arguments = modules.SERVED[role]
+            result, site.is_busy = NotImplemented, False
             if not kwargs and 0 < len(args) <= most_arguments:
                 result = serve(self, site, *args)
+                if not site.is_busy and type(args[0]) is Tensor:
+                    site.habits.rest(args[0].shape)
             return _plain_call(module, *args, **kwargs) if result is NotImplemented else result
-        if torch_internals.has_hooks(module) or torch_internals.has_global_hooks():
-            if kind is not None:
-                site.note(PASSED_OVER, "it has hooks")
-            if Lazy in map(type, args):
-                self.pending.settle(f"{site.name} has hooks")
-        else:
-            modules.mark_arguments(self, site, args)
         self.depth += 1
         try:
             return _plain_call(module, *args, **kwargs)
@@ -87,17 +89,20 @@ class Block(Workspace):
 
 _lock = threading.Lock()
 _open_blocks = 0
-_plain_call = nn.Module.__call__
+_plain_call = getattr(nn.Module, MODULE_CALL)
 
 
 @torch_internals.never_compiled_alone
 def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or torch_internals.compiler_callback() is not None:
-        return _plain_call(module, *args, **kwargs)
-    block: Any = current.workspace
-    if block is None:
-        return _plain_call(module, *args, **kwargs)
-    return block.call(module, args, kwargs)
+    block: Any = None if torch.compiler.is_dynamo_compiling() else current.workspace
+    site = block and block.sites.get(id(module))
+    if site and torch_internals.compiler_callback() is None:
+        habits = site.habits
+        if habits.rests and args and type(args[0]) is Tensor and args[0].shape == habits.rests_on:
+            habits.rests -= 1
+        else:
+            return block.call(site, args, kwargs)
+    return _plain_call(module, *args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -116,7 +121,8 @@ def _taking_calls() -> Iterator[None]:
     global _open_blocks, _plain_call
     with _lock:
         if _open_blocks == 0:
-            _plain_call, nn.Module.__call__ = nn.Module.__call__, _call  # type: ignore[method-assign,assignment]
+            _plain_call = getattr(nn.Module, MODULE_CALL)
+            setattr(nn.Module, MODULE_CALL, _call)
         _open_blocks += 1
     try:
         yield
@@ -124,7 +130,7 @@ def _taking_calls() -> Iterator[None]:
         with _lock:
             _open_blocks -= 1
             if _open_blocks == 0:
-                nn.Module.__call__ = _plain_call  # type: ignore[method-assign]
+                setattr(nn.Module, MODULE_CALL, _plain_call)
 
 
 @contextlib.contextmanager

@@ -25,7 +25,7 @@ from attnfast.integrations.fusion.sums import WEIGHTS
 
 # These read no element, and change nothing.
 _PROPERTIES = "shape dtype device ndim is_cuda is_cpu layout is_nested is_sparse requires_grad"
-_METHODS = "size dim numel stride __len__ is_contiguous is_floating_point new_zeros new_ones"
+_METHODS = "size dim numel stride __len__ is_contiguous is_floating_point"
 _DESCRIBING = {getattr(Tensor, name).__get__ for name in _PROPERTIES.split()}
 _DESCRIBING |= {getattr(Tensor, name) for name in _METHODS.split()}
 
@@ -33,9 +33,11 @@ _DESCRIBING |= {getattr(Tensor, name) for name in _METHODS.split()}
 def mapped(x: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
     if isinstance(x, kind):
         return change(x)
+    if type(x) is dict:
+        return {key: mapped(part, kind, change) for key, part in x.items()} if x else x
     if type(x) in (tuple, list):
-        return type(x)([mapped(part, kind, change) for part in x])
-    return {k: mapped(part, kind, change) for k, part in x.items()} if type(x) is dict else x
+        return type(x)([change(y) if isinstance(y, kind) else mapped(y, kind, change) for y in x])
+    return x
 
 
 class Fate:
@@ -130,7 +132,9 @@ class Lazy(Provisional):
         return function(*args, **kwargs)
 
     @classmethod
-    def __torch_dispatch__(cls, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         """Reached by native code, such as TorchScript. Autograd has seen the call already."""
 
         def data(lazy: Lazy) -> Tensor:

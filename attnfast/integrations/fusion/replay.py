@@ -172,4 +172,6 @@ def check_rounding(
 
 def dim_order(tensor: Tensor) -> list[int]:
     strides = [x.node.hint if isinstance(x, torch.SymInt) else x for x in tensor.stride()]
-    return sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
+    order = sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
+    long = [dim for dim in order if not same(tensor.shape[dim], 1)]
+    return sorted(order) if long == sorted(long) else order

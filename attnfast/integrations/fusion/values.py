@@ -243,5 +243,7 @@ def finish(value: Value, dtype: torch.dtype, dim_order: Sequence[int]) -> Recipe
 
 
 def lay_out(tensor: Tensor, shape: Sizes, dtype: torch.dtype, order: Sequence[int]) -> Tensor:
+    if list(order) == sorted(order):
+        return tensor.to(dtype).reshape(shape).contiguous()
     stored = tensor.to(dtype).reshape(shape).permute(list(order)).contiguous()
     return stored.permute([order.index(dim) for dim in range(len(order))])

@@ -17,17 +17,22 @@ struct Options {
 constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs * kLineInputs;
 
 // Letter and name of each axis. R and S stand for all leading dimensions of their tensor.
-#define ATTNFAST_DECODING_AXES(X)                                                                 \
-  X('R', rows)                                                                                    \
-  X('K', inputs)                                                                                  \
-  X('N', outputs)                                                                                 \
-  X('H', units)                                                                                   \
-  X('G', saved)                                                                                   \
-  X('T', length)                                                                                  \
-  X('P', output_lines)                                                                            \
-  X('Q', input_lines) X('Z', unit_lines) X('L', line) X('B', batch) X('W', width) X('U', stepped) \
-      X('C', candidates) X('E', n_best) X('S', entries) X('1', inputs_1) X('2', inputs_2)         \
-          X('3', inputs_3)
+#define ATTNFAST_DECODING_AXES(X) \
+  X('R', rows)                    \
+  X('K', inputs)                  \
+  X('N', outputs)                 \
+  X('H', units)                   \
+  X('G', saved)                   \
+  X('T', length)                  \
+  X('P', output_lines)            \
+  X('Q', input_lines)             \
+  X('Z', unit_lines)              \
+  X('L', line)                    \
+  X('B', batch)                   \
+  X('W', width)                   \
+  X('U', stepped)                 \
+  X('C', candidates)              \
+  X('E', n_best) X('S', entries) X('1', inputs_1) X('2', inputs_2) X('3', inputs_3)
 
 // Name, axes and element type. kInput is the call's own floating-point type. A product's input may
 // come in up to three parts, which lie side by side.

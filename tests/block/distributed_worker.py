@@ -1,0 +1,57 @@
+"""Run by torchrun: the gradients of a wrapped decoder are the same inside a block."""
+
+import contextlib
+
+import torch
+from torch import distributed
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+import attnfast
+from attnfast.decoding import deferral
+from attnfast.integrations.block import modules, operations
+from tests.block.generated import Decoder, Spelling, loss_of
+
+
+def shard(model, *parts):
+    mesh = distributed.init_device_mesh("cpu", (2,))
+    for part in (*parts, model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+WRAPPERS = [
+    lambda model: DistributedDataParallel(model, find_unused_parameters=True),
+    shard,
+    lambda model: shard(model, model.attention),
+    lambda model: shard(model, model.attention.of_query, model.cell),
+]
+
+
+def train(wrap, block):
+    model = Decoder(Spelling(term="coverage"))
+    scale = 1 + distributed.get_rank()
+    model.interfere = lambda _, place, __, x: x * scale if place == "state" else x
+    model, seen = wrap(model), []
+    optimiser = torch.optim.SGD(model.parameters(), 0.01)
+    with block(model) as report:
+        for accumulates in (True, False, False):
+            loss_of(model()).backward()
+            seen += [x.grad.clone() for x in model.parameters() if x.grad is not None]
+            if not accumulates:
+                optimiser.step()
+                optimiser.zero_grad()
+    return [x.full_tensor() if hasattr(x, "full_tensor") else x for x in seen], str(report)
+
+
+if __name__ == "__main__":
+    operations.SMALLEST_LAZY, modules.SMALLEST_HOISTED, modules.SMALLEST_PRODUCT = 100, 500, 1
+    deferral.pays, attnfast.decoding.products.SMALLEST_WEIGHT = lambda *_: True, 0
+    distributed.init_process_group("gloo")
+    for wrapper in WRAPPERS:
+        actual, report = train(wrapper, attnfast.fused)
+        expected, _ = train(wrapper, contextlib.nullcontext)
+        torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
+        assert "tanh scores" in report and "of its weight" in report, report
+    print("agrees")
+    distributed.destroy_process_group()
