@@ -51,17 +51,23 @@ def pytest_runtest_teardown(item, nextitem):
         torch.compiler.reset()  # or new shapes would hit the recompilation limit
 
 
-@pytest.fixture
+@pytest.fixture(scope="session")
 def device(request):
+    torch.backends.cudnn.allow_tf32 = False  # or outputs would not compare
     return _device(request.config)
 
 
 @pytest.fixture
-def enter(request, benchmark, contender):
+def enter(request, benchmark, contender, device):
     """enter(name, run): have run(), which is warm and checked, timed beside its rivals."""
 
-    def enter(name, run):
+    def enter(name, start):
         grad_enabled = torch.is_grad_enabled()
+
+        def run():
+            start()
+            if device.type != "cpu":
+                torch.accelerator.synchronize()
 
         @contextlib.contextmanager
         def setting():
@@ -91,30 +97,18 @@ def enter(request, benchmark, contender):
 
 
 @pytest.fixture
-def measure(enter, contender, device):
+def measure(enter, contender):
     """measure(name, run, expected): check what run() returns against expected(), then enter it."""
 
     def measure(name, run, expected, tolerance=1e-4):
-        def finished():
-            result = run()
-            if device.type != "cpu":
-                torch.accelerator.synchronize()
-            return result
-
         with contenders.setting_of(contender):
-            results = finished()  # compiles, too
+            results = run()  # compiles, too
         if contender not in contenders.UNCHECKED:
-            _check(results, expected(), tolerance)
+            contenders.check(results, expected(), tolerance)
         del results
-        enter(name, finished)
+        enter(name, run)
 
     return measure
-
-
-def _check(results, expected, in_float32):
-    for result, wanted in zip(results, expected, strict=True):
-        tolerance = in_float32 if result.dtype == torch.float32 else 5e-2
-        assert (result.float() - wanted).norm() <= tolerance * wanted.norm()
 
 
 def pytest_benchmark_update_machine_info(config, machine_info):

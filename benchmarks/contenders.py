@@ -16,7 +16,7 @@ def eager(query, key, value, weight, mask=None, tanh=torch.tanh):
     return scores.softmax(-1) @ value
 
 
-def _through_sigmoid(query, key, value, weight, mask=None):
+def through_sigmoid(query, key, value, weight, mask=None):
     return eager(query, key, value, weight, mask, lambda x: 2 * torch.sigmoid(2 * x) - 1)
 
 
@@ -48,7 +48,7 @@ def attention(contender):
         return LIMITS[contender]
     if contender == "eager":
         return eager
-    function = {"compile": eager, "compile-sigmoid": _through_sigmoid}[contender]
+    function = {"compile": eager, "compile-sigmoid": through_sigmoid}[contender]
     return torch.compile(function, dynamic=False, fullgraph=True)
 
 
@@ -87,3 +87,9 @@ def setting_of(contender):
         return on_threads(1)
     _, _, name = contender.partition("fused-")
     return attnfast.use_backend(name) if name else contextlib.nullcontext()
+
+
+def check(results, expected, in_float32=1e-4):
+    for result, wanted in zip(results, expected, strict=True):
+        tolerance = in_float32 if result.dtype == torch.float32 else 5e-2
+        assert (result.float() - wanted).norm() <= tolerance * wanted.norm()

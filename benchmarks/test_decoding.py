@@ -123,8 +123,7 @@ def test_recurrent(measure, contender, device):
 
 @pytest.mark.against("eager")
 @pytest.mark.parametrize("name", ["location-sensitive", "coverage"])
-def test_location_terms(measure, benchmark, contender, device, monkeypatch, name):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)  # or outputs would not compare
+def test_location_terms(measure, benchmark, contender, device, name):
     loop = coverage if name == "coverage" else location_sensitive
     wanted = functools.partial(expected, loop, device)
     run = loop(contender, device)

@@ -45,7 +45,7 @@ def slanext(batch):
         layer.forward = functools.lru_cache(1)(layer.forward)
         head.register_forward_pre_hook(lambda *_: layer.forward.cache_clear())
 
-    return Workload(head, lambda x: [x(encoded.to(x.device)).last_hidden_state], edit)
+    return Workload(head, lambda x: [x(encoded).last_hidden_state], edit)
 
 
 def tacotron2(batch, training):
@@ -58,13 +58,12 @@ def tacotron2(batch, training):
     frames, lengths = torch.randn(batch, 80, 30), models.ragged(batch, 150)
 
     def train(decoder):
-        true, device = frames.to(decoder.encoded.device), decoder.encoded.device
-        predicted, gates, weights = decoder(decoder.encoded, true, lengths.to(device))
-        return (predicted - true).square().mean() + gates.mean(), weights
+        predicted, gates, weights = decoder(decoder.encoded, frames, lengths)
+        return (predicted - frames).square().mean() + gates.mean(), weights
 
     def infer(decoder):
         with warnings.catch_warnings(action="ignore"):  # that it ran to the last frame
-            return decoder.infer(decoder.encoded, lengths.to(decoder.encoded.device))
+            return decoder.infer(decoder.encoded, lengths)
 
     return Workload(decoder, train if training else infer)
 
@@ -112,9 +111,10 @@ def results(workload, model, training, block=contextlib.nullcontext, calls=1):
 
 
 @pytest.fixture(scope="module", params=WORKLOADS)
-def prepared(request):
+def prepared(request, device):
     torch.manual_seed(0)
-    workload, training = WORKLOADS[request.param](), request.param.endswith("training")
+    with device:
+        workload, training = WORKLOADS[request.param](), request.param.endswith("training")
     expected = [x.clone() for x in results(workload, workload.model, training)]
     return request.param, workload, training, expected
 

@@ -36,15 +36,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:Reached max decoder steps")
 
 
 @pytest.fixture(scope="module", params=WORKLOADS, ids=" ".join)
-def workload(request):
+def workload(request, device):
     name, task = request.param
     torch.manual_seed(0)
-    case = MODELS[name]()
+    with device:
+        case = MODELS[name]()
     patched = copy.deepcopy(case.model)
     assert attnfast.patch(patched) == [case.layer]
     run = models.trained if task == "training" else models.searched
-    with attnfast.use_backend("cpu"):
-        models.assert_same(run(case, patched), run(case, case.model), tolerance=1e-4)
+    models.assert_same(run(case, patched), run(case, case.model), tolerance=1e-4)
     contenders = {"fused": patched, "eager": case.model}
     return f"{name}, {task}", lambda contender: run(case, contenders[contender])
 
@@ -56,11 +56,11 @@ def test_patched_model(enter, workload, contender):
 
 
 @pytest.mark.parametrize("contender", ["fused", "compile"])
-def test_d2l_layer(enter, caplog, contender):
+def test_d2l_layer(enter, caplog, contender, device):
     torch.manual_seed(0)
-    layer = host("d2l.torch").AdditiveAttention(256, dropout=0.0)
-    inputs = [torch.randn(8, 128, 256, requires_grad=True) for _ in range(3)]
-    lengths, seed = models.ragged(8, 128), torch.randn(8, 128, 256)
+    layer = host("d2l.torch").AdditiveAttention(256, dropout=0.0).to(device)
+    inputs = [torch.randn(8, 128, 256, device=device, requires_grad=True) for _ in range(3)]
+    lengths, seed = models.ragged(8, 128).to(device), torch.randn(8, 128, 256, device=device)
 
     def forward_and_backward(model):
         context = model(*inputs, lengths)

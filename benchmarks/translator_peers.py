@@ -111,6 +111,8 @@ def decoder(peer, model, int8):
         first = model.first_state(values[:, 0, model.config.hidden :]).tanh()
         state = first, Source(model.attention.key_proj(values), values)
         with on_threads(threads):
-            return attnfast.generate(step, state, lambda x: x, **TOKENS, **options)
+            return attnfast.generate(
+                step, state, lambda x: x, cuda_graph=False, **TOKENS, **options
+            )
 
     return decode

@@ -1,11 +1,17 @@
-.PHONY: gpu machine-code test-variants
+.PHONY: gpu rehearse-gpu machine-code test-variants
 
 # `make gpu` installs nothing: it uses $(VENV) if that exists, else the environment in use.
 GPU_PYTHON ?= $(if $(wildcard $(PYTHON)),$(PYTHON),$(BASE_PYTHON))
-GPU_RESULTS ?= build/gpu-results.json
+GPU_RESULTS ?= build/gpu
 
 gpu:
-	$(GPU_PYTHON) -m benchmarks.on_gpu $(GPU_RESULTS)
+	$(GPU_PYTHON) -m benchmarks.on_gpu --out $(GPU_RESULTS)
+
+# The same steps on the CPU, in a copy of the tracked files where nothing is built.
+rehearse-gpu: $(VENV)/.dev
+	rm -rf build/bare && mkdir -p build/bare
+	git ls-files -z | xargs -0 cp -P --parents -t build/bare
+	cd build/bare && $(abspath $(PYTHON)) -m benchmarks.on_gpu --rehearse --out ../rehearsal
 
 machine-code: $(VENV)/.dev
 	ATTNFAST_ALL_VARIANTS=1 $(PYTHON) -m benchmarks.machine_code

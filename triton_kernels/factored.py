@@ -35,9 +35,9 @@ LANES = ROWS // SIDE
 GROUPS = tl.constexpr(tiles.MANY.threads) // (LANES * LANES)
 UNITS = CHUNK // GROUPS
 
-# Where each part of a record starts, in floats. The inputs themselves, (CHUNK, ROWS), come first.
-EXPONENTIALS = CHUNK * ROWS
-VECTOR = 2 * EXPONENTIALS
+# Where each part of a record starts, in floats. First comes a plane (CHUNK, ROWS): for tanh the
+# exponentials, and otherwise the inputs themselves.
+VECTOR = CHUNK * ROWS
 VECTOR_SUMS = VECTOR + CHUNK  # one for each group
 LARGEST = VECTOR_SUMS + GROUPS  # the largest magnitude, for the range guard
 VECTOR_SQUARES = LARGEST + 1
@@ -89,10 +89,9 @@ def factor(
     record = records + ((batch * all_tiles + tile) * chunks + chunk) * RECORD
     exists = chunk < chunks
     plane = record[:, None, None] + within[:, None] * ROWS + row
-    tl.store(plane, x, exists[:, None, None])
+    tl.store(plane, exp_twice(x) if ACTIVATION == "tanh" else x, exists[:, None, None])
     tl.store(record[:, None] + VECTOR + within, w, exists[:, None])
     if ACTIVATION == "tanh":
-        tl.store(plane + EXPONENTIALS, exp_twice(x), exists[:, None, None])
         sums = tl.sum(tl.reshape(w, (CHUNKS, GROUPS, UNITS)), 2)
         tl.store(record[:, None] + VECTOR_SUMS + tl.arange(0, GROUPS), sums, exists[:, None])
         largest = tl.where(tl.abs(w) <= VECTOR_LIMIT, tl.max(magnitude(x), 2), INFINITY)
@@ -135,31 +134,63 @@ def _direct_chunk(
 
 
 @triton.jit
-def _tile_scores(
+def _unit_of(
+    rows: tl.tuple, first_row: tl.tensor, side: tl.tensor, unit: tl.tensor, width: tl.tensor
+) -> tl.tensor:
+    """rows has a pointer to a tile's first row in its own tensor, the stride, and the rows left."""
+    pointer, stride, count = rows
+    x = tl.zeros((side + first_row).shape, tl.float32)
+    # A row at a time: loaded at once, they would come in another layout, through shared memory.
+    for step in tl.static_range(SIDE):
+        row = first_row + step
+        own = tl.load(pointer + row * stride + unit, (row < count) & (unit < width), 0.0)
+        x = tl.where(side == step, own.to(tl.float32), x)
+    return x
+
+
+@triton.jit
+def _own_part() -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
+    """A thread's group, its first query and first key, and the steps from those to its others."""
+    # Triton spreads the last axis over the threads, which leaves the other two in registers.
+    thread, side = tl.arange(0, GROUPS * LANES * LANES)[None, None, :], tl.arange(0, SIDE)
+    i, j = thread // LANES % LANES * SIDE, thread % LANES * SIDE
+    return thread // (LANES * LANES), i, j, side[:, None, None], side[None, :, None]
+
+
+@triton.jit
+def _joined(total: tl.tensor) -> tl.tensor:
+    by_lane = tl.sum(tl.reshape(total, (SIDE, SIDE, GROUPS, LANES, LANES)), 2)
+    return tl.reshape(tl.permute(by_lane, (2, 0, 3, 1)), (ROWS, ROWS))
+
+
+@triton.jit
+def _in_range(largest: tl.tensor) -> tl.tensor:
+    return (largest >= FACTORED_FLOOR) & (largest <= PAIRED_LIMIT)
+
+
+@triton.jit
+def _from_records(
     query_record: tl.tensor,
     key_record: tl.tensor,
     chunks: tl.tensor,
     slope: tl.tensor,
-    limit: tl.tensor,
     ACTIVATION: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """The scores, and the sum of w^2 over the chunks that were below the limit, and factored."""
-    # Triton spreads the last axis over the threads, which leaves the other two in registers.
-    thread = tl.arange(0, GROUPS * LANES * LANES)[None, None, :]
-    group = thread // (LANES * LANES)
-    side = tl.arange(0, SIDE)
-    query_offset = group * (UNITS * ROWS) + thread // LANES % LANES * SIDE + side[:, None, None]
-    key_offset = group * (UNITS * ROWS) + thread % LANES * SIDE + side[None, :, None]
-
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The sums over the chunks in range, their sum of w^2, and how many chunks that leaves."""
+    group, i, j, down, across = _own_part()
+    query_offset, key_offset = (
+        group * (UNITS * ROWS) + i + down,
+        group * (UNITS * ROWS) + j + across,
+    )
     total = tl.zeros((SIDE, SIDE, GROUPS * LANES * LANES), tl.float32)
-    vector_squares = tl.zeros((), tl.float32)
+    vector_squares, left = tl.zeros((), tl.float32), tl.zeros((), tl.int32)
     if ACTIVATION == "tanh":
         largest = _largest(query_record, key_record)
     for chunk in span(0, chunks):
         query, key = query_record + query_offset, key_record + key_offset
         score_vector = query_record + VECTOR + group * UNITS
         if ACTIVATION == "tanh":
-            in_range = (largest >= FACTORED_FLOOR) & (largest <= limit)
+            in_range = _in_range(largest)
             # Loaded a turn ahead, so that the branch does not wait for memory.
             ahead = tl.where(chunk + 1 < chunks, RECORD, 0)
             largest = _largest(query_record + ahead, key_record + ahead)
@@ -168,36 +199,60 @@ def _tile_scores(
                 # The 1 of 1 - 2 / d is added chunk by chunk: at the end it would cancel digits.
                 start = -0.5 * tl.load(query_record + VECTOR_SUMS + group)
                 start = tl.broadcast_to(start, total.shape)
-                total += -2.0 * _paired_chunk(
-                    query + EXPONENTIALS, key + EXPONENTIALS, score_vector, start
-                )
+                total += -2.0 * _paired_chunk(query, key, score_vector, start)
             else:
-                total += _direct_chunk(query, key, score_vector, slope, ACTIVATION)
+                left += 1
         else:
             total += _direct_chunk(query, key, score_vector, slope, ACTIVATION)
         query_record += RECORD
         key_record += RECORD
+    return total, vector_squares, left
 
-    by_lane = tl.sum(tl.reshape(total, (SIDE, SIDE, GROUPS, LANES, LANES)), 2)
-    return tl.reshape(tl.permute(by_lane, (2, 0, 3, 1)), (ROWS, ROWS)), vector_squares
+
+@triton.jit
+def _from_tensors(
+    query_record: tl.tensor,
+    key_record: tl.tensor,
+    query_rows: tl.tuple,
+    key_rows: tl.tuple,
+    width: tl.tensor,
+    TAKES_ALL: tl.constexpr,
+) -> tl.tensor:
+    """Direct tanh, for all chunks or those out of range. It is rare, so no record serves it."""
+    group, i, j, down, across = _own_part()
+    total = tl.zeros((SIDE, SIDE, GROUPS * LANES * LANES), tl.float32)
+    for start in span(0, width, CHUNK):
+        if (_in_range(_largest(query_record, key_record)) == 0) | TAKES_ALL:
+            for offset in range(UNITS):
+                within = group * UNITS + offset
+                x = _unit_of(query_rows, i, down, start + within, width)
+                x = x + _unit_of(key_rows, j, across, start + within, width)
+                total += tl.load(query_record + VECTOR + within) * activate(x, 0.0, "tanh")
+        query_record += RECORD
+        key_record += RECORD
+    return _joined(total)
 
 
 @triton.jit
 def factored_scores(
     query_record: tl.tensor,
     key_record: tl.tensor,
-    chunks: tl.tensor,
+    query_rows: tl.tuple,
+    key_rows: tl.tuple,
+    width: tl.tensor,
     slope: tl.tensor,
     allowed: tl.tensor,
     ACTIVATION: tl.constexpr,
 ) -> tl.tensor:
-    """The (ROWS, ROWS) scores of two tiles, given the first record of each."""
-    scores = tl.zeros((ROWS, ROWS), tl.float32)
-    limit = tl.full((), PAIRED_LIMIT, tl.float32)
-    while limit >= 0:
-        scores, squares = _tile_scores(query_record, key_record, chunks, slope, limit, ACTIVATION)
+    """The (ROWS, ROWS) scores of two tiles, given the first record and the rows of each."""
+    chunks = tl.cdiv(width, CHUNK)
+    total, squares, left = _from_records(query_record, key_record, chunks, slope, ACTIVATION)
+    scores = _joined(total)
+    if ACTIVATION == "tanh":
+        if left > 0:
+            scores += _from_tensors(query_record, key_record, query_rows, key_rows, width, False)
         least = squares * (SMALLEST_SCORE * SMALLEST_SCORE)
         surplus = tl.sum(tl.where(allowed & (scores == scores), scores * scores - least, 0.0))
-        # With a limit of 0 nothing is factored, so that turn is the last.
-        limit = tl.where(surplus < 0, 0.0, -1.0)
+        if surplus < 0:
+            scores = _from_tensors(query_record, key_record, query_rows, key_rows, width, True)
     return scores

@@ -37,6 +37,16 @@ def place(inner: tl.tensor, middle: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl
 
 
 @triton.jit
+def place_tile(
+    inner: tl.tensor, query_tiles: tl.tensor, first_tile: tl.tensor
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """As `place`, in a launch that starts at this one of all the batch's tiles of queries."""
+    program = tl.program_id(0)
+    tile = first_tile + (program // inner).to(tl.int64)
+    return tile // query_tiles, tile % query_tiles, program % inner
+
+
+@triton.jit
 def aligned(multiple: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
     """The same number, in a form from which the compiler sees that it may use wide loads."""
     return multiple // ALIGN * ALIGN

@@ -2,30 +2,44 @@
 
 import functools
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
-from torch import Tensor
 
-from attnfast.triton_kernels import backward, factored, forward, low_rank, tiles
+from attnfast.triton_kernels import backward, factored, low_rank, scores, sums, tiles
+from attnfast.triton_kernels.plan import Launch, Plan, Pointer, Tensors
 from attnfast.triton_kernels.primitives import INTERPRETED
 from attnfast.triton_kernels.tiles import Tile
 
 # Indices along one axis are 32-bit, with room for a tile past the end.
 LONGEST_AXIS = 2**30
+_REGISTERS = 65536  # of a multiprocessor
+
+
+class Chip(NamedTuple):
+    is_rocm: bool
+    warp_size: int
+    multiprocessors: int
+
+    def most_programs(self, threads: int) -> int:
+        # ROCm counts a grid's threads in 32 bits.
+        return (2**32 - 1) // threads if self.is_rocm else 2**31 - 1
+
+    def options(self, threads: int) -> dict[str, int]:
+        # One stage: a load that the compiler moved to an earlier turn could pass a barrier.
+        options = {"num_warps": threads // self.warp_size, "num_stages": 1}
+        # Left to itself, ptxas spills to fit more programs on a multiprocessor than the two asked.
+        return (
+            options if self.is_rocm else options | {"maxnreg": min(255, _REGISTERS // 2 // threads)}
+        )
 
 
 @functools.cache
-def _settings(driver: Any, device: torch.device, threads: int) -> tuple[int, dict[str, int]]:
-    """The most programs that a grid may have, and the compiler's options."""
+def _chip(driver: Any, _: torch.device) -> Chip:
     target = driver.get_current_target()
-    # One stage: a load that the compiler moved to an earlier turn could pass a barrier.
-    options = {"num_warps": threads // target.warp_size, "num_stages": 1}
-    if target.backend == "hip":
-        return (2**32 - 1) // threads, options  # ROCm counts a grid's threads in 32 bits
-    # Left to itself, ptxas spills a few registers to fit more programs on a multiprocessor.
-    return 2**31 - 1, options | {"maxnreg": 255}
+    properties = driver.utils.get_device_properties(driver.get_current_device())
+    return Chip(target.backend == "hip", target.warp_size, properties["multiprocessor_count"])
 
 
 def _ceil_div(a: int, b: int) -> int:
@@ -38,39 +52,97 @@ def _alignment(*sizes_and_strides: int) -> int:
 
 
 class Call:
-    """One call of the kernel contract in docs/architecture.md, on the current device."""
+    """Plans one call of the kernel contract in docs/architecture.md, on the current device."""
 
     def __init__(
-        self, sizes: tuple[int, ...], activation: str, slope: float, tensors: dict[str, Tensor]
+        self,
+        sizes: tuple[int, ...],
+        activation: str,
+        slope: float,
+        tensors: Tensors,
+        programs_per_multiprocessor: int,
     ) -> None:
         if max(sizes[1:]) > LONGEST_AXIS:
             raise ValueError(f"n, m, H and Dv must be at most {LONGEST_AXIS}, got {sizes[1:]}")
         self.batch, self.queries, self.keys, self.width, self.value_width = sizes
         self.activation, self.slope, self.tensors = activation, float(slope), tensors
-        self.device, self.dtype = tensors["query"].device, tensors["query"].dtype
+        device, self.dtype = tensors["query"].device, tensors["query"].dtype
         self.has_bias = "key_bias" in tensors
         self.features = tensors["key_features"].shape[3] if "key_features" in tensors else 0
+        # A key term differs for every pair, so nothing can be factored out.
+        self.factors = self.queries > tiles.MOST_BEAMS and not (self.has_bias or self.features)
+        self.chip = None if INTERPRETED else _chip(triton.runtime.driver.active, device)
+        self.programs = programs_per_multiprocessor * (
+            self.chip.multiprocessors if self.chip else 1
+        )
+        self.plan = Plan(device)
 
     def scores(self) -> None:
-        self._attend(self.tensors["scores"], softmax=False)
+        self._factor()
+        self._score(0, self.batch * _ceil_div(self.queries, self._scoring_tile().rows))
 
     def attend(self) -> None:
-        weights = self._get("weights", torch.float32)
-        # `merge` turns scores into weights in place, unless these are too narrow to hold them.
-        scores = weights if weights.dtype == torch.float32 else self._scratch(weights.numel())
-        partials, statistics, splits = self._attend(scores, softmax=True)
+        tile = tiles.SUMS[(self.queries > 1) + (self.queries > tiles.MOST_BEAMS)]
+        all_tiles = band = self.batch * _ceil_div(self.queries, tile.rows)
         rows = self.batch * self.queries
-        tile = tiles.MERGE[splits <= 4]
-        blocks = _ceil_div(max(self.value_width, weights.shape[-1], 1), tile.columns)
+        if self.factors and "weights" not in self.tensors:  # memory must then be linear in n + m
+            band = min(band, max(1, tiles.BAND_SCORES // (tile.rows * self.keys)))
+        self._scratch("scores", min(rows, band * tile.rows), self.keys)
+        blocks = _ceil_div(max(self.value_width, 1), tile.columns)
+        splits, split_tiles = self._split_keys(band * blocks, tile)
+        if splits > 1:
+            self._scratch("partials", rows, splits, self.value_width)
+            self._scratch("statistics", rows, splits, 2)
+        strides = self._strides("value", "value_batch", "value_row")
+        self._factor()
+        for first in range(0, all_tiles, band):
+            count = min(band, all_tiles - first)
+            if self.factors:
+                self._score(first, count)
+            else:
+                self._score(0, self.batch * _ceil_div(self.queries, self._scoring_tile().rows))
+            self._launch(
+                sums.weighted_sum,
+                tile,
+                count * blocks * splits,
+                scores=Pointer("scores", torch.float32),
+                value=Pointer("value", self.dtype),
+                dropout=Pointer("dropout", torch.float32),
+                **self._results(),
+                **strides,
+                **self._band(first, tile),
+                queries=self.queries,
+                keys=self.keys,
+                value_width=self.value_width,
+                blocks=blocks,
+                splits=splits,
+                split_keys=split_tiles * tile.depth,
+                ALIGN=_alignment(self.value_width, *strides.values()),
+                QUERIES=tile.rows,
+                KEYS=tile.depth,
+                COLUMNS=tile.columns,
+            )
+        if splits > 1:
+            self._merge(splits)
+
+    def _results(self) -> dict[str, Pointer]:
+        floats = {x: Pointer(x, torch.float32) for x in ("weights", "partials", "statistics")}
+        return {"context": Pointer("context", self.dtype), **floats}
+
+    def _band(self, first_tile: int, tile: Tile) -> dict[str, int]:
+        batch, within = divmod(first_tile, _ceil_div(self.queries, tile.rows))
+        return {"first_tile": first_tile, "first_row": batch * self.queries + within * tile.rows}
+
+    def _merge(self, splits: int) -> None:
+        rows, tile = self.batch * self.queries, tiles.MERGE[splits <= 4]
+        columns = max(self.value_width, self.keys if "weights" in self.tensors else 1)
+        blocks = _ceil_div(columns, tile.columns)
         self._launch(
-            forward.merge,
+            sums.merge,
             tile,
             _ceil_div(rows, tile.rows) * blocks,
-            partials=partials,
-            statistics=statistics,
-            scores=scores,
-            context=self.tensors["context"],
-            weights=weights,
+            scores=Pointer("scores", torch.float32),
+            **self._results(),
             rows=rows,
             keys=self.keys,
             value_width=self.value_width,
@@ -86,18 +158,20 @@ class Call:
         if self.features:
             self._low_rank_backward()
             return
-        grad_vector = parts = self._get("grad_score_vector", torch.float32)
+        grad_vector = parts = Pointer("grad_score_vector", torch.float32)
         tile = self._backward_tile(self.queries)
         if "grad_score_vector" in self.tensors and self.queries > tile.rows:
-            parts = self._scratch(self.batch, _ceil_div(self.queries, tile.rows), self.width)
+            parts = self._scratch(
+                "parts", self.batch, _ceil_div(self.queries, tile.rows), self.width
+            )
         self._activation_backward("query", "key", parts)
         if parts is not grad_vector:
-            torch.sum(parts, 1, dtype=torch.float32, out=grad_vector)
+            self.plan.then(lambda x: torch.sum(x["parts"], 1, out=x["grad_score_vector"]))
         if "grad_key" in self.tensors:
-            self._activation_backward("key", "query", self._null(torch.float32))
+            self._activation_backward("key", "query", Pointer("nothing", torch.float32))
 
     def attend_backward(self) -> None:
-        weights, gradient = self.tensors["weights"], self.tensors["grad_scores"]
+        weights, gradient = (Pointer(name, torch.float32) for name in ("weights", "grad_scores"))
         value_width = self.value_width if "grad_context" in self.tensors else 0
         strides = {
             **self._strides("value", "value_batch", "value_row"),
@@ -108,11 +182,11 @@ class Call:
             backward.weights_backward,
             tile,
             self.batch * _ceil_div(self.queries, tile.rows) * _ceil_div(self.keys, tile.columns),
-            value=self.tensors["value"],
-            grad_context=self._get("grad_context", self.dtype),
+            value=Pointer("value", self.dtype),
+            grad_context=Pointer("grad_context", self.dtype),
             weights=weights,
-            dropout=self._get("dropout", torch.float32),
-            grad_weights=self._get("grad_weights", torch.float32),
+            dropout=Pointer("dropout", torch.float32),
+            grad_weights=Pointer("grad_weights", torch.float32),
             gradient=gradient,
             **strides,
             queries=self.queries,
@@ -138,93 +212,76 @@ class Call:
         )
         self.scores_backward()
 
-    def _attend(self, scores: Tensor, softmax: bool) -> tuple[Tensor, Tensor, int]:
-        # A key term differs for every pair, so nothing can be factored out.
-        many = self.queries > tiles.FEW[-1].rows and not (self.has_bias or self.features)
-        few = next((tile for tile in tiles.FEW if tile.rows >= self.queries), tiles.FEW[-1])
+    def _scoring_tile(self) -> Tile:
+        if self.factors or self.features:
+            return tiles.MANY if self.factors else tiles.LOW_RANK
+        return (tiles.STEP if self.queries == 1 else tiles.BEAMS)[self.width > tiles.NARROW]
+
+    def _score(self, first_tile: int, query_tiles: int) -> None:
+        tile = self._scoring_tile()
         strides = {
             **self._strides("query", "query_batch", "query_row"),
             **self._strides("key", "key_batch", "key_row"),
-            **self._strides("value", "value_batch", "value_row"),
             **self._strides("score_vector", "vector_batch"),
             **self._strides("key_bias", "bias_batch", "bias_query", "bias_key"),
         }
-        alignment = _alignment(self.width, self.value_width, *strides.values())
-        tile = tiles.MANY if many else few
-        if self.features:
-            tile = tiles.LOW_RANK
-        elif many and alignment == 1:
-            tile = tiles.MANY_UNALIGNED[self.dtype.itemsize]
-        elif self.has_bias and alignment == 1 and tile is tiles.FEW[-1]:
-            tile = tiles.BIASED_UNALIGNED
-        query_tiles = self.batch * _ceil_div(self.queries, tile.rows)
-        splits, split_tiles = self._split_keys(query_tiles, tile)
-
-        partials = statistics = self._null(torch.float32)
-        if softmax:
-            partials = self._scratch(self.batch, self.queries, splits, self.value_width)
-            statistics = self._scratch(self.batch, self.queries, splits, 2)
         self._launch(
-            forward.attend,
+            scores.score,
             tile,
-            query_tiles * splits,
-            query=self.tensors["query"],
-            key=self.tensors["key"],
-            value=self._get("value", self.dtype),
-            score_vector=self.tensors["score_vector"],
-            bias=self._get("key_bias", self.dtype),
+            query_tiles * _ceil_div(self.keys, tile.depth),
+            query=Pointer("query", self.dtype),
+            key=Pointer("key", self.dtype),
+            score_vector=Pointer("score_vector", torch.float32),
+            bias=Pointer("key_bias", self.dtype),
             **self._low_rank_arguments(),
-            records=self._factor() if many else self._null(torch.float32),
-            live=self._get("live", torch.bool),
-            mask=self._get("mask", torch.bool),
-            dropout=self._get("dropout", torch.float32),
-            scores=scores,
-            partials=partials,
-            statistics=statistics,
+            records=Pointer("records", torch.float32),
+            live=Pointer("live", torch.bool),
+            mask=Pointer("mask", torch.bool),
+            scores=Pointer("scores", torch.float32),
             **strides,
             **self._strides("live", "live_batch"),
             **self._strides("mask", "mask_batch", "mask_query", "mask_key"),
+            **self._band(first_tile, tile),
             queries=self.queries,
             keys=self.keys,
             width=self.width,
-            value_width=self.value_width,
-            splits=splits,
-            split_tiles=split_tiles,
             slope=self.slope,
             ACTIVATION=self.activation,
-            FACTORED=many,
+            FACTORED=self.factors,
             BIAS=self.has_bias,
             LOW_RANK=self.features > 0,
-            ALIGN=alignment,
+            ALIGN=_alignment(self.width, *strides.values()),
             QUERIES=tile.rows,
             KEYS=tile.depth,
             UNITS=tile.columns,
         )
-        return partials, statistics, splits
 
     def _split_keys(self, programs: int, tile: Tile) -> tuple[int, int]:
         """The splits, and the tiles in each, where so many programs would take all the keys."""
         key_tiles = _ceil_div(self.keys, tile.depth)
         for_accuracy = min(_ceil_div(key_tiles, tiles.LONGEST_RUN), tiles.MOST_SPLITS_FOR_THAT)
-        split_tiles = _ceil_div(key_tiles, max(for_accuracy, _ceil_div(tiles.PROGRAMS, programs)))
+        split_tiles = _ceil_div(key_tiles, max(for_accuracy, self.programs // programs, 1))
         return _ceil_div(key_tiles, split_tiles), split_tiles
 
     def _low_rank_arguments(self) -> dict[str, object]:
         return {
-            "features": self._get("key_features", self.dtype),
-            "projection": self._get("key_projection", self.dtype),
+            "features": Pointer("key_features", self.dtype),
+            "projection": Pointer("key_projection", self.dtype),
             **self._strides("key_features", "features_batch", "features_query", "features_key"),
             **self._strides("key_projection", "projection_row"),
             "count": self.features,
         }
 
     def _low_rank_backward(self) -> None:
-        tile, tensors, queries = tiles.LOW_RANK, self.tensors, self.queries
+        tile, queries = tiles.LOW_RANK, self.queries
         splits, split_tiles = self._split_keys(self.batch, tile)
-        shares = self._scratch(self.batch, splits, queries + 1 + self.features, self.width).zero_()
-        feature_sums = grad_features = tensors["grad_key_features"]
+        shares = self._scratch(
+            "shares", self.batch, splits, queries + 1 + self.features, self.width
+        )
+        feature_sums = Pointer("grad_key_features", torch.float32)
         if self.dtype != torch.float32:
-            feature_sums = self._scratch(*grad_features.shape)
+            feature_sums = self._scratch("feature_sums", *self.tensors["grad_key_features"].shape)
+        self.plan.then(lambda x: (x["shares"].zero_(), x[feature_sums.name].zero_()))
         strides = {
             **self._strides("query", "query_batch", "query_row"),
             **self._strides("key", "key_batch", "key_row"),
@@ -234,13 +291,13 @@ class Call:
             low_rank.low_rank_backward,
             tile,
             self.batch * splits,
-            query=tensors["query"],
-            key=tensors["key"],
-            score_vector=tensors["score_vector"],
+            query=Pointer("query", self.dtype),
+            key=Pointer("key", self.dtype),
+            score_vector=Pointer("score_vector", torch.float32),
             **self._low_rank_arguments(),
-            grad_scores=tensors["grad_scores"],
-            key_sums=self._get("key_sums", torch.float32),
-            feature_sums=feature_sums.zero_(),
+            grad_scores=Pointer("grad_scores", torch.float32),
+            key_sums=Pointer("key_sums", torch.float32),
+            feature_sums=feature_sums,
             shares=shares,
             **strides,
             queries=queries,
@@ -254,18 +311,15 @@ class Call:
             KEYS=tile.depth,
             UNITS=tile.columns,
         )
-        by_row = shares.sum(1)
-        tensors["grad_query"].copy_(by_row[:, :queries])
-        tensors["grad_score_vector"].copy_(by_row[:, queries])
-        tensors["grad_key_projection"].copy_(by_row[:, queries + 1 :].sum(0).T)
-        if feature_sums is not grad_features:
-            grad_features.copy_(feature_sums)
+        self.plan.then(functools.partial(_add_up_shares, queries=queries))
 
-    def _factor(self) -> Tensor:
+    def _factor(self) -> None:
+        if not self.factors:
+            return
         tile = tiles.FACTOR
         all_tiles = _ceil_div(self.queries, tile.rows) + _ceil_div(self.keys, tile.rows)
         chunks = _ceil_div(self.width, tile.columns)
-        records = self._scratch(self.batch, all_tiles, chunks, factored.RECORD.value)
+        records = self._scratch("records", self.batch, all_tiles, chunks, factored.RECORD.value)
         strides = {
             **self._strides("query", "query_batch", "query_row"),
             **self._strides("key", "key_batch", "key_row"),
@@ -274,10 +328,10 @@ class Call:
             factored.factor,
             tile,
             self.batch * all_tiles * _ceil_div(chunks, tile.depth),
-            query=self.tensors["query"],
-            key=self.tensors["key"],
-            score_vector=self.tensors["score_vector"],
-            live=self._get("live", torch.bool),
+            query=Pointer("query", self.dtype),
+            key=Pointer("key", self.dtype),
+            score_vector=Pointer("score_vector", torch.float32),
+            live=Pointer("live", torch.bool),
             records=records,
             **strides,
             **self._strides("score_vector", "vector_batch"),
@@ -289,12 +343,11 @@ class Call:
             ALIGN=_alignment(self.width, *strides.values()),
             CHUNKS=tile.depth,
         )
-        return records
 
     def _backward_tile(self, rows: int) -> Tile:
         return tiles.ACTIVATION_BACKWARD[rows > 2 and not self.has_bias]
 
-    def _activation_backward(self, own: str, other: str, grad_score_vector: Tensor) -> None:
+    def _activation_backward(self, own: str, other: str, grad_score_vector: Pointer) -> None:
         owns, others = self.tensors[own].shape[1], self.tensors[other].shape[1]
         tile = self._backward_tile(owns)
         strides = {
@@ -307,14 +360,14 @@ class Call:
             backward.activation_backward,
             tile,
             self.batch * _ceil_div(owns, tile.rows) * _ceil_div(self.width, tile.columns),
-            own=self.tensors[own],
-            other=self.tensors[other],
-            score_vector=self.tensors["score_vector"],
-            bias=self._get("key_bias", self.dtype),
-            grad_scores=self.tensors["grad_scores"],
-            grad_own=self.tensors[f"grad_{own}"],
+            own=Pointer(own, self.dtype),
+            other=Pointer(other, self.dtype),
+            score_vector=Pointer("score_vector", torch.float32),
+            bias=Pointer("key_bias", self.dtype),
+            grad_scores=Pointer("grad_scores", torch.float32),
+            grad_own=Pointer(f"grad_{own}", self.dtype),
             grad_score_vector=grad_score_vector,
-            grad_bias=self._get("grad_key_bias", self.dtype),
+            grad_bias=Pointer("grad_key_bias", self.dtype),
             **strides,
             scores_own=self.keys if own == "query" else 1,
             scores_other=1 if own == "query" else self.keys,
@@ -331,20 +384,15 @@ class Call:
         )
 
     def _launch(self, kernel: Any, tile: Tile, programs: int, /, **arguments: object) -> None:
-        if INTERPRETED:
-            kernel[(programs,)](**arguments)
-            return
-        most, options = _settings(triton.runtime.driver.active, self.device, tile.threads)
-        if programs > most:
-            raise ValueError(
-                f"a batch of {self.batch} needs {programs} programs at these sizes, and a GPU "
-                f"launches at most {most}; split the batch"
-            )
-        kernel[(programs,)](**arguments, **options)
-
-    def _get(self, name: str, dtype: torch.dtype) -> Tensor:
-        tensor = self.tensors.get(name)
-        return self._null(dtype) if tensor is None else tensor
+        options = {}
+        if self.chip is not None:
+            most, options = self.chip.most_programs(tile.threads), self.chip.options(tile.threads)
+            if programs > most:
+                raise ValueError(
+                    f"a batch of {self.batch} needs {programs} programs at these sizes, and a GPU "
+                    f"launches at most {most}; split the batch"
+                )
+        self.plan.steps.append(Launch(kernel, programs, arguments, options))
 
     def _strides(self, name: str, *parameters: str) -> dict[str, int]:
         """The tensor's first strides, under the names of a kernel's parameters."""
@@ -352,14 +400,17 @@ class Call:
         strides = (0,) * len(parameters) if tensor is None else tensor.stride()
         return dict(zip(parameters, strides, strict=False))
 
-    def _null(self, dtype: torch.dtype) -> Tensor:
-        return _null(self.device, dtype)
-
-    def _scratch(self, *shape: int) -> Tensor:
-        return torch.empty(shape, dtype=torch.float32, device=self.device)
+    def _scratch(self, name: str, *shape: int) -> Pointer:
+        self.plan.scratch[name] = shape
+        return Pointer(name, torch.float32)
 
 
-@functools.cache
-def _null(device: torch.device, dtype: torch.dtype) -> Tensor:
-    """An empty tensor, whose pointer is null."""
-    return torch.empty(0, dtype=dtype, device=device)
+def _add_up_shares(tensors: Tensors, queries: int) -> None:
+    by_row = tensors["shares"].sum(1)
+    tensors["grad_query"].copy_(by_row[:, :queries].view_as(tensors["grad_query"]))
+    tensors["grad_score_vector"].copy_(by_row[:, queries])
+    tensors["grad_key_projection"].copy_(by_row[:, queries + 1 :].sum(0).T)
+    if "feature_sums" in tensors:
+        tensors["grad_key_features"].copy_(
+            tensors["feature_sums"].view_as(tensors["grad_key_features"])
+        )

@@ -12,21 +12,25 @@ class Tile(NamedTuple):
     columns: int
 
 
-# The keys are split until a forward launch has about this many programs.
-PROGRAMS = 256
+# The keys are split until a launch has about this many programs for each multiprocessor.
+PROGRAMS_PER_MULTIPROCESSOR = 2
 # They are also split so that no running sum takes more tiles than this, and loses digits. The
 # splits for that are bounded, which keeps the scratch linear in n.
 LONGEST_RUN, MOST_SPLITS_FOR_THAT = 512, 32
 
-# Queries, keys, and units of H or Dv. A call takes the first that holds all of its queries.
-FEW = (Tile(128, 1, 16, 256), Tile(128, 4, 16, 64), Tile(256, 8, 16, 64), Tile(256, 16, 16, 32))
-# Queries, keys and units of Dv. factored.py is written for these threads, queries and keys.
-MANY = Tile(256, 32, 32, 64)
-# Rows that allow no wide loads need an address for each element, and the tile above would spill.
-# By the bytes of an element.
-MANY_UNALIGNED = {2: Tile(256, 32, 32, 32), 4: Tile(256, 32, 32, 16)}
-# Likewise in place of the last of FEW, where a bias is read too.
-BIASED_UNALIGNED = Tile(256, 16, 16, 16)
+# Without weights, many queries go in bands of at most this many scores, which fit in L2.
+BAND_SCORES = 1 << 22
+
+# Above this many queries the exponentials are factored out.
+MOST_BEAMS = 16
+# Queries, keys and units of H. The pairs are for rows of up to NARROW units, and for wider ones.
+NARROW = 256
+STEP = (Tile(64, 1, 8, 256), Tile(128, 1, 4, 1024))
+BEAMS = (Tile(64, 4, 4, 128), Tile(128, 4, 2, 512))
+# factored.py is written for these threads, queries and keys.
+MANY = Tile(256, 32, 32, 32)
+# Queries, keys and units of Dv: for one query, for beams and for many.
+SUMS = (Tile(128, 1, 32, 128), Tile(128, 16, 32, 64), Tile(128, 32, 32, 64))
 # One query, keys and units, where the keys have a low-rank term: forward and backward.
 LOW_RANK = Tile(128, 1, 32, 64)
 # Queries or keys, chunks of H, and units in a chunk.
@@ -40,4 +44,4 @@ WEIGHTS_BACKWARD = (Tile(128, 1, 256, 16), Tile(128, 16, 64, 32))
 # Queries, nothing, and keys.
 SOFTMAX_BACKWARD = (Tile(128, 1, 1, 512), Tile(128, 8, 1, 128))
 # Rows that get a gradient, rows that they meet, and units of H.
-ACTIVATION_BACKWARD = (Tile(128, 1, 32, 64), Tile(256, 8, 4, 128))
+ACTIVATION_BACKWARD = (Tile(128, 1, 32, 64), Tile(128, 8, 4, 64))

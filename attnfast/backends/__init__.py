@@ -22,7 +22,7 @@ FEW_QUERIES = 16
 # The order for GPUs is reasoned, not timed: see docs/architecture.md.
 PREFERENCE = {
     "cpu": (("cpu",), ("cpu",)),
-    "cuda": (("cuda", "triton"), ("triton", "cuda")),
+    "cuda": (("cuda", "triton"), ("cuda", "triton")),
 }
 
 # The backends that serve (a step, many queries).

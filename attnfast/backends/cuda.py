@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from attnfast.backends.base import Backend, Kernel, Problem
 from attnfast.backends.native import import_native
@@ -10,6 +11,8 @@ from attnfast.core import torch_internals
 from attnfast.core.operands import Tensors
 
 OLDEST_CHIP = (8, 0)
+# Work is split until a launch has about this many blocks for each.
+BLOCKS_PER_MULTIPROCESSOR = 4
 
 
 class CudaBackend(Backend):
@@ -20,6 +23,7 @@ class CudaBackend(Backend):
     def __init__(self, module: Any, reason: str | None = None) -> None:
         self.module = module
         self._reason = reason
+        self.blocks_per_multiprocessor = BLOCKS_PER_MULTIPROCESSOR
         self._multiprocessors: dict[int, int] = {}
 
     def unavailable(self) -> str | None:
@@ -41,23 +45,18 @@ class CudaBackend(Backend):
     def run(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
         query = tensors["query"]
         index = query.get_device()
-        if index == torch.cuda.current_device():
-            self._enqueue(kernel, problem, tensors, query, index)
-        else:
+        if index != torch.cuda.current_device():
             with torch.cuda.device(index):
-                self._enqueue(kernel, problem, tensors, query, index)
-
-    def _enqueue(
-        self, kernel: Kernel, problem: Problem, tensors: Tensors, query: torch.Tensor, index: int
-    ) -> None:
+                return self.run(kernel, problem, tensors)
         if index not in self._multiprocessors:
             properties = torch.cuda.get_device_properties(index)
             self._multiprocessors[index] = properties.multi_processor_count
+
+        def allocate(floats: int) -> Tensor:
+            return query.new_empty(floats, dtype=torch.float32)
+
         place = index, torch_internals.current_cuda_stream(index), self._multiprocessors[index]
-        if floats := self.module.run(kernel, problem, tensors, *place):
-            # Freed at once, but torch hands it out again only to later work on this stream.
-            workspace = query.new_empty(floats, dtype=torch.float32)
-            self.module.run(kernel, problem, {**tensors, "workspace": workspace}, *place)
+        self.module.run(kernel, problem, tensors, allocate, *place, self.blocks_per_multiprocessor)
 
 
 def _chip_refusal(index: int) -> str | None:

@@ -2,15 +2,19 @@
 
 import importlib.util
 import os
+from typing import Any
 
 import numpy as np
 import torch
 
 from attnfast.backends.base import Backend, Kernel, Problem
+from attnfast.core import torch_internals
 from attnfast.core.operands import Tensors, with_all_axes
+from attnfast.triton_kernels.tiles import PROGRAMS_PER_MULTIPROCESSOR
 
 OLDEST_TRITON = (3, 6)
 OLDEST_CAPABILITY = (8, 0)
+_MOST_PLANS = 1024
 
 
 def interpreter_requested() -> bool:
@@ -24,6 +28,8 @@ class TritonBackend(Backend):
 
     def __init__(self, interpreted: bool) -> None:
         self.interpreted = interpreted
+        self.blocks_per_multiprocessor = PROGRAMS_PER_MULTIPROCESSOR
+        self._plans: dict[Any, Any] = {}
 
     def unavailable(self) -> str | None:
         if importlib.util.find_spec("triton") is None:
@@ -61,8 +67,12 @@ class TritonBackend(Backend):
     def run(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
         if not self.interpreted:
             # Triton launches on the current device, in its current stream.
-            with torch.cuda.device(tensors["query"].get_device()):
-                launch(kernel, problem, tensors)
+            index = tensors["query"].get_device()
+            if index == torch.cuda.current_device():
+                self.launch(kernel, problem, tensors, torch_internals.current_cuda_stream(index))
+            else:
+                with torch.cuda.device(index):
+                    self.run(kernel, problem, tensors)
         elif problem.dtype == torch.bfloat16:
             raise RuntimeError(
                 "Triton's interpreter computes bfloat16 wrongly; debug in float32 or float16"
@@ -70,14 +80,32 @@ class TritonBackend(Backend):
         else:
             # NumPy would warn of the infinities in lanes whose results are discarded.
             with np.errstate(all="ignore"):
-                launch(kernel, problem, tensors)
+                self.launch(kernel, problem, tensors, 0)
 
+    def launch(self, kernel: Kernel, problem: Problem, tensors: Tensors, stream: int) -> None:
+        # All that a plan, or the choice of a compiled kernel, depends on.
+        key: list[Any] = [
+            kernel,
+            problem,
+            tensors["query"].device,
+            self.blocks_per_multiprocessor,
+        ]
+        for name, x in tensors.items():
+            key += name, x.shape, x.stride(), x.dtype, x.data_ptr() % 16 == 0
+        plan = self._plans.get(signature := tuple(key))
+        if plan is None:
+            if len(self._plans) >= _MOST_PLANS:
+                self._plans.clear()
+            plan = self._plans[signature] = self._plan(kernel, problem, tensors)
+        plan.run(tensors, stream)
 
-def launch(kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
-    from attnfast.triton_kernels.launch import Call
+    def _plan(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> Any:
+        from attnfast.triton_kernels.launch import Call
 
-    call = Call(problem[:5], problem.activation, problem.negative_slope, with_all_axes(tensors))
-    getattr(call, kernel)()
+        setting = problem.activation, problem.negative_slope
+        call = Call(problem[:5], *setting, with_all_axes(tensors), self.blocks_per_multiprocessor)
+        getattr(call, kernel)()
+        return call.plan
 
 
 def create() -> TritonBackend:

@@ -172,7 +172,7 @@ def _trace(jobs: list[Decoding], device: torch.device, path: Path) -> None:
     with instruments.profiler(device) as recording:
         for job in jobs:
             with instruments.Ranges(device)(f"{job.length} tokens on {job.backend}"):
-                job.split()
+                job.run_in_ranges()
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, "trace.json")
         recording.export_chrome_trace(str(draft))

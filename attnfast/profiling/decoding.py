@@ -17,11 +17,13 @@ from attnfast.decoding.search import Search
 from attnfast.profiling.instruments import (
     Moment,
     Ranges,
+    busy_totals,
     is_out_of_memory,
     milliseconds,
     no_collection,
     now,
     peak_bytes,
+    profiler,
 )
 from attnfast.profiling.workloads import Batch
 from attnfast.rnnsearch import RNNsearch
@@ -89,9 +91,19 @@ class Decoding:
         read = sum(map(len, self.sources)) * 3 * self._state_bytes
         return Measurement(median, (low, high), rate, peak, split, read / split["attention"] / 1e6)
 
+    def split(self, steps: int) -> dict[str, float]:
+        """Milliseconds per token in each part: on a GPU, those of its kernels."""
+        if self.model.device.type == "cuda":
+            with profiler(self.model.device) as recording:
+                self.run_in_ranges(steps)
+            totals = busy_totals(recording.events() or (), PARTS, "device")
+        else:
+            totals = self.run_in_ranges(steps).totals()
+        return {p: totals[p] / (self.length if p == "encoder" else steps + 1) for p in PARTS}
+
     @torch.inference_mode()
-    def split(self, steps: int = _BRIEF) -> dict[str, float]:
-        """Milliseconds per token in each part. A graph hides its parts, so none is used here."""
+    def run_in_ranges(self, steps: int = _BRIEF) -> Ranges:
+        """A graph hides its parts, so none is used here."""
         ranges = Ranges(self.model.device)
         with use_backend(self.backend), self._attention_in(ranges):
             with ranges("encoder"):
@@ -101,8 +113,7 @@ class Decoding:
             search.ranges = ranges
             with ranges("search"):
                 finish(search, cuda_graph=False)
-        totals = ranges.totals()
-        return {p: totals[p] / (self.length if p == "encoder" else steps + 1) for p in PARTS}
+        return ranges
 
     @torch.inference_mode()
     def _step_times(self, steps: int) -> list[float]:

@@ -6,10 +6,11 @@ import re
 import time
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity
@@ -82,6 +83,23 @@ def profiler(device: torch.device, memory: bool = False) -> torch.profiler.profi
     warnings.filterwarnings("ignore", ".*Profiler clears events")  # there is only one cycle
     activities = [ProfilerActivity.CPU, *[ProfilerActivity.CUDA] * (device.type == "cuda")]
     return torch.profiler.profile(activities=activities, profile_memory=memory)
+
+
+def busy_totals(events: Iterable[Any], names: Collection[str], kind: str) -> dict[str, float]:
+    """As `Ranges.totals`, from a profiler's events: the time that the "device" or "cpu" was busy.
+
+    A GPU waits between launches, and a range's start and end would count those gaps too.
+    """
+    totals = dict.fromkeys(names, 0.0)
+    for event in events:
+        if event.name in names and event.device_type == torch.autograd.DeviceType.CPU:
+            elapsed, outer = getattr(event, f"{kind}_time_total") / 1000, event.cpu_parent
+            while outer is not None and outer.name not in names:
+                outer = outer.cpu_parent
+            totals[event.name] += elapsed
+            if outer is not None:
+                totals[outer.name] -= elapsed
+    return totals
 
 
 def peak_bytes(work: Callable[[], object], device: torch.device) -> int:

@@ -31,6 +31,16 @@ def pad(sentences: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     return torch.tensor(rows, device=device)
 
 
+def without_underflow(device_type: str) -> contextlib.AbstractContextManager[object]:
+    """Under any autocast cuDNN runs recurrent layers in float16, where small gradients become 0.
+
+    Training in float16 has a loss scaler against that. In bfloat16 it has none, so autocast stops.
+    """
+    if device_type == "cuda" and torch.get_autocast_dtype("cuda") == torch.bfloat16:
+        return torch.autocast("cuda", enabled=False)
+    return contextlib.nullcontext()
+
+
 @dataclass(frozen=True)
 class FixedContext:
     """All that RNNencdec keeps of its sources: one vector each, `(B, 2 * hidden)`."""
@@ -163,7 +173,8 @@ class RNNsearch(nn.Module):
             if states is not None:
                 return states
         packed = pack_padded_sequence(words, lengths, batch_first=True, enforce_sorted=False)
-        return pad_packed_sequence(self.encoder(packed)[0], batch_first=True)[0]
+        with without_underflow(words.device.type):
+            return pad_packed_sequence(self.encoder(packed)[0], batch_first=True)[0]
 
     def _embed(self, table: nn.Embedding, tokens: Tensor) -> Tensor:
         # The table is small enough to serve as an output layer; the cells want unit variance.

@@ -7,6 +7,8 @@ import argparse
 import importlib
 import sys
 
+from benchmarks.machine_code import launches
+
 BACKENDS = ("triton", "cuda")
 
 
@@ -18,6 +20,8 @@ def main() -> int:
     for name in [chosen] if chosen else BACKENDS:
         print(f"\n{name} backend, sm_90\n")
         misses += importlib.import_module(f"{__package__}.{name}").report()
+        misses += launches.report(name)
+        misses += launches.report_host_time(name)
     for miss in misses:
         print(f"missed: {miss}", file=sys.stderr)
     return 1 if misses else 0

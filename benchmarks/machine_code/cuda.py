@@ -13,7 +13,7 @@ TURN_LOADS, TURN_ELEMENTS = 4 + 4 + 1, 4 * 4 * 4
 
 
 def _name(kernel: Kernel) -> str:
-    return " ".join(re.findall(r"[a-z_]+_kernel|(?:[A-Z][a-z]+)+Scorer", kernel.name))
+    return " ".join(re.findall(r"[a-z_]+_kernel|(?:[A-Z][a-z]+)+Scorer|(?<=ILi)\d", kernel.name))
 
 
 def _tile_loops(kernel: Kernel) -> dict[str, list[Instruction]]:

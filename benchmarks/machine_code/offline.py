@@ -12,6 +12,7 @@ from unittest import mock
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
+from triton.compiler import CompiledKernel
 
 import attnfast
 from attnfast import backends
@@ -27,6 +28,9 @@ CHIPS = {
 }
 
 
+MULTIPROCESSORS = 132
+
+
 class Launch(NamedTuple):
     name: str
     grid: tuple[int, ...]
@@ -39,7 +43,10 @@ class Driver:
         self.chip = chip
         self.target, shared_bytes = CHIPS[chip]
         self.utils = types.SimpleNamespace(
-            get_device_properties=lambda device: {"max_shared_mem": shared_bytes},
+            get_device_properties=lambda device: {
+                "max_shared_mem": shared_bytes,
+                "multiprocessor_count": MULTIPROCESSORS,
+            },
             # Module, function, registers, spills, most threads.
             load_binary=lambda *binary: (None, None, 0, 0, 1024),
         )
@@ -64,25 +71,27 @@ class _Offline(triton_backend.TritonBackend):
     def supports(self, device: torch.device) -> None:
         return None
 
+    def run(self, kernel: Any, problem: Any, tensors: Any) -> None:
+        self.launch(kernel, problem, tensors, 0)
+
 
 @contextlib.contextmanager
-def compiling_for(chip: str) -> Iterator[list[Launch]]:
+def compiling_for(chip: str, listing: bool = True) -> Iterator[list[Launch]]:
     """Send attnfast's calls on CPU tensors down the real launch path, and list the launches.
 
     Triton refuses a kernel that needs too much shared memory. Outputs are left unwritten.
     """
     launches: list[Launch] = []
-    real_run = triton.JITFunction.run
 
-    def run(function: Any, *arguments: Any, grid: tuple[int, ...], **options: Any) -> Any:
-        compiled = real_run(function, *arguments, grid=grid, **options)
-        named = dict(zip(function.arg_names, arguments, strict=False)) | options
+    def note(compiled: Any, grid: tuple[int, ...], stream: int, *arguments: Any) -> None:
+        named = dict(zip(compiled.src.fn.arg_names, arguments, strict=True))
         launches.append(Launch(compiled.name, grid, named, compiled))
-        return compiled
 
     with (
         mock.patch.object(triton.runtime.driver, "_active", Driver(chip)),
-        mock.patch.object(triton.JITFunction, "run", run),
+        mock.patch.object(CompiledKernel, "launch_metadata", note)
+        if listing
+        else contextlib.nullcontext(),
         mock.patch.dict(backends.loaded, triton=_Offline(interpreted=False)),
         attnfast.use_backend("triton"),
     ):
@@ -133,7 +142,7 @@ class Case(NamedTuple):
 def cases(chip: str) -> list[Case]:
     """Every kernel and dtype on each chip, in rotation. ATTNFAST_ALL_VARIANTS=1 gives all."""
     if os.environ.get("ATTNFAST_ALL_VARIANTS") == "1":
-        axes = DTYPES, (1, 4, 8, 16, 50), (1000, 37), ACTIVATIONS, (False, True)
+        axes = DTYPES, (1, 12, 50), (1000, 37, 200, 1001), ACTIVATIONS, (False, True)
         low_rank = itertools.product(DTYPES, [1], (1000, 37), ACTIVATIONS, [False], [10])
         return [Case(*values) for values in (*itertools.product(*axes), *low_rank)]
     turn = list(CHIPS).index(chip)

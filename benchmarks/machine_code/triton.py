@@ -10,7 +10,7 @@ import triton
 from attnfast.triton_kernels import factored
 from benchmarks.machine_code import offline, sass
 
-MOST_INSTRUCTIONS, MOST_SPECIAL = 4.5, 0.5
+MOST_INSTRUCTIONS, MOST_SPECIAL = 4.11, 0.5
 # What one thread computes in one turn of the loop.
 ELEMENTS = (factored.SIDE * factored.SIDE * factored.UNITS).value
 
@@ -24,11 +24,11 @@ def disassemble(compiled: Any) -> sass.Kernel:
 
 
 def _title(launch: offline.Launch) -> str:
-    if launch.name != "attend":
+    if launch.name != "score":
         return launch.name
     if launch.arguments["LOW_RANK"]:
-        return "attend, low rank"
-    return "attend, many" if launch.arguments["FACTORED"] else "attend, few"
+        return "score, low rank"
+    return "score, many" if launch.arguments["FACTORED"] else "score, few"
 
 
 def report() -> list[str]:
@@ -45,9 +45,12 @@ def report() -> list[str]:
     for case, launch in variants.values():
         kernel, title = disassemble(launch.compiled), _title(launch)
         rows[title].append((kernel.registers, launch.compiled.metadata.shared, kernel.spills))
+        threads = 32 * launch.compiled.metadata.num_warps
+        if 2 * threads * kernel.registers > 65536:
+            misses.append(f"triton: a multiprocessor holds only one program of {title} for {case}")
         if kernel.spills:
             misses.append(f"triton: {title} spills {kernel.local_bytes} bytes for {case}")
-        if title == "attend, many" and case.activation == "tanh":
+        if title == "score, many" and case.activation == "tanh":
             loops.append(sass.factored_loop(kernel.instructions))
 
     print(f"Triton {triton.__version__}; registers and shared bytes are the most of any variant")

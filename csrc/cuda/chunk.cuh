@@ -173,9 +173,22 @@ struct StoredScorer {
   static constexpr bool kFactors = false;
 
   static ATTNFAST_DEVICE int score(const Problem& p, const Block& block, const Chunk& chunk, bool) {
-    for (int r = 0; r < block.queries; ++r) {
-      const float* stored = p.scores.at<float>(block.b, block.first_query + r) + chunk.first_key;
-      for (int j = thread_index(); j < chunk.keys; j += kThreads) chunk.scores(r)[j] = stored[j];
+    // All the rows at once, so that their loads do not wait for each other.
+    constexpr int kAtOnce = 8;
+    const int count = block.queries * chunk.keys;
+    for (int first = thread_index(); first < count; first += kAtOnce * kThreads) {
+      float stored[kAtOnce];
+#pragma unroll
+      for (int step = 0; step < kAtOnce; ++step) {
+        const int at = min(first + step * kThreads, count - 1);
+        const float* row = p.scores.at<float>(block.b, block.first_query + at / chunk.keys);
+        stored[step] = row[chunk.first_key + at % chunk.keys];
+      }
+#pragma unroll
+      for (int step = 0; step < kAtOnce; ++step) {
+        const int at = first + step * kThreads;
+        if (at < count) chunk.scores(at / chunk.keys)[at % chunk.keys] = stored[step];
+      }
     }
     return 1;
   }

@@ -44,7 +44,6 @@ __global__ void __launch_bounds__(kThreads, 2)
 
 namespace {
 
-constexpr int64_t kBlocksPerMultiprocessor = 2;
 constexpr int64_t kFewestColumns = kWarps * kPack;
 
 // A key term gives every query keys of its own, which leaves a tile nothing to reuse.
@@ -71,27 +70,28 @@ int64_t block_count(const Problem& p, const ForwardPlan& plan) {
 // Cuts `size` into parts that fill the chip, each a multiple of `step` and at most `most`.
 ForwardPlan split(const Problem& p, const Queue& queue, int64_t size, int64_t step, int64_t most) {
   ForwardPlan plan = whole_rows(p);
-  const int64_t wanted =
-      ceil_div(kBlocksPerMultiprocessor * queue.multiprocessors, block_count(p, plan));
+  const int64_t wanted = ceil_div(queue.blocks_wanted(), block_count(p, plan));
   plan.part_size = greater(step, round_up(lesser(ceil_div(size, wanted), most), step));
   plan.parts = greater(1, ceil_div(size, plan.part_size));
   return plan;
 }
 
-// Whole rows would leave half the chip idle, for longer than a second launch takes.
+// Whole rows would leave part of the chip idle, for longer than a second launch takes.
 bool should_split(const Problem& p, const Queue& queue) {
   const int64_t work_per_key =
       (p.width + p.value_width) * ceil_div(lesser(p.queries, kBlockQueries), 2);
-  return 2 * block_count(p, whole_rows(p)) <= queue.multiprocessors &&
+  return block_count(p, whole_rows(p)) < queue.multiprocessors &&
          p.keys >= ceil_div(queue.smallest_split, work_per_key);
 }
 
 }  // namespace
 
 int64_t scores(const Problem& p, const Queue& queue) {
-  // Enough keys to give every warp a slab, in a power of two so that it divides a chunk.
+  // Enough keys to give every warp a slab and some queries, in a power of two so that it divides a
+  // chunk.
   int64_t step = uses_tiles(p) || p.key_features ? kTileKeys : kGroup;
-  while (step * ceil_div(p.width, kStepSlab) < kWarps * kGroup) step *= 2;
+  const int64_t tasks = ceil_div(p.width, kStepSlab) * ceil_div(p.queries, kFewestQueries);
+  while (step * tasks < kWarps * kGroup) step *= 2;
   const ForwardPlan plan = split(p, queue, p.keys, step, whole_rows(p).chunk_keys);
   with_scorer(p, [&](auto scorer) {
     launch(scores_kernel<decltype(scorer)>, block_count(p, plan), p, plan, queue);
@@ -100,6 +100,7 @@ int64_t scores(const Problem& p, const Queue& queue) {
 }
 
 int64_t attend(const Problem& given, const Queue& queue) {
+  if (is_single_query(given)) return attend_single_query(given, queue);
   Problem p = given;
   const ForwardPlan whole = whole_rows(p);
   const bool two_launches = should_split(p, queue), chunked = p.keys > whole.chunk_keys;

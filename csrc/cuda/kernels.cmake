@@ -33,7 +33,7 @@ function(attnfast_add_cuda_kernels target)
   endif()
 
   target_sources(${target} PRIVATE ${here}/forward.cu ${here}/backward.cu
-                                   ${here}/low_rank_backward.cu)
+                                   ${here}/low_rank_backward.cu ${here}/single_query.cu)
   target_include_directories(${target} PRIVATE ${here}/..)
   target_include_directories(${target} SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
   target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CUDA>:${options}>"

@@ -53,6 +53,7 @@ inline void check(cudaError_t status, const char* action) {
 template <typename Plan>
 void launch(void (*kernel)(Problem, Plan, int64_t), int64_t blocks, Problem problem, Plan plan,
             const Queue& queue) {
+  if (queue.rehearsal) return queue.rehearsal->push_back(blocks);
   for (int64_t first = 0; first < blocks; first += queue.largest_grid) {
     const dim3 grid(static_cast<unsigned>(lesser(blocks - first, queue.largest_grid)));
     void* arguments[] = {&problem, &plan, &first};
@@ -66,6 +67,10 @@ void launch(void (*kernel)(Problem, Plan, int64_t), int64_t blocks, Problem prob
 inline Operand in_workspace(const Problem& p, int64_t offset, int64_t rows, int64_t columns) {
   return {static_cast<float*>(p.workspace.data) + offset, {rows * columns, columns, 1}};
 }
+
+// One query a row, no key term, and rows of whole, aligned pieces: single_query.cu serves those.
+bool is_single_query(const Problem& p);
+int64_t attend_single_query(const Problem& p, const Queue& queue);
 
 // grad_scores = grad_context . value, wherever the weight is not 0.
 void dot_with_values(const Problem& p, const Queue& queue);

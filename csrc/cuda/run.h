@@ -2,6 +2,7 @@
 #pragma once
 
 #include <string_view>
+#include <vector>
 
 #include "common/problem.h"
 
@@ -11,9 +12,14 @@ namespace attnfast::cuda {
 struct Queue {
   void* stream;
   int64_t multiprocessors;
+  int64_t blocks_each;  // what work is split into, for each multiprocessor
   // Elements that one block works through in about the time that a second launch costs.
   int64_t smallest_split = 1 << 16;
   int64_t largest_grid = INT32_MAX;
+  // If there is one, it gets each launch's number of blocks, and nothing is launched.
+  std::vector<int64_t>* rehearsal = nullptr;
+
+  int64_t blocks_wanted() const { return blocks_each * multiprocessors; }
 };
 
 // Each queues its kernels on the current device and returns 0. If it needs a workspace and the

@@ -1,7 +1,7 @@
 // Scores for a step or a few beams, where reading the keys is the cost.
 //
 // Lanes run along H. A warp loads a slab of four keys straight into registers, and all queries
-// pass by it. When keys are few, warps share out the slabs as well.
+// pass by it. When keys are few, warps share out the slabs as well, and then the queries.
 #pragma once
 
 #include "cuda/chunk.cuh"
@@ -9,6 +9,7 @@
 namespace attnfast::cuda {
 
 constexpr int kStepSlab = kLanes * kPack;
+constexpr int kFewestQueries = 4;  // that repay a warp for loading the keys again
 
 template <typename Form>
 ATTNFAST_DEVICE Four add_each(Form form, float start, const Pack& query, const Pack (&keys)[kGroup],
@@ -29,15 +30,16 @@ struct StepSlab {
   bool adds;     // to an earlier slab's sums
   int64_t unit;  // this lane's first
   int units;     // this lane's count
+  int first_query, end_query;
 
   ATTNFAST_DEVICE void run(bool factored) const {
-    const unsigned all = (1u << block.queries) - 1;
+    const unsigned all = (1u << end_query) - (1u << first_query);
     score_directly(factored ? score_factored() : all);
   }
 
   ATTNFAST_DEVICE PackBits fetch_query(int r) const {
     return fetch(address_of(p.query, p.dtype, block.b, block.first_query + r, unit), p.dtype,
-                 r < block.queries ? units : 0);
+                 r < end_query ? units : 0);
   }
 
   ATTNFAST_DEVICE void load(Pack (&keys)[kGroup], Pack& vector) const {
@@ -62,7 +64,7 @@ struct StepSlab {
   // Returns a bit for each query that the range guard turned away.
   ATTNFAST_DEVICE unsigned score_factored() const {
     Pack keys[kGroup], vector;
-    PackBits next = fetch_query(0);
+    PackBits next = fetch_query(first_query);
     load(keys, vector);
     Magnitude of_keys = veto_of_vector(vector);
 #pragma unroll
@@ -73,7 +75,7 @@ struct StepSlab {
     const float start = centre(vector);
     unsigned refused = 0;
 #pragma unroll 1
-    for (int r = 0; r < block.queries; ++r) {
+    for (int r = first_query; r < end_query; ++r) {
       Pack query = widen(next, p.dtype);
       next = fetch_query(r + 1);
       const Magnitude largest = __reduce_max_sync(kAllLanes, largest_of(query, of_keys));
@@ -91,11 +93,11 @@ struct StepSlab {
   }
 
   ATTNFAST_DEVICE void score_directly(unsigned wanted) const {
-    int r = 0;
+    int r = first_query;
 #pragma unroll 1
     while (wanted >> r != 0) {
       // Registers cannot hold the keys both with and without a bias, so then the cache does.
-      const int end = p.key_bias ? r + 1 : block.queries;
+      const int end = p.key_bias ? r + 1 : end_query;
       Pack keys[kGroup], vector;
       load(keys, vector);
       if (p.key_bias) add_bias(r, keys);
@@ -131,14 +133,19 @@ struct StepScorer {
                                    bool factored) {
     const int groups = chunk.padded_keys() / kGroup;
     const int pieces = count_before(ceil_div(p.width, kStepSlab), 0, max(1, kWarps / groups));
-    for (int task = warp_index(); task < groups * pieces; task += kWarps) {
+    const int tasks = groups * pieces;
+    const int shares = max(1, min(kWarps / tasks, block.queries / kFewestQueries));
+    for (int at = warp_index(); at < tasks * shares; at += kWarps) {
+      const int task = at % tasks, share = at / tasks;
       const int key = task % groups * kGroup, piece = task / groups;
+      const int begin = block.queries * share / shares, end = block.queries * (share + 1) / shares;
       if (!__any_sync(kAllLanes, chunk.live(key + lane_index() % kGroup))) continue;
       const int first = piece * kStepSlab;
       for (int64_t slab = first; slab < p.width; slab += pieces * kStepSlab) {
         const int64_t unit = slab + lane_index() * kPack;
         const int units = count_before(p.width, unit, kPack);
-        StepSlab{p, block, chunk, key, task * kGroup, slab != first, unit, units}.run(factored);
+        StepSlab{p, block, chunk, key, task * kGroup, slab != first, unit, units, begin, end}.run(
+            factored);
       }
     }
     return pieces;

@@ -17,7 +17,27 @@ struct Running {
   ATTNFAST_DEVICE float weight(float score) const {
     return score == kMasked ? 0.0f : expf(score - peak) / total;
   }
+  // A query without keys gets zeros.
+  ATTNFAST_DEVICE float mean(float weighted) const {
+    return total == 0.0f ? 0.0f : weighted / total;
+  }
 };
+
+// Joins part(0) to part(count - 1) with a whole warp, all of whose lanes get the result.
+template <typename Count, typename Part>
+ATTNFAST_DEVICE Running softmax_of(Count count, const Part& part) {
+  Running all{kMasked, 0.0f, 0.0f};
+#pragma unroll 8
+  for (Count at = lane_index(); at < count; at += kLanes) all.peak = fmaxf(all.peak, part(at).peak);
+  all.peak = warp_peak(all.peak);
+#pragma unroll 8
+  for (Count at = lane_index(); at < count; at += kLanes) {
+    const Running one = part(at);
+    all.total = fmaf(all.relative(one.peak), one.total, all.total);
+  }
+  all.total = warp_sum(all.total);
+  return all;
+}
 
 struct RunningRows {
   Running at[kBlockQueries];

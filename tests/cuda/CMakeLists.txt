@@ -11,7 +11,8 @@ include_directories(${PLANTED} shim ${csrc} ../native)
 add_library(simt OBJECT shim/simt.cpp)
 target_compile_options(simt PRIVATE -fcf-protection=none) # a shadow stack forbids fibers
 
-set(kernels ${csrc}/cuda/forward.cu ${csrc}/cuda/backward.cu ${csrc}/cuda/low_rank_backward.cu)
+set(kernels ${csrc}/cuda/forward.cu ${csrc}/cuda/backward.cu ${csrc}/cuda/low_rank_backward.cu
+            ${csrc}/cuda/single_query.cu)
 set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX)
 add_executable(cuda_server server.cpp ${kernels})
 target_compile_options(cuda_server PRIVATE -fsanitize=${SANITISERS} -fno-sanitize-recover=all)

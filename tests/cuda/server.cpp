@@ -34,8 +34,8 @@ int main() {
   testing::serve([](const std::string& variant, const std::string& kernel, Problem problem) {
     cuda::Queue queue{};
     std::string option;  // "spread", or the site of a barrier to drop
-    std::istringstream(variant) >> queue.multiprocessors >> queue.smallest_split >>
-        queue.largest_grid >> option;
+    std::istringstream(variant) >> queue.multiprocessors >> queue.blocks_each >>
+        queue.smallest_split >> queue.largest_grid >> option;
     if (option == "spread") {
       spread_rows(problem.query, problem, problem.queries, problem.width);
       spread_rows(problem.key, problem, problem.keys, problem.width);

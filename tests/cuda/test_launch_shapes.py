@@ -49,6 +49,35 @@ def test_chunks_without_weights_and_with_a_rising_peak(target, queries, keys):
     target.check(lambda **x: attnfast.additive_attention(**x, activation="relu"), inputs)
 
 
+@each_dtype
+@pytest.mark.parametrize(
+    "sizes",
+    [(3, 1, 8, 8), (2, 21, 136, 0), (1, 9, 2056, 2064), (1, 300, 8, 16), (1, 1100, 8, 40)],
+    ids=str,
+)
+def test_single_queries_in_whole_pieces(target, dtype, sizes):
+    batch, keys, width, value_width = sizes
+    mask = random_mask(target, batch, 1, keys)
+    mask[..., 8:16], mask[1:2] = False, False  # an empty run, and an empty row
+    inputs = target.inputs(batch, 1, keys, width, value_width, scale=2, dtype=dtype)
+
+    def run(query, key, value, weight):
+        torch.manual_seed(1)
+        key, value = (x.masked_fill(~mask.mT, torch.nan) for x in (key, value))
+        return attention(mask=mask, dropout_p=0.2)(query, key, value, weight)
+
+    target.check(run, inputs)
+
+
+@pytest.mark.parametrize("keys", [5, 600])
+def test_nan_in_a_single_querys_run_shows(target, keys):
+    inputs = target.inputs(2, 1, keys, 4, 4)
+    inputs["key"][0, :256] = torch.nan
+    context, weights = attention(key_lengths=[keys - 1] * 2)(**inputs)
+    assert context[0].isnan().all() and weights[0, :, :-1].isnan().all()
+    assert context[1].isfinite().all() and not weights[..., -1].any()
+
+
 def test_nan_in_an_early_chunk_shows(target):
     inputs = target.inputs(1, 9, 260, 4, 4)
     inputs["key"][0, :256] = torch.nan
@@ -69,8 +98,9 @@ def test_weights_in_half_precision_over_chunks(target):
     target.check(attention(), target.inputs(1, 9, 260, 8, 8, dtype=torch.float16))
 
 
-def test_split_sums_give_the_same_bits_in_any_block_order(target):
-    inputs = target.inputs(1, 2, 200, 40, 130)
+@pytest.mark.parametrize("queries", [1, 2])
+def test_split_sums_give_the_same_bits_in_any_block_order(target, queries):
+    inputs = target.inputs(1, queries, 200, 40, 132)
     first, second = (results(attention(), inputs) for _ in range(2))
     assert all(torch.equal(first[name], second[name]) for name in first)
 
@@ -98,7 +128,7 @@ def test_any_chip_gives_the_right_answer(chip, sizes, dtype, activation, biased)
         target.check(run, inputs)
 
 
-@pytest.mark.parametrize("queries", [2, 17])
+@pytest.mark.parametrize("queries", [1, 2, 17])
 def test_offsets_beyond_32_bits(queries):
     with host_target("cuda-asan", "asan", H100, "spread").running() as target:
         target.check(attention(), target.inputs(2, queries, 5, 12, 12))
@@ -116,8 +146,8 @@ def _forward_on_an_h100(*sizes):
     ("sizes", "launches"),
     [
         pytest.param((1, 1, 30, 256, 512), 1, id="too short to split"),
-        pytest.param((67, 1, 64, 8, 1024), 1, id="rows fill the chip"),
-        pytest.param((2, 1, 64, 8, 1024), 2, id="split"),
+        pytest.param((132, 2, 64, 8, 1024), 1, id="rows fill the chip"),
+        pytest.param((2, 2, 64, 8, 1024), 2, id="split"),
         pytest.param((2, 12, 50, 128, 128), 2, id="split beams"),
     ],
 )
@@ -127,5 +157,9 @@ def test_a_step_takes_one_launch_unless_it_is_split(sizes, launches):
     assert _forward_on_an_h100(*sizes) == (launches, floats)
 
 
+def test_a_single_query_is_split_into_runs_of_keys():
+    assert _forward_on_an_h100(2, 1, 64, 8, 1024) == (2, 2 * 8 * (1024 + 2))
+
+
 def test_many_queries_take_one_launch_and_store_no_scores():
-    assert _forward_on_an_h100(1, 1100, 260, 1, 8) == (1, 1100 * 8)
+    assert _forward_on_an_h100(1, 2200, 260, 1, 8) == (1, 2200 * 8)

@@ -26,7 +26,7 @@ FAULTS = [
     (
         "weighted_sum.cuh",
         "if (query >= block.queries)",
-        "if (query + lane_index() / 31 >= block.queries)",
+        "if (query + lane_index() / 31 * 3 == block.queries || query >= block.queries)",
     ),
 ]
 
@@ -58,7 +58,7 @@ def test_faults_in_the_source_are_caught():
         _run_faulty(queries=2, keys=5, width=8)
     # One lane leaves before a shuffle.
     with pytest.raises(KernelCrash, match="some threads never arrive"):
-        _run_faulty(queries=1, keys=64, width=8)
+        _run_faulty(queries=3, keys=64, width=8)
 
 
 @pytest.mark.parametrize("barrier", BARRIERS)
@@ -69,5 +69,8 @@ def test_a_missing_barrier_is_caught(barrier):
     ):
         if barrier.startswith("low_rank"):
             target.check(attend(), with_term(target, (1, 1, 70, 65, 8), 3))
+        elif barrier.startswith("single_query"):
+            target.check(attention(), target.inputs(1, 1, 17 * 256, 4, 4))
+            target.check(attention(), target.inputs(1, 1, 9, 1028, 4))
         else:
             target.check(attention(), target.inputs(1, 17, 260, 65, 8))

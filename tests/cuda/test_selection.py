@@ -37,9 +37,8 @@ class Machine:
         if self.load_error:
             raise RuntimeError(self.load_error)
 
-    def run(self, kernel, shape, tensors, *place):
-        self.runs.append((self.current, place, tensors.get("workspace")))
-        return 0 if "workspace" in tensors else self.needs
+    def run(self, kernel, shape, tensors, allocate, *place):
+        self.runs.append((self.current, place[:3], self.needs and allocate(self.needs)))
 
     def is_available(self):
         return bool(self.chips)
@@ -84,10 +83,10 @@ def choice(device=GPU):
     return backends.choose(device, torch.float16, None)
 
 
-def test_steps_go_to_cuda_and_many_queries_to_triton():
+def test_cuda_is_preferred():
     with on(Machine()):
         assert attnfast.available_backends()["cuda"] is None
-        assert choice() == choice(torch.device("cuda")) == ("cuda", "triton")
+        assert choice() == choice(torch.device("cuda")) == ("cuda", "cuda")
     with on(Machine(), "Triton is not installed"):
         assert choice() == ("cuda", "cuda")
 
@@ -96,7 +95,7 @@ def test_an_older_driver_of_the_same_major_release_serves():
     machine = Machine(driver=12020)
     machine.runtime_version = 12080
     with on(machine):
-        assert choice() == ("cuda", "triton")
+        assert choice() == ("cuda", "cuda")
 
 
 @pytest.mark.parametrize(
@@ -120,7 +119,7 @@ def test_a_machine_that_cannot_run_it_falls_to_triton(machine, reason):
 def test_one_old_chip_does_not_cost_the_others():
     with on(Machine(chips=[(7, 0), (8, 6)])):
         assert choice() == ("triton", "triton")
-        assert choice(torch.device("cuda", 1)) == ("cuda", "triton")
+        assert choice(torch.device("cuda", 1)) == ("cuda", "cuda")
 
 
 def test_kernels_that_do_not_load_fall_to_triton():
@@ -168,8 +167,8 @@ def test_torch_allocates_the_workspace_that_the_module_asks_for():
     query = mock.Mock(get_device=lambda: 0, new_empty=torch.empty)
     with on(machine) as backend:
         backend.run("scores", PROBLEM, {"query": query})
-    (_, _, first), (_, _, second) = machine.runs
-    assert first is None and second.shape == (7,) and second.dtype == torch.float32
+    ((_, _, workspace),) = machine.runs
+    assert workspace.shape == (7,) and workspace.dtype == torch.float32
 
 
 @pytest.fixture
@@ -195,4 +194,4 @@ def test_without_a_driver_the_module_raises(module):
     with pytest.raises(RuntimeError, match="CUDA could not"):
         module.check_kernels_load(0)
     with pytest.raises(RuntimeError, match="CUDA could not"):
-        module.run("scores", PROBLEM, {}, 0, 0, 1)
+        module.run("scores", PROBLEM, {}, None, 0, 0, 1, 1)

@@ -1,28 +1,45 @@
-"""The script behind `make gpu`, with stand-ins for its steps."""
+"""The script behind `make gpu`, with stand-ins for its steps. CI also rehearses the real ones."""
 
 import json
 import sys
 
+import pytest
+
 from benchmarks import on_gpu
 
 
-def test_a_failing_step_fails_the_run_and_stops_no_other(monkeypatch, tmp_path):
-    steps = {
-        "first": lambda: on_gpu.run([sys.executable, "-c", "raise SystemExit('broken')"]),
-        "second": lambda: {"skipped": "no tool"},
-        "third": lambda: on_gpu.run([sys.executable, "-c", "print('fine')"]),
-    }
-    monkeypatch.setattr("torch.cuda.is_available", lambda: True)
-    monkeypatch.setattr(on_gpu, "STEPS", steps)
-    path = tmp_path / "new" / "results.json"
-    assert on_gpu.main([str(path)]) == 1
-    results = json.loads(path.read_text())
-    assert [results[name]["output"] for name in ("first", "third")] == [["broken"], ["fine"]]
-    del steps["first"]
-    assert on_gpu.main([str(path)]) == 0
+@pytest.fixture
+def steps(monkeypatch):
+    def python(code):
+        return lambda _: [[sys.executable, "-c", code]]
+
+    monkeypatch.setattr(on_gpu, "STEP_SECONDS", 2)
+    for name, step in {
+        "build": python(""),
+        "check": python("raise SystemExit('broken')"),
+        "headline": python("import time; time.sleep(60)"),
+        "tests": lambda _: [["no such program"]],
+        "sweep": python("print('fine')"),
+    }.items():
+        monkeypatch.setattr(on_gpu.Steps, name, step)
+
+
+def test_a_step_that_fails_or_hangs_fails_the_run_and_stops_no_other(steps, tmp_path):
+    options = ["--out", str(tmp_path / "new"), "--rehearse", "--steps"]
+    assert on_gpu.main([*options, "check", "headline", "tests", "sweep"]) == 1
+    summary = json.loads((tmp_path / "new/summary.json").read_text())
+    outcomes = [step["outcome"] for step in summary["steps"].values()]
+    assert outcomes == ["passed", "FAILED", "TIMED OUT", "FAILED", "passed"]
+    assert {"broken", "fine"} <= set((tmp_path / "new/log.txt").read_text().splitlines())
+    assert on_gpu.main([*options, "sweep"]) == 0
 
 
 def test_without_a_gpu_it_fails(monkeypatch, tmp_path, capsys):
     monkeypatch.setattr("torch.cuda.is_available", lambda: False)
-    assert on_gpu.main([str(tmp_path / "results.json")]) == 1
+    assert on_gpu.main(["--out", str(tmp_path)]) == 1
     assert "no GPU" in capsys.readouterr().err
+
+
+def test_both_gpu_backends_must_pass_the_check(tmp_path):
+    commands = list(on_gpu.Steps(tmp_path, rehearse=False).check())
+    assert [command[-1] for command in commands] == ["cuda", "triton"]

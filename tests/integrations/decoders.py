@@ -68,7 +68,7 @@ class Captioner(Decoder):
         """It is no call of the model, and it gathers a fresh copy of the image at each step."""
         image = self.images[:1].flatten(1, 2).expand(beam, -1, -1)
         keys, state = self.projected(self.attention.of_image, image), self.start(image)
-        words, totals = self.captions[0, :1].expand(beam), -1e4 * torch.arange(beam)
+        words, totals = self.captions[0, :1].expand(beam), -1e4 * torch.arange(beam).to(image)
         for _ in range(self.captions.shape[1] - 1):
             logits, state, _ = self.step(words, image, state, keys)
             totals, picked = (totals[:, None] + logits.log_softmax(1)).flatten().topk(beam)

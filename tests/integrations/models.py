@@ -107,9 +107,9 @@ def joeynmt(batch=3, length=9, steps=6, hidden=16, words=12):
     source[torch.arange(length) >= lengths[:, None]] = symbols.pad_id
     target = torch.randint(4, words + 4, (batch, steps + 1))
     target[:, 0], target[:, -1] = symbols.bos_id, symbols.eos_id
-    rows, cpu = torch.arange(batch), torch.device("cpu")
+    rows, device = torch.arange(batch), source.device
     data = host("joeynmt.batch").Batch(
-        source, lengths, None, target, None, rows, cpu, symbols.pad_id, symbols.eos_id
+        source, lengths, None, target, None, rows, device, symbols.pad_id, symbols.eos_id
     )
 
     def search(model):

@@ -382,4 +382,4 @@ def test_a_convolution_to_one_channel(make, fusions):
     def scores(q, k):
         return convolution(pairs(q, k).permute(0, 3, 1, 2).tanh())
 
-    check(scores, *inputs()[:2], fusions=fusions)
+    assert check(scores, inputs()[:2]).fused == fusions

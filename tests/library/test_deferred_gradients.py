@@ -355,7 +355,7 @@ def test_compiled_autograd(same, fullgraph):
 def test_what_was_filed_is_handed_over_to_the_collecting_stream(cpu, monkeypatch):
     handed_over, streams = set(), itertools.cycle([1, 2])
     monkeypatch.setattr(deferred, "_stream_of", lambda _: next(streams))
-    monkeypatch.setattr(deferred, "_taken_over", lambda x: handed_over.add(x.data_ptr()) or x)
+    monkeypatch.setattr(deferred, "taken_over", lambda x: handed_over.add(x.data_ptr()) or x)
     filed, clear = set(), deferred._Page.key_gradients
 
     def key_gradients(page, setting):

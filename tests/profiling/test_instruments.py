@@ -1,3 +1,5 @@
+import types
+
 import torch
 
 from attnfast.profiling import instruments, workloads
@@ -34,3 +36,23 @@ def test_text_batches_reach_from_the_shortest_line_to_the_longest():
     lengths = [[len(tokens) - 1 for tokens in batch] for batch in batches]
     assert (len(lengths), lengths[0], lengths[-1]) == (6, [1, 2], [49, 50])
     assert [len(batch) for batch in workloads.text_batches(lines[:3], 8, vocabulary)] == [3]
+
+
+def test_busy_time_leaves_out_the_ranges_inside():
+    def event(name, microseconds, parent=None, device=torch.autograd.DeviceType.CPU):
+        return types.SimpleNamespace(
+            name=name, device_time_total=microseconds, cpu_parent=parent, device_type=device
+        )
+
+    outer = event("outer", 5000)
+    inner = event("inner", 2000, event("an operator", 2000, outer))
+    span_on_the_gpu = event("outer", 90_000, device=torch.autograd.DeviceType.CUDA)
+    totals = instruments.busy_totals([outer, inner, span_on_the_gpu], ["outer", "inner"], "device")
+    assert totals == {"outer": 3, "inner": 2}
+
+    with (
+        instruments.profiler(cpu := torch.device("cpu")) as recording,
+        instruments.Ranges(cpu)("a"),
+    ):
+        torch.ones(9).sum()
+    assert instruments.busy_totals(recording.events(), ["a"], "cpu")["a"] > 0

@@ -251,13 +251,13 @@ def test_what_a_backward_node_knows():
 
 @pytest.mark.parametrize("states", [1, 2])
 def test_fused_gates(states):
-    device = "cuda" if torch.cuda.is_available() else "meta"
-    products, state = (
-        torch.randn(2, 3, 4 * (states + 2)).to(device),
-        torch.randn(states, 3, 4).to(device),
-    )
-    new = internals.fused_gates(*products, state)
-    torch.testing.assert_close(tuple(new), apply_gates(*products, tuple(state)))
+    products, state = torch.randn(2, 3, 4 * (states + 2)), torch.randn(states, 3, 4)
+    if not torch.cuda.is_available():
+        with pytest.raises(NotImplementedError, match="'CPU' backend"):  # so its schema fits
+            internals.fused_gates(*products, state)
+        return
+    new = internals.fused_gates(*products.cuda(), state.cuda())
+    torch.testing.assert_close([x.cpu() for x in new], list(apply_gates(*products, tuple(state))))
 
 
 def test_subclasses_and_function_modes():

@@ -8,7 +8,7 @@ from attnfast.core import outer_products
 from attnfast.decoding import kernels
 from attnfast.rnnsearch import PRESETS, InputError, ModelConfig, RNNsearch, TrainingConfig
 from attnfast.rnnsearch.config import ATTENTIONS, END, START
-from attnfast.rnnsearch.model import pad
+from attnfast.rnnsearch.model import pad, without_underflow
 
 SOURCES = [[5, 6, 7, 8, 9, END], [4, END], [9, 9, 4, END]]
 TARGETS = [[4, 5, END], [6, 7, 8, 4, 5, END], [END]]
@@ -148,3 +148,13 @@ def test_training_defers_the_weight_gradients_of_the_loop(any_size_pays, monkeyp
     torch.testing.assert_close(actual, expected)
     monkeypatch.setattr(kernels, "are_usable", lambda: False)  # as on a GPU
     torch.testing.assert_close(gradients(), expected)
+
+
+@pytest.mark.parametrize(("dtype", "casts"), [(torch.bfloat16, False), (torch.float16, True)])
+@pytest.mark.filterwarnings("ignore:.*CUDA is not available")
+def test_cudnn_gets_float16_only_where_a_loss_scaler_is_on(dtype, casts):
+    with torch.autocast("cuda", enabled=False):  # it restores the settings
+        torch.set_autocast_enabled("cuda", True)
+        torch.set_autocast_dtype("cuda", dtype)
+        with without_underflow("cuda"):
+            assert torch.is_autocast_enabled("cuda") == casts

@@ -65,13 +65,14 @@ class HostModule:
     def check_kernels_load(self, device):
         pass
 
-    def run(self, kernel, problem, tensors, device, stream, multiprocessors):
-        if "workspace" in tensors:
-            self.workspace_floats += tensors["workspace"].fill_(torch.nan).numel()
-        variant = " ".join(map(str, (multiprocessors, *self.chip[1:], self.option)))
+    def run(self, kernel, problem, tensors, allocate, device, stream, *sizes):
+        variant = " ".join(map(str, (*sizes, *self.chip[1:], self.option)))
         self.server.run(variant, kernel, problem, tensors)
+        if floats := self.server.missing_workspace:
+            self.workspace_floats += floats
+            workspace = allocate(floats).fill_(torch.nan)
+            self.server.run(variant, kernel, problem, {**tensors, "workspace": workspace})
         self.launches += self.server.launches
-        return self.server.missing_workspace
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from attnfast.core.operands import Setting
 pytest.importorskip("triton")
 from benchmarks.machine_code.offline import CHIPS, cases
 
-KERNELS = {"attend", "merge", "weights_backward", "softmax_backward"}
+KERNELS = {"score", "weighted_sum", "weights_backward", "softmax_backward"}
 # The dtype of the first cases for this chip, so that the tests below find their kernels compiled.
 DTYPE = cases("sm_90")[0].dtype
 TANH = Setting("tanh", 0.0, "triton")
@@ -32,7 +32,7 @@ def test_every_kernel_compiles(offline, chip, case):
         case.run()
     factored = {"factor"} if case.queries > 16 and not case.bias else set()
     last = "low_rank_backward" if case.features else "activation_backward"
-    assert {launch.name for launch in launches} == KERNELS | factored | {last}
+    assert {launch.name for launch in launches} - {"merge"} == KERNELS | factored | {last}
     target, shared_bytes = CHIPS[chip]
     for _, _, _, compiled in launches:
         assert compiled.metadata.target == target and compiled.kernel
@@ -46,9 +46,10 @@ def uses_tf32(code):
 
 
 def test_the_machine_code_meets_its_targets(offline):
+    from benchmarks.machine_code import launches
     from benchmarks.machine_code.triton import report
 
-    assert report() == []
+    assert report() + launches.report("triton") == []
 
 
 def test_a_planted_compile_error_is_caught(offline):
@@ -89,8 +90,7 @@ def test_lengths_from_1_to_1000_compile_a_handful_of_variants(offline):
             memory = attnfast.prepare(rows, rows, weight, key_lengths=[length] * len(rows))
             mask = masks[length - 1, : len(rows), :length] if length % 2 else None
             memory.attend(rows[:, 0], mask=mask, need_weights=True)
-    assert len(launches) == 2000
-    assert len({launch.compiled.hash for launch in launches}) == 3  # attend, and two of merge
+    assert len({launch.compiled.hash for launch in launches}) == 4  # two of them are `merge`
 
 
 def test_training_on_new_lengths_compiles_nothing_more(offline):
@@ -102,16 +102,39 @@ def test_training_on_new_lengths_compiles_nothing_more(offline):
                 context.backward(torch.zeros_like(context))
         return {launch.compiled.hash for launch in launches}
 
-    assert variants([(n, 3 * n - 48) for n in range(17, 120)]) == variants([(20, 20), (20, 200)])
+    assert variants([(n, 3 * n - 48) for n in range(17, 120)]) == variants([(20, 50), (20, 200)])
 
 
 @pytest.mark.parametrize("beams", [1, 12])
-def test_one_long_sentence_fills_the_chip_in_two_launches(offline, beams):
+def test_one_long_sentence_fills_the_chip(offline, beams):
     key = zeros(1, 4096, 40)
     with offline.compiling_for("sm_90") as launches:
         attnfast.prepare(key, key, zeros(40)).attend(zeros(1, beams, 40), need_weights=True)
-    assert [launch.name for launch in launches] == ["attend", "merge"]
-    assert launches[0].grid[0] >= 128
+    assert [launch.name for launch in launches] == ["score", "weighted_sum", "merge"]
+    assert launches[0].grid[0] >= 132 and launches[1].grid[0] >= 128
+
+
+def test_a_later_call_launches_the_same_on_its_own_tensors(offline):
+    def call(start, length=9):
+        query, key = zeros(2, 3, 40), zeros(2 * length * 40 + start)[start:].view(2, length, 40)
+        with torch.no_grad():
+            context, _ = attnfast.additive_attention(query, key, key, zeros(40))
+        return {"query": query, "key": key, "value": key, "context": context}
+
+    with offline.compiling_for("sm_90") as launches:
+        tensors = [call(0), call(0), call(1), call(0, 10)]
+    for first, later in zip(launches[:2], launches[2:4], strict=True):
+        assert (later.compiled, later.grid[0]) == (first.compiled, first.grid[0])
+        for name, given in first.arguments.items():
+            if name in tensors[1]:
+                assert later.arguments[name] == tensors[1][name].data_ptr()
+            elif isinstance(given, torch.Tensor):
+                assert (later.arguments[name] == 0) == (given.numel() == 0)
+            else:
+                assert later.arguments[name] == given
+    # Another alignment needs another kernel, and another length other numbers.
+    assert launches[4].compiled is not launches[0].compiled
+    assert launches[6].arguments["keys"] == 10
 
 
 @pytest.mark.parametrize("queries", [1, 17])

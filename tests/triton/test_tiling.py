@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import attnfast
 from attnfast import accuracy, use_backend
 from attnfast.backends.base import problem_of
 from attnfast.backends.triton import TritonBackend
@@ -39,13 +40,21 @@ def test_any_split_of_the_keys(queries, keys, programs):
 
 def test_more_splits_than_the_merge_holds_at_once():
     with interpreter(256).running() as target:
-        target.check(attention(), target.inputs(1, 1, 530, 8, 4))
+        target.check(attention(), target.inputs(1, 1, 1060, 8, 4))
 
 
 @pytest.mark.parametrize("queries", [1, 17])
 def test_the_widest_inputs(queries):
     with interpreter(1).running() as target:
         check_forward(target, target.inputs(1, queries, 3, 4096, 4097))
+
+
+@pytest.mark.parametrize("programs", [1, 256])
+def test_many_queries_without_weights_go_in_bands(programs):
+    with interpreter(programs).running() as target:
+        inputs = target.inputs(2, 35, 40, 8, 8)
+        actual, _ = attnfast.additive_attention(**inputs, key_lengths=[40, 7])
+        torch.testing.assert_close(actual, attention(key_lengths=[40, 7])(**inputs)[0])
 
 
 def test_gradients_across_blocks_of_units():

@@ -60,19 +60,21 @@ def call(module, function, *arguments):
 
 def run_kernel(kernel, problem, tensors, outputs, programs):
     """Return the outputs of one call, having checked that it changed no input."""
-    from attnfast.backends.triton import launch
+    from attnfast.backends.triton import TritonBackend
     from attnfast.triton_kernels import tiles
 
     inputs = {n: x.clone() for n, x in tensors.items() if n not in outputs}
-    with mock.patch.object(tiles, "PROGRAMS", programs):
-        launch(kernel, problem, tensors)
+    backend = TritonBackend(interpreted=True)
+    backend.blocks_per_multiprocessor = programs
+    with mock.patch.object(tiles, "BAND_SCORES", 1000):  # so that small inputs have several bands
+        backend.launch(kernel, problem, tensors, 0)
     for name, before in inputs.items():
         torch.testing.assert_close(tensors[name], before, rtol=0, atol=0, equal_nan=True, msg=name)
     return {name: x for name, x in tensors.items() if name in outputs}
 
 
 def _serve():
-    from attnfast.triton_kernels.launch import Call
+    from attnfast.triton_kernels.plan import Plan
     from tests.triton import sanitiser
 
     requests, replies = sys.stdin.buffer, sys.stdout.buffer
@@ -81,8 +83,8 @@ def _serve():
     np.seterr(all="ignore")
     sanitiser.install()
     # Scratch that is read before it is written then shows in the results.
-    allocate = Call._scratch
-    Call._scratch = lambda *arguments: allocate(*arguments).fill_(torch.nan)
+    allocate = Plan.allocate
+    Plan.allocate = lambda *arguments: allocate(*arguments).fill_(torch.nan)
     while requests.peek(1):
         module, function, arguments = pickle.load(requests)
         try:

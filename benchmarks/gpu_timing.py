@@ -1,0 +1,167 @@
+"""Times the kernels on a GPU, where the host's time and the L2 cache would otherwise hide them.
+
+`headline` sets the default backend beside its peers and its limits. `sweep` tries each backend at
+several split sizes, which settles `backends.PREFERENCE` and the launchers' constants. On a CPU both
+run briefly, as a rehearsal.
+"""
+
+import argparse
+import contextlib
+import functools
+import json
+import math
+import statistics
+import sys
+import time
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import attnfast
+from attnfast import backends
+from attnfast.profiling.instruments import milliseconds, now
+from benchmarks import contenders
+from benchmarks.test_many_queries import runner
+from benchmarks.workloads import WORKLOADS, Sizes, make_inputs
+
+# A workload, its dtype, and whether it has a backward.
+HEADLINE = [
+    ("step", torch.float32, False),
+    ("one long sentence", torch.float32, False),
+    ("beam", torch.float32, False),
+    ("train", torch.float32, False),
+    ("train", torch.float32, True),
+    ("step", torch.bfloat16, False),
+    ("long", torch.float32, False),
+    ("long", torch.float32, True),
+]
+SWEEP = [*HEADLINE, *[(name, torch.float32, False) for name in ("recurrent", "tiny")]]
+SWEEP += [("train", torch.bfloat16, True)]
+PEERS = ("eager", "compile-sigmoid", "reduce-overhead", "sdpa")
+BLOCKS_PER_MULTIPROCESSOR = (1, 2, 4, 8)
+_MOST_COPIES, _REPEATS = 32, 15
+
+
+def rotating_inputs(sizes, device, dtype, backward):
+    """Enough copies that each has left L2 when its turn comes again, unless it is tiny."""
+    first = make_inputs(sizes, device, dtype, requires_grad=backward)
+    cache = torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else 1
+    count = min(_MOST_COPIES, 1 + math.ceil(2 * cache / sum(x.nbytes for x in first)))
+    return [[x.detach().clone().requires_grad_(backward) for x in first] for _ in range(count)]
+
+
+def calls_of(contender, copies):
+    """A function for each copy of the inputs. Each returns a list of tensors."""
+    if contender.startswith("fused") and copies[0][0].shape[1] <= backends.FEW_QUERIES:
+        steps = [contenders.stepper(contender)(*inputs[1:]) for inputs in copies]
+        return [lambda f=f, x=x: [f(x[0])] for f, x in zip(steps, copies, strict=True)]
+    if contender != "reduce-overhead":
+        function = contenders.attention(contender)
+        return [runner(function, inputs) for inputs in copies]
+    compiled = torch.compile(contenders.through_sigmoid, dynamic=False, mode=contender)
+    for inputs in copies:
+        for tensor in inputs[1:]:  # or each replay would first copy the keys and values
+            torch._dynamo.mark_static_address(tensor, guard=False)
+
+    def function(*inputs):
+        torch.compiler.cudagraph_mark_step_begin()
+        return compiled(*inputs)
+
+    return [runner(function, inputs) for inputs in copies]
+
+
+def microseconds(calls, device, replays):
+    """Per call: as called from Python, the host's part of that, and replayed as a graph."""
+
+    def run_all():
+        for call in calls:
+            call()
+
+    def timed(run):
+        on_device, on_host = [], []
+        for _ in range(_REPEATS if device.type == "cuda" else 2):
+            start, began = now(device), time.perf_counter()
+            run()
+            on_host.append(1e3 * (time.perf_counter() - began))
+            on_device.append(milliseconds(start, now(device)))
+        return [1e3 * statistics.median(times) / len(calls) for times in (on_device, on_host)]
+
+    for _ in range(3):
+        run_all()
+    times = dict(zip(("called", "host"), timed(run_all), strict=True))
+    if replays and device.type == "cuda":
+        with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+            run_all()
+        times["replayed"] = timed(graph.replay)[0]
+    return times
+
+
+def copy_rate(device):
+    """Gigabytes a second, read and written."""
+    source, target = torch.ones(2, 1 << (27 if device.type == "cuda" else 20), device=device)
+    taken = microseconds([lambda: target.copy_(source)], device, True)
+    return 2 * source.nbytes / taken.get("replayed", taken["called"]) / 1e3
+
+
+@contextlib.contextmanager
+def split_into(name, blocks):
+    backend = backends.load(name)
+    with (
+        attnfast.use_backend(name),
+        mock.patch.object(backend, "blocks_per_multiprocessor", blocks, create=True),
+    ):
+        yield
+
+
+def entrants(kind, device):
+    """(label, contender, setting)"""
+    if kind == "headline":
+        return [(name, name, contextlib.nullcontext) for name in ("fused", *PEERS)]
+    return [
+        (f"{name}, {blocks} a multiprocessor", "fused", functools.partial(split_into, name, blocks))
+        for name in backends.PREFERENCE[device.type][0]
+        for blocks in BLOCKS_PER_MULTIPROCESSOR
+    ]
+
+
+def measure(contender, copies, device, rate):
+    calls = calls_of(contender, copies)
+    if contender not in contenders.UNCHECKED:
+        exact = [x.detach().float().requires_grad_(x.requires_grad) for x in copies[0]]
+        contenders.check(calls[0](), runner(contenders.eager, exact)())
+    row = microseconds(calls, device, replays=contender != "reduce-overhead")
+    read = sum(x.nbytes for x in copies[0])
+    return row | {"share of copy rate": read / row.get("replayed", row["called"]) / 1e3 / rate}
+
+
+def main(arguments=None):
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("kind", choices=["headline", "sweep"])
+    parser.add_argument("results", type=Path, help="the JSON file, written after each timing")
+    parser.add_argument("--device", type=torch.device, default="cuda")
+    options = parser.parse_args(arguments)
+    device, workloads = options.device, HEADLINE if options.kind == "headline" else SWEEP
+    is_gpu, rows = device.type == "cuda", []
+    results = {"card": torch.cuda.get_device_name(device) if is_gpu else "none: a rehearsal"}
+    results |= {"torch": torch.__version__, "copy GB/s": copy_rate(device), "microseconds": rows}
+    for name, dtype, backward in workloads if is_gpu else (workloads[0], workloads[4]):
+        sizes = WORKLOADS[name] if is_gpu else Sizes(*[min(x, 20) for x in WORKLOADS[name]])
+        copies = rotating_inputs(sizes, device, dtype, backward)
+        workload = f"{name}, {str(dtype).removeprefix('torch.')}{', with backward' * backward}"
+        for label, contender, setting in entrants(options.kind, device):
+            try:
+                with setting():
+                    row = measure(contender, copies, device, results["copy GB/s"])
+            except Exception as error:  # the others' timings are still worth having
+                row = {"error": repr(error)}
+            rows.append({"workload": workload, "contender": label, **row})
+            options.results.write_text(json.dumps(results, indent=1))
+            shown = [f"{key} {x:.3g}" if isinstance(x, float) else x for key, x in row.items()]
+            print(f"{workload:32}{label:28}", *shown, sep="  ", flush=True)
+        torch.compiler.reset()
+    return int(any("error" in row for row in rows))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,64 @@
+"""Whole models on a GPU: the fused block, training and the profiler."""
+
+import copy
+import json
+
+import pytest
+import torch
+
+import attnfast
+from attnfast.cli import main
+from attnfast.profiling.decoding import PARTS
+from attnfast.rnnsearch import ModelConfig, RNNsearch, TrainingConfig, train
+from tests.integrations import decoders, models
+from tests.rnnsearch import toy
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: decoders.Captioner(batch=6, channels=256, words=50, steps=6),
+        lambda: decoders.Summariser(batch=4, words=50, steps=4),
+        lambda: decoders.Tutorial(batch=8, keys=40, width=512, steps=4),
+    ],
+    ids=["captioner", "summariser", "tutorial"],
+)
+def test_the_fused_block(gpu, monkeypatch, make):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    with torch.device(gpu.device):
+        case = models.Case(make(), "", lambda x: x(), lambda x: x())
+    for run in (models.trained, models.searched):
+        expected = [x.clone() for x in run(case, case.model)]
+        with attnfast.fused(case.model) as report:
+            models.assert_same(run(case, case.model), expected, tolerance=1e-3)
+        assert " scores" in str(report)
+
+
+@pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
+def test_training_learns(gpu, tmp_path, precision):
+    settings = TrainingConfig(epochs=3, batch_tokens=150, precision=precision)
+    history = train(
+        toy.pairs(200), tmp_path / "m", model=toy.TINY, settings=settings, device="cuda"
+    )
+    assert history.training_loss[-1] < history.training_loss[0]
+
+
+def test_small_gradients_reach_the_encoder_under_bfloat16(gpu):
+    model = RNNsearch(ModelConfig(20, 20, 16, 16, 16, dropout=0.0)).to(gpu.device)
+    source, target = torch.randint(4, 20, (2, 3, 6), device=gpu.device)
+
+    def gradient(model, casts):
+        with torch.autocast("cuda", torch.bfloat16, casts):
+            (1e-12 * model(source, target).float().square().sum()).backward()
+        return 1e12 * model.encoder.weight_ih_l0.grad
+
+    expected = gradient(copy.deepcopy(model), False)
+    assert (gradient(model, True) - expected).norm() < 0.1 * expected.norm()
+
+
+@pytest.mark.parametrize("graph", [[], ["--cuda-graph"]])
+def test_the_profiler(gpu, tmp_path, graph):
+    options = ["--device", "cuda", "--backends", gpu.backend, "--lengths", "50", "--steps", "4"]
+    assert main(["profile", *options, *graph, "--json", str(tmp_path / "p.json")]) == 0
+    (row,) = json.loads((tmp_path / "p.json").read_text())["rows"]
+    assert all(row["backends"][gpu.backend]["split_ms"][part] > 0 for part in PARTS)
