@@ -151,7 +151,7 @@ def test_a_large_batch_uses_the_first_axis_of_the_grid(offline, queries):
     ("chip", "batch", "keys", "message"),
     [
         ("sm_90", 2**31, 1, "split the batch"),
-        ("gfx942", 2**25, 1, "split the batch"),
+        ("gfx942", 2**26, 1, "split the batch"),
         ("sm_90", 1, 2**31, "must be at most"),
     ],
 )
@@ -182,4 +182,4 @@ def test_the_host_never_reads_a_tensor(offline, queries):
             operands | {"live": live}, problem_of(operands, TANH), torch.float32
         )
         backend.backward(operands, TANH, {"weights": weights, "grad_context": context}, True)
-    assert {"empty"} <= seen.names <= {"empty", "new_empty", "sum"}
+    assert {"new_empty"} <= seen.names <= {"empty", "new_empty", "sum"}
