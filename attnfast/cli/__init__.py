@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import attnfast
 from attnfast.profiling.instruments import is_out_of_memory
-from attnfast.support.errors import InputError
+from attnfast.support.errors import InputError, spelling_arguments
 from attnfast.support.extras import MissingExtraError
 
 COMMANDS = (
@@ -43,18 +43,23 @@ def build_parser() -> argparse.ArgumentParser:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. A user's mistake is reported in one line."""
+    # Python leaves None for a stream that the shell has closed.
+    sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
     options = build_parser().parse_args(arguments)
     try:
-        return int(options.run(options) or 0)
+        if sys.stdout is None and options.command != "train":
+            raise InputError("standard output is closed")
+        with spelling_arguments(_flag):
+            return int(options.run(options) or 0)
     except KeyboardInterrupt as interrupt:
         message, status = str(interrupt) or "interrupted", 130
-    except BrokenPipeError:
-        # The reader, such as `head`, has had enough. Python would complain again on exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    except BrokenPipeError:  # the reader, such as `head`, has had enough
+        _drop_unwritable_output()
         return 141
     except (InputError, MissingExtraError) as error:
         message, status = str(error), 1
     except OSError as error:
+        _drop_unwritable_output()
         message, status = f"{error.filename}: {error.strerror}" if error.filename else str(error), 1
     except (MemoryError, RuntimeError) as error:
         if not is_out_of_memory(error):
@@ -62,3 +67,15 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message, status = "out of memory: use a smaller model, batch or beam", 1
     print(f"attnfast {options.command}: {message}", file=sys.stderr)
     return status
+
+
+def _flag(argument: str) -> str:
+    return "--vocabulary" if argument.endswith("_vocabulary") else f"--{argument.replace('_', '-')}"
+
+
+def _drop_unwritable_output() -> None:
+    """Python would try it again on exit, and complain."""
+    try:
+        print(end="", flush=True)
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from attnfast.cli import common
 from attnfast.rnnsearch import Translator
+from attnfast.rnnsearch.translator import Unknowns
 from attnfast.support.pictures import check_picture
 
 
@@ -25,6 +26,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     check_picture(options.out)
     translator = Translator.load(options.model, options.device)
-    alignment = translator.align(" ".join(options.sentence), **common.search_options(options))
+    sentence = " ".join(options.sentence)
+    alignment = translator.align(sentence, **common.search_options(options))
     alignment.save_plot(options.out)
     common.write_lines([alignment.translation])
+    unknowns = Unknowns(translator)
+    unknowns.count([sentence])
+    common.report_unknowns(unknowns, options)

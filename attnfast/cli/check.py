@@ -12,8 +12,10 @@ from attnfast import backends
 from attnfast.backends.triton import interpreter_requested
 from attnfast.cli import selftest
 from attnfast.core.operands import DTYPES
+from attnfast.support import tables
 
 FUSED = tuple(name for name in backends.NAMES if name != "reference")
+_WIDTHS = (7, 6, 21, 7, 7, 8)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,10 +26,7 @@ def run(options: argparse.Namespace) -> int:
     devices = [torch.device("cpu")]
     if torch.cuda.is_available():
         devices += [torch.device("cuda", index) for index in range(torch.cuda.device_count())]
-    for label, text in _environment(devices):
-        print(f"{label:10}{text}")
-
-    print()
+    print(tables.table(_environment(devices), left=2), end="\n\n")
     serving = []
     for name in [options.backend] if options.backend else FUSED:
         backend = backends.load(name)
@@ -62,7 +61,7 @@ def _check(backend: str, device: torch.device) -> list[str]:
 
 
 def _row(backend: str, device: str, case: str, *cells: str) -> str:
-    return f"{backend:9}{device:8}{case:23}{''.join(f'{cell:9}' for cell in cells)}".rstrip()
+    return tables.line((backend, device, case, *cells), _WIDTHS, left=len(_WIDTHS)).rstrip()
 
 
 def _name(dtype: torch.dtype) -> str:

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,8 +13,10 @@ from attnfast.rnnsearch import Translator, read_pairs, read_parallel
 from attnfast.rnnsearch.config import usable_device
 from attnfast.rnnsearch.folder import MODEL_FILES
 from attnfast.rnnsearch.text import Pair
-from attnfast.support.errors import InputError
-from attnfast.support.saving import check_writable
+from attnfast.rnnsearch.translator import Unknowns
+from attnfast.support.errors import InputError, argument
+from attnfast.support.pictures import check_picture
+from attnfast.support.saving import check_writable, is_stream
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -84,16 +87,29 @@ def corpus_files(options: argparse.Namespace, prefix: str = "") -> list[Path | N
     return [getattr(options, name) for name in names]
 
 
-def check_output(
-    path: Path | None, texts: Iterable[Path | None], models: Iterable[Path | None]
+def check_outputs(
+    options: argparse.Namespace, texts: Iterable[Path | None], models: Iterable[Path | None]
 ) -> None:
-    """Refuse, before the work, an output that cannot be written or would replace an input."""
-    if path is None:
-        return
-    check_writable(path)
+    """Refuse, before the work, an output that cannot be written or would replace another file."""
+    if options.plot:
+        check_picture(options.plot)
     inputs = [*texts, *(folder / name for folder in models if folder for name in MODEL_FILES)]
-    if path.resolve() in {file.resolve() for file in inputs if file}:
-        raise InputError(f"the output would overwrite {path}, which is an input")
+    taken = {os.path.realpath(file): "an input" for file in inputs if file}
+    for name in ("json", "plot", "trace"):
+        if path := getattr(options, name, None):
+            check_writable(path)
+            place = os.path.realpath(path)
+            if place in taken and not is_stream(path):
+                raise InputError(
+                    f"{argument(name)} would overwrite {path}, which is {taken[place]}"
+                )
+            taken[place] = f"also given as {argument(name)}"
+
+
+def report_unknowns(unknowns: Unknowns, options: argparse.Namespace) -> None:
+    if unknowns.total:
+        print(f"attnfast {options.command}: {unknowns}", file=sys.stderr)
+        unknowns.total = 0
 
 
 def write_lines(lines: Iterable[str]) -> None:

@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> None:
     for length in options.lengths:
-        check_integer("--lengths", length)
+        check_integer("lengths", length)
     device = usable_device(options.device)
     torch.manual_seed(0)
     model = RNNsearch(ModelConfig(_VOCABULARY, _VOCABULARY)).to(device)

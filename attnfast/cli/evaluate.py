@@ -6,7 +6,6 @@ from pathlib import Path
 from attnfast.cli import common
 from attnfast.rnnsearch import evaluate
 from attnfast.rnnsearch.evaluation import TOKENIZERS
-from attnfast.support.pictures import check_picture
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,8 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--tokenize",
         choices=TOKENIZERS,
-        default="13a",
-        help="sacreBLEU's tokeniser; none for text that is tokenised already (default: 13a)",
+        help="sacreBLEU's tokeniser; none for text that is tokenised already "
+        "(default: 13a, or zh or char for a script without spaces)",
     )
     parser.add_argument("--lowercase", action="store_true", help="ignore case")
     parser.add_argument(
@@ -45,9 +44,7 @@ def run(options: argparse.Namespace) -> None:
         name: common.load_translator(folder, options)
         for name, folder in zip(names, options.models, strict=True)
     }
-    if options.plot:
-        check_picture(options.plot)
-    common.check_output(options.json, common.corpus_files(options), options.models)
+    common.check_outputs(options, common.corpus_files(options), options.models)
     report = evaluate(
         translators,
         pairs,

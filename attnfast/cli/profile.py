@@ -15,11 +15,10 @@ from attnfast.profiling.decoding import EAGER, Decoding
 from attnfast.profiling.report import Profile, Row
 from attnfast.rnnsearch import PRESETS, RNNsearch, Translator, read_lines
 from attnfast.rnnsearch.config import PRECISIONS, check_integer, check_number, usable_device
+from attnfast.rnnsearch.lines import MAX_CHARACTERS
 from attnfast.rnnsearch.search import check_search
-from attnfast.rnnsearch.text import MAX_CHARACTERS
 from attnfast.rnnsearch.vocabulary import Vocabulary
 from attnfast.support.errors import InputError
-from attnfast.support.pictures import check_picture
 from attnfast.support.saving import write_file
 
 _LENGTHS = [10, 50, 200, 1000, 4000]
@@ -117,16 +116,13 @@ def _check(options: argparse.Namespace, device: torch.device) -> None:
         raise InputError(f"--cuda-graph needs --device cuda, got {device}")
     common.check_int8(options)
     for length in options.lengths:
-        check_integer("--lengths", length, maximum=MAX_CHARACTERS)
-    check_integer("--batch", options.batch, maximum=10_000)
-    check_integer("--steps", options.steps, minimum=2)
+        check_integer("lengths", length, maximum=MAX_CHARACTERS)
+    check_integer("batch", options.batch, maximum=10_000)
+    check_integer("steps", options.steps, minimum=2)
     check_search(options.beam, 1.0)
     if options.memory_gb is not None:
-        check_number("--memory-gb", options.memory_gb)
-    if options.plot:
-        check_picture(options.plot)
-    for path in (options.json, options.trace):
-        common.check_output(path, [options.input], [options.model])
+        check_number("memory_gb", options.memory_gb)
+    common.check_outputs(options, [options.input], [options.model])
 
 
 def _workload(
@@ -148,7 +144,7 @@ def _workload(
         batches = [workloads.random_batch(n, options.batch, size) for n in options.lengths]
     else:
         if not options.model:
-            vocabulary = Vocabulary.learn(lines, size)
+            vocabulary = Vocabulary.learn(lines, size, name="preset")
         batches = workloads.text_batches(lines, options.batch, vocabulary)
     longest = max(len(tokens) for batch in batches for tokens in batch)
     model.config.check_source_length(longest, "the longest source")

@@ -9,7 +9,7 @@ from attnfast.cli import common
 from attnfast.rnnsearch import PRESETS, TrainingConfig, train
 from attnfast.rnnsearch.config import ATTENTIONS, CELLS, PRECISIONS
 from attnfast.rnnsearch.folder import CHECKPOINT
-from attnfast.rnnsearch.vectors import vector_size
+from attnfast.rnnsearch.vectors import open_vectors
 
 # Each of these is the field of that name in ModelConfig or TrainingConfig.
 _MODEL_OPTIONS = {
@@ -79,8 +79,9 @@ def run(options: argparse.Namespace) -> None:
     sizes = _given(options, _MODEL_OPTIONS)
     if options.vocabulary is not None:
         sizes |= dict.fromkeys(("source_vocabulary", "target_vocabulary"), options.vocabulary)
-    if vectors := options.source_vectors or options.target_vectors:
-        sizes.setdefault("embedding", vector_size(vectors))
+    source, target = open_vectors(options.source_vectors, options.target_vectors, options.encoding)
+    if vectors := source or target:
+        sizes.setdefault("embedding", vectors.size)
     model = replace(PRESETS[options.preset], words=options.words, **sizes)
     settings = TrainingConfig(**_given(options, _TRAINING_OPTIONS))
     validated = any(common.corpus_files(options, "valid-"))
@@ -91,8 +92,8 @@ def run(options: argparse.Namespace) -> None:
             validation=common.read_corpus(options, "valid-") if validated else None,
             model=model,
             settings=settings,
-            source_vectors=options.source_vectors,
-            target_vectors=options.target_vectors,
+            source_vectors=source,
+            target_vectors=target,
             device=options.device,
             resume=options.resume,
             overwrite=options.overwrite,

@@ -3,18 +3,19 @@
 import argparse
 import io
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from attnfast.cli import common
-from attnfast.rnnsearch import read_lines
+from attnfast.rnnsearch.lines import file_lines, stream_lines
 from attnfast.rnnsearch.search import check_search
-from attnfast.rnnsearch.text import stream_lines
-from attnfast.rnnsearch.translator import Candidate
+from attnfast.rnnsearch.translator import Candidate, Unknowns
+from attnfast.support.errors import InputError
 from attnfast.support.extras import require
 
 _LINES_AT_ONCE = 512  # enough to batch by length, few enough to keep the output flowing
+_PIPE_BYTES = 1 << 16
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,28 +54,62 @@ def run(options: argparse.Namespace) -> None:
     }
     check_search(**search)
     translator = common.load_translator(options.model, options)
-    blocks, total = _read(options)
-    done = 0
-    with _progress_bar(total) as bar:
-        for lines in blocks:
-            for start in range(0, len(lines), _LINES_AT_ONCE):
-                ranked = translator.candidates(lines[start : start + _LINES_AT_ONCE], **search)
-                bar.clear()
-                _write(dict(enumerate(ranked, done + 1)), options.n_best is not None)
-                done += len(ranked)
-                bar.update(len(ranked))
+    unknowns = Unknowns(translator)
+    waiting: list[str] = []
+
+    def answer() -> None:
+        if not waiting:
+            return
+        ranked = translator.candidates(waiting, **search)
+        bar.clear()
+        _write(dict(enumerate(ranked, unknowns.lines + 1)), options.n_best is not None)
+        unknowns.count(waiting)
+        if options.input == "-" and sys.stdin.isatty():
+            common.report_unknowns(unknowns, options)
+        bar.update(len(waiting))
+        waiting.clear()
+
+    lines = _read(options, before_waiting=answer)
+    with _progress_bar(len(lines) if isinstance(lines, list) else None) as bar:
+        for line in lines:
+            waiting.append(line)
+            if len(waiting) == _LINES_AT_ONCE:
+                answer()
+        answer()
+    common.report_unknowns(unknowns, options)
 
 
-def _read(options: argparse.Namespace) -> tuple[Iterable[list[str]], int | None]:
-    """Blocks of lines and, if it is known, how many lines there are."""
+def _read(options: argparse.Namespace, before_waiting: Callable[[], None]) -> Iterable[str]:
+    """A file is read whole, so that a bad last line is refused now and not after an hour's work."""
     if options.input != "-":
-        # Reading it all first refuses a bad last line now, and not after an hour's work.
-        lines = read_lines(options.input, options.encoding)
-        return [lines], len(lines)
+        return list(file_lines(options.input, options.encoding))
+    if sys.stdin is None:
+        raise InputError("standard input is closed: open it, or give --input")
     if sys.stdin.isatty():
         print("Type one sentence a line; Ctrl-D ends.", file=sys.stderr)
-    stream = cast(io.BufferedReader, sys.stdin.buffer)
-    return stream_lines(stream, "standard input", options.encoding), None
+    elif sys.stdin.seekable():
+        return list(stream_lines(sys.stdin.buffer, "standard input", options.encoding))
+    pipe = io.BufferedReader(_Pipe(sys.stdin.buffer, before_waiting), _PIPE_BYTES)
+    return stream_lines(pipe, "standard input", options.encoding)
+
+
+class _Pipe(io.RawIOBase):
+    """Gives notice before it asks for more input, which may come only after an answer."""
+
+    def __init__(self, stream: Any, before_waiting: Callable[[], None]) -> None:
+        self._blocks = iter(lambda: stream.read1(_PIPE_BYTES), b"")
+        self._arrived = io.BytesIO()
+        self._before_waiting = before_waiting
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if count := self._arrived.readinto(buffer):
+            return count
+        self._before_waiting()
+        self._arrived = io.BytesIO(next(self._blocks, b""))
+        return self._arrived.readinto(buffer)
 
 
 def _progress_bar(total: int | None) -> Any:

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from attnfast.profiling.decoding import EAGER, PARTS, Measurement
-from attnfast.support import pictures
+from attnfast.support import pictures, tables
 from attnfast.support.saving import FilePath, write_file
 
 _TOTALS = ("Tokens", "Backend", "ms/token", "Spread", "Tokens/s", "Gain", "Peak MB")
@@ -84,4 +84,4 @@ def _label(backend: str) -> str:
 
 
 def _line(*cells: str) -> str:
-    return " ".join(map(str.rjust, cells, _WIDTHS))
+    return tables.line(cells, _WIDTHS, gap=" ")

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnfast.rnnsearch import plots
-from attnfast.rnnsearch.vocabulary import WORD_START
+from attnfast.rnnsearch.vocabulary import WORD_START, written
 from attnfast.support import pictures
 from attnfast.support.saving import FilePath
 
@@ -52,6 +52,6 @@ def _words(pieces: Sequence[str]) -> tuple[list[str], Tensor]:
         if not words or (piece.startswith(WORD_START) and words[-1]):
             words.append("")
         # Unknown words in a row are one token.
-        words[-1] += piece.removeprefix(WORD_START).replace(WORD_START, " ")
+        words[-1] += written(piece)
         owners.append(len(words) - 1)
     return words, torch.nn.functional.one_hot(torch.tensor(owners)).float()

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 
 from attnfast.rnnsearch.text import Pair
 from attnfast.rnnsearch.vocabulary import Vocabulary
+from attnfast.support.errors import argument
 
 Example = tuple[list[int], list[int]]
 
@@ -21,7 +22,8 @@ def encode_pairs(
         if shorter == 0:
             skipped.setdefault("with an empty side", []).append(line)
         elif longer > max_length:
-            skipped.setdefault(f"longer than --max-length {max_length}", []).append(line)
+            reason = f"longer than {argument('max_length')} {max_length}"
+            skipped.setdefault(reason, []).append(line)
         else:
             examples.append(example)
     counts = [

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from attnfast.layers.luong import SCORES
-from attnfast.support.errors import InputError  # pickled errors name it here too
+from attnfast.support.errors import InputError, argument  # pickles name the error here too
 
 ATTENTIONS = ("additive", "none", *SCORES)
 CELLS = ("gru", "lstm")
@@ -19,7 +19,8 @@ PAD, UNKNOWN, START, END = range(4)
 
 def check_integer(name: str, value: object, minimum: int = 1, maximum: int = 2**31 - 1) -> None:
     if isinstance(value, bool) or not isinstance(value, int) or not minimum <= value <= maximum:
-        raise InputError(f"{name} must be an integer from {minimum} to {maximum:,}, got {value!r}")
+        wanted = f"an integer from {minimum} to {maximum:,}"
+        raise InputError(f"{argument(name)} must be {wanted}, got {value!r}")
 
 
 def check_number(name: str, value: object, minimum: float = 0, maximum: float = math.inf) -> None:
@@ -27,12 +28,12 @@ def check_number(name: str, value: object, minimum: float = 0, maximum: float = 
         isinstance(value, int | float) and math.isfinite(value) and minimum <= value <= maximum
     ):
         wanted = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
-        raise InputError(f"{name} must be a number {wanted}, got {value!r}")
+        raise InputError(f"{argument(name)} must be a number {wanted}, got {value!r}")
 
 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
-        raise InputError(f"{name} must be one of {', '.join(choices)}, got {value!r}")
+        raise InputError(f"{argument(name)} must be one of {', '.join(choices)}, got {value!r}")
 
 
 def usable_device(device: str | torch.device) -> torch.device:
@@ -86,7 +87,7 @@ class ModelConfig:
         if self.attention == "location" and tokens > self.locations:
             raise InputError(
                 f"{name} needs {tokens:,} positions, but this model's location attention has "
-                f"{self.locations:,}: they are set by --locations in training"
+                f"{self.locations:,}: they are set by {argument('locations')} in training"
             )
 
 

@@ -1,6 +1,7 @@
 """BLEU and chrF from sacreBLEU, overall and by source length, for several models side by side."""
 
 import json
+import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass
@@ -9,15 +10,18 @@ from typing import Any
 from attnfast.rnnsearch import plots
 from attnfast.rnnsearch.config import check_choice, check_integer
 from attnfast.rnnsearch.text import Pair, clean_pairs
-from attnfast.rnnsearch.translator import Translator
-from attnfast.support import pictures
-from attnfast.support.errors import InputError
+from attnfast.rnnsearch.translator import Translator, Unknowns
+from attnfast.support import pictures, tables
+from attnfast.support.errors import InputError, argument
 from attnfast.support.extras import require
 from attnfast.support.saving import FilePath, write_file
 
 # sacreBLEU's others need further packages, or download a model.
 TOKENIZERS = ("13a", "intl", "zh", "char", "none")
 _PROGRESS_STEP = 512  # sentences
+_HAN = re.compile("[\u3400-\u9fff\U00020000-\U0003ffff]")
+# Thai, Lao, Tibetan, Myanmar, Khmer and kana, which like Han are written without spaces.
+_OTHER_UNSPACED = re.compile("[\u0e00-\u109f\u1780-\u17ff\u3040-\u30ff]")
 
 
 @dataclass(frozen=True)
@@ -46,8 +50,7 @@ class Report:
             label = "all" if scores is self.overall else _label(scores)
             figures = [f"{value:.1f}" for value in (*scores.bleu.values(), *scores.chrf.values())]
             rows.append([label, f"{scores.sentences:,}", *figures])
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.rjust, row, widths)) for row in rows]
+        lines = [tables.table(rows)]
         lines += [f"{metric}: {signature}" for metric, signature in self.signatures.items()]
         if self.skipped:
             lines.append(f"Pairs skipped for an empty side: {self.skipped:,}")
@@ -69,24 +72,42 @@ def evaluate(
     *,
     beam: int = 5,
     length_penalty: float = 1.0,
-    tokenize: str = "13a",
+    tokenize: str | None = None,
     lowercase: bool = False,
     bucket_words: int = 10,
     quiet: bool = False,
 ) -> Report:
-    """Score named translators on (source, reference) pairs, in buckets `bucket_words` wide."""
-    check_choice("tokenize", tokenize, TOKENIZERS)
+    """Score named translators on (source, reference) pairs, in buckets `bucket_words` wide.
+
+    `tokenize` is by default "13a", or "zh" or "char" for references written without spaces.
+    """
+    if tokenize is not None:
+        check_choice("tokenize", tokenize, TOKENIZERS)
     check_integer("bucket_words", bucket_words)
     if not isinstance(translators, Mapping) or not translators:
         raise InputError(f"translators must map names to Translators, got {translators!r:.60}")
     sacrebleu = require("sacrebleu")
-    bleu = sacrebleu.BLEU(tokenize=tokenize, lowercase=lowercase, force=tokenize == "none")
-    chrf = sacrebleu.CHRF(lowercase=lowercase)
     given = clean_pairs(pairs, "pairs")
     whole = sorted(filter(all, given), key=lambda pair: len(pair[0]))  # like lengths batch well
     if not whole:
         raise InputError("the test text has no pair with words on both sides")
     sources, references = zip(*whole, strict=True)
+    fitting = _fitting_tokenizer(references)
+    tokenize = tokenize or fitting
+    notes = []
+    if fitting != "13a" and tokenize not in (fitting, "char"):
+        notes.append(
+            f"the references have no spaces between words, so BLEU with {tokenize} means little: "
+            f"set {argument('tokenize')} to {fitting}"
+        )
+    for name, translator in translators.items():
+        unknowns = Unknowns(translator)
+        unknowns.count(source for source, _ in given)
+        notes += [f"{name}: {unknowns}"] if unknowns.total else []
+    if notes and not quiet:
+        print(*notes, sep="\n", file=sys.stderr)
+    bleu = sacrebleu.BLEU(tokenize=tokenize, lowercase=lowercase, force=tokenize == "none")
+    chrf = sacrebleu.CHRF(lowercase=lowercase)
     outputs = {
         name: _translate(name, translator, sources, quiet, beam=beam, length_penalty=length_penalty)
         for name, translator in translators.items()
@@ -109,6 +130,18 @@ def evaluate(
     by_length = [score(low, low + bucket_words - 1, buckets[low]) for low in sorted(buckets)]
     signatures = {"BLEU": str(bleu.get_signature()), "chrF": str(chrf.get_signature())}
     return Report(overall, by_length, signatures, len(given) - len(whole))
+
+
+def _fitting_tokenizer(references: Sequence[str]) -> str:
+    """BLEU counts runs of up to four words, and 13a finds words only at spaces."""
+    text = " ".join(references)
+    words = text.count(" ") + 1
+    characters = len(text) - words + 1
+    han, other = (len(script.findall(text)) for script in (_HAN, _OTHER_UNSPACED))
+    is_segmented = words >= 4 * len(references) and characters <= 7 * words
+    if is_segmented or han + other < characters / 3:
+        return "13a"
+    return "zh" if han > 10 * other else "char"
 
 
 def _translate(

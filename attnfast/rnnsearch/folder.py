@@ -16,12 +16,13 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 
 from attnfast.rnnsearch.config import ModelConfig
 from attnfast.rnnsearch.model import RNNsearch
 from attnfast.rnnsearch.vocabulary import Vocabulary
-from attnfast.support.errors import InputError
+from attnfast.support.errors import InputError, argument, spelling_arguments
 from attnfast.support.extras import require
 
 FORMAT = 1
@@ -90,33 +91,47 @@ class Blueprint:
 def load_model(folder: Path) -> tuple[RNNsearch, Blueprint]:
     blueprint = Blueprint.load(folder)
     weights, _ = blueprint.unpack(folder / WEIGHTS)
+    check_sizes(folder, blueprint.config, weights)
     # Building a model draws random numbers, which is no business of a caller that only loads one.
-    with reading(folder / CONFIG), torch.random.fork_rng(devices=[]):
+    with torch.random.fork_rng(devices=[]):
         model = RNNsearch(blueprint.config)
-        set_weights(model, weights)
+    set_weights(model, weights)
     return model, blueprint
 
 
-def set_weights(model: RNNsearch, weights: Mapping[str, Tensor]) -> None:
+class _WithoutNormalDraws(TorchFunctionMode):
+    """The first such draw on the meta device would spend seconds importing torch's compiler."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return None if func is nn.init.normal_ else func(*args, **(kwargs or {}))
+
+
+def check_sizes(folder: Path, config: ModelConfig, tensors: Mapping[str, Tensor]) -> None:
+    """Compare the saved weights with a model that has no memory: a wrong size could take it all."""
+    saved = {name: tensor.shape for name, tensor in tensors.items() if "/" not in name}
+    with reading(folder / CONFIG), torch.device("meta"), _WithoutNormalDraws():
+        if {name: x.shape for name, x in RNNsearch(config).named_parameters()} != saved:
+            raise ValueError("the model's sizes are not those of the saved weights")
+
+
+def set_weights(model: RNNsearch, tensors: Mapping[str, Tensor]) -> None:
     """Copy in weights named as by `named_parameters`, which lists tied ones once."""
-    parameters = dict(model.named_parameters())
-    if {n: p.shape for n, p in parameters.items()} != {n: w.shape for n, w in weights.items()}:
-        raise ValueError("the model's sizes are not those of the saved weights")
-    for name, parameter in parameters.items():
-        parameter.detach().copy_(weights[name])
+    for name, parameter in model.named_parameters():
+        parameter.detach().copy_(tensors[name])
 
 
 def check_vacant(folder: Path, expected: Mapping[str, bytes] | None = None) -> None:
     """Refuse a folder where saving would replace a model, or a file other than those `expected`."""
+    remedy = f"set {argument('overwrite')} to replace it, or choose another {argument('out')}"
     if (folder / WEIGHTS).exists() or (folder / CHECKPOINT).exists():
         raise InputError(
-            f"{folder} already holds a model: add --resume to go on training it, "
-            "add --overwrite to replace it, or choose another --out"
+            f"{folder} already holds a model: set {argument('resume')} to go on training it, "
+            + remedy
         )
     for name in (CONFIG, SOURCE, TARGET, LOSS_PLOT):
         path = folder / name
         if path.exists() and path.read_bytes() != (expected or {}).get(name):
-            raise InputError(f"{path} exists: add --overwrite or choose another --out")
+            raise InputError(f"{path} exists: {remedy}")
 
 
 @contextmanager
@@ -139,7 +154,8 @@ def reading(path: Path, *errors: type[Exception]) -> Iterator[None]:
 
 def _model_config(fields: dict[str, Any]) -> ModelConfig:
     try:
-        return ModelConfig(**fields)
+        with spelling_arguments(str):  # these are the file's entries
+            return ModelConfig(**fields)
     except InputError as error:
         raise ValueError(error) from None  # `reading` adds the file's name
 

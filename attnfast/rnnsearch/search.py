@@ -12,7 +12,7 @@ from attnfast.decoding import bound, generation
 from attnfast.decoding.rules import MAX_BEAM
 from attnfast.rnnsearch.config import END, PAD, START, check_integer, check_number
 from attnfast.rnnsearch.model import FixedContext, RNNsearch, pad
-from attnfast.support.errors import InputError
+from attnfast.support.errors import InputError, argument
 
 # The token arguments of `generate`.
 TOKENS: dict[str, Any] = {"start": START, "end": END, "forbidden": tuple(range(END))}
@@ -41,7 +41,9 @@ def check_search(
 ) -> None:
     check_integer("beam", beam, maximum=MAX_BEAM)
     check_number("length_penalty", length_penalty, maximum=10)
-    check_integer("n_best, which is at most the beam,", n_best, maximum=beam)
+    check_integer("n_best", n_best)
+    if n_best > beam:
+        raise InputError(f"{argument('n_best')} must be at most the beam, {beam}, got {n_best}")
     check_integer("no_repeat_ngram", no_repeat_ngram, minimum=0)
     check_integer("min_length", min_length, minimum=0)
     if max_length is not None:
@@ -65,7 +67,7 @@ def beam_search(
     """
     check_search(beam, length_penalty, min_length=min_length, max_length=max_length)
     if need_alignments and model.attention is None:
-        raise InputError("a model trained with --attention none has no alignments")
+        raise InputError(f"a model trained with {argument('attention')} none has no alignments")
     size = model.config.source_vocabulary
     for number, tokens in enumerate(sources):
         if len(tokens) == 0 or not PAD < min(tokens) <= max(tokens) < size:

@@ -13,9 +13,10 @@ from attnfast.rnnsearch.config import PAD, ModelConfig, TrainingConfig
 from attnfast.rnnsearch.distributed import Workers
 from attnfast.rnnsearch.folder import set_weights
 from attnfast.rnnsearch.model import RNNsearch, pad
-from attnfast.support.errors import InputError
+from attnfast.support.errors import InputError, argument
 
 _WARM_UP = 0.04  # share of all updates over which the learning rate rises; it then falls to zero
+_DIVERGED = 10  # times the loss of a uniform guess
 
 
 def count_tokens(examples: Sequence[Example]) -> int:
@@ -58,13 +59,25 @@ class Trainer:
         total = workers.total(entropy.detach())
         # In float16 an overflowing gradient is routine: the scaler skips that update.
         if not math.isfinite(total) or not (self.scaler.is_enabled() or norm.isfinite()):
-            raise InputError(
-                f"training diverged at update {step + 1}: "
-                f"try a --learning-rate below {settings.learning_rate}"
-            )
+            raise self.divergence(step + 1)
         self.scaler.step(self.optimizer)
         self.scaler.update()
         return total
+
+    def divergence(self, update: int) -> InputError:
+        return InputError(
+            f"training diverged at update {update}: "
+            f"try a {argument('learning_rate')} below {self.settings.learning_rate}"
+        )
+
+    @torch.no_grad()
+    def is_sound(self, example: Example) -> bool:
+        """Whether the weights are worth saving. An update cannot tell that of its own result."""
+        self.model.eval()
+        guessing = len(example[1]) * math.log(self.model.config.target_vocabulary)
+        entropy = self._losses(self.model, [example] * self.workers.count, 1.0)[0]
+        finite = all(parameter.isfinite().all() for parameter in self.model.parameters())
+        return finite and bool(entropy < _DIVERGED * guessing)
 
     @torch.no_grad()
     def validate(self, batches: Sequence[Sequence[Example]]) -> float:
@@ -83,7 +96,7 @@ class Trainer:
         return tensors, self.scaler.state_dict()
 
     def restore(self, tensors: Mapping[str, Tensor], scaler: dict[str, Any]) -> None:
-        set_weights(self.model, {name: t for name, t in tensors.items() if "/" not in name})
+        set_weights(self.model, tensors)
         optimizer = self.optimizer.state_dict()
         for index, (name, _) in enumerate(self.model.named_parameters()):
             slots = {key: t for key, t in tensors.items() if key.startswith(f"{name}/")}

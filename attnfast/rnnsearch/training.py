@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import sys
 import time
 from collections.abc import Iterable
@@ -18,10 +19,10 @@ from attnfast.rnnsearch.distributed import Workers, join_workers
 from attnfast.rnnsearch.folder import Blueprint
 from attnfast.rnnsearch.text import Pair, clean_pairs
 from attnfast.rnnsearch.trainer import Trainer, count_tokens
-from attnfast.rnnsearch.vectors import load_vectors
+from attnfast.rnnsearch.vectors import VectorFile, Vectors, open_vectors
 from attnfast.rnnsearch.vocabulary import Vocabulary
 from attnfast.support import pictures
-from attnfast.support.errors import InputError
+from attnfast.support.errors import InputError, argument
 from attnfast.support.extras import require
 from attnfast.support.saving import FilePath, check_writable, write_files
 
@@ -44,8 +45,9 @@ def train(
     validation: Iterable[Pair] | None = None,
     model: ModelConfig | None = None,
     settings: TrainingConfig | None = None,
-    source_vectors: FilePath | None = None,
-    target_vectors: FilePath | None = None,
+    source_vectors: Vectors = None,
+    target_vectors: Vectors = None,
+    encoding: str | None = None,
     device: str | torch.device = "cpu",
     resume: bool = False,
     overwrite: bool = False,
@@ -55,7 +57,7 @@ def train(
     """Train on (source, target) sentences, keeping the model of lowest validation loss in `out`.
 
     `source_vectors` and `target_vectors` are fastText files to start the embeddings from; they make
-    the vocabularies whole words.
+    the vocabularies whole words. `encoding` is for those files, if they are not Unicode.
 
     A checkpoint is saved after each epoch and every `save_minutes`. With `resume`, the same call
     goes on from it to the result of an unbroken run; only the number of epochs may differ.
@@ -64,11 +66,12 @@ def train(
         require(module)
     check_number("save_minutes", save_minutes)
     if resume and overwrite:
-        raise InputError("--resume and --overwrite exclude each other")
+        raise InputError(f"{argument('resume')} and {argument('overwrite')} exclude each other")
     model, settings = model or ModelConfig(), settings or TrainingConfig()
     if source_vectors or target_vectors:
         model = replace(model, words=True)
-    model.check_source_length(settings.max_length + 1, f"--max-length {settings.max_length}")
+    longest = settings.max_length
+    model.check_source_length(longest + 1, f"{argument('max_length')} {longest}")
     with join_workers(device) as workers, torch.random.fork_rng(devices=[]):
         run = _Run(
             Path(out),
@@ -82,7 +85,7 @@ def train(
             quiet=quiet,
         )
         if not run.history.updates:
-            run.start_from(source_vectors, target_vectors)
+            run.start_from(open_vectors(source_vectors, target_vectors, encoding))
         return run.finish(save_minutes)
 
 
@@ -90,8 +93,10 @@ def _learn_blueprint(pairs: list[Pair], config: ModelConfig) -> Blueprint:
     whole = [pair for pair in pairs if all(pair)]
     if not whole:
         raise InputError("the training text has no pair with words on both sides")
-    source = Vocabulary.learn([pair[0] for pair in whole], config.source_vocabulary, config.words)
-    target = Vocabulary.learn([pair[1] for pair in whole], config.target_vocabulary, config.words)
+    source, target = (
+        Vocabulary.learn([pair[side] for pair in whole], getattr(config, size), config.words, size)
+        for side, size in enumerate(("source_vocabulary", "target_vocabulary"))
+    )
     config = replace(config, source_vocabulary=len(source), target_vocabulary=len(target))
     return Blueprint(config, source, target)
 
@@ -128,8 +133,11 @@ class _Run:
         if resume and not self.owns_folder:
             folder.check_vacant(out, expected=self.blueprint.files())
             self.say(f"{out} has no checkpoint yet: starting from the beginning")
-        self.trainer = Trainer(self.blueprint.config, settings, workers)
-        self.history = self.restore() if self.owns_folder else History()
+        if self.owns_folder:
+            self.trainer, self.history = self.restore()
+        else:
+            self.trainer = Trainer(self.blueprint.config, settings, workers)
+            self.history = History()
         self.examples = self.encode(pairs, "training")
         held_out = [] if validation is None else self.encode(validation, "validation")
         self.validation = bucket(held_out, settings.batch_tokens)
@@ -146,12 +154,18 @@ class _Run:
         self.say(f"{role}: {counts}")
         return examples
 
-    def start_from(self, source: FilePath | None, target: FilePath | None) -> None:
-        model = self.trainer.model
-        if source:
-            self.say(load_vectors(model.source_embedding, self.blueprint.source, source))
-        if target:
-            self.say(load_vectors(model.target_embedding, self.blueprint.target, target))
+    def start_from(self, files: list[VectorFile | None]) -> None:
+        model, blueprint = self.trainer.model, self.blueprint
+        sides = (
+            (model.source_embedding, blueprint.source),
+            (model.target_embedding, blueprint.target),
+        )
+        for file in dict.fromkeys(filter(None, files)):
+            served = [side for side, own in zip(sides, files, strict=True) if own is file]
+            file.check_size(blueprint.config.embedding)
+            file.read([vocabulary for _, vocabulary in served])
+            for table, vocabulary in served:
+                self.say(file.copy_into(table, vocabulary))
 
     def finish(self, save_minutes: float) -> History:
         history, epochs = self.history, self.settings.epochs
@@ -203,22 +217,33 @@ class _Run:
         report = f"epoch {epoch}/{epochs}: loss {history.training_loss[-1]:.3f}"
         if self.validation:
             loss = self.trainer.validate(self.validation)
+            if not math.isfinite(loss):
+                raise self.trainer.divergence(history.updates)
             history.validation_loss.append(loss)
             report += f", validation {loss:.3f}"
             if loss <= min(history.validation_loss):
                 history.best_update = history.updates
                 report += " (best)"
-        self.save()
+        if not self.save() and epoch == epochs:
+            raise self.trainer.divergence(history.updates)
         if not self.quiet:
             left = require("tqdm").tqdm.format_interval((epochs - epoch) * tokens / rate)
             self.say(f"{report}, {rate:,.0f} tokens/s, {left} left")
 
-    def save(self) -> None:
+    def save(self) -> bool:
+        """Return False, and leave the folder as it is, while the weights are unsound."""
         history = self.history
-        if not history.validation_loss:
+        if not self.trainer.is_sound(self.examples[0]):
+            return False
+        if not (history.validation_loss and self.owns_folder):
             history.best_update = history.updates
-        if not self.workers.leads:
-            return
+        if self.workers.leads:
+            self.write()
+        self.owns_folder = True
+        return True
+
+    def write(self) -> None:
+        history = self.history
         tensors, scaler = self.trainer.state()
         notes = {
             "recipe": self.recipe,
@@ -237,13 +262,14 @@ class _Run:
         if history.training_loss:
             figure = plots.loss_figure(history.training_loss, history.validation_loss)
             files[folder.LOSS_PLOT] = pictures.render(figure, "png")
-        stale = () if self.owns_folder else (folder.CHECKPOINT, folder.WEIGHTS, folder.LOSS_PLOT)
+        stale = () if self.owns_folder else (folder.LOSS_PLOT, folder.CHECKPOINT, folder.WEIGHTS)
         write_files(self.out, files, remove=stale)
-        self.owns_folder = True
 
-    def restore(self) -> History:
+    def restore(self) -> tuple[Trainer, History]:
         path = self.out / folder.CHECKPOINT
         tensors, notes = self.blueprint.unpack(path)
+        folder.check_sizes(self.out, self.blueprint.config, tensors)
+        trainer = Trainer(self.blueprint.config, self.settings, self.workers)
         with folder.reading(path):
             if notes["text"] != self.text_checksum:
                 raise InputError(
@@ -252,11 +278,11 @@ class _Run:
             for name, saved in notes["recipe"].items():
                 if name != "epochs" and self.recipe[name] != saved:
                     raise InputError(
-                        f"cannot resume {self.out}: it was trained with {name} {saved}, "
+                        f"cannot resume {self.out}: it was trained with {argument(name)} {saved}, "
                         f"not {self.recipe[name]}"
                     )
-            self.trainer.restore(tensors, notes["scaler"])
+            trainer.restore(tensors, notes["scaler"])
             history = History(**notes["history"])
         epochs = f"{len(history.training_loss)} of {self.settings.epochs} epochs"
         self.say(f"resuming after {history.updates:,} updates, with {epochs} done")
-        return history
+        return trainer, history

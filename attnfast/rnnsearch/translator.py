@@ -13,7 +13,7 @@ from attnfast.rnnsearch.config import usable_device
 from attnfast.rnnsearch.folder import load_model
 from attnfast.rnnsearch.model import RNNsearch
 from attnfast.rnnsearch.search import beam_search, check_search, search
-from attnfast.rnnsearch.text import clean_sentence
+from attnfast.rnnsearch.text import clean, clean_sentence
 from attnfast.rnnsearch.vocabulary import Vocabulary
 from attnfast.support.errors import InputError
 from attnfast.support.saving import FilePath
@@ -120,3 +120,28 @@ class Translator:
         tokens = self.source.encode(sentence)
         self.model.config.check_source_length(len(tokens), f"the sentence {sentence[:40]!r}...")
         return tokens
+
+
+@dataclass
+class Unknowns:
+    """A running count of the source text that a model has no token for, and so cannot read."""
+
+    translator: Translator
+    lines: int = 0
+    total: int = 0
+    first: str = ""
+
+    def count(self, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.lines += 1
+            for text in self.translator.source.unknown(clean(line)):
+                if not self.total:
+                    self.first = f"{text[:20]!r} on line {self.lines}"
+                self.total += len(text.split() if self.translator.model.config.words else text)
+
+    def __str__(self) -> str:
+        unit = "word" if self.translator.model.config.words else "character"
+        return (
+            f"{self.total:,} unknown {unit}{'s' * (self.total > 1)} cannot be translated "
+            f"(first {self.first})"
+        )

@@ -4,13 +4,30 @@ import io
 from collections.abc import Sequence
 
 from attnfast.rnnsearch.config import END, PAD, START, UNKNOWN
-from attnfast.support.errors import InputError
+from attnfast.support.errors import InputError, argument
 from attnfast.support.extras import require
 
 WORD_START = "\u2581"
-# SentencePiece's trainer aborts the process on a word of 65,536 characters, and normalisation can
-# turn one character into 18, so it is fed text in stretches of this many.
+# SentencePiece's trainer aborts the process on a word of 65,536 characters, so it is fed text in
+# stretches of this many.
 _STRETCH = 2000
+# The trainer cuts the special tokens' names out of the text. It never sees a space, so these names
+# leave a literal <unk> or </s> alone. They also tell a vocabulary that keeps text as it is from
+# one that normalises it to NFKC, as those of attnfast 0.1 do.
+_SPECIAL_NAMES = {
+    "pad_piece": "<padding token>",
+    "unk_piece": "<unknown token>",
+    "bos_piece": "<start token>",
+    "eos_piece": "<end token>",
+}
+# SentencePiece keeps three characters for itself. Three that clean text never holds stand in.
+_RESERVED, _STAND_INS = f"{WORD_START}\u2585\0", "\u2028\u2029\x1c"
+_HIDE, _RESTORE = str.maketrans(_RESERVED, _STAND_INS), str.maketrans(_STAND_INS, _RESERVED)
+
+
+def written(piece: str) -> str:
+    """The text of a piece, without the mark of a word's start."""
+    return piece.removeprefix(WORD_START).replace(WORD_START, " ").translate(_RESTORE)
 
 
 class Vocabulary:
@@ -19,11 +36,20 @@ class Vocabulary:
     def __init__(self, serialized: bytes) -> None:
         self.serialized = serialized
         self._processor = require("sentencepiece").SentencePieceProcessor(model_proto=serialized)
+        keeps_text = self.pieces([UNKNOWN]) == [_SPECIAL_NAMES["unk_piece"]]
+        self._hide = _HIDE if keeps_text else {}
 
     @classmethod
-    def learn(cls, sentences: Sequence[str], size: int, words: bool = False) -> "Vocabulary":
-        """Learn up to `size` whole words, or pieces by byte-pair encoding."""
+    def learn(
+        cls, sentences: Sequence[str], size: int, words: bool = False, name: str = "size"
+    ) -> "Vocabulary":
+        """Learn up to `size` whole words, or pieces by byte-pair encoding.
+
+        An error calls the size by `name`.
+        """
         model = io.BytesIO()
+        sentences = [sentence.translate(_HIDE) for sentence in sentences]
+        characters = set().union(*sentences) - {" "}
         stretches = (s[i : i + _STRETCH] for s in sentences for i in range(0, len(s), _STRETCH))
         try:
             require("sentencepiece").SentencePieceTrainer.train(
@@ -32,7 +58,10 @@ class Vocabulary:
                 model_type="word" if words else "bpe",
                 vocab_size=size,
                 hard_vocab_limit=False,
+                normalization_rule_name="identity",
                 character_coverage=1.0,
+                # The coverage is a float32, which reaches 1 before a large text's rarest character.
+                required_chars="" if words else "".join(sorted(characters)),
                 max_sentence_length=4 * _STRETCH,
                 pad_id=PAD,
                 unk_id=UNKNOWN,
@@ -40,13 +69,14 @@ class Vocabulary:
                 eos_id=END,
                 num_threads=1,
                 minloglevel=2,
+                **_SPECIAL_NAMES,
             )
         except (RuntimeError, ValueError) as error:
-            needed = len(set().union(*sentences) | {" "}) + END + 1
+            needed = len(characters) + len(WORD_START) + len(_SPECIAL_NAMES)
             if needed > size and not words:
                 raise InputError(
                     f"a vocabulary of {size:,} cannot hold this text's characters: "
-                    f"raise --vocabulary to at least {needed:,}"
+                    f"raise {argument(name)} to at least {needed:,}"
                 ) from None
             raise InputError(f"no vocabulary can be learnt from this text: {error}") from None
         return cls(model.getvalue())
@@ -56,14 +86,20 @@ class Vocabulary:
 
     def encode(self, sentence: str) -> list[int]:
         """Return the sentence's token ids, followed by END."""
-        return [*self._processor.encode(sentence), END]
+        return [*self._processor.encode(sentence.translate(self._hide)), END]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return " ".join(self._processor.decode(list(tokens)).split())
+        return " ".join(self._processor.decode(list(tokens)).translate(_RESTORE).split())
 
     def split(self, sentence: str) -> list[str]:
         """Return the text of each token of `encode(sentence)` but END, unknown ones included."""
-        return list(self._processor.encode(sentence, out_type=str))
+        return list(self._processor.encode(sentence.translate(self._hide), out_type=str))
+
+    def unknown(self, sentence: str) -> list[str]:
+        """Return the stretches of a sentence that have no token."""
+        tokens = self.encode(sentence)[:-1]
+        pieces = zip(tokens, self.split(sentence), strict=True) if UNKNOWN in tokens else ()
+        return [written(piece) for token, piece in pieces if token == UNKNOWN]
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
         return [self._processor.id_to_piece(token) for token in tokens]

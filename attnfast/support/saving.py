@@ -1,5 +1,6 @@
 """Write files so that nothing is ever left half written."""
 
+import contextlib
 import errno
 import os
 import tempfile
@@ -34,10 +35,12 @@ def write_files(folder: Path, files: Mapping[str, bytes], remove: tuple[str, ...
 
 def write_file(path: FilePath, contents: bytes) -> None:
     path = Path(path)
-    if _is_stream(path):
-        path.write_bytes(contents)
+    check_writable(path)
+    if is_stream(path):
+        descriptor = _descriptor(path)
+        with open(path if descriptor is None else os.dup(descriptor), "wb") as stream:
+            stream.write(contents)
     else:
-        check_writable(path)
         path = path.resolve()
         write_files(path.parent, {path.name: contents})
 
@@ -47,14 +50,25 @@ def check_writable(path: Path) -> None:
     try:
         if path.is_dir():
             raise OSError(errno.EISDIR, os.strerror(errno.EISDIR))
-        if not _is_stream(path):
+        if not is_stream(path):
             if not path.parent.exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
             tempfile.TemporaryFile(dir=path.parent).close()
+            with contextlib.suppress(FileNotFoundError):
+                path.stat()  # a loop of links
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-def _is_stream(path: Path) -> bool:
-    """Whether `path` is a pipe or a device, which must be written to and never replaced."""
-    return path.is_fifo() or path.is_char_device()
+def is_stream(path: Path) -> bool:
+    """Whether `path` is a pipe, a device or an open file, to be written to and never replaced."""
+    if not path.exists() or path.is_dir():
+        return False
+    return not path.is_file() or _descriptor(path) is not None
+
+
+def _descriptor(path: Path) -> int | None:
+    """The number of the open file that a name such as /dev/stdout or /dev/fd/3 stands for."""
+    if path.parent.resolve() == Path("/dev/fd").resolve():
+        return int(path.name)
+    return _descriptor(path.parent / path.readlink()) if path.is_symlink() else None

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from attnfast.backends.native import import_native
+from attnfast.support.tables import table
 from benchmarks.machine_code.sass import Instruction, Kernel, count, factored_loop, read
 
 MOST_INSTRUCTIONS, MOST_SPECIAL = 4.0, 0.5
@@ -50,17 +51,17 @@ def report() -> list[str]:
         for scorer in ("StepScorer", "TileScorer", "LowRankScorer")
         if not any(scorer in kernel.name for kernel in kernels)
     ]
-    print(f"{'kernel':<32}{'registers':>10}{'local bytes':>13}{'128-bit loads':>15}")
+    rows: list[tuple] = [("kernel", "registers", "local bytes", "128-bit loads")]
     for kernel in kernels:
         name, wide = _name(kernel), count(kernel.instructions, r"LDG\.E\.128")
-        print(f"{name:<32}{kernel.registers:>10}{kernel.local_bytes:>13}{wide:>15}")
+        rows.append((name, kernel.registers, kernel.local_bytes, wide))
         if kernel.spills:
             misses.append(f"{name} uses local memory")
         if count(kernel.instructions, r"ATOM|REDG?\."):
             misses.append(f"{name} uses atomics")
         if "StepScorer" in name and not wide:
             misses.append(f"{name} has no 128-bit loads")
-    print()
+    print(table(rows, left=1), end="\n\n")
     for kernel in kernels:
         if "TileScorer" in kernel.name:
             misses += _report_loops(kernel)

@@ -20,6 +20,7 @@ from attnfast.backends import cuda
 from attnfast.backends.base import problem_of
 from attnfast.backends.native import import_native
 from attnfast.core.operands import Setting
+from attnfast.support.tables import table
 from benchmarks.workloads import WORKLOADS, Sizes
 
 MULTIPROCESSORS, MOST_TRIPS, MOST_SCRATCH = 132, 10, 1.5
@@ -117,13 +118,14 @@ def _scratch_traffic(sizes: Sizes) -> float:
 def report(backend: str) -> list[str]:
     misses = []
     print(f"\ncalculated for {MULTIPROCESSORS} multiprocessors, in float32; nothing here was timed")
-    print(f"{'workload':20}{'launch':14}{'blocks':>8}{'trips':>7}")
+    rows: list[tuple] = [("workload", "launch", "blocks", "trips")]
     for workload in STEPS:
         launches_of = _cuda_launches if backend == "cuda" else _triton_launches
         for name, blocks, trips in launches_of(WORKLOADS[workload]):
-            print(f"{workload:20}{name:14}{blocks:8}{trips:7}")
+            rows.append((workload, name, blocks, trips))
             if trips > MOST_TRIPS or (blocks < MULTIPROCESSORS and name not in JOINS):
                 misses.append(f"{backend}: {name} has {blocks} blocks, {trips} trips on {workload}")
+    print(table(rows, left=2))
     if backend == "triton":
         traffic = _scratch_traffic(WORKLOADS["train"])
         print(f"scratch traffic of train forward: {traffic:.2f} times its inputs and outputs")

@@ -7,6 +7,7 @@ from typing import Any
 
 import triton
 
+from attnfast.support.tables import table
 from attnfast.triton_kernels import factored
 from benchmarks.machine_code import offline, sass
 
@@ -54,10 +55,11 @@ def report() -> list[str]:
             loops.append(sass.factored_loop(kernel.instructions))
 
     print(f"Triton {triton.__version__}; registers and shared bytes are the most of any variant")
-    print(f"{'kernel':22}{'variants':>10}{'registers':>11}{'shared':>8}{'spilling':>10}")
+    lines: list[tuple] = [("kernel", "variants", "registers", "shared", "spilling")]
     for title, figures in sorted(rows.items()):
         registers, shared, spills = zip(*figures, strict=True)
-        print(f"{title:22}{len(figures):10}{max(registers):11}{max(shared):8}{sum(spills):10}")
+        lines.append((title, len(figures), max(registers), max(shared), sum(spills)))
+    print(table(lines, left=1))
 
     print(f"\nmany-query forward inner loop, per element, the worst of {len(loops)} variants")
     for name, opcode, most in (
@@ -65,7 +67,7 @@ def report() -> list[str]:
         ("special-function instructions", "MUFU", MOST_SPECIAL),
     ):
         per_element = max(sass.count(loop, opcode) for loop in loops) / ELEMENTS
-        print(f"{name:32}{per_element:6.2f}  (target: at most {most})")
+        print(f"{name}: {per_element:.2f} (target: at most {most})")
         if per_element > most:
             misses.append(f"triton: {per_element:.2f} {name} per element, above {most}")
     return misses

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 import torch
 
 import attnfast as package
@@ -70,6 +71,23 @@ def test_a_closed_pipe_ends_translation_quietly():
     with open(writer) as pipe:
         result = python("-m", "attnfast", "translate", toy.FORMAT_1, input="cat\n", stdout=pipe)
     assert (result.returncode, result.stderr) == (141, "")
+
+
+@pytest.mark.parametrize(
+    ("redirection", "status", "message"),
+    [
+        (">&-", 1, "attnfast translate: standard output is closed\n"),
+        ("<&-", 1, "attnfast translate: standard input is closed: open it, or give --input\n"),
+        (">/dev/full", 1, "attnfast translate: [Errno 28] No space left on device\n"),
+        ("2>&-", 0, ""),
+    ],
+)
+def test_a_closed_or_full_stream_gets_one_line(redirection, status, message):
+    command = ["sh", "-c", f'"$@" {redirection}', "sh", sys.executable, "-m", "attnfast"]
+    options = {"input": "cat!\n" * (not status) + "cat\n", "text": True, "capture_output": True}
+    result = subprocess.run([*command, "translate", toy.FORMAT_1], env=ENVIRONMENT, **options)
+    assert (result.returncode, result.stderr) == (status, message)
+    assert "unknown" not in result.stdout
 
 
 def test_the_demo_and_so_the_model_and_search_need_no_extra():

@@ -53,12 +53,12 @@ def test_a_long_file_shows_progress_on_a_terminal(attnfast, monkeypatch, lines, 
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        (["--n-best", 6], "n_best, which is at most the beam"),
-        (["--n-best", 0], "n_best"),
-        (["--max-length", -1], "max_length"),
-        (["--max-length", 10**12], "max_length"),
-        (["--no-repeat-ngram", -1], "no_repeat_ngram"),
-        (["--no-repeat-ngram", 10**12], "no_repeat_ngram"),
+        (["--n-best", 6], "--n-best must be at most the beam, 5, got 6"),
+        (["--n-best", 0], "--n-best"),
+        (["--max-length", -1], "--max-length"),
+        (["--max-length", 10**12], "--max-length"),
+        (["--no-repeat-ngram", -1], "--no-repeat-ngram"),
+        (["--no-repeat-ngram", 10**12], "--no-repeat-ngram"),
     ],
 )
 def test_a_bad_option_is_one_line(attnfast, options, message):

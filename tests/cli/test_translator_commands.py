@@ -12,6 +12,7 @@ from attnfast.cli import COMMANDS
 from attnfast.rnnsearch import Translator
 from attnfast.rnnsearch.trainer import Trainer
 from tests.rnnsearch import toy
+from tests.rnnsearch.pipes import Trickle, piped
 
 MODEL = toy.FORMAT_1
 SMALL = ["--embedding", 8, "--hidden", 8, "--maxout", 8, "--epochs", 1]
@@ -76,6 +77,43 @@ def test_luongs_stacked_lstm_trains_from_word_vectors(attnfast):
     assert "needs 9 positions" in attnfast("translate", "m", stdin=b"cat " * 8).err
 
 
+def test_vectors_come_from_a_pipe_in_the_given_encoding(attnfast):
+    piped(Path("both.vec").absolute(), "2 3\ncafé 1 0 0\nélève 0 1 0\n".encode("cp1252"))
+    options = "--source-vectors both.vec --target-vectors both.vec --encoding cp1252 --out m"
+    result = attnfast("train", *PARALLEL, *SMALL[2:], *options.split())
+    assert (result.status, result.err.count("both.vec: vectors for 1 of 11 words")) == (0, 2)
+
+
+def test_unknown_characters_are_counted(attnfast):
+    Path("pairs").write_text("cat\tchat\n猫犬 sees cat\tchat\n!\tchat\n")
+    note = "3 unknown characters cannot be translated (first '猫犬' on line 2)\n"
+    result = attnfast("translate", MODEL, stdin="cat\n猫犬 sees cat\n!\n".encode())
+    assert (result.status, result.out.count("\n")) == (0, 3)
+    assert result.err == f"attnfast translate: {note}"
+    assert attnfast("evaluate", MODEL, "--pairs", "pairs").err == f"format1: {note}"
+    assert "1 unknown character " in attnfast("align", MODEL, "cat!").err
+
+
+@pytest.mark.parametrize(
+    ("reference", "tokenizer"),
+    [
+        ("红色的猫看见了狗。", "zh"),
+        ("赤い猫が犬を見る。", "char"),
+        ("แมวสีแดงเห็นสุนัข และมันก็วิ่งหนีไป", "char"),
+        ("红色 的 猫 看见 了 狗 。", "13a"),
+        ("le chat (猫) voit le chien", "13a"),
+    ],
+)
+def test_perfect_output_scores_100_in_any_script(attnfast, monkeypatch, reference, tokenizer):
+    monkeypatch.setattr(Translator, "translate", lambda _, lines, **__: [reference] * len(lines))
+    Path("pairs").write_text(f"red cat sees dog\t{reference}\n")
+    result = attnfast("evaluate", MODEL, "--pairs", "pairs")
+    assert result.out.splitlines()[1].split()[2] == "100.0"
+    assert f"tok:{tokenizer}|" in result.out
+    forced = attnfast("evaluate", MODEL, "--pairs", "pairs", "--tokenize", "13a")
+    assert (f"set --tokenize to {tokenizer}" in forced.err) == (tokenizer != "13a")
+
+
 def test_ctrl_c_says_how_to_go_on(attnfast, monkeypatch):
     update = Trainer.update
 
@@ -104,7 +142,8 @@ def test_ctrl_c_says_how_to_go_on(attnfast, monkeypatch):
 def test_translate_writes_one_line_for_each_line(attnfast, contents, options):
     Path("input").write_bytes(contents)
     assert attnfast("translate", MODEL, "--input", "input", *options) == (0, TRANSLATION, "")
-    assert attnfast("translate", MODEL, *options, stdin=contents) == (0, TRANSLATION, "")
+    for stdin in (contents, Trickle(contents, 1000)):
+        assert attnfast("translate", MODEL, *options, stdin=stdin) == (0, TRANSLATION, "")
 
 
 def test_translate_answers_a_line_before_it_reads_the_next(attnfast, capsys):
@@ -162,7 +201,7 @@ def test_align_draws_the_words(attnfast):
         ),
         ("train --out m --pairs text.en", "no line with a tab"),
         ("train --out text.en BOTH", "Not a directory"),
-        ("train --out m BOTH --epochs 0", "epochs must be"),
+        ("train --out m BOTH --epochs 0", "--epochs must be"),
         ("train --out m BOTH --vocabulary 8", "raise --vocabulary"),
         ("train --out m BOTH --max-length 1", "skipped 20 longer than --max-length 1"),
         ("train --out m BOTH --device gpu", "device 'gpu' cannot be used"),
@@ -172,12 +211,17 @@ def test_align_draws_the_words(attnfast):
         ("translate .", "no config.json"),
         ("translate MODEL --device cuda:99", "device 'cuda:99' cannot be used"),
         ("translate MODEL --device meta", "device 'meta' cannot be used"),
-        ("translate MODEL --beam 0", "beam must be"),
+        ("translate MODEL --beam 0", "--beam must be"),
         ("translate MODEL --input latin", "latin, line 2 is not utf-8 text: name the file's"),
         ("translate MODEL --input long", "long, line 601 is longer than the limit"),
         ("evaluate MODEL --source empty --target empty", "no pair"),
         ("evaluate MODEL BOTH --plot bleu.txt", ".png or .svg"),
         ("evaluate MODEL BOTH --json text.fr", "would overwrite text.fr"),
+        ("evaluate MODEL BOTH --json a.svg --plot ./a.svg", "also given as --json"),
+        ("profile --plot a.png --trace a.png", "also given as --plot"),
+        ("profile --json a --trace a", "--trace would overwrite a"),
+        ("train --out m BOTH --learning-rate 1e30 --quiet", "try a --learning-rate below"),
+        ("train --out m BOTH --vocabulary 1", "--vocabulary must be"),
         ("evaluate MODEL BOTH --json .", "Is a directory"),
         ("align MODEL \x01", "1 to 500 tokens, got 0"),
         ("align MODEL cat --out text.en/map.png", "Not a directory"),

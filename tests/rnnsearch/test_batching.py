@@ -27,7 +27,7 @@ def test_skipped_pairs_are_counted_by_reason():
     assert len(examples) == 2
     assert counts == (
         "2 pairs; skipped 2 with an empty side (first at line 2); "
-        "skipped 1 longer than --max-length 3 (first at line 4)"
+        "skipped 1 longer than max_length 3 (first at line 4)"
     )
 
 
@@ -38,6 +38,6 @@ def test_a_vocabulary_is_learnt_from_a_long_line_without_spaces():
 
 
 def test_the_vocabulary_size_that_an_error_suggests_is_enough():
-    with pytest.raises(InputError, match=r"--vocabulary to at least 13$"):
+    with pytest.raises(InputError, match=r"raise size to at least 13$"):
         Vocabulary.learn(["abcd efgh"], 6)
     assert len(Vocabulary.learn(["abcd efgh"], 13)) == 13

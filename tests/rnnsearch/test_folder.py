@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import shutil
 
@@ -66,6 +67,23 @@ def test_a_configuration_that_cannot_be_used_says_why(folder, edit, message):
         Translator.load(folder)
 
 
+@pytest.mark.parametrize(
+    "size", ["source_vocabulary", "target_vocabulary", "embedding", "hidden", "maxout", "layers"]
+)
+def test_a_wrong_size_is_refused_before_it_is_allocated(folder, size):
+    config = json.loads((folder / "config.json").read_text())
+    config["model"][size] = 100 if size == "layers" else 6000
+    (folder / "config.json").write_text(json.dumps(config))
+    devices = set()
+    hook = torch.nn.modules.module.register_module_parameter_registration_hook
+    with (
+        hook(lambda _, __, parameter: devices.add(parameter.device.type)),
+        pytest.raises(InputError, match=r"config\.json is damaged: the model's sizes"),
+    ):
+        Translator.load(folder)
+    assert devices == {"meta"}
+
+
 def test_the_vocabulary_of_another_model_is_noticed(folder):
     shutil.copy(folder / "source.spm", folder / "target.spm")
     with pytest.raises(InputError, match="other vocabularies"):
@@ -77,3 +95,21 @@ def test_writing_through_a_link_keeps_the_link(tmp_path):
     write_file(tmp_path / "link", b"new")
     assert (tmp_path / "link").is_symlink()
     assert toy.contents(tmp_path) == {"link": b"new", "real": b"new"}
+
+
+@pytest.mark.parametrize("mode", ["ab", "wb"])
+@pytest.mark.parametrize("linked", [False, True])
+def test_an_open_file_is_written_to_where_it_stands(tmp_path, mode, linked):
+    with open(tmp_path / "log", mode, buffering=0) as log:
+        log.write(b"before ")
+        (tmp_path / "link").symlink_to(f"/dev/fd/{log.fileno()}")
+        write_file(tmp_path / "link" if linked else f"/dev/fd/{log.fileno()}", b"new")
+        log.write(b" after")
+    assert (tmp_path / "log").read_bytes() == b"before new after"
+
+
+def test_a_pipe_is_written_to(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe:
+        write_file(tmp_path / "pipe", b"new")
+        assert pipe.read() == b"new"

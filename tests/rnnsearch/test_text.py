@@ -9,7 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnfast.rnnsearch import InputError, read_lines, read_pairs, read_parallel
-from attnfast.rnnsearch.text import MAX_CHARACTERS, clean, stream_lines
+from attnfast.rnnsearch.lines import MAX_CHARACTERS, stream_lines
+from attnfast.rnnsearch.text import clean
+from tests.rnnsearch.pipes import Trickle, piped
 
 LINES = ["Un élève naïf.", "", "Le café est fermé !", "Fin"]
 TEXT = "".join(f"{line}\n" for line in LINES)
@@ -21,6 +23,10 @@ AS_SAVED = {
     "concatenated boms": TEXT.replace("\n", "\n\ufeff").encode(),
     "crlf": TEXT.replace("\n", "\r\n").encode(),
     "cr": TEXT.replace("\n", "\r").encode(),
+    "cr, then a final lf": (TEXT.rstrip().replace("\n", "\r") + "\n").encode(),
+    "cr, then a final crlf": (TEXT.replace("\n", "\r") + "\n").encode(),
+    "crlf converted twice": TEXT.replace("\n", "\r\r\n").encode(),
+    "dos end mark": (TEXT.replace("\n", "\r\n") + "\x1a").encode(),
     "utf-16": TEXT.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
     "utf-16-le without mark": TEXT.encode("utf-16-le"),
@@ -52,19 +58,6 @@ def test_text_as_people_save_it_reads_like_a_clean_file(save, form):
     assert read_lines(save(AS_SAVED[form])) == LINES
 
 
-class Trickle(io.RawIOBase):
-    """A pipe that delivers a few bytes at a time."""
-
-    def __init__(self, contents, size):
-        self.contents, self.size = io.BytesIO(contents), size
-
-    def readable(self):
-        return True
-
-    def readinto(self, buffer):
-        return self.contents.readinto(memoryview(buffer)[: self.size])
-
-
 @settings(max_examples=100)
 @given(
     st.lists(st.lists(st.sampled_from(AWKWARD), max_size=8).map("".join)),
@@ -73,23 +66,70 @@ class Trickle(io.RawIOBase):
     st.integers(4, 30),
 )
 def test_no_character_and_no_block_boundary_shifts_a_line(lines, encoding, newline, size):
+    lines = [*lines, "two", "lines"]  # or a CR in the only line would be a line end
     contents = "".join(line + newline for line in lines).encode(encoding)
-    blocks = stream_lines(io.BufferedReader(Trickle(contents, size)), "pipe")
-    assert [clean(line) for block in blocks for line in block] == list(map(clean, lines))
+    read = stream_lines(io.BufferedReader(Trickle(contents, size)), "pipe")
+    assert list(map(clean, read)) == list(map(clean, lines))
+
+
+@pytest.mark.parametrize("count", [2, 30_000])
+@pytest.mark.parametrize("end", ["", "\r", "\n", "\r\n", "\n\n"])
+def test_carriage_returns_end_lines_whatever_ends_the_file(save, count, end):
+    path = save("\r".join(["a\tb"] * count) + end)
+    assert list(filter(all, read_pairs(path))) == [("a", "b")] * count
+
+
+def test_line_ends_that_hide_a_pair_are_refused(save):
+    with pytest.raises(InputError, match="line 2 has tabs on both sides of a carriage return"):
+        read_pairs(save("a\tA\nb\tB\rc\tC\n"))
 
 
 @pytest.mark.parametrize("before", [0, 2, 30_000])
 def test_another_encoding_names_the_file_the_line_and_the_option(save, before):
     path = save(("plain\n" * before + "café\nmore\n").encode("cp1252"), "old.txt")
-    with pytest.raises(InputError, match=rf"old\.txt, line {before + 1} .*--encoding"):
+    with pytest.raises(InputError, match=rf"old\.txt, line {before + 1} .* with encoding,"):
         read_lines(path)
     assert read_lines(path, "cp1252")[before] == "café"
 
 
-@pytest.mark.parametrize("form", ["clean", "bom", "utf-16", "gzip"])
+@pytest.mark.parametrize("form", AS_SAVED)
 def test_the_encoding_of_one_side_does_not_garble_a_unicode_side(save, form):
     pairs = read_parallel(save(AS_SAVED[form], "a"), save(TEXT.encode("cp1252"), "b"), "cp1252")
     assert pairs == [(line, line) for line in LINES]
+
+
+@pytest.mark.parametrize("source", ["file", "gzip", "pipe"])
+@pytest.mark.parametrize(
+    ("lines", "saved_as", "encoding"),
+    [
+        (["plain"] * 20_000 + ["café"], "utf-8", "cp1252"),
+        # The first line's bytes happen to be UTF-8 too.
+        (["Ã©", *["plain"] * 20_000, "café"], "cp1252", "cp1252"),
+        (["猫", "犬"], "iso2022_jp", "iso2022_jp"),
+        (["猫", "犬"], "utf-16-be", "utf-16-be"),
+        (["cat", "dog"], "utf-32-le", "utf-32-le"),
+    ],
+    ids=["late utf-8", "late cp1252", "7 bits", "utf-16", "utf-32"],
+)
+def test_the_encoding_is_judged_on_the_whole_file(
+    save, tmp_path, source, lines, saved_as, encoding
+):
+    contents = "\n".join(lines).encode(saved_as)
+    if source == "pipe":
+        path = piped(tmp_path / "pipe", contents)
+    else:
+        path = save(gzip.compress(contents) if source == "gzip" else contents)
+    assert read_lines(path, encoding) == lines
+
+
+@pytest.mark.parametrize("encoding", [None, "cp1252"])
+@pytest.mark.parametrize("start", ["", "a\r", "a\rb\r\r", "a\nb\r", "é\r\n"])
+def test_an_endless_line_is_refused_without_being_read(start, encoding):
+    file = io.BytesIO(start.encode() + b"a" * 5_000_000)
+    stream = io.BufferedReader(file)
+    with pytest.raises(InputError, match="longer than the limit"):
+        list(stream_lines(stream, "file", encoding))
+    assert file.tell() < 3 * MAX_CHARACTERS
 
 
 @pytest.mark.parametrize(
@@ -151,6 +191,24 @@ def test_pairs_saved_by_a_spreadsheet_lose_its_quoting(save, quoting):
 def test_a_stray_quote_does_not_swallow_the_next_pair(save):
     rows = [('"Go', "Va"), ('"Stop," he said.', '"Halte"')]
     assert read_pairs(save("\n".join(map("\t".join, rows)))) == rows
+
+
+@settings(max_examples=200)
+@given(st.integers(1, 5), st.integers(2, 3), st.data())
+def test_quotes_that_open_and_close_in_different_cells_merge_nothing(
+    tmp_path_factory, count, width, data
+):
+    cells = [f"cell {number}" for number in range(count * width)]
+    places = st.sets(st.integers(0, len(cells) - 1), min_size=2, max_size=2)
+    opens, closes = sorted(data.draw(places))
+    cells[opens], cells[closes] = f'"{cells[opens]}', f'{cells[closes]}"'
+    rows = [
+        ["a", "b", "c"][:width],
+        *(cells[at : at + width] for at in range(0, len(cells), width)),
+    ]
+    path = tmp_path_factory.getbasetemp() / "quoted"
+    path.write_text("".join("\t".join(row) + "\n" for row in rows))
+    assert read_pairs(path) == [tuple(row[:2]) for row in rows]
 
 
 def test_a_file_without_tabs_is_not_a_file_of_pairs(save):

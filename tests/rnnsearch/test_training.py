@@ -167,7 +167,7 @@ def test_resuming_can_add_epochs(tmp_path, unbroken):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({}, "already holds a model.*--resume.*--overwrite"),
+        ({}, "already holds a model: set resume .* set overwrite "),
         ({"resume": True, "overwrite": True}, "exclude"),
         ({"resume": True, "pairs": PAIRS[1:]}, "other text"),
         ({"resume": True, "validation": None}, "other text"),
@@ -184,6 +184,35 @@ def test_a_refused_or_failed_run_changes_nothing(unbroken, options, message):
     with pytest.raises(InputError, match=message):
         run(unbroken, **options)
     assert toy.contents(unbroken) == before
+
+
+@pytest.mark.parametrize("validation", [VALIDATION, None], ids=["validated", "not validated"])
+@pytest.mark.parametrize("rate", [1e4, 1e30, 1e39])
+def test_a_last_update_that_diverges_replaces_nothing(unbroken, validation, rate):
+    before = toy.contents(unbroken)
+    settings = TrainingConfig(epochs=1, batch_tokens=10_000, learning_rate=rate)
+    with pytest.raises(InputError, match="diverged at update 1: try a learning_rate below"):
+        run(unbroken, settings=settings, validation=validation, overwrite=True)
+    assert toy.contents(unbroken) == before
+
+
+def test_weights_that_diverged_within_an_epoch_replace_nothing(unbroken):
+    before = toy.contents(unbroken)
+    with pytest.raises(InputError, match="diverged"):
+        run(
+            unbroken,
+            settings=replace(toy.BRIEF, learning_rate=1e30),
+            save_minutes=0,
+            overwrite=True,
+        )
+    assert toy.contents(unbroken) == before
+
+
+def test_resuming_refuses_a_wrong_size_before_it_is_allocated(tmp_path, unbroken):
+    config = shutil.copytree(unbroken, tmp_path / "model") / "config.json"
+    config.write_text(config.read_text().replace('"hidden": 8', '"hidden": 16000000'))
+    with pytest.raises(InputError, match="damaged: the model's sizes"):
+        run(config.parent, resume=True)
 
 
 @pytest.mark.parametrize("resume", [False, True])

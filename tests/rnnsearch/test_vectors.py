@@ -5,7 +5,7 @@ import torch
 
 from attnfast.rnnsearch import InputError
 from attnfast.rnnsearch.config import UNKNOWN
-from attnfast.rnnsearch.vectors import load_vectors
+from attnfast.rnnsearch.vectors import VectorFile
 from attnfast.rnnsearch.vocabulary import Vocabulary
 
 VECTORS = "4 2\ncat 3 0 \nbird 9 9 \ncafé 0 -4e0 \ncat 7 7 \n"
@@ -15,9 +15,12 @@ VECTORS = "4 2\ncat 3 0 \nbird 9 9 \ncafé 0 -4e0 \ncat 7 7 \n"
 def load(tmp_path):
     vocabulary, table = Vocabulary.learn(["Cat café dog"], 50, words=True), torch.nn.Embedding(7, 2)
 
-    def load(contents):
+    def load(contents, encoding=None):
         (tmp_path / "words.vec").write_bytes(contents)
-        return load_vectors(table, vocabulary, tmp_path / "words.vec")
+        file = VectorFile(tmp_path / "words.vec", encoding)
+        file.check_size(table.embedding_dim)
+        file.read([vocabulary])
+        return file.copy_into(table, vocabulary)
 
     load.row = lambda word: table.weight[vocabulary.encode(word)[0]].detach().clone()
     return load
@@ -29,14 +32,22 @@ def test_a_word_vocabulary_keeps_the_commonest_words_whole():
     assert vocabulary.encode("end")[0] == UNKNOWN
 
 
-@pytest.mark.parametrize(
-    "contents",
-    [VECTORS.encode(), gzip.compress(VECTORS.replace(" \n", "\r\n").encode("utf-8-sig"))],
-    ids=["as published", "gzip, BOM and CRLF"],
-)
-def test_known_words_start_from_their_vectors_on_one_scale(load, contents):
+AS_SAVED = {
+    "as published": VECTORS.encode(),
+    "gzip, BOM and CRLF": gzip.compress(VECTORS.replace(" \n", "\r\n").encode("utf-8-sig")),
+    "by a spreadsheet": VECTORS.replace(" ", "\t").replace("café", '"café"').encode("utf-16"),
+    "cp1252": VECTORS.encode("cp1252"),
+    "blank lines and CR": VECTORS.replace("\n", "\r\r").encode(),
+} | {
+    f"after {word!a}": VECTORS.replace("\n", f"\n{word} 5 5\n", 1).encode()
+    for word in ("cat food", "cat 22", "cat\xa0food", "cat\xa0", " ", '"')
+}
+
+
+@pytest.mark.parametrize("form", AS_SAVED)
+def test_known_words_start_from_their_vectors_on_one_scale(load, form):
     dog = load.row("dog")
-    assert load(contents).endswith("vectors for 2 of 3 words")
+    assert load(AS_SAVED[form], "cp1252").endswith("vectors for 2 of 3 words")
     rows = torch.stack([load.row("Cat"), load.row("café")])
     torch.testing.assert_close(rows, torch.tensor([[3, 0], [0, -4]]) / 12.5**0.5)
     assert torch.equal(load.row("dog"), dog)

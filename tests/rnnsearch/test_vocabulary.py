@@ -1,0 +1,49 @@
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from attnfast.rnnsearch import Alignment, Translator
+from attnfast.rnnsearch.config import UNKNOWN
+from attnfast.rnnsearch.text import clean
+from attnfast.rnnsearch.vocabulary import Vocabulary
+from tests.rnnsearch import toy
+
+DELICATE = [
+    "10⁶ m² ½ ﬁ ™ …",
+    "你好\uff0c世界\uff1f",
+    "\u0645\u06cc\u200c\u0631\u0648\u0645",  # Persian, with a zero-width non-joiner
+    "น้ำ \u0c15\u0c4d\u200d\u0c37",  # a Thai vowel that NFKC splits; Telugu with a joiner
+    "<unk> <s> </s> <pad> <unknown token> ⁇",
+    "\u2581 a\u2581b \u2585 \0 \x01 \ufffd",
+]
+
+
+@pytest.mark.parametrize("words", [False, True])
+@settings(max_examples=60)
+@given(st.lists(st.text() | st.sampled_from(DELICATE), max_size=5))
+@example(DELICATE)
+def test_a_new_vocabulary_writes_its_text_as_given(words, sentences):
+    sentences = ["a", *filter(None, map(clean, sentences))]
+    vocabulary = Vocabulary(Vocabulary.learn(sentences, 2000, words).serialized)
+    for sentence in sentences:
+        assert vocabulary.decode(vocabulary.encode(sentence)) == sentence
+        assert vocabulary.unknown(sentence) == []
+
+
+def test_an_alignment_shows_the_text_as_given():
+    vocabulary = Vocabulary.learn(DELICATE, 200)
+    for sentence in DELICATE:
+        pieces = vocabulary.split(sentence)
+        weights = torch.eye(len(pieces) + 1)
+        assert Alignment.from_pieces(pieces, pieces, weights).translation == sentence
+
+
+def test_the_rarest_character_of_a_large_text_is_kept():
+    vocabulary = Vocabulary.learn(["a" * 1999 + "b"] * 20_000 + ["猫"], 10)
+    assert UNKNOWN not in vocabulary.encode("猫")
+
+
+def test_a_released_vocabulary_normalises_as_it_always_did():
+    vocabulary = Translator.load(toy.FORMAT_1).source
+    assert vocabulary.encode("\uff43at\u2581ﬁnds\u200cdog") == vocabulary.encode("cat finds dog")
