@@ -90,7 +90,7 @@ class CMakeBuild(build_ext):
         for stale in (module, package / module.name, note):
             stale.unlink(missing_ok=True)
         try:
-            shutil.copy(self.compile(target), module)
+            shutil.copy(self.compile(target) / module.name, module)
         except BuildFailure as failure:
             demanded = target == "_cuda" and CUDA == "on"
             if demanded or (STRICT and not isinstance(failure, Skipped)):
@@ -99,6 +99,7 @@ class CMakeBuild(build_ext):
             note.write_text(str(failure))
 
     def compile(self, target: str) -> Path:
+        """Returns the folder that the module was built in."""
         folder = Path(self.build_temp).resolve() / target
         # A fresh configuration: the cached paths of an earlier build environment are gone.
         cmake(
@@ -111,7 +112,7 @@ class CMakeBuild(build_ext):
             *(cuda_options() if target == "_cuda" else ()),
         )
         cmake("--build", str(folder), "--target", target)
-        return next(folder.glob(f"{target}.*.so"))
+        return folder
 
 
 setup(

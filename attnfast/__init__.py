@@ -14,7 +14,7 @@ from attnfast.layers import (
 )
 from attnfast.memory import Memory, prepare
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "AdditiveAttention",

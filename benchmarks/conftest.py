@@ -1,13 +1,25 @@
 import contextlib
-import platform
 
 import pytest
 import torch
 
 import attnfast
+from attnfast.profiling.instruments import device_name
 from benchmarks import contenders, ratios, turns
 
 ENTRANTS = pytest.StashKey[list[turns.Entrant]]()
+# Whoever passes one of these wants to see pytest-benchmark's own tables.
+TABLE_OPTIONS = (
+    "--benchmark-columns",
+    "--benchmark-compare",
+    "--benchmark-cprofile",
+    "--benchmark-group-by",
+    "--benchmark-histogram",
+    "--benchmark-name",
+    "--benchmark-sort",
+    "--benchmark-time-unit",
+    "--benchmark-verbose",
+)
 
 
 def pytest_addoption(parser):
@@ -118,16 +130,24 @@ def pytest_benchmark_update_machine_info(config, machine_info):
         "version": attnfast.__version__,
         "torch": torch.__version__,
         "threads": torch.get_num_threads(),
-        "device": torch.cuda.get_device_name(device)
-        if device.type == "cuda"
-        else machine_info["cpu"].get("brand_raw", platform.machine()),
+        "device": device_name(device),
     }
 
 
-@pytest.hookimpl(trylast=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_terminal_summary(terminalreporter, config):
-    timed = [b for b in config._benchmarksession.benchmarks if b and not b.has_error]
+    session = config._benchmarksession
+    asked = any(str(word).startswith(TABLE_OPTIONS) for word in config.invocation_params.args)
+    session.quiet |= not (asked or config.get_verbosity() > 0)
+    result = yield
+    timed = [b for b in session.benchmarks if b and not b.has_error]
     rows = ratios.collect((b.group, b.extra_info, b.stats.median) for b in timed)
+    for title, chosen in ratios.by_topic(rows).items():
+        terminalreporter.section(title, "-")
+        terminalreporter.line(ratios.table(chosen, markdown=False))
     if rows:
-        terminalreporter.section("median times, and how many times faster the fused kernels are")
-        terminalreporter.line(ratios.table(rows))
+        terminalreporter.line(
+            '\nTimes are medians; "over" is how many times faster. '
+            "-v adds pytest-benchmark's own tables."
+        )
+    return result

@@ -1,8 +1,25 @@
-"""From timings to a table of ratios."""
+"""From timings to tables of ratios."""
 
+import re
 from dataclasses import dataclass, field
 
+from attnfast.support import tables
+
 LIMITS = {"sdpa": "SDPA", "one-read": "one read", "products": "the products"}
+# A workload belongs to the first topic whose pattern its name starts with.
+TOPICS = {
+    "Whole decoders in attnfast.fused": "fused: ",
+    "The translator": "RNNsearch",
+    "Reading text": "reading",
+    "After patch, and under the compile backend": "SpeechBrain|Tacotron2|JoeyNMT|d2l",
+    "Many queries": "(train|long),",
+    "Sentence lengths": "length ",
+    "Masks": "mask: ",
+    "Layers": "layer: ",
+    "Memory": "memory: ",
+    "Scaling": r"B \d",
+    "Decoding steps": "",
+}
 
 
 @dataclass
@@ -22,12 +39,21 @@ def collect(measurements):
     return rows
 
 
+def by_topic(rows):
+    topics = {title: {} for title in TOPICS}
+    for workload, row in rows.items():
+        title = next(title for title, start in TOPICS.items() if re.match(start, workload))
+        topics[title][workload] = row
+    return {title: chosen for title, chosen in topics.items() if chosen}
+
+
+def short_name(workload):
+    """Without the topic before its colon."""
+    return re.sub(r"^\w+: ", "", workload)
+
+
 def _milliseconds(seconds):
     return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:,.0f}"
-
-
-def _times(ratio):
-    return f"{ratio:.2f}x" if ratio < 10 else f"{ratio:.0f}x"
 
 
 def _cells(row, contender):
@@ -36,33 +62,32 @@ def _cells(row, contender):
     one_thread = others.pop("one-thread", None)
     unmasked = others.pop("unmasked", None)
     peers = {name: s for name, s in others.items() if name not in LIMITS}
-    best = min(peers, key=peers.get, default=None)
+    best = min(peers, key=peers.get) if set(peers) - {"eager"} else None
     limit = next((name for name in others if name in LIMITS), None)
-    memory = ", ".join(f"{name} {size:,.0f}" for name, size in row.megabytes.items())
+    times = tables.times
     return {
         "Fused, ms": _milliseconds(own),
-        "Over best peer": f"{_times(peers[best] / own)} ({best})" if best else "",
-        "Over eager": _times(peers["eager"] / own) if "eager" in peers else "",
-        "Time over limit": f"{_times(own / others[limit])} {LIMITS[limit]}" if limit else "",
-        "Over one thread": _times(one_thread / own) if one_thread else "",
-        "Over no mask": _times(unmasked / own) if unmasked else "",
-        "Extra memory, MB": memory,
+        "Over eager": times(peers["eager"] / own) if "eager" in peers else "",
+        "Over best peer": f"{times(peers[best] / own)} ({best})" if best else "",
+        "Time over limit": f"{times(own / others[limit])} {LIMITS[limit]}" if limit else "",
+        "Over one thread": times(one_thread / own) if one_thread else "",
+        "Over no mask": times(unmasked / own) if unmasked else "",
+        "Extra MB": ", ".join(f"{name} {size:,.0f}" for name, size in row.megabytes.items()),
     }
 
 
-def table(rows):
-    """Markdown, aligned so that it reads in a terminal too. Empty columns are left out."""
+def table(rows, columns=(), markdown=True):
+    """With these columns after the first, or by default with all that are not empty."""
     lines = [
-        {"Workload": workload + name.replace("fused", "").replace("-", ", "), **_cells(row, name)}
+        {"Workload": short_name(workload) + name.removeprefix("fused").replace("-", ", ")}
+        | _cells(row, name)
         for workload, row in rows.items()
         for name in row.seconds
         if name.startswith("fused")
     ]
-    titles = [title for title in (lines[0] if lines else ()) if any(x[title] for x in lines)]
-    widths = [max(len(title), *(len(line[title]) for line in lines)) for title in titles]
-
-    def render(cells):
-        return "| " + " | ".join(c.ljust(w) for c, w in zip(cells, widths, strict=True)) + " |"
-
-    body = [render([line[title] for title in titles]) for line in lines]
-    return "\n".join([render(titles), render(["-" * w for w in widths]), *body])
+    if not lines:
+        return "No fused contender ran."
+    filled = [title for title in lines[0] if any(line[title] for line in lines)]
+    titles = ["Workload", *columns] if columns else filled
+    cells = [[line[title] for title in titles] for line in lines]
+    return tables.table([titles, *cells], left=len(titles), markdown=markdown)

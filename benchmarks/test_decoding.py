@@ -8,7 +8,7 @@ import torch
 import attnfast
 from attnfast.layers.location import attend_with_location
 from benchmarks.contenders import PEERS, setting_of, stepper
-from benchmarks.test_peak_memory import extra_megabytes
+from benchmarks.resident import extra_megabytes
 from benchmarks.workloads import WORKLOADS, Sizes, make_inputs, ragged_mask
 
 

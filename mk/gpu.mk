@@ -19,3 +19,12 @@ machine-code: $(VENV)/.dev
 # Every variant of the Triton kernels for every chip. `make test` compiles a sample.
 test-variants: $(VENV)/.dev
 	ATTNFAST_ALL_VARIANTS=1 $(PYTHON) -m pytest -n auto -q tests/triton/test_compile.py
+
+# NVIDIA's compiler from its Python packages, for a machine without a CUDA toolkit. Use it with
+# CUDA_HOME=build/cuda. Its parts must be of one release, which their own requirements do not ensure.
+NVCC_PARTS := cuda-nvcc cuda-crt nvvm cuda-runtime cuda-cccl
+build/cuda/bin/nvcc: | $(PYTHON)
+	$(PYTHON) -m pip install -q --upgrade --no-deps --target build/cuda-parts \
+		$(NVCC_PARTS:%='nvidia-%==13.0.*')
+	ln -sfn cuda-parts/nvidia/cu13 build/cuda
+	ln -sfn lib build/cuda/lib64

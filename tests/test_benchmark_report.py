@@ -1,8 +1,11 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
-from benchmarks import report
+from attnfast.support import tables
+from benchmarks import ratios, report
 
 
 def entry(group, contender, seconds):
@@ -11,7 +14,7 @@ def entry(group, contender, seconds):
 
 def test_results_become_tables_and_a_plot(tmp_path):
     times = {"fused": 0.002, "eager": 0.1, "compile": 0.016, "sdpa": 0.001, "one-thread": 0.0038}
-    groups = "train", "length 10, forward", "length 10, forward + backward"
+    groups = "train", "length 10, forward", "length 10, forward + backward", "fused: OCR"
     results = {
         "machine_info": {"attnfast": {"device": "CPU", "threads": 2, "torch": "2.14"}},
         "benchmarks": [entry(group, *timed) for group in groups for timed in times.items()],
@@ -23,8 +26,48 @@ def test_results_become_tables_and_a_plot(tmp_path):
 
     report.main([str(tmp_path / "results.json"), "--docs", str(tmp_path)])
     cells = [cell.strip() for cell in page.read_text().splitlines()[3].strip("|").split("|")]
-    assert cells == ["train", "2", "8.00x (compile)", "50x", "2.00x SDPA", "1.90x"]
-    assert page.read_text().endswith(other) and (tmp_path / "images/time_by_length.png").exists()
+    assert cells == ["train", "2", "50x", "8.0x (compile)", "2.0x SDPA", "1.9x"]
+    assert page.read_text().endswith(other)
+    assert {path.stem for path in tmp_path.glob("images/*")} == {
+        "time_by_length",
+        "gain_by_decoder",
+    }
+
+
+@pytest.mark.parametrize("page", report.pages(report.DOCS), ids=lambda page: page.name)
+def test_the_manual_shows_the_published_results(page):
+    machine, rows = report.read(report.PUBLISHED)
+    text = page.read_text(encoding="utf-8")
+    assert report.fill_tables(report.MARKED.sub(r"\1\3", text), rows, machine) == text
+
+
+def test_published_results_read_like_the_whole_file(tmp_path):
+    report.publish(report.PUBLISHED, tmp_path / "again.json")
+    assert report.read(tmp_path / "again.json") == report.read(report.PUBLISHED)
+
+
+def test_eager_alone_is_no_best_peer():
+    rows = {"step": ratios.Row({"fused": 0.001, "eager": 0.1234})}
+    assert ratios.table(rows, markdown=False).split() == [
+        *("Workload", "Fused,", "ms", "Over", "eager"),
+        *("step", "1", "120x"),
+    ]
+
+
+@pytest.mark.parametrize(
+    ("ratio", "shown"), [(0.974, "0.97x"), (0.996, "1.0x"), (9.96, "10x"), (1234, "1,200x")]
+)
+def test_a_ratio_has_two_digits(ratio, shown):
+    assert tables.times(ratio) == shown
+
+
+@pytest.mark.parametrize("verbose", [[], ["-v"]])
+def test_a_run_prints_a_table_a_topic_and_the_plugins_own_on_request(verbose):
+    chosen = ["benchmarks/test_decoding.py", "-k", "through_the_layer and masked and fused"]
+    command = [sys.executable, "-m", "pytest", "--benchmark-only", *chosen, *verbose]
+    output = subprocess.check_output(command, cwd=report.DOCS.parent, text=True)
+    assert "- Decoding steps -" in output
+    assert ("StdDev" in output) == bool(verbose)
 
 
 def test_another_file_is_refused(tmp_path, capsys):

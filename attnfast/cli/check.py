@@ -3,7 +3,6 @@
 import argparse
 import importlib.metadata
 import platform
-from pathlib import Path
 
 import torch
 
@@ -12,6 +11,7 @@ from attnfast import backends
 from attnfast.backends.triton import interpreter_requested
 from attnfast.cli import selftest
 from attnfast.core.operands import DTYPES
+from attnfast.profiling.instruments import device_name
 from attnfast.support import tables
 
 FUSED = tuple(name for name in backends.NAMES if name != "reference")
@@ -73,12 +73,13 @@ def _environment(devices: list[torch.device]) -> list[tuple[str, str]]:
     if torch.version.hip or torch.version.cuda:
         toolkit = f"ROCm {torch.version.hip}" if torch.version.hip else f"CUDA {torch.version.cuda}"
     instruction_set = getattr(backends.load("cpu"), "instruction_set", "") or "no"
+    processor = device_name(devices[0])
     lines = [
         ("attnfast", attnfast.__version__),
         ("Python", f"{platform.python_version()} on {platform.platform()}"),
         ("torch", f"{torch.__version__} ({toolkit})"),
         ("Triton", _triton_version() + (" (interpreter)" if interpreter_requested() else "")),
-        ("cpu", f"{_processor()}, {instruction_set} kernels, threads: {torch.get_num_threads()}"),
+        ("cpu", f"{processor}, {instruction_set} kernels, threads: {torch.get_num_threads()}"),
     ]
     for device in devices[1:]:
         chip = torch.cuda.get_device_properties(device)
@@ -95,11 +96,3 @@ def _triton_version() -> str:
         except importlib.metadata.PackageNotFoundError:
             continue
     return "not found"
-
-
-def _processor() -> str:
-    listing = Path("/proc/cpuinfo")
-    for line in listing.read_text().splitlines() if listing.exists() else []:
-        if line.startswith("model name"):
-            return line.partition(":")[2].strip()
-    return platform.processor() or platform.machine()

@@ -149,7 +149,11 @@ has_global_hooks = torch.nn.modules.module._has_any_global_hook
 
 
 def native_library() -> str:
-    """A file through which the symbols of torch's C interface can be looked up."""
+    """A file through which the symbols of torch's C interface can be looked up.
+
+    They are in a library that this one needs. `dlsym` searches those too, on Linux and on macOS,
+    so neither that library's suffix nor its folder need be known.
+    """
     return torch._C.__file__
 
 

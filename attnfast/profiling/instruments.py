@@ -2,6 +2,7 @@
 
 import gc
 import os
+import platform
 import re
 import time
 import warnings
@@ -115,6 +116,15 @@ def peak_bytes(work: Callable[[], object], device: torch.device) -> int:
     events = [e for e in recording.profiler.kineto_results.events() if e.name() == "[memory]"]
     events.sort(key=lambda event: event.start_ns())
     return int(max(accumulate((event.nbytes() for event in events), initial=0)))
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    with suppress(OSError):
+        if model := re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text()):
+            return model[1]
+    return platform.processor() or platform.machine()
 
 
 def free_bytes(device: torch.device) -> float:

@@ -49,7 +49,9 @@ class Profile:
                 f"{timing.median_ms:.2f}",
                 f"{(high - low) / timing.median_ms:.0%}",
                 f"{timing.tokens_per_second:,.0f}",
-                f"{eager.median_ms / timing.median_ms:.2f}x" if eager and backend != EAGER else "",
+                tables.times(eager.median_ms / timing.median_ms)
+                if eager and backend != EAGER
+                else "",
                 f"{timing.peak_bytes / 1e6:,.0f}",
                 *(f"{timing.split_ms[part] / sum(timing.split_ms.values()):.0%}" for part in PARTS),
                 f"{rate:.1f} ({rate / self.read_gb_per_second:.0%})",

@@ -19,3 +19,9 @@ def table(rows: Sequence[Sequence[object]], left: int = 0, markdown: bool = Fals
         return "\n".join(line(row, widths, left).rstrip() for row in rows)
     ruled = [rows[0], ["-" * width for width in widths], *rows[1:]]
     return "\n".join(f"| {line(row, widths, left, ' | ')} |" for row in ruled)
+
+
+def times(ratio: float) -> str:
+    """A ratio of timings, with the two digits that their noise allows: 0.97x, 2.0x, 130x."""
+    rounded = float(f"{ratio:.2g}")
+    return f"{rounded:,.0f}x" if rounded >= 10 else f"{rounded:#.2g}x"

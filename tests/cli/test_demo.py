@@ -1,22 +1,49 @@
+import re
+
 import pytest
 
 from attnfast.cli import demo
 
 
 @pytest.fixture(autouse=True)
-def no_repeats(monkeypatch):
-    monkeypatch.setattr(demo, "_SECONDS", 1e-9)
+def brief(monkeypatch):
+    monkeypatch.setattr(demo, "_SECONDS", 0)
+    monkeypatch.setattr(demo, "_STEPS", 4)
 
 
-def test_the_demo_compares_fused_with_eager(attnfast):
+def test_each_row_sets_the_kernels_against_plain_pytorch(attnfast, cpu, monkeypatch):
+    """On this clock a run takes 2 ms if it reached the kernels and 8 if not, so a row shows 4.0x
+    only if its two columns timed what their titles say."""
+
+    def milliseconds(runs, _):
+        times = []
+        for run in runs:
+            cpu.calls.clear()
+            run()
+            times.append(2 if cpu.calls else 8)
+        return times
+
+    monkeypatch.setattr(demo, "_milliseconds", milliseconds)
     result = attnfast("demo", "--lengths", 3, 6)
     assert "Fused backend: cpu" in result.out
-    rows = [line.split() for line in result.out.splitlines()[3:5]]
-    assert [row[0] for row in rows] == ["3", "6"]
-    for _, _, _, speed_up, *same, difference in rows:
-        assert float(speed_up.removesuffix("x")) > 0
-        assert same == ["8", "of", "8"]
-        assert 0 < float(difference) < 1e-5  # exactly 0 would mean that one backend ran twice
+    rows = re.findall(r"^ *(.+?) +8\.0 +2\.0 +4\.0x +(8 of 8)? *(\S+)$", result.out, re.MULTILINE)
+    names, same, differences = zip(*rows, strict=True)
+    assert names == ("inference", "training", "3", "6", "100 steps", "all at once")
+    assert same[2:4] == ("8 of 8", "8 of 8")
+    assert all(0 < float(difference) < 1e-5 for difference in differences)
+
+
+def test_the_clock_keeps_each_contenders_best_turn(monkeypatch):
+    now = [0.0]
+
+    def taking(*seconds):
+        turns = iter(seconds)
+        return lambda: now.append(now[-1] + next(turns))
+
+    monkeypatch.setattr(demo, "_SECONDS", 10)
+    monkeypatch.setattr(demo.time, "perf_counter", lambda: now[-1])
+    device = demo.torch.device("cpu")
+    assert demo._milliseconds([taking(5, 4), taking(1, 2)], device) == [4000, 1000]
 
 
 def test_the_demo_says_when_no_fused_backend_can_serve(attnfast, monkeypatch):
@@ -25,4 +52,4 @@ def test_the_demo_says_when_no_fused_backend_can_serve(attnfast, monkeypatch):
     result = attnfast("demo", "--lengths", 3)
     assert "No fused backend can serve on cpu" in result.out
     assert "cpu: it was not compiled" in result.out
-    assert result.out.splitlines()[-2].split()[-4:] == ["-"] * 4
+    assert result.out.splitlines()[-3].split()[-4:] == ["-"] * 4

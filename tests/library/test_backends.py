@@ -13,6 +13,7 @@ import attnfast
 from attnfast import backends
 from attnfast.accuracy import results
 from attnfast.backends.cpu import create
+from benchmarks.resident import extra_megabytes
 from tests.conformance.common import attention, through_memory
 
 INPUTS = torch.ones(2, 3, 4), torch.ones(2, 5, 4), torch.ones(4)
@@ -112,9 +113,14 @@ def largest_allocation(run):
     return max(event.self_cpu_memory_usage for event in profile.events())
 
 
-def test_nothing_of_size_n_m_h_is_allocated(cpu):
-    inputs = cpu.inputs(2, 256, 256, 512, 512)
-    assert largest_allocation(lambda: results(attention(), inputs)) <= 4 * inputs["key"].nbytes
+@pytest.mark.parametrize("call", [attention, through_memory])
+def test_nothing_of_size_n_m_h_is_allocated(cpu, call):
+    """Resident pages show the kernels' own buffers too, which torch's profiler cannot see."""
+    inputs, device = cpu.inputs(1, 128, 512, 512, 32), torch.device("cpu")
+    whole = 128 * 512 * 512 * 4 / 1e6
+    results(call(), inputs)  # a first call also loads code
+    assert extra_megabytes(lambda: results(call(), inputs), device) < whole / 8
+    assert extra_megabytes(lambda: b"1" * int(whole * 1e6), device) > whole / 2  # the gauge works
 
 
 def test_inference_without_weights_allocates_no_n_by_m_matrix(cpu):
