@@ -4,7 +4,7 @@ from torch import Tensor
 
 from attnfast.core import arguments
 from attnfast.core.arguments import Lengths
-from attnfast.core.plan import Plan
+from attnfast.core.plan import Plan, attend_once
 from attnfast.core.scripting import not_scriptable
 
 
@@ -40,12 +40,15 @@ def additive_attention(
         The context (..., n, Dv), and the weights (..., n, m) before dropout or None. A single
         step has no n. A query with no allowed key gives zeros.
     """
+    given = {"query": query} if mask is None else {"query": query, "mask": mask}
+    if key_lengths is None and dropout_p == 0:
+        operands = {"key": key, "score_vector": weight, "value": value, **given}
+        return attend_once(operands, activation, negative_slope, need_weights)
     keys = arguments.add_value(arguments.check_keys(key, weight, activation, negative_slope), value)
     if key_lengths is not None:
         batch = arguments.fold_of(arguments.check_query(query, keys.key), keys).batch
         padding = arguments.lengths_to_padding(key_lengths, batch, key.shape[-2], key.device)
         keys = arguments.add_padding(keys, padding)
-    given = {"query": query} if mask is None else {"query": query, "mask": mask}
     return Plan(keys).run(given, True, dropout_p, need_weights)
 
 

@@ -26,15 +26,15 @@ ALL_ROWS = slice(None)
 
 def value_gradient(dropped_weights: Tensor, grad_context: Tensor) -> Tensor:
     """(B, n, m) and (B, n, Dv), or a single step's -> (B, m, Dv), summed in float32."""
-    device_type = grad_context.device.type
+    device_type = "cpu" if grad_context.is_cpu else grad_context.device.type  # which is slow
     if torch.is_autocast_enabled(device_type):
         with torch.autocast(device_type, enabled=False):
             return value_gradient(dropped_weights, grad_context)
     if grad_context.dim() == 2:
         dropped_weights, grad_context = dropped_weights[:, None], grad_context[:, None]
     # bmm takes a slow path for the expanded gradient that a sum gives.
-    gradient = torch.bmm(dropped_weights.transpose(1, 2), grad_context.float().contiguous())
-    return gradient.to(grad_context.dtype)
+    gradient = torch.bmm(dropped_weights.mT, grad_context.float().contiguous())
+    return gradient if gradient.dtype == grad_context.dtype else gradient.to(grad_context.dtype)
 
 
 def _stream_of(tensor: Tensor) -> int:

@@ -52,6 +52,8 @@ class Plan:
         # For the reference: the key and the value with their padding zeroed.
         self._zeroed: tuple[Tensor, Tensor] | None = None
         self._last: tuple[list[Any] | None, _Step] | None = None
+        # The latest step whose tensors a kernel took just as they came.
+        self.plain_step: _Step | None = None
         self._key_tensors: tuple[Tensor | None, ...] = keys[:4]
         if not reused:
             return
@@ -107,8 +109,10 @@ class Plan:
         flat = _flatten(checked, fold, key_side["key"])
         problem = problem_of(key_side | flat, setting) if route is DIRECT else None
         step = _Step(binding, key_side, setting, problem)
-        if signature and binding is self.binding and all(flat.get(n) is given[n] for n in given):
-            self._last = signature, step
+        if route is DIRECT and all(flat.get(name) is given[name] for name in given):
+            self.plain_step = step
+            if signature and binding is self.binding:
+                self._last = signature, step
         context, matrix = _launch(step, flat, route, need_matrix)
         return fold.restore(context), fold.restore(matrix)
 
@@ -162,6 +166,47 @@ class Plan:
         if not fold.queries:
             context, matrix = None if context is None else context.squeeze(-2), matrix.squeeze(-2)
         return context, matrix if need_matrix else None
+
+
+# How calls on their own were served, by all that their checks look at. It holds no tensors.
+_known_calls: dict[tuple[Any, ...], tuple[_Step, frozenset[str]]] = {}
+_MOST_KNOWN_CALLS = 1024
+
+
+def attend_once(operands: Tensors, activation: str, negative_slope: float, need: bool) -> Any:
+    """Attend with no memory, padding or dropout. need says whether to return the weights.
+
+    Checks take longer than a short sentence's kernel, so a call like an earlier one skips them.
+    """
+    signature = _signature_of_whole_call(operands, activation, negative_slope)
+    key, score_vector = operands["key"], operands["score_vector"]
+    if signature and (known := _known_calls.get(signature)):
+        step, features = known
+        if backends.load(step.setting.backend).features is features:  # not another of that name
+            return _launch(step, operands, DIRECT, need)
+
+    keys = arguments.check_keys(key, score_vector, activation, negative_slope)
+    plan = Plan(arguments.add_value(keys, operands["value"]))
+    given: Tensors = {name: operands[name] for name in ("query", "mask") if name in operands}
+    outputs = plan.run(given, True, 0.0, need)
+    plain = plan.plain_step
+    if signature and plain and all(x is operands[name] for name, x in plain.key_side.items()):
+        if len(_known_calls) >= _MOST_KNOWN_CALLS:
+            _known_calls.clear()
+        step = plain._replace(binding=plain.binding._replace(operands={}), key_side={})
+        _known_calls[signature] = step, backends.load(step.setting.backend).features
+    return outputs
+
+
+def _signature_of_whole_call(
+    operands: Tensors, activation: str, negative_slope: float
+) -> tuple[Any, ...] | None:
+    if route_of(*operands.values()) is not DIRECT:
+        return None
+    signature = _signature(operands, True)
+    if not signature or type(activation) is not str or type(negative_slope) is not float:
+        return None
+    return *signature, activation, negative_slope, arguments.autocasts(operands["key"])
 
 
 def _signature(given: Tensors, attends: bool) -> list[Any] | None:

@@ -10,6 +10,10 @@ namespace attnfast::cpu::ATTNFAST_ISA {
 constexpr float kMasked = -__builtin_inff();
 
 // In place, over whole vectors. Returns whether any key was allowed.
+//
+// The largest score is subtracted first, so no exponential overflows. A score more than 80 below it
+// gives exactly 0: its weight would be near the subnormal numbers, on which CPUs are very slow. A
+// masked score is tested on its own, since in a row with no other, -inf - -inf would be NaN.
 inline bool softmax(float* row, int64_t count) {
   Vec peaks = splat(kMasked);
   for (int64_t s = 0; s < count; s += kLanes) peaks = at_least(peaks, load(row + s));

@@ -13,14 +13,21 @@ namespace attnfast::cpu::ATTNFAST_ISA {
   }
 
 // exp(x) = power * (1 + rest), for |x| < 87.
+//
+// Write x = n ln 2 + r with a whole n, so that |r| is at most ln 2 / 2. Then power is 2^n, a float
+// whose exponent field is n + 127, and rest is exp(r) - 1, for which seven terms of the series are
+// enough in so small a range. The two are kept apart because tanh needs exp(x) - 1, and subtracting
+// 1 afterwards would cancel the digits of a small x.
 template <int kCount>
 ATTNFAST_INLINE void split_exp(const Vec (&x)[kCount], Vec (&power)[kCount], Vec (&rest)[kCount]) {
-  // Adding this rounds to an integer, and leaves it in the low bits with the exponent's bias.
+  // Floats of this size are a whole number apart. So adding it rounds x / ln 2 to n, and leaves
+  // n + 127 in the low bits, from where one shift moves it into the exponent field.
   const Vec rounder = splat(0x1.8p23f + 127);
   Vec octaves[kCount], r[kCount], series[kCount];
   ATTNFAST_EACH(power[c] = fma(x[c], splat(1.44269504f), rounder));
   ATTNFAST_EACH(octaves[c] = power[c] - rounder);
-  // ln 2 in two parts, the first short enough for an exact product.
+  // In one piece, n ln 2 would be rounded to the size of x, and r would lose that many digits. The
+  // first of these two pieces is so short that its product with n is exact.
   ATTNFAST_EACH(r[c] = fma(octaves[c], splat(-0x1.62ep-1f), x[c]));
   ATTNFAST_EACH(r[c] = fma(octaves[c], splat(-3.19461849e-5f), r[c]));
   ATTNFAST_EACH(series[c] = fma(r[c], splat(1.0f / 5040), splat(1.0f / 720)));
@@ -39,7 +46,8 @@ ATTNFAST_INLINE void exp_each(Vec (&x)[kCount]) {
   ATTNFAST_EACH(x[c] = fma(power[c], rest[c], power[c]));
 }
 
-// Through expm1, which keeps the relative error small near 0. It is exactly 1 from 10 on.
+// tanh(x) = t / (t + 2) with t = exp(2x) - 1, which keeps the relative error small near 0. From 10
+// on tanh rounds to 1, so clamping there changes nothing, and keeps t from overflowing.
 template <int kCount>
 ATTNFAST_INLINE void tanh_each(Vec (&x)[kCount]) {
   Vec power[kCount], rest[kCount];
@@ -70,7 +78,9 @@ struct DirectTanh {
   }
 };
 
-// Takes exp(-2q) and exp(2k).
+// Takes a = exp(-2q) and e = exp(2k). Multiplying the top and the bottom of
+// tanh(q + k) = (exp(2q + 2k) - 1) / (exp(2q + 2k) + 1) by a gives (e - a) / (e + a), in which no
+// exponential belongs to a pair. The subtraction makes its error absolute: see common/factored.h.
 struct FactoredTanh : DirectTanh {
   template <int kCount>
   ATTNFAST_INLINE void values(Vec query, const Vec (&keys)[kCount], Vec (&to)[kCount]) const {

@@ -16,6 +16,10 @@ inline Largest exponentiate_key(Row key, int64_t width, float* to, Largest large
   return largest;
 }
 
+// A row of the cache is the key's magnitude, padded to a whole line, and then exp(2k). It is
+// float32 for keys of 16 bits too, so their steps read a third more bytes than the inputs have. In
+// 16 bits it would round the keys a second time, and computing exp at every step is slower than
+// reading it.
 inline void cache_key(const Problem& p, int64_t b, int64_t j) {
   float* row = p.key_cache.at<float>(b, j);
   const Magnitude magnitude =
@@ -49,6 +53,9 @@ class KeyTile {
     if (p_.key_features) return add_low_rank_term(keys + kTile);
     if (p_.activation != Activation::kTanh) return;
     if (p_.key_cache && !has_key_term(p_)) return read_cache();
+    if (!p_.key_bias && width_ == padded(width_)) {
+      return exponentiate(tile_of(p_.key, p_.dtype, b_, keys, first_), keys + kTile);
+    }
     Largest largest;
     for (int c = 0; c < kTile; ++c) {
       float* exps = exp_spare_ + c * stride_;
@@ -106,25 +113,38 @@ class KeyTile {
     const Rows sums{plain_spare_, stride_};
     ReadAhead later = later_;
     load_keys_with_term(p_, b_, query_, keys_, kTile, features_, sums, later);
+    later_ = later;
+    Tile tile{{}, DType::kFloat32};
+    for (int c = 0; c < kTile; ++c) tile.rows[c] = plain_[c] = sums[c];
+    has_plain_ = true;
+    if (p_.activation == Activation::kTanh) exponentiate(tile, next_keys);
+  }
+
+  // For rows of whole vectors. The four go in step, which hides the exponential's latency.
+  void exponentiate(const Tile& tile, const int64_t* next_keys) {
+    const Tile next = tile_of(p_.key, p_.dtype, b_, next_keys, first_);
+    if (tile.dtype == DType::kFloat32) return exponentiate_as<DType::kFloat32>(tile, next);
+    if (tile.dtype == DType::kFloat16) return exponentiate_as<DType::kFloat16>(tile, next);
+    exponentiate_as<DType::kBFloat16>(tile, next);
+  }
+
+  template <DType kType>
+  void exponentiate_as(const Tile tile, const Tile next) {
     const Rows exps{exp_spare_, stride_};
-    const Tile next = tile_of(p_.key, p_.dtype, b_, next_keys, 0);
-    for (int c = 0; c < kTile; ++c) plain_[c] = sums[c], exps_[c] = exps[c];
     Largest largest;
-    const int64_t end = p_.activation == Activation::kTanh ? padded(width_) : 0;
-    for (int64_t at = 0; at < end; at += kLanes) {
+    for (int64_t at = 0, end = padded(width_); at < end; at += kLanes) {
       if (at % kRowPadding == 0) next.fetch(at);
       Vec x[kTile];
       for (int c = 0; c < kTile; ++c) {
-        x[c] = load(sums[c] + at);
+        x[c] = tile.read<kType>(c, at);
         largest.add(x[c]);
         x[c] += x[c];
       }
       exp_each(x);
       for (int c = 0; c < kTile; ++c) store(exps[c] + at, x[c]);
     }
-    has_plain_ = true;
+    for (int c = 0; c < kTile; ++c) exps_[c] = exps[c];
     magnitude_ = largest.get();
-    later_ = later;
   }
 
   // A bias is new at every step and comes from main memory, so row `next` is fetched meanwhile.

@@ -54,8 +54,17 @@ struct Factors {
   const float* centres;     // at each end of a stretch, the sum of the halves nearest to it
 };
 
-// Gives the scores over -2. The first `shared` units take one division for four terms. Subtracting
-// w / 2 on the way, not at the end, keeps the sums small when the w share a sign.
+// Gives the scores over -2, that is the sums of u / d - w / 2 over the units, with u = w a.
+//
+// A division takes as long as several multiplications, so the first `shared` units take one for
+// four terms: u0 / d0 + u1 / d1 = (u0 d1 + u1 d0) / (d0 d1), and the same again for two such pairs.
+// The product of four denominators overflows sooner than one, so the caller says how many units may
+// share. That leaves nine multiplications where a dot product has four, and they set the pace: a
+// second query in the same pass, or other block sizes, gain only a few percent.
+//
+// Each u / d lies between 0 and w. Where the w have one sign their sum grows with the width, and
+// subtracting all the halves at the end would leave a small score with a large sum's rounding. So
+// they are subtracted on the way, a stretch at a time, which keeps the sums near zero.
 template <typename Denominator, typename Next>
 ATTNFAST_INLINE Four factored_scores(Denominator d, const Factors& f, const TileRows& keys,
                                      int64_t shared, int64_t width, const Next next) {
@@ -148,7 +157,8 @@ class Scorer {
     });
     factored_ = p_.activation == Activation::kTanh && can_factor_vector(largest.get());
     if (!factored_) return;
-    // Scaled to below 1 by a power of two, which is exact, so that no numerator can overflow.
+    // Scaled to below 1, so that no numerator can overflow. Keeping only the exponent's bits gives
+    // a power of two, and dividing by that is exact.
     const float power = 2.0f * bit_cast<float>(largest.get() & 0x7f800000);
     Vec squares{};
     for (int64_t h = 0; h < width_; h += kLanes) {

@@ -104,17 +104,23 @@ ATTNFAST_INLINE Vec at_most(Vec x, Vec bound) { return _mm_min_ps(bound, x); }
 ATTNFAST_INLINE Vec from_float16(Halves x) {
   const Bits bits = __builtin_convertvector(x, Bits);
   const Bits size = bits & 0x7fff;
-  const Bits finite = Bits(Vec(size << 13) * 0x1p112f);  // rebias, subnormals included
+  // Moved to a float's places, the bits stand for the number over 2^(127 - 15), even if subnormal.
+  const Bits finite = Bits(Vec(size << 13) * 0x1p112f);
   return Vec((size >= 0x7c00 ? finite | 0x7f800000 : finite) | (bits & 0x8000) << 16);
 }
 
 #endif
 
-// Rounds to nearest even. Only results are stored, so one form serves every build.
+// Only results are stored, so one form serves every build.
+//
+// A normal number has its exponent lowered by 127 - 15 and loses 13 bits. Adding just under half of
+// what is lost, and one more if the last kept bit is set, rounds ties to even; a carry runs on into
+// the exponent, as it should. A subnormal one is rounded by the CPU itself: floats near 0.5 are
+// 2^-24 apart, as float16's subnormals are, so adding 0.5 leaves the answer in the low bits.
 ATTNFAST_INLINE Halves to_float16(Vec x) {
   const Bits size = Bits(x) & 0x7fffffff;
   const Bits normal = (size - (112u << 23) + 0xfff + (size >> 13 & 1)) >> 13;
-  const Bits subnormal = Bits(Vec(size) + 0.5f) - Bits(splat(0.5f));  // ulp(0.5) is 2^-24
+  const Bits subnormal = Bits(Vec(size) + 0.5f) - Bits(splat(0.5f));
   Bits half = Vec(size) < 0x1p-14f ? subnormal : normal;
   half = Vec(size) >= 65520.0f ? Bits{} + 0x7c00 : half;
   half = x != x ? Bits{} + 0x7e00 : half;
@@ -132,6 +138,7 @@ ATTNFAST_INLINE Vec from_bfloat16(Halves x) {
 #endif
 }
 
+// The upper half of a float, rounded as in `to_float16`. That could carry a NaN into infinity.
 ATTNFAST_INLINE Halves to_bfloat16(Vec x) {
   const Bits rounded = (Bits(x) + 0x7fff + (Bits(x) >> 16 & 1)) >> 16;
   return __builtin_convertvector(x != x ? Bits{} + 0x7fc0 : rounded, Halves);

@@ -1,6 +1,7 @@
 """What a backend lacks is composed or refused, and a kernel never misreads what it is given."""
 
 import re
+import weakref
 from pathlib import Path
 from unittest import mock
 
@@ -10,7 +11,7 @@ import torch
 import attnfast
 from attnfast import backends, reference
 from attnfast.backends.base import Problem
-from attnfast.core import operators
+from attnfast.core import arguments, operators
 from attnfast.core.operands import ACTIVATIONS, KERNEL_KINDS, KINDS
 from tests.conformance.common import random_mask
 
@@ -115,6 +116,52 @@ def test_a_step_that_differs_from_the_last_is_checked_and_laid_out_anew(cpu):
         memory.attend(query[:, 0], mask=mask)
         with pytest.raises((TypeError, ValueError), match=next(iter(options))):
             memory.attend(**{"query": query[:, 0], "mask": mask} | options)
+
+
+@attnfast.use_backend("cpu")  # the fixture would keep every tensor
+def test_a_repeated_call_skips_its_checks_and_keeps_no_tensor():
+    shapes = {"query": (2, 4, 8), "key": (2, 5, 8), "value": (2, 5, 6), "weight": (8,)}
+    first, second = ({name: torch.randn(x) for name, x in shapes.items()} for _ in range(2))
+    second["key"].requires_grad_()
+    with attnfast.use_backend("reference"):
+        expected = attnfast.additive_attention(**second)[0]
+    attnfast.additive_attention(**first)
+    alive = [weakref.ref(x) for x in first.values()]
+    del first
+    assert not any(tensor() is not None for tensor in alive)
+    with mock.patch.object(arguments, "check_keys", side_effect=AssertionError):
+        context = attnfast.additive_attention(**second)[0]
+    torch.testing.assert_close(context, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.sum(), second["key"]) for x in (context, expected))
+    )
+
+
+@pytest.mark.parametrize("name", ["query", "key", "value", "weight", "mask"])
+def test_a_call_that_differs_from_an_earlier_one_is_checked_and_laid_out_anew(cpu, name):
+    usual = cpu.inputs(2, 4, 5, 8, 6) | {"mask": random_mask(cpu, 2, 4, 5)}
+    expected, x = attnfast.additive_attention(**usual), usual[name]
+    strided = torch.stack([x, x], -1)[..., 0]
+    for _ in range(2):
+        torch.testing.assert_close(attnfast.additive_attention(**usual | {name: strided}), expected)
+    for bad in (x.to(torch.int8), x.to_sparse(), x.to("meta"), x.tolist()):
+        with pytest.raises((TypeError, ValueError), match=name):
+            attnfast.additive_attention(**usual | {name: bad})
+
+
+def test_an_earlier_call_decides_no_setting_of_a_later_one(cpu):
+    inputs = cpu.inputs(2, 4, 5, 8, 6)
+    for activation, slope in [("tanh", 1.0), ("leaky_relu", 0.5), ("leaky_relu", 1.0)] * 2:
+        options = {"activation": activation, "negative_slope": slope}
+        with attnfast.use_backend("reference"):
+            expected = attnfast.additive_attention(**inputs, **options)
+        torch.testing.assert_close(attnfast.additive_attention(**inputs, **options), expected)
+    with pytest.raises(ValueError, match="negative_slope"):
+        attnfast.additive_attention(**inputs, activation="leaky_relu", negative_slope=True)
+    with torch.autocast("cpu"):
+        assert attnfast.additive_attention(**inputs, **options)[0].dtype == torch.bfloat16
+    with without("leaky_relu"), pytest.raises(RuntimeError, match="lacks leaky_relu"):
+        attnfast.additive_attention(**inputs, **options)
 
 
 def test_kernels_show_in_the_profiler_and_only_there(cpu):
