@@ -48,11 +48,12 @@ def gain_by_decoder(rows, machine, path):
         for contender in BARS
     }
     labels = [ratios.short_name(name) for name in names]
-    bars = axes.barh(labels, gains["fused"], label=BARS["fused"])
-    axes.bar_label(bars, map(tables.times, gains["fused"]), padding=6)
+    axes.barh(labels, gains["fused"], label=BARS["fused"])
+    for label, gain in zip(labels, gains["fused"], strict=True):
+        axes.text(0.05, label, tables.times(gain), color="white", va="center_baseline")
     axes.plot(gains["projected-once"], labels, "k|", markersize=11, label=BARS["projected-once"])
     axes.axvline(1, color="grey", linewidth=0.8)
     axes.set_xlabel("times faster than eager PyTorch")
-    axes.margins(x=0.08, y=0.02)
+    axes.margins(x=0.02, y=0.02)
     axes.legend(loc="lower right")
     figure.savefig(path, dpi=100)

@@ -2,9 +2,11 @@
 
 Each step's share is left.T @ right, of two thin matrices. Autograd would write and add a whole
 matrix for each. Here the steps file their thin ones, in the way that `deferred.py` describes.
+For an embedding, left would be one-hot, so its column of token numbers stands for it.
 """
 
 import weakref
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
@@ -15,6 +17,9 @@ from attnfast.core.routing import DIRECT, backward_route_of
 
 # For each matrix. What is filed beyond this is multiplied out, and added to a running sum.
 MOST_FILED_BYTES = 32 << 20
+
+# From what was filed, and the matrix's shape, to its gradient.
+Product = Callable[[Tensor, Tensor, torch.Size], Tensor]
 
 
 class _Page:
@@ -28,7 +33,7 @@ class _Page:
         self.filed_bytes = 0
         self.sums: Tensor | None = None
 
-    def add_up(self, shape: torch.Size) -> Tensor:
+    def add_up(self, shape: torch.Size, multiply: Product) -> Tensor:
         def joined(steps: tuple[Tensor, ...]) -> Tensor:
             steps = tuple(map(taken_over, steps))
             if len(shape) == 3:  # a step may have read only the first rows of the batch
@@ -39,34 +44,41 @@ class _Page:
         sums = self.sums
         if self.pairs:
             left, right = map(joined, zip(*self.pairs, strict=True))
-            product = outer_product(left, right)
+            product = multiply(left, right, shape)
             sums = product if sums is None else taken_over(sums).add_(product)
         self.clear()
         assert sums is not None
         return sums
 
 
-def outer_product(left: Tensor, right: Tensor) -> Tensor:
+def outer_product(left: Tensor, right: Tensor, _: torch.Size | None = None) -> Tensor:
     with torch.autocast(left.device.type, enabled=False):
         return left.mT @ right.to(left.dtype)
+
+
+def one_hot_product(tokens: Tensor, right: Tensor, shape: torch.Size) -> Tensor:
+    # Unlike index_add, it adds in a fixed order on a GPU too.
+    return torch.ops.aten.embedding_dense_backward(right, tokens[:, 0], shape[0], -1, False)
 
 
 class Filing:
     """For a matrix (P, Q), or a batch of them. Each step must take the token as an input."""
 
-    def __init__(self, shape: torch.Size) -> None:
-        self.shape = shape
+    def __init__(self, shape: torch.Size, multiply: Product) -> None:
+        self.shape, self.multiply = shape, multiply
         self.pages: weakref.WeakValueDictionary[int, _Page] = weakref.WeakValueDictionary()
 
     @classmethod
-    def with_token(cls, matrix: Tensor) -> tuple["Filing", Tensor]:
-        filing = cls(shape := matrix.shape)
-        return filing, Collect.apply(filing, lambda page: (page.add_up(shape),), matrix)
+    def with_token(
+        cls, matrix: Tensor, multiply: Product = outer_product
+    ) -> tuple["Filing", Tensor]:
+        filing = cls(shape := matrix.shape, multiply)
+        return filing, Collect.apply(filing, lambda page: (page.add_up(shape, multiply),), matrix)
 
     def file(self, left: Tensor, right: Tensor) -> Tensor | None:
         """left (r, P) and right (r, Q). Returns the token's gradient, or None if it cannot wait."""
         running = torch_internals.current_backward_pass()
-        if running < 0 or backward_route_of(left) is not DIRECT:
+        if running < 0 or backward_route_of(left, right) is not DIRECT:
             return None
         page = self.pages.get(running)
         if page is None:
@@ -76,5 +88,5 @@ class Filing:
         page.pairs.append((left.clone(), right.clone()))
         page.filed_bytes += left.nbytes + right.nbytes
         if page.filed_bytes > MOST_FILED_BYTES:
-            page.sums = page.add_up(self.shape).float()
+            page.sums = page.add_up(self.shape, self.multiply).float()
         return left.new_empty(0, dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""A scope in which the weights of a loop's products and cells get their gradients at the end."""
+"""A scope in which the weights that a loop uses at every step get their gradients at the end."""
 
 import contextlib
 import threading
@@ -7,18 +7,20 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from attnfast import backends
 from attnfast.core import torch_internals
+from attnfast.core.deferred import Grads
 from attnfast.core.operands import DTYPES
-from attnfast.core.outer_products import Filing, outer_product
+from attnfast.core.outer_products import Filing, Product, one_hot_product, outer_product
 from attnfast.core.routing import DIRECT, route_of
 
 # A smaller gradient is written and added sooner than it is filed.
 SMALLEST_WEIGHT = 1 << 16
 
-# By the id of a weight: itself, what it was like, its filing and its token.
-Filings = dict[int, tuple[Tensor, tuple[Any, ...], Filing, Tensor]]
+# By a weight's id and use (it may be tied): itself, what it was like, its filing and its token.
+Filings = dict[tuple[int, Product], tuple[Tensor, tuple[Any, ...], Filing, Tensor]]
 Deferred = tuple[Filing, Tensor] | tuple[None, None]
 NOT_DEFERRED = (None, None)
 
@@ -57,8 +59,14 @@ def pays(rows: Tensor, weight: Tensor) -> bool:
 
 
 def filing_for(rows: Tensor, weight: Tensor) -> Deferred:
+    if not (weight.requires_grad and is_open() and pays(rows, weight)):
+        return NOT_DEFERRED
+    return _filing(rows, weight, outer_product)
+
+
+def _filing(rows: Tensor, weight: Tensor, use: Product) -> Deferred:
     """A token stands for no values, so it stays right however the weight is edited."""
-    if not (weight.requires_grad and weight.is_leaf and is_open() and pays(rows, weight)):
+    if not weight.is_leaf:
         return NOT_DEFERRED
     # Under autocast, each step would have to cast the weight, where torch casts it once.
     if torch.is_autocast_enabled(rows.device.type) or route_of(rows, weight) is not DIRECT:
@@ -66,11 +74,11 @@ def filing_for(rows: Tensor, weight: Tensor) -> Deferred:
     if weight.dtype not in DTYPES or weight.layout is not torch.strided or rows.is_nested:
         return NOT_DEFERRED
     assert scope.filings is not None
-    kind, known = (weight.shape, weight.dtype, weight.device), scope.filings.get(id(weight))
+    kind, known = (weight.shape, weight.dtype, weight.device), scope.filings.get((id(weight), use))
     if known is None or known[1] != kind:
         if not isinstance(weight, torch.nn.Parameter):  # such may be new at every step
             return NOT_DEFERRED
-        known = scope.filings[id(weight)] = weight, kind, *Filing.with_token(weight)
+        known = scope.filings[id(weight), use] = weight, kind, *Filing.with_token(weight, use)
     return known[2:]
 
 
@@ -82,9 +90,42 @@ def weight_gradients(
     token = weight = None
     if rows is not None:
         rows = rows.reshape(-1, rows.shape[-1])
-        token = None if filing is None else filing.file(grad_output, rows)
-        if token is None:
+        if filing is None:
             weight = outer_product(grad_output, rows)
-            if filing is not None and torch_internals.in_compiled_autograd():
-                token = rows.new_empty(0, dtype=torch.float32)  # such a pass cannot add None
+        else:
+            token, weight = _filed_or_multiplied(filing, grad_output, rows)
     return token, weight, grad_output.sum(0) if needs_bias else None
+
+
+def _filed_or_multiplied(filing: Filing, left: Tensor, right: Tensor) -> Grads:
+    """The gradients of the token and of the weight."""
+    if (token := filing.file(left, right)) is not None:
+        return token, None
+    if torch_internals.in_compiled_autograd():
+        token = right.new_empty(0, dtype=torch.float32)  # such a pass cannot add None
+    return token, filing.multiply(left, right, filing.shape)
+
+
+def look_up(words: Tensor, table: Tensor, padding: int | None) -> Tensor | None:
+    """`functional.embedding` with the table's gradient deferred, or None if it cannot be."""
+    if not (table.requires_grad and is_open() and 0 < 4 * words.numel() < len(table)):
+        return None
+    filing, token = _filing(words, table, one_hot_product)
+    return None if filing is None else _Lookup.apply(token, table, words, padding, filing)
+
+
+class _Lookup(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, _: Any, table: Tensor, words: Tensor, *options: Any) -> Tensor:
+        ctx.padding, ctx.filing = options
+        ctx.save_for_backward(words)
+        # Detached, because torch may return a view here, which the caller then could not edit.
+        return functional.embedding(words, table, ctx.padding).detach()
+
+    @staticmethod
+    def backward(ctx: Any, *grad_outputs: Tensor) -> Grads:
+        words = ctx.saved_tensors[0].reshape(-1, 1).long()
+        rows = grad_outputs[0].reshape(len(words), -1)
+        if ctx.padding is not None:
+            rows = rows.masked_fill(words == ctx.padding % ctx.filing.shape[0], 0)
+        return *_filed_or_multiplied(ctx.filing, words, rows), None, None, None

@@ -1,4 +1,4 @@
-"""Calls of torch's own linear layers, convolutions and cells inside a block.
+"""Calls of torch's own linear layers, convolutions, cells and embeddings inside a block.
 
 Each function gives NotImplemented to have the module called as usual, but only before it has read
 a weight: reading a parametrized one may move its state on.
@@ -274,11 +274,28 @@ def network(workspace: Workspace, site: Site, rows: Any, hx: Any = None) -> Any:
     return output, new if count == 2 else new[0]
 
 
+def embedding(_: Workspace, site: Site, words: Any) -> Any:
+    layer: Any = site.module
+    if not torch.is_grad_enabled() or type(words) is not Tensor:
+        return NotImplemented
+    table = torch_internals.own_parameters(layer).get("weight")  # absent if it is derived
+    if type(table) is not nn.Parameter or table.numel() < deferral.SMALLEST_WEIGHT:
+        return NotImplemented
+    is_usual = layer.max_norm is None and not (layer.sparse or layer.scale_grad_by_freq)
+    if not (is_usual and table.dim() == 2 and _is_servable(site, table)):
+        return NotImplemented
+    if (rows := deferral.look_up(words, table, layer.padding_idx)) is None:
+        return NotImplemented
+    site.note(DEFERRED, "the gradient of its weight")
+    return rows
+
+
 # Each kind of module, what serves it, and the most arguments that it takes.
 SERVED: dict[type[nn.Module], tuple[Callable[..., Any], int]] = {
     nn.Linear: (linear, 1),
     nn.Conv1d: (convolution, 1),
     nn.Conv2d: (convolution, 1),
+    nn.Embedding: (embedding, 1),
     nn.GRUCell: (cell, 2),
     nn.LSTMCell: (cell, 2),
     nn.GRU: (network, 2),

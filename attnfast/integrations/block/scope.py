@@ -21,6 +21,7 @@ from attnfast.integrations.block import modules
 from attnfast.integrations.block.operations import Workspace, current
 from attnfast.integrations.block.report import PASSED_OVER, Report, Site
 
+_PLAIN = (Tensor, nn.Parameter)
 # They choose their own path by the types of their inputs, or run no Python.
 _OPAQUE = (
     nn.MultiheadAttention,
@@ -67,7 +68,7 @@ class Block(Workspace):
             result, site.is_busy = NotImplemented, False
             if not kwargs and 0 < len(args) <= most_arguments:
                 result = serve(self, site, *args)
-                if not site.is_busy and type(args[0]) is Tensor:
+                if not site.is_busy and type(args[0]) in _PLAIN:
                     site.habits.rest(args[0].shape)
             return _plain_call(module, *args, **kwargs) if result is NotImplemented else result
         self.depth += 1
@@ -98,7 +99,7 @@ def _call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     site = block and block.sites.get(id(module))
     if site and torch_internals.compiler_callback() is None:
         habits = site.habits
-        if habits.rests and args and type(args[0]) is Tensor and args[0].shape == habits.rests_on:
+        if habits.rests and args and type(args[0]) in _PLAIN and args[0].shape == habits.rests_on:
             habits.rests -= 1
         else:
             return block.call(site, args, kwargs)
