@@ -95,6 +95,7 @@ def with_all_axes(tensors: Tensors) -> Tensors:
 
 def new_gradient(name: str, operands: Operands) -> Tensor:
     """It has an axis B even if its operand has none: autograd sums over that."""
+    # Huge pages would save up to 15% of a large backward, but change how the whole heap is paged.
     operand, axes = operands[name], KINDS[name].axes
     if operand.dim() < len(axes) and "n" not in axes:
         return operand.new_empty(operands["key"].shape[0], *operand.shape)

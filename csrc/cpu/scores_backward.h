@@ -23,6 +23,8 @@ struct TileSums {
   float* vector;
 };
 
+// The sums are plain additions on purpose. Multiply-adds would be fewer instructions, but slower:
+// the multipliers are the busiest units here.
 template <bool kNeedKeys, typename Form>
 inline void backward_tile(Form form, const float* packed, const TileRows& keys, TileSums sums,
                           const Tile next) {

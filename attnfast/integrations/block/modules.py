@@ -29,6 +29,7 @@ from attnfast.integrations.block.tensors import Lazy, Mark, Marked, Node
 SMALLEST_HOISTED = 1 << 22
 # A smaller product gains less than looking at it costs. Up to four rows count towards its size.
 SMALLEST_PRODUCT = 1 << 19
+_LONG_ROW = 512
 _FEWEST_KEYS = 8
 _QUERY_REACH = 6
 _WIDEST_LOW_RANK = 64
@@ -52,8 +53,10 @@ def mark_arguments(workspace: Workspace, site: Site, arguments: tuple[Any, ...])
         mark_query(workspace, site, *arguments)
 
 
-def _gains(weight_size: int, rows: int) -> bool:
-    return weight_size * min(rows, 4) * (1 + torch.is_grad_enabled()) >= SMALLEST_PRODUCT
+def _gains(inputs: int, outputs: int, rows: int) -> bool:
+    # A backward gains as well. Without one, the kernels are furthest ahead of torch on long rows.
+    counts_twice = torch.is_grad_enabled() or inputs >= _LONG_ROW
+    return inputs * outputs * min(rows, 4) * (1 + counts_twice) >= SMALLEST_PRODUCT
 
 
 def _is_servable(site: Site, *inputs: Any) -> bool:
@@ -105,7 +108,7 @@ def linear(workspace: Workspace, site: Site, rows: Any) -> Any:
     is_narrow = inputs <= _WIDEST_LOW_RANK and 2 * inputs <= outputs
     least = operations.SMALLEST_LAZY * inputs if is_narrow else SMALLEST_HOISTED
     may_be_keys = size * outputs >= least and size >= _FEWEST_KEYS * inputs
-    gains = _gains(inputs * outputs, size // max(inputs, 1))
+    gains = _gains(inputs, outputs, size // max(inputs, 1))
     if not (gains or may_be_keys):
         mark_query(workspace, site, result := layer.forward(rows))
         return result
@@ -231,8 +234,8 @@ def _state(given: Any, count: int, like: Any, shape: tuple[int, ...]) -> Any:
 def _is_large(module: Any, rows: Any) -> bool:
     if not isinstance(rows, Tensor) or rows.shape[-1:] != (module.input_size,):
         return False
-    size = 3 * module.hidden_size * (module.input_size + module.hidden_size)
-    return _gains(size, rows.numel() // module.input_size)
+    inputs = module.input_size + module.hidden_size
+    return _gains(inputs, 3 * module.hidden_size, rows.numel() // module.input_size)
 
 
 def cell(workspace: Workspace, site: Site, rows: Any, hx: Any = None) -> Any:
