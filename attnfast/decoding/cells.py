@@ -173,7 +173,9 @@ def run_network(network: Any, rows: Tensor, lengths: Tensor) -> Tensor | None:
     if not plain or (network.training and network.dropout) or torch.is_autocast_enabled("cpu"):
         return None
     directions = ("", "_reverse") if network.bidirectional else ("",)
-    suffixes = [f"_l{layer}{way}" for layer in range(network.num_layers) for way in directions]
+    suffixes = [
+        f"_l{layer}{direction}" for layer in range(network.num_layers) for direction in directions
+    ]
     parts = [[getattr(network, name + end, None) for name in WEIGHT_NAMES] for end in suffixes]
     weights = [weight for part in parts for weight in part if weight is not None]
     if not kernels.can_read(rows, *weights) or needs_gradient(rows, *weights):
@@ -183,11 +185,13 @@ def run_network(network: Any, rows: Tensor, lengths: Tensor) -> Tensor | None:
     units = network.hidden_size
     for first in range(0, len(parts), len(directions)):
         states = rows.new_empty(*rows.shape[:2], len(directions) * units)
-        for way, own in enumerate(states.split(units, -1)):
-            weight, hidden_weight, bias, hidden_bias = parts[first + way]
+        for direction, own in enumerate(states.split(units, -1)):
+            weight, hidden_weight, bias, hidden_bias = parts[first + direction]
             assert weight is not None and hidden_weight is not None
             tensors = {"input_gates": products.linear(rows, weight, bias), "states": own}
             tensors |= operands_of(hidden_weight, hidden_bias, "hidden_")
-            kernels.launch("sequence", {**tensors, "lengths": lengths}, Options(reverse=way == 1))
+            kernels.launch(
+                "sequence", {**tensors, "lengths": lengths}, Options(reverse=direction == 1)
+            )
         rows = states
     return rows

@@ -50,8 +50,8 @@ def test_padded_weights_are_exactly_zero(target, dtype, queries):
 
 @each_regime
 def test_a_row_without_keys_is_zero(target, queries):
-    found = results(attention(key_lengths=[3, 0]), target.inputs(2, queries, 5, 8, 6))
-    for name, result in found.items():
+    actual = results(attention(key_lengths=[3, 0]), target.inputs(2, queries, 5, 8, 6))
+    for name, result in actual.items():
         assert result.isfinite().all() and result[0].any(), name
         assert name == "gradient of weight" or not result[1].any(), name
 
@@ -84,8 +84,8 @@ def test_a_sentence_alone_equals_it_in_a_batch_padded_with_nan(target, call):
     batch["key"][0, 5:] = batch["value"][0, 5:] = torch.nan
     alone = {**{n: x[:1, :5] for n, x in batch.items() if n != "weight"}, "weight": batch["weight"]}
     expected = results(lambda **x: call()(**x)[0], alone)
-    found = results(lambda **x: call(key_lengths=[5, 9])(**x)[0][:1], batch)
-    for name, result in found.items():
+    actual = results(lambda **x: call(key_lengths=[5, 9])(**x)[0][:1], batch)
+    for name, result in actual.items():
         torch.testing.assert_close(result if result.dim() == 1 else result[:1, :5], expected[name])
 
 
@@ -95,11 +95,11 @@ def test_a_sentence_alone_equals_it_in_a_batch_padded_with_nan(target, call):
 def test_nan_in_an_attended_input_shows(target, activation, queries, where):
     inputs = target.inputs(2, queries, 9, 20, 6)
     inputs[where][0, 1, 17] = torch.nan
-    found = results(attention(activation=activation, key_lengths=[7, 9]), inputs)
-    context, weights = found["output 0"], found["output 1"]
+    actual = results(attention(activation=activation, key_lengths=[7, 9]), inputs)
+    context, weights = actual["output 0"], actual["output 1"]
     assert context[0, 1].isnan().all() and weights[0, 1, :7].isnan().all()
     assert context[1].isfinite().all() and not weights[0, :, 7:].any()
-    assert found["gradient of weight"].isnan().any()
+    assert actual["gradient of weight"].isnan().any()
     assert scores(activation=activation)(**inputs)[0, 1, 1].isnan()
 
 

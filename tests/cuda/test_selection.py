@@ -173,11 +173,11 @@ def test_torch_allocates_the_workspace_that_the_module_asks_for():
 
 @pytest.fixture
 def module():
-    found = native.import_native("_cuda")
-    if isinstance(found, str):
-        assert "was not built" in found
-        missing(found)
-    return found
+    module = native.import_native("_cuda")
+    if isinstance(module, str):
+        assert "was not built" in module
+        missing(module)
+    return module
 
 
 def test_the_module_links_neither_torch_nor_cuda(module):

@@ -28,8 +28,8 @@ def train(query, key, value, weight, lengths=None):
     return [context.detach(), weights.detach(), *gradients]
 
 
-def assert_same_bits(found, expected):
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+def assert_same_bits(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @each_regime
@@ -43,9 +43,9 @@ def test_a_side_stream(gpu, queries):
         torch.cuda._sleep(500_000_000)
         for name, x in inputs.items():
             late[name].copy_(x)
-        found = train(**late)
+        actual = train(**late)
     torch.cuda.synchronize()
-    assert_same_bits(found, expected)
+    assert_same_bits(actual, expected)
 
 
 @each_regime
@@ -73,10 +73,10 @@ def test_nothing_waits_for_the_device(gpu, queries):
     expected = train(**inputs)
     torch.cuda.set_sync_debug_mode("error")
     try:
-        found = train(**inputs)
+        actual = train(**inputs)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert_same_bits(found, expected)
+    assert_same_bits(actual, expected)
 
 
 @each_regime
@@ -105,11 +105,11 @@ def check_last_row(query, key, value, weight):
         gradients = torch.autograd.grad(context[-1].sum(), leaves)
         return [x[-1].detach().clone() for x in (context, *gradients)]
 
-    found = last_row(query, key, value, weight)
+    actual = last_row(query, key, value, weight)
     alone = query[-1:], key[-1:], value[-1:], weight
     with attnfast.use_backend("reference"):
         plain, exact = last_row(*alone), last_row(*(x.double() for x in alone))
-    assert list(map(accuracy.violation, found, exact, plain)) == [None] * 3
+    assert list(map(accuracy.violation, actual, exact, plain)) == [None] * 3
 
 
 @pytest.mark.parametrize(

@@ -116,7 +116,7 @@ def joeynmt(batch=3, length=9, steps=6, hidden=16, words=12):
         options = {"return_prob": "hyp", "min_output_length": steps - 1}
         greedy = search_module.search(model, data, steps, 1, 1.0, **options)
         beam = search_module.search(model, data, steps, 5, 1.0, **options)
-        return [torch.as_tensor(found) for found in (*greedy, *beam) if found is not None]
+        return [torch.as_tensor(part) for part in (*greedy, *beam) if part is not None]
 
     return Case(model, "decoder.attention", lambda model: model("loss", **vars(data))[:3], search)
 
@@ -141,9 +141,9 @@ def searched(case, model):
         return list(case.search(model.eval()))
 
 
-def assert_same(found, expected, tolerance=1e-5):
+def assert_same(actual, expected, tolerance=1e-5):
     """Each tensor is within tolerance of its own norm, or within rounding if that is nearly 0."""
-    for index, (ours, theirs) in enumerate(zip(found, expected, strict=True)):
+    for index, (ours, theirs) in enumerate(zip(actual, expected, strict=True)):
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype), index
         finite = theirs.isfinite() if theirs.is_floating_point() else torch.zeros_like(theirs) > 0
         assert torch.equal(ours[~finite], theirs[~finite]), index

@@ -280,9 +280,9 @@ def test_low_precision_is_as_accurate_as_without_fusion(cpu, where):
     tensors = [x.bfloat16() if where == "bfloat16 inputs" else x for x in tensors]
     exact = results(function, [x.double() for x in tensors])
     with torch.autocast("cpu", enabled=where == "around"):
-        found = results(Compiled(function, "aot_eager"), tensors)
+        actual = results(Compiled(function, "aot_eager"), tensors)
         unfused = results(function, tensors)
-    for ours, theirs, truth in zip(found, unfused, exact, strict=True):
+    for ours, theirs, truth in zip(actual, unfused, exact, strict=True):
         assert ours.dtype == theirs.dtype
         assert (ours - truth).norm() <= 3 * (theirs - truth).norm()
 

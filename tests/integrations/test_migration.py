@@ -31,13 +31,13 @@ def randn(*shape):
     return torch.randn(shape, requires_grad=True)
 
 
-def assert_same_with_gradients(found, expected, inputs):
+def assert_same_with_gradients(actual, expected, inputs):
     def with_gradients(outputs):
         torch.manual_seed(1)
         loss = sum((y * torch.randn(y.shape)).sum() for y in outputs)
         return [*outputs, *torch.autograd.grad(loss, inputs)]
 
-    assert_same(with_gradients(found), with_gradients(expected))
+    assert_same(with_gradients(actual), with_gradients(expected))
 
 
 def test_every_snippet_has_a_test():
@@ -103,15 +103,15 @@ def test_espnet_over_three_steps(cpu, kind, block, sizes):
     encoded, states, uniform = randn(3, 7, 6), randn(3, 3, 5), REAL / LENGTHS[:, None]
     new = run("ESPnet", att=old, enc_hs_pad=encoded, enc_hs_len=LENGTHS.tolist())
     new |= {"att_prev": uniform, "att_prev_list": [uniform]}
-    found, expected, previous = [], [], None
+    actual, expected, previous = [], [], None
     for state in states:
         new = run("ESPnet", block, **new | {"dec_z": state})
         new["att_prev"] = new["weights"]
-        found += new["context"], new["weights"]
+        actual += new["context"], new["weights"]
         context, previous = old(encoded, LENGTHS.tolist(), state, previous)
         expected += context, previous[-1] if kind == "AttCov" else previous
     inputs = [encoded, states, *(p for p in old.parameters() if p is not old.gvec.bias)]
-    assert_same_with_gradients(found, expected, inputs)
+    assert_same_with_gradients(actual, expected, inputs)
 
 
 @pytest.mark.filterwarnings("ignore:__array__ implementation")

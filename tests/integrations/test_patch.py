@@ -90,10 +90,10 @@ def test_autocast_is_as_accurate_as_the_host(case, cpu):
             torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
             torch.autocast("cpu", enabled=autocast),
         ):
-            loss, _, found = case.train(model)
+            loss, _, actual = case.train(model)
         loss.backward()
         assert all(p.grad.dtype == torch.float32 for p in model.parameters())
-        return found.float()
+        return actual.float()
 
     truth = weights(exact, False)
     error, own_error = ((weights(m, True) - truth).norm() for m in (ours, case.model))
@@ -150,10 +150,10 @@ def test_float64_runs_the_hosts_forward():
     ours = patched_copy(case.model.double())
     torch.set_default_dtype(torch.float64)
     try:
-        found, expected = trained(case, ours), trained(case, case.model)
+        actual, expected = trained(case, ours), trained(case, case.model)
     finally:
         torch.set_default_dtype(torch.float32)
-    torch.testing.assert_close(found, expected, rtol=0, atol=0)
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
 
 
 @needs_jit

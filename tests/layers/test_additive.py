@@ -25,10 +25,10 @@ def gradients(layer, outputs):
 def test_matches_the_formula(cpu, options, prepared):
     layer = AdditiveAttention(3, 4, 8, **options)
     query, keys, values = torch.randn(2, 5, 3), torch.randn(2, 7, 4), torch.randn(2, 7, 6)
-    found = layer(query, layer.prepare(keys, values)) if prepared else layer(query, keys, values)
+    actual = layer(query, layer.prepare(keys, values)) if prepared else layer(query, keys, values)
     expected = by_hand(layer, query, keys, values)
-    assert_close(found, expected)
-    assert_close(gradients(layer, found), gradients(layer, expected))
+    assert_close(actual, expected)
+    assert_close(gradients(layer, actual), gradients(layer, expected))
 
 
 def test_values_default_to_the_unprojected_keys(cpu):

@@ -34,11 +34,11 @@ def test_matches_the_formula(cpu, history, filters, kernel_size, prepared):
     queries, keys = inputs = [torch.randn(s, requires_grad=True) for s in [(4, 2, 3), (2, 7, 4)]]
     real = torch.arange(7) < torch.tensor([[7], [4]])
     source, options = (layer.prepare(keys, mask=real), {}) if prepared else (keys, {"mask": real})
-    found, state = [], None
+    actual, state = [], None
     for query in queries:
         *outputs, state = layer(query, source, state=state, **options)
-        found += outputs
-    assert_same(layer, inputs, found, list(formula(layer, queries, keys, real)))
+        actual += outputs
+    assert_same(layer, inputs, actual, list(formula(layer, queries, keys, real)))
 
 
 def test_each_beam_has_its_own_state(cpu):

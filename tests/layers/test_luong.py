@@ -41,8 +41,8 @@ def test_matches_the_formula(score):
         scores = formula(layer, query, keys)
         weights = (scores.masked_fill(~mask, -torch.inf) if masked else scores).softmax(-1)
         source = (layer.prepare(keys, values),) if prepared else (keys, values)
-        found = layer(query, *source, mask=mask, need_weights=need_weights)
-        assert_same(layer, inputs, found, (weights @ values, weights if need_weights else None))
+        actual = layer(query, *source, mask=mask, need_weights=need_weights)
+        assert_same(layer, inputs, actual, (weights @ values, weights if need_weights else None))
 
     run()
 

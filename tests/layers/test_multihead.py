@@ -83,8 +83,8 @@ def test_causal_self_attention_matches_the_formula(score, need_weights, how):
         "bool": {"attn_mask": added < 0},
         "float": {"attn_mask": added},
     }
-    found, _ = layer(x, x, x, need_weights=need_weights, **mask[how])
-    assert_same(layer, [x], [found], [formula(layer, x, x, added)])
+    actual, _ = layer(x, x, x, need_weights=need_weights, **mask[how])
+    assert_same(layer, [x], [actual], [formula(layer, x, x, added)])
 
 
 @each_score
@@ -93,12 +93,12 @@ def test_steps_on_a_memory_padded_with_nan(score):
     x, source = torch.randn(2, 8, requires_grad=True), torch.randn(5, 2, 8)
     ignored = torch.arange(5) >= torch.tensor([[5], [3]])
     memory = layer.prepare(source.masked_fill(ignored.T[..., None], torch.nan), None, ignored)
-    found, weights = layer(x, memory)
+    actual, weights = layer(x, memory)
     added = torch.zeros(2, 1, 5).masked_fill(ignored[:, None], -torch.inf)
     assert weights.shape == (2, 5)
-    assert_close(layer(x[1:], memory.select([1]))[0], found[1:])
+    assert_close(layer(x[1:], memory.select([1]))[0], actual[1:])
     assert_same(
-        layer, [x], [found], [formula(layer, x[:, None], source.transpose(0, 1), added)[:, 0]]
+        layer, [x], [actual], [formula(layer, x[:, None], source.transpose(0, 1), added)[:, 0]]
     )
 
 
@@ -109,8 +109,8 @@ def test_steps_on_a_memory_padded_with_nan(score):
 )
 def test_a_row_without_keys_is_not_nan(score, need_weights, ignored):
     layer, x = MultiheadAttention(8, 2, score=score), torch.randn(3, 1, 8)
-    found, _ = layer(x, x, x, ignored, need_weights)
-    assert_same(layer, [], [found], [layer.out_proj.bias.expand(3, 1, 8)])
+    actual, _ = layer(x, x, x, ignored, need_weights)
+    assert_same(layer, [], [actual], [layer.out_proj.bias.expand(3, 1, 8)])
 
 
 @pytest.mark.filterwarnings("ignore:.*nested.tensor")
@@ -126,9 +126,9 @@ def test_the_transformers_fast_path_does_not_bypass_the_score(cpu, swapped):
     trained = encoder(x, src_key_padding_mask=ignored), encoder(x)
     cpu.calls.clear()
     with torch.no_grad():
-        found = encoder.eval()(x, src_key_padding_mask=ignored), encoder(x)
+        actual = encoder.eval()(x, src_key_padding_mask=ignored), encoder(x)
     assert len(cpu.calls) == 2
-    assert_close((found[0][~ignored], found[1]), (trained[0][~ignored], trained[1]))
+    assert_close((actual[0][~ignored], actual[1]), (trained[0][~ignored], trained[1]))
 
 
 X = torch.ones(5, 2, 8)

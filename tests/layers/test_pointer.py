@@ -24,22 +24,22 @@ def test_matches_the_formula_with_a_mask_edited_in_place(cpu, options, prepared)
     layer = PointerAttention(4, 4, 8, **options)
     queries, keys = inputs = [torch.randn(s, requires_grad=True) for s in [(3, 2, 4), (2, 5, 4)]]
     source = layer.prepare(keys) if prepared else keys
-    mask, found, expected = torch.ones(2, 5, dtype=torch.bool), [], []
+    mask, actual, expected = torch.ones(2, 5, dtype=torch.bool), [], []
     for query in queries:
-        found.append(layer(query, source, mask=mask))
+        actual.append(layer(query, source, mask=mask))
         expected.append(formula(layer, query, keys, mask))
-        mask.scatter_(1, found[-1].argmax(1, keepdim=True), False)
-    assert_same(layer, inputs, found, expected)
+        mask.scatter_(1, actual[-1].argmax(1, keepdim=True), False)
+    assert_same(layer, inputs, actual, expected)
 
 
 def test_nan_padding_and_empty_rows(cpu):
     layer = PointerAttention(4, 4, 8, glimpses=1, clip=10)
     query, keys = torch.randn(2, 3, 4), torch.randn(2, 5, 4)
     keys[0, 3:] = keys[1] = torch.nan
-    found = layer(query, layer.prepare(keys, key_lengths=[3, 0]))
+    actual = layer(query, layer.prepare(keys, key_lengths=[3, 0]))
     expected = torch.full((2, 3, 5), -torch.inf)
     expected[:1, :, :3] = layer(query[:1], keys[:1, :3])
-    assert_same(layer, [], [found], [expected])
+    assert_same(layer, [], [actual], [expected])
 
 
 def test_select(cpu):

@@ -41,9 +41,9 @@ def same(cpu):
             leaves = [x.clone().requires_grad_() for x in given.values()]
             return story(*leaves), [x.grad for x in leaves]
 
-        found = run()
+        actual = run()
         with attnfast.use_backend("reference"):
-            torch.testing.assert_close(found, run(), rtol=1e-4, atol=1e-5)
+            torch.testing.assert_close(actual, run(), rtol=1e-4, atol=1e-5)
 
     return same
 

@@ -43,9 +43,9 @@ def test_key_bias_is_added_to_the_keys():
     query, key, bias, weight = (
         torch.randn(shape, dtype=torch.float64) for shape in [(2, 4), (2, 5, 4), (2, 5, 4), (4,)]
     )
-    found, _ = attnfast.prepare(key, key, weight).attend(query, key_bias=bias)
+    actual, _ = attnfast.prepare(key, key, weight).attend(query, key_bias=bias)
     torch.testing.assert_close(
-        found, attnfast.additive_attention(query, key + bias, key, weight)[0]
+        actual, attnfast.additive_attention(query, key + bias, key, weight)[0]
     )
 
 

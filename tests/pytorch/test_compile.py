@@ -149,9 +149,9 @@ def test_a_dispatch_mode_sees_the_operators(cpu):
 
     model, inputs = Decoder(), batch()
     with Watch():
-        found = with_gradients(model, model, *inputs)
+        actual = with_gradients(model, model, *inputs)
     assert {"attnfast.attend.default", "attnfast.attend_backward.default"} <= seen
-    assert_close(found, on_reference(with_gradients, model, model, *inputs))
+    assert_close(actual, on_reference(with_gradients, model, model, *inputs))
 
 
 def test_a_tensor_subclass_keeps_its_type():
@@ -159,6 +159,8 @@ def test_a_tensor_subclass_keeps_its_type():
         pass
 
     query, key, weight = torch.randn(2, 3, 4), torch.randn(2, 5, 4), torch.randn(4)
-    found, _ = attnfast.prepare(key, key, weight).attend(query.as_subclass(Tagged))
-    assert type(found) is Tagged
-    assert torch.allclose(found, attnfast.additive_attention(query, key, key, weight)[0], atol=1e-6)
+    actual, _ = attnfast.prepare(key, key, weight).attend(query.as_subclass(Tagged))
+    assert type(actual) is Tagged
+    assert torch.allclose(
+        actual, attnfast.additive_attention(query, key, key, weight)[0], atol=1e-6
+    )

@@ -63,9 +63,9 @@ TRANSFORMS = {
 @pytest.mark.parametrize("transform", TRANSFORMS)
 def test_transforms(function, transform):
     inputs = torch.randn(2, 3, 4), torch.randn(2, 5, 4), torch.randn(4)
-    found = TRANSFORMS[transform](function, inputs)
+    actual = TRANSFORMS[transform](function, inputs)
     expected = on_reference(TRANSFORMS[transform], function, tuple(x.double() for x in inputs))
-    for result, exact in zip(found, expected, strict=True):
+    for result, exact in zip(actual, expected, strict=True):
         assert exact.norm() > 1e-3 and (result - exact).norm() <= 1e-5 * exact.norm()
 
 

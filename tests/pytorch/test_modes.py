@@ -26,11 +26,11 @@ def test_autocast_with_mixed_dtypes(cpu, dtype, call):
     inputs = cpu.inputs(2, 7, 9, 16, 12)
     inputs["query"], inputs["key"] = inputs["query"].to(dtype), inputs["key"].to(dtype)
     with torch.autocast("cpu", dtype):
-        found, plain = results(call(), inputs), on_reference(results, call(), inputs)
+        actual, plain = results(call(), inputs), on_reference(results, call(), inputs)
     exact = on_reference(results, call(), {name: x.double() for name, x in inputs.items()})
-    assert [violation(found[name], exact[name], plain[name]) for name in found] == [None] * 8
-    assert found["output 0"].dtype == dtype
-    assert all(found[f"gradient of {name}"].dtype == x.dtype for name, x in inputs.items())
+    assert [violation(actual[name], exact[name], plain[name]) for name in actual] == [None] * 8
+    assert actual["output 0"].dtype == dtype
+    assert all(actual[f"gradient of {name}"].dtype == x.dtype for name, x in inputs.items())
 
 
 def test_a_layer_under_autocast(cpu):
@@ -38,16 +38,16 @@ def test_a_layer_under_autocast(cpu):
     _, expected = on_reference(with_gradients, model, model, *inputs)
     outputs, gradients = with_gradients(torch.autocast("cpu")(model), model, *inputs)
     assert all(y.dtype == torch.bfloat16 for y in outputs)
-    for found, exact in zip(gradients, expected, strict=True):
-        assert found.dtype == torch.float32 and (found - exact).norm() < 0.05 * exact.norm()
+    for actual, exact in zip(gradients, expected, strict=True):
+        assert actual.dtype == torch.float32 and (actual - exact).norm() < 0.05 * exact.norm()
 
 
 def test_a_float32_memory_takes_a_query_made_under_autocast(cpu):
     layer, (query, keys, _) = attnfast.AdditiveAttention(4, 4, 8), batch()
     memory = layer.prepare(keys)
     with torch.autocast("cpu"):
-        found = layer(query, memory)
-    assert_close(found, layer(query, memory), rtol=0, atol=5e-3)
+        actual = layer(query, memory)
+    assert_close(actual, layer(query, memory), rtol=0, atol=5e-3)
 
 
 def test_inference_mode(cpu):
@@ -61,10 +61,10 @@ def test_deterministic_mode(cpu):
     model, inputs = Decoder(), batch()
     torch.use_deterministic_algorithms(True)
     try:
-        found = with_gradients(model, model, *inputs)
+        actual = with_gradients(model, model, *inputs)
     finally:
         torch.use_deterministic_algorithms(False)
-    assert_close(found, on_reference(with_gradients, model, model, *inputs))
+    assert_close(actual, on_reference(with_gradients, model, model, *inputs))
 
 
 def test_anomaly_detection_finds_nothing_in_an_empty_row(cpu):

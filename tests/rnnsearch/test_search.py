@@ -60,8 +60,8 @@ def test_beam_one_is_greedy(seed, attention, sources):
     def most_likely(step, logits):
         return END if step == 9 else END + int(logits[END:].argmax())
 
-    found = beam_search(model, sources, beam=1, max_length=9)
-    assert [h.tokens for h in found] == [walk(model, s, most_likely)[0] for s in sources]
+    actual = beam_search(model, sources, beam=1, max_length=9)
+    assert [h.tokens for h in actual] == [walk(model, s, most_likely)[0] for s in sources]
 
 
 @quick
@@ -87,19 +87,19 @@ def test_a_wide_beam_is_exhaustive_search(seed, attention, source, penalty, min_
     chosen = logits.log_softmax(-1)[range(len(logits)), list(itertools.chain(*every))]
     scores = [float(p.sum()) / len(p) ** penalty for p in chosen.split([len(t) for t in every])]
 
-    (found,) = beam_search(
+    (actual,) = beam_search(
         model, [source], beam=121, length_penalty=penalty, min_length=min_length, max_length=4
     )
-    assert [*found.tokens, END] == every[scores.index(max(scores))]
-    assert found.score == pytest.approx(max(scores), abs=1e-5)
+    assert [*actual.tokens, END] == every[scores.index(max(scores))]
+    assert actual.score == pytest.approx(max(scores), abs=1e-5)
 
 
 @quick
 @given(seeds, batches)
 def test_the_alignment_is_the_attention_along_the_winning_path(seed, sources):
     model = make_model(seed)
-    found = beam_search(model, sources, beam=4, min_length=3, need_alignments=True)
-    for source, hypothesis in zip(sources, found, strict=True):
+    actual = beam_search(model, sources, beam=4, min_length=3, need_alignments=True)
+    for source, hypothesis in zip(sources, actual, strict=True):
         path = [*hypothesis.tokens, END]
         _, rows = walk(model, source, lambda step, _, path=path: path[step])
         torch.testing.assert_close(hypothesis.alignment, torch.cat(rows), atol=1e-4, rtol=0)

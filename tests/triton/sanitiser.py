@@ -29,8 +29,8 @@ class _Tensor:
             return None
         if self.dense:
             return (addresses - self.start) // self.size
-        found = np.searchsorted(self.addresses, addresses)
-        return found if (self.addresses[found] == addresses).all() else None
+        places = np.searchsorted(self.addresses, addresses)
+        return places if (self.addresses[places] == addresses).all() else None
 
 
 class Sanitiser:

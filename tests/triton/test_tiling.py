@@ -19,11 +19,11 @@ from tests.triton import worker
 
 def check_forward(target, inputs, **options):
     """The backward, which has no splits, would take most of the time."""
-    found = attention(**options)(**inputs)
+    actual = attention(**options)(**inputs)
     with use_backend("reference"):
         plain = attention(**options)(**inputs)
         exact = attention(**options)(**{name: x.double() for name, x in inputs.items()})
-    assert list(map(accuracy.violation, found, exact, plain)) == [None, None]
+    assert list(map(accuracy.violation, actual, exact, plain)) == [None, None]
     assert target.calls
 
 
