@@ -287,6 +287,7 @@ class Call:
             **self._strides("key", "key_batch", "key_row"),
             **self._strides("score_vector", "vector_batch"),
         }
+        alignment = _alignment(self.width, *strides.values())
         self._launch(
             low_rank.low_rank_backward,
             tile,
@@ -307,9 +308,10 @@ class Call:
             split_tiles=split_tiles,
             slope=self.slope,
             ACTIVATION=self.activation,
-            ALIGN=_alignment(self.width, *strides.values()),
+            ALIGN=alignment,
             KEYS=tile.depth,
-            UNITS=tile.columns,
+            # Unaligned rows take an address for each element, and a whole tile of those spills.
+            UNITS=tile.columns if alignment > 1 else tile.columns // 2,
         )
         self.plan.then(functools.partial(_add_up_shares, queries=queries))
 

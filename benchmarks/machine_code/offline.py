@@ -157,4 +157,5 @@ def cases(chip: str) -> list[Case]:
     ]
     if chip == "sm_90":
         sample += [Case(third, 50, 1000, "relu", shifted=True), Case(first, 12, 1000)]
+        sample += [Case(second, 1, 37, features=10)]  # the nearest to spilling
     return sample

@@ -13,6 +13,8 @@ import types
 import warnings
 from unittest import mock
 
+import torch
+
 from tests.targets.base import missing
 
 # What each host imports for plots, files, downloads and logs. None of it computes anything here.
@@ -74,6 +76,10 @@ def host(name):
             bare = sys.modules.setdefault(part, types.ModuleType(part))
             bare.__spec__ = spec
             bare.__path__ = [os.path.join(os.path.dirname(spec.origin), *part.split(".")[1:])]
+    if package in ("torchaudio", "speechbrain"):
+        # It refuses a torch that was built for another CUDA. None of its own kernels is used here.
+        with mock.patch.object(torch.version, "cuda", None):
+            importlib.import_module("torchaudio")
     with (
         standing_in(UNUSED.get(package, "").split()),
         tempfile.TemporaryDirectory() as settings,
