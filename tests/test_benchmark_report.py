@@ -62,7 +62,8 @@ def test_a_ratio_has_two_digits(ratio, shown):
 
 
 @pytest.mark.parametrize("verbose", [[], ["-v"]])
-def test_a_run_prints_a_table_a_topic_and_the_plugins_own_on_request(verbose):
+def test_a_run_prints_a_table_a_topic_and_the_plugins_own_on_request(verbose, monkeypatch):
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it would turn timing off
     chosen = ["benchmarks/test_decoding.py", "-k", "through_the_layer and masked and fused"]
     command = [sys.executable, "-m", "pytest", "--benchmark-only", *chosen, *verbose]
     output = subprocess.check_output(command, cwd=report.DOCS.parent, text=True)
