@@ -22,11 +22,11 @@ class Binding(NamedTuple):
     forced: str | None  # the backend that was forced at the time
     choice: Choice
     operands: Operands
+    rows: slice  # of the whole memory; no default, since torch 2.11 cannot compile a slice as one
     # Only for a memory: where its steps file their gradients, and what collects those.
     ledger: Ledger | None = None
     key_token: Tensor | None = None
     value_token: Tensor | None = None
-    rows: slice = ALL_ROWS  # of the memory that the ledger belongs to
 
 
 def bind(keys: Keys, route: Route) -> Binding | None:
@@ -59,12 +59,12 @@ def bind(keys: Keys, route: Route) -> Binding | None:
         operands["value"] = flatten(laid_out("value", value), batch, count, value.shape[-1])
     if padding is not None:
         operands["live"] = laid_out("live", flatten(padding, batch, count))
-    return Binding(forced, choice, operands)
+    return Binding(forced, choice, operands, ALL_ROWS)
 
 
 def for_many_steps(binding: Binding, keys: Keys, route: Route, cache: bool) -> Binding:
     """Add the key cache, and the tokens through which gradients are deferred."""
-    forced, choice, operands = binding[:3]
+    forced, choice, operands, rows = binding[:4]
     few, many = (Setting(keys.activation, keys.negative_slope, name) for name in choice)
     key, backend = operands["key"], backends.load(few.backend)
     if cache and backend.cache_width(key.shape[2], keys.activation):
@@ -76,9 +76,8 @@ def for_many_steps(binding: Binding, keys: Keys, route: Route, cache: bool) -> B
         return binding
     ledger = Ledger()
     key_token = ledger.key_token(key, operands["score_vector"], many)
-    return Binding(
-        forced, choice, operands, ledger, key_token, ledger.value_token(operands.get("value"))
-    )
+    value_token = ledger.value_token(operands.get("value"))
+    return Binding(forced, choice, operands, rows, ledger, key_token, value_token)
 
 
 def some_rows(binding: Binding, start: int, stop: int) -> Binding:
@@ -87,7 +86,7 @@ def some_rows(binding: Binding, start: int, stop: int) -> Binding:
     ledger = binding.ledger
     if not torch.is_grad_enabled():
         detached = {name: x.detach() for name, x in operands.items()}
-        return Binding(binding.forced, binding.choice, detached)
+        return Binding(binding.forced, binding.choice, detached, ALL_ROWS)
     if ledger is not None and ledger.whole is None:
         ledger.whole = {name: x.detach() for name, x in binding.operands.items() if name != "value"}
     first = binding.rows.start or 0
