@@ -19,7 +19,7 @@ from tests.targets.base import missing
 
 # What each host imports for plots, files, downloads and logs. None of it computes anything here.
 UNUSED = {
-    "d2l": "IPython matplotlib matplotlib_inline pandas requests scipy torchvision",
+    "d2l": "IPython PIL matplotlib matplotlib_inline pandas requests scipy torchvision",
     "joeynmt": "importlib_metadata matplotlib subword_nmt torch.utils.tensorboard yaml",
     "keras": "absl h5py rich",
     "speechbrain": "huggingface_hub hyperpyyaml joblib requests scipy soundfile yaml",
