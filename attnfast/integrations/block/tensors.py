@@ -128,8 +128,10 @@ class Lazy(Provisional):
             result = Pending.follow(function, args, kwargs or {})
         if result is not NotImplemented:
             return result
-        args, kwargs = tree_map_only(Lazy, _real, (args, kwargs or {}))
-        return function(*args, **kwargs)
+        own_args, own_kwargs = tree_map_only(Lazy, _real, (args, kwargs or {}))
+        result = function(*own_args, **own_kwargs)
+        # An edit in place returns the tensor it was given, even one that could not turn plain.
+        return args[0] if args and result is own_args[0] else result
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
