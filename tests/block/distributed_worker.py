@@ -33,7 +33,8 @@ def train(wrap, block):
     scale = 1 + distributed.get_rank()
     model.interfere = lambda _, place, __, x: x * scale if place == "state" else x
     model, seen = wrap(model), []
-    optimiser = torch.optim.SGD(model.parameters(), 0.01)
+    # A longer step magnifies eager's own rounding past the tolerance, on some CPUs.
+    optimiser = torch.optim.SGD(model.parameters(), 0.001)
     with block(model) as report:
         for accumulates in (True, False, False):
             loss_of(model()).backward()

@@ -311,7 +311,10 @@ PROGRAMS = {
 @pytest.mark.parametrize("like_a_gpu", [False, True])
 def test_programs_around_the_model(monkeypatch, name, leaf, like_a_gpu):
     monkeypatch.setattr(held, "can_compare", lambda _: not like_a_gpu or name == "by_hand")
-    model = Decoder(Spelling(term=None if leaf else "coverage", total="bmm" if leaf else "product"))
+    term, total = (None, "bmm") if leaf else ("coverage", "product")
+    # Straight under a softmax, the score's bias has no gradient but rounding noise.
+    then = "clipped" if name == "twice_differentiated" else "softmax"
+    model = Decoder(Spelling(term=term, then=then, total=total))
     if leaf:  # then the keys are the same from call to call too
         model.interfere = lambda own, at, _, x: (
             own.encoded.permute(1, 0, 2) if at == "values" else x
