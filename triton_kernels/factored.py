@@ -100,8 +100,9 @@ def factor(
 
 
 @triton.jit
-def _largest(query_record: tl.tensor, key_record: tl.tensor) -> tl.tensor:
-    return tl.maximum(tl.load(query_record + LARGEST), tl.load(key_record + LARGEST))
+def _largest(query_record: tl.tensor, key_record: tl.tensor, exists: tl.tensor) -> tl.tensor:
+    of_queries = tl.load(query_record + LARGEST, exists, 0.0)
+    return tl.maximum(of_queries, tl.load(key_record + LARGEST, exists, 0.0))
 
 
 @triton.jit
@@ -185,21 +186,20 @@ def _from_records(
     total = tl.zeros((SIDE, SIDE, GROUPS * LANES * LANES), tl.float32)
     vector_squares, left = tl.zeros((), tl.float32), tl.zeros((), tl.int32)
     if ACTIVATION == "tanh":
-        largest = _largest(query_record, key_record)
+        largest = _largest(query_record, key_record, True)
     for chunk in span(0, chunks):
         query, key = query_record + query_offset, key_record + key_offset
         score_vector = query_record + VECTOR + group * UNITS
         if ACTIVATION == "tanh":
             in_range = _in_range(largest)
             # Loaded a turn ahead, so that the branch does not wait for memory.
-            ahead = tl.where(chunk + 1 < chunks, RECORD, 0)
-            largest = _largest(query_record + ahead, key_record + ahead)
+            largest = _largest(query_record + RECORD, key_record + RECORD, chunk + 1 < chunks)
             if in_range:
                 vector_squares += tl.load(query_record + VECTOR_SQUARES)
                 # The 1 of 1 - 2 / d is added chunk by chunk: at the end it would cancel digits.
                 start = -0.5 * tl.load(query_record + VECTOR_SUMS + group)
                 start = tl.broadcast_to(start, total.shape)
-                total += -2.0 * _paired_chunk(query, key, score_vector, start)
+                total = tl.fma(_paired_chunk(query, key, score_vector, start), -2.0, total)
             else:
                 left += 1
         else:
@@ -222,7 +222,7 @@ def _from_tensors(
     group, i, j, down, across = _own_part()
     total = tl.zeros((SIDE, SIDE, GROUPS * LANES * LANES), tl.float32)
     for start in span(0, width, CHUNK):
-        if (_in_range(_largest(query_record, key_record)) == 0) | TAKES_ALL:
+        if (_in_range(_largest(query_record, key_record, True)) == 0) | TAKES_ALL:
             for offset in range(UNITS):
                 within = group * UNITS + offset
                 x = _unit_of(query_rows, i, down, start + within, width)

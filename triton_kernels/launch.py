@@ -29,6 +29,7 @@ class Chip(NamedTuple):
     def options(self, threads: int) -> dict[str, int]:
         # One stage: a load that the compiler moved to an earlier turn could pass a barrier.
         options = {"num_warps": threads // self.warp_size, "num_stages": 1}
+        options["enable_fp_fusion"] = True  # multiply and add at once, whatever Triton's default is
         # Left to itself, ptxas spills to fit more programs on a multiprocessor than the two asked.
         return (
             options if self.is_rocm else options | {"maxnreg": min(255, _REGISTERS // 2 // threads)}

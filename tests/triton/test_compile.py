@@ -27,7 +27,8 @@ def zeros(*shape):
 @pytest.mark.parametrize(
     ("chip", "case"), [(chip, case) for chip in CHIPS for case in cases(chip)], ids=str
 )
-def test_every_kernel_compiles(offline, chip, case):
+def test_every_kernel_compiles(offline, monkeypatch, chip, case):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")  # the default that Triton 3.9 announces
     with offline.compiling_for(chip) as launches:
         case.run()
     factored = {"factor"} if case.queries > 16 and not case.bias else set()
@@ -36,7 +37,7 @@ def test_every_kernel_compiles(offline, chip, case):
     target, shared_bytes = CHIPS[chip]
     for _, _, _, compiled in launches:
         assert compiled.metadata.target == target and compiled.kernel
-        assert compiled.metadata.shared <= shared_bytes
+        assert compiled.metadata.shared <= shared_bytes and compiled.metadata.enable_fp_fusion
         code = compiled.asm["ttir"]
         assert "tt.atomic" not in code and not uses_tf32(code)
 
