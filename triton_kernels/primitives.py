@@ -38,6 +38,12 @@ def dot(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     return tl.dot(a, b, input_precision="ieee" if INTERPRETED or is_hip() else "tf32x3")
 
 
+@triton.jit
+def as_mask(condition: tl.tensor) -> tl.tensor:
+    """The interpreter spreads a scalar comparison as integers, which Triton 3.9's loads refuse."""
+    return tl.where(condition, True, False) if INTERPRETED else condition
+
+
 def kernel(function: Callable[..., None]) -> Any:
     """`triton.jit`, except that no size, stride or mask address causes another compilation."""
     unspecialised = [

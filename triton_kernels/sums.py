@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from attnfast.triton_kernels.functions import INFINITY, aligned, place_tile, present
-from attnfast.triton_kernels.primitives import dot, kernel, span
+from attnfast.triton_kernels.primitives import as_mask, dot, kernel, span
 
 
 @triton.jit
@@ -39,7 +39,7 @@ def _sum_for_one(
     for start in span(first, last, KEYS):
         j = start + tl.arange(0, KEYS)[:, None]
         own = tl.load(scores + j, j < last, -INFINITY)
-        kept = tl.load(dropout + j, has_dropout & (j < last), 1.0)
+        kept = tl.load(dropout + j, as_mask(has_dropout) & (j < last), 1.0)
         values = tl.load(value + aligned(j * value_row, ALIGN), (own != -INFINITY) & inside, 0.0)
         higher = tl.maximum(peaks, _without_nan(own))
         shares, rescale = tl.exp(own - _finite_shift(higher)), tl.exp(peaks - _finite_shift(higher))
@@ -71,7 +71,7 @@ def _sum_for_many(
         j = start + tl.arange(0, KEYS)
         is_pair = is_query & (j < last)[None, :]
         own = tl.load(scores + j[None, :], is_pair, -INFINITY)
-        kept = tl.load(dropout + j[None, :], has_dropout & is_pair, 1.0)
+        kept = tl.load(dropout + j[None, :], as_mask(has_dropout) & is_pair, 1.0)
         # A key that none of these queries may attend to is not read, and may hold NaN.
         is_key = tl.max((own != -INFINITY).to(tl.int32), 0) != 0
         if tl.max(is_key.to(tl.int32)) != 0:
@@ -156,8 +156,8 @@ def weighted_sum(
     if splits > 1:
         slot = row * splits + split
         tl.store(partials + slot * value_width + column, sums, is_query & inside)
-        tl.store(statistics + slot * 2, peak, is_query & (block == 0))
-        tl.store(statistics + slot * 2 + 1, total, is_query & (block == 0))
+        tl.store(statistics + slot * 2, peak, is_query & as_mask(block == 0))
+        tl.store(statistics + slot * 2 + 1, total, is_query & as_mask(block == 0))
     else:
         # A query without keys gets zeros, though another query's values may hold NaN.
         joined = tl.where(total == 0, 0.0, sums / total)

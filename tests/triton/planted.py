@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from attnfast.triton_kernels.primitives import as_mask
+
 
 @triton.jit
 def copy(source, destination, loads, stores):
@@ -23,6 +25,12 @@ def reverse_twice(data, BARRIER: tl.constexpr):
 def shift(data, read_step, write_step):
     program = tl.program_id(0)
     tl.store(data + program * write_step, tl.load(data + 1 + program * read_step))
+
+
+@triton.jit
+def fill_if(data, wanted, AS_MASK: tl.constexpr):
+    condition = as_mask(wanted > 0) if AS_MASK else wanted > 0
+    tl.store(data + tl.arange(0, 16), 1.0, condition)
 
 
 @triton.jit

@@ -49,7 +49,9 @@ class Sanitiser:
         self.phase += 1
 
     def check(self, pointers, mask, storing):
-        active = np.broadcast_to(mask.data.astype(bool), pointers.data.shape)
+        if mask.data.dtype != bool:  # Triton 3.9 refuses these, and older ones let them pass
+            raise Fault("a mask of integers: a scalar condition needs as_mask")
+        active = np.broadcast_to(mask.data, pointers.data.shape)
         addresses = pointers.data[active].view(np.int64)
         if not addresses.size:
             return

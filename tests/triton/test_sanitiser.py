@@ -46,6 +46,12 @@ def test_an_overrun_in_the_real_kernels(queries):
         Interpreted(programs=1).run("scores", problem, tensors)
 
 
+def test_a_scalar_comparison_as_a_mask():
+    launch("fill_if", 1, torch.zeros(16), 2, True)
+    with pytest.raises(worker.WorkerError, match="mask of integers"):
+        launch("fill_if", 1, torch.zeros(16), 2, False)
+
+
 def test_a_missing_barrier():
     launch("reverse_twice", 1, torch.zeros(32), True)
     with pytest.raises(worker.WorkerError, match="no barrier"):
