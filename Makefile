@@ -7,14 +7,19 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 BUILD_INPUTS := pyproject.toml setup.py CMakeLists.txt $(shell find csrc -type f)
 CXX_SOURCES := $(shell find csrc tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: demo test lint format bench
+.PHONY: demo test test-slow lint format bench
 
 demo: $(VENV)/.installed
 	$(PYTHON) -m attnfast demo
 
 # One thread a worker: the tests that are about threads set their own.
+WORKERS := -n auto --maxprocesses 4 --dist worksteal -q
+
 test: lint
-	OMP_NUM_THREADS=1 $(PYTHON) -m pytest -n auto --maxprocesses 4 --dist worksteal -q
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest $(WORKERS) -m "not slow"
+
+test-slow: $(VENV)/.dev
+	OMP_NUM_THREADS=1 $(PYTHON) -m pytest $(WORKERS) -m slow
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

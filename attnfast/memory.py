@@ -71,7 +71,7 @@ class Memory:
         """A copy with these rows of the first dimension: row numbers, or one boolean a row."""
         keys = self._current_plan().keys
         rows = _check_index(index, keys.batch, keys.key.device)
-        picked = _pick(keys, rows.shape[0], lambda x: x.index_select(0, rows), torch.clone)
+        picked = _pick(keys, rows.shape[0], lambda x: x.index_select(0, rows), _clone)
         copy = self._with_keys(picked, reused=True)
         if self._watch is not None and not torch.compiler.is_compiling():
             copy._watch = self._watch.for_copy()
@@ -130,11 +130,15 @@ class Memory:
             return self._plan if remake is None else remake()._plan
         if change := watch.change():
             raise _out_of_date(change)
-        if watch.frozen and (name := watch.thawed()):
+        if torch.is_grad_enabled() and watch.frozen and (name := watch.thawed()):
             if self._remake is None:
                 raise _out_of_date(f"{name} began to require a gradient")
             vars(self).update(vars(self._remake()))
         return self._plan
+
+    def _is_current(self) -> bool:
+        """Whether a step would find nothing to raise or to verify. Compiled code cannot tell."""
+        return self._fingerprint is None and (self._watch is None or not self._watch.change())
 
     def _keys_for(self, layer: nn.Module) -> Keys:
         """As `_keys`. A memory that was copied from the layer, or compiled, now watches it."""
@@ -148,6 +152,15 @@ class Memory:
 def _key_terms(bias: Tensor | None, features: Tensor | None, projection: Tensor | None) -> Tensors:
     terms = {"key_bias": bias, "key_features": features, "key_projection": projection}
     return {name: term for name, term in terms.items() if term is not None}
+
+
+def _clone(tensor: Tensor) -> Tensor:
+    """No inference tensor unless this is one, or a captured step would not serve the copy."""
+    is_plain = torch.compiler.is_compiling() or not torch.is_inference_mode_enabled()
+    if is_plain or tensor.is_inference():
+        return tensor.clone()
+    with torch.inference_mode(False):
+        return tensor.detach().clone()
 
 
 def _pick(
@@ -217,8 +230,13 @@ def checked_keys(
     if may_be_differentiated():
         return keys
     # As for any result of no_grad, nothing flows back through it later.
-    detached: list[Any] = [x.detach() if x is not None and x.requires_grad else x for x in keys[:3]]
+    detached: list[Any] = [x.detach() if _is_attached(x) else x for x in keys[:3]]  # type: ignore[union-attr]
     return Keys(detached[0], detached[1], detached[2], *keys[3:])
+
+
+def _is_attached(tensor: Tensor | None) -> bool:
+    """A frozen parameter too, so that a memory and its copies hold the same type."""
+    return tensor is not None and (tensor.requires_grad or isinstance(tensor, nn.Parameter))
 
 
 def with_padding(keys: Keys, mask: Tensor | None, key_lengths: Lengths | None = None) -> Keys:

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import attnfast
+from attnfast.engine import cache
 from attnfast.profiling.instruments import device_name
 from benchmarks import contenders, ratios, turns
 
@@ -67,6 +68,13 @@ def pytest_runtest_teardown(item, nextitem):
 def device(request):
     torch.backends.cudnn.allow_tf32 = False  # or outputs would not compare
     return _device(request.config)
+
+
+@pytest.fixture
+def captures_at_once(monkeypatch):
+    """`generate` is timed as it runs in a long job, whose steps have been captured."""
+    monkeypatch.setattr(cache, "STEPS_BEFORE_FIRST_CAPTURE", 1)
+    monkeypatch.setattr(cache, "STEPS_BEFORE_CAPTURE", 1)
 
 
 @pytest.fixture

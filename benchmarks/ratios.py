@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 
 from attnfast.support import tables
 
-LIMITS = {"sdpa": "SDPA", "one-read": "one read", "products": "the products"}
+LIMITS = {"sdpa": "SDPA", "one-read": "one read", "products": "the products", "beam-50": "beam 50"}
 # A workload belongs to the first topic whose pattern its name starts with.
 TOPICS = {
     "Whole decoders in attnfast.fused": "fused: ",
+    "Plain steps in attnfast.generate": "generate: ",
     "The translator": "RNNsearch",
     "Reading text": "reading",
     "After patch, and under the compile backend": "SpeechBrain|Tacotron2|JoeyNMT|d2l",

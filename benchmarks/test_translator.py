@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import attnfast
-from attnfast.decoding import bound
+from attnfast.decoding import products
 from attnfast.rnnsearch import PRESETS, RNNsearch, beam_search
 from attnfast.rnnsearch.config import END
 from benchmarks import translator_peers
@@ -30,8 +30,12 @@ def products_alone(model, int8, rows, steps):
     for weight in (*weights, model.decoder.weight_ih, model.decoder.weight_hh):
         layer = nn.Linear(*weight.shape[::-1], device=weight.device)
         inputs = weight.new_ones(rows, weight.shape[1])
-        product = bound.linear(attnfast.quantize(layer) if int8 else layer, inputs)
-        calls.append(functools.partial(product, (inputs,)))
+        if not weight.is_cpu:
+            calls.append(functools.partial(layer, inputs))
+            continue
+        operands = products.operands_of(layer.weight, layer.bias)
+        operands = attnfast.quantize(layer).operands(inputs.dtype) if int8 else operands
+        calls.append(functools.partial(products.multiply, inputs, operands, len(weight)))
 
     def run():
         for call in calls * steps:
@@ -44,7 +48,7 @@ def products_alone(model, int8, rows, steps):
 @pytest.mark.parametrize("int8", [False, True], ids=["float32", "int8"])
 @pytest.mark.parametrize("workload", WORKLOADS)
 @torch.no_grad()
-def test_beam_decoding(measure, contender, device, workload, int8):
+def test_beam_decoding(captures_at_once, measure, contender, device, workload, int8):
     if device.type != "cpu" and (int8 or contender == "onnxruntime"):
         pytest.skip("it is for CPUs")
     if int8 and contender == "compile":
@@ -65,6 +69,8 @@ def test_beam_decoding(measure, contender, device, workload, int8):
 
         def run():
             return [torch.tensor([best.score for best in beam_search(own, tokens, **options)])]
+
+        run()  # a first search captures all steps but its first
     else:
         run = on_peer(contender)
     name = f"RNNsearch, {workload}, {'int8' if int8 else 'float32'}"

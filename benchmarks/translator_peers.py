@@ -15,7 +15,10 @@ import pytest
 import torch
 from torch import nn
 
-import attnfast
+from attnfast.decoding.generation import run_search
+from attnfast.decoding.rules import Rules
+from attnfast.decoding.search import Search
+from attnfast.decoding.stepper import Stepper
 from attnfast.rnnsearch.search import TOKENS
 from benchmarks.contenders import on_threads
 
@@ -105,14 +108,14 @@ def decoder(peer, model, int8):
         return logits, (hidden, source)
 
     @torch.inference_mode()
-    def decode(sources, **options):
+    def decode(sources, max_length, **options):
         words = model.source_embedding(sources) * model.config.embedding**0.5
         values = model.encoder(words)[0].contiguous()
         first = model.first_state(values[:, 0, model.config.hidden :]).tanh()
         state = first, Source(model.attention.key_proj(values), values)
         with on_threads(threads):
-            return attnfast.generate(
-                step, state, lambda x: x, cuda_graph=False, **TOKENS, **options
-            )
+            # As `generate` does, but it would capture the step, and so time attnfast again.
+            search = Search(step, state, lambda x: x, Rules(**TOKENS, **options), max_length)
+            return run_search(search, Stepper(search, cuda_graph=False, compiles=False))
 
     return decode

@@ -16,7 +16,7 @@ rehearse-gpu: $(VENV)/.dev
 machine-code: $(VENV)/.dev
 	ATTNFAST_ALL_VARIANTS=1 $(PYTHON) -m benchmarks.machine_code
 
-# Every variant of the Triton kernels for every chip. `make test` compiles a sample.
+# Every variant of the Triton kernels for every chip. `make test-slow` compiles a sample.
 test-variants: $(VENV)/.dev
 	ATTNFAST_ALL_VARIANTS=1 $(PYTHON) -m pytest -n auto -q tests/triton/test_compile.py
 

@@ -5,14 +5,14 @@
 TORCH_oldest := "torch==2.11.*"
 TORCH_newest := torch
 TORCH_TESTS := tests/library tests/layers tests/pytorch tests/released tests/block tests/decoding \
-	tests/integrations/test_compile_backend.py tests/integrations/test_spellings.py \
+	tests/engine tests/integrations/test_compile_backend.py tests/integrations/test_spellings.py \
 	tests/triton/test_backend.py
 
 test-torches: test-oldest test-newest
 
 test-oldest test-newest: test-%: .venv-%/.installed
 	PATH=$(abspath .venv-$*)/bin:$$PATH OMP_NUM_THREADS=1 \
-		.venv-$*/bin/python -m pytest -n auto --maxprocesses 4 --dist worksteal -q $(TORCH_TESTS)
+		.venv-$*/bin/python -m pytest $(WORKERS) -m "not slow" $(TORCH_TESTS)
 
 # Delete the folder to get a newer torch.
 .venv-%/.installed: tests/requirements-hosts.txt | $(VENV)/.dev

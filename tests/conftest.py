@@ -1,8 +1,13 @@
+import gc
+import logging
+import weakref
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 from attnfast.decoding import deferral, products
+from attnfast.engine import cache
 
 pytest.register_assert_rewrite("tests.targets")
 
@@ -18,6 +23,36 @@ settings.register_profile(
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
 )
 settings.load_profile("attnfast")
+
+
+def pytest_collection_finish():
+    """Tracing makes many objects, and each collection would walk all of torch and all tests."""
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+
+
+@pytest.hookimpl(wrapper=True, trylast=True)
+def pytest_runtest_call():
+    """With pytest's handlers on this logger, torch.compile would write out every graph it makes."""
+    trace = logging.getLogger("torch.__trace")
+    handlers, trace.handlers = trace.handlers, []
+    try:
+        return (yield)
+    finally:
+        trace.handlers = handlers
+
+
+@pytest.fixture(autouse=True)
+def _no_step_has_run(monkeypatch):
+    """Or whether a step is captured would depend on the tests that ran before."""
+    monkeypatch.setattr(cache, "_of_code", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(cache.Captures, "has_loaded_dynamo", False)
+
+
+@pytest.fixture
+def captures_at_once(monkeypatch):
+    monkeypatch.setattr(cache, "STEPS_BEFORE_FIRST_CAPTURE", 1)
+    monkeypatch.setattr(cache, "STEPS_BEFORE_CAPTURE", 1)
 
 
 @pytest.fixture(autouse=True)

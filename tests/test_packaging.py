@@ -59,6 +59,7 @@ def install_and_use(source, folder, **variables):
     return run(sys.executable, "-S", "-c", USE, cwd=folder, PYTHONPATH=path)
 
 
+@pytest.mark.slow
 def test_a_wheel_from_the_sdist_with_cuda_off(repository, tmp_path):
     run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "-o", tmp_path, cwd=repository)
     (sdist,) = tmp_path.glob("*.tar.gz")

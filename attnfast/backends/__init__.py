@@ -51,6 +51,14 @@ def available_backends() -> dict[str, str | None]:
     return {name: None if name == "reference" else load(name).unavailable() for name in NAMES}
 
 
+def for_decoding(device_type: str) -> Backend | None:
+    """The one that has `operations` on such a device, unless another is forced."""
+    for name in PREFERENCE.get(device_type, ((),))[0]:
+        if forced.name in (None, name) and load(name).operations and not load(name).unavailable():
+            return loaded[name]
+    return None
+
+
 @contextlib.contextmanager
 def use_backend(name: str) -> Iterator[None]:
     """Run this thread's attention calls on one backend, or raise if it cannot serve them."""

@@ -7,6 +7,7 @@ the contract of each kernel.
 
 import functools
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -40,6 +41,20 @@ class Problem(NamedTuple):
     negative_slope: float
 
 
+class Options(NamedTuple):
+    """What a decoding kernel's call has besides its tensors: see csrc/cpu/decoding/call.h."""
+
+    end: int = 0
+    step: int = 0
+    min_length: int = 0
+    reverse: bool = False
+    ngram: int = 0
+    length_penalty: float = 0.0
+
+
+NO_OPTIONS = Options()
+
+
 def laid_out(name: str, tensor: Tensor) -> Tensor:
     """Kernels take any stride but the last. Only a tensor that breaks this is copied."""
     if tensor.is_contiguous() or name == "mask":
@@ -70,6 +85,8 @@ class Backend(ABC):
     kernels: tuple[Kernel, ...]
     activations: tuple[str, ...]
     optional_operands: tuple[str, ...]
+    # The kernels that `run_decoding` and `run_program` serve. Torch does the work of all others.
+    operations: frozenset[str] = frozenset()
 
     @abstractmethod
     def unavailable(self) -> str | None:
@@ -82,6 +99,26 @@ class Backend(ABC):
     @abstractmethod
     def run(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
         """Fill every element of the kernel's outputs."""
+
+    def run_decoding(self, kernel: str, options: Options, tensors: Tensors) -> None:
+        """One of its `operations`, on whole tensors."""
+        raise NotImplementedError(f"{type(self).__name__} does not serve {kernel}")
+
+    def run_program(
+        self,
+        code: bytes,
+        sizes: Sequence[int],
+        buffers: list[Tensor],
+        options: Options,
+        steps: int,
+        least_width: int,
+    ) -> tuple[int, bool]:
+        """Repeat the calls that `attnfast.engine.bytecode` wrote, for up to this many steps.
+
+        A search stops when a sentence finishes, or all beams are narrower than least_width. It may
+        stop sooner, after any step. Returns the steps made, and whether the next met a bad index.
+        """
+        raise NotImplementedError(f"{type(self).__name__} runs no programs")
 
     def cache_width(self, width: int, activation: str) -> int:
         """The floats that `cache_keys` writes for each key, or 0 if it has nothing to offer."""

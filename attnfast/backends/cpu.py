@@ -2,11 +2,13 @@
 
 import ctypes
 import os
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from attnfast.backends.base import Backend, Kernel, Problem
+from attnfast.backends.base import Backend, Kernel, Options, Problem
 from attnfast.backends.native import import_native
 from attnfast.core import torch_internals
 from attnfast.core.operands import Tensors
@@ -26,6 +28,14 @@ class CpuBackend(Backend):
         "filters",
         "key_cache",
     )
+    operations = frozenset(
+        [
+            *("attend", "scores", "cache_keys"),
+            *("linear", "linear_with_next", "maxout", "cell", "sequence", "gather", "strided"),
+            *("linear_backward", "cell_backward"),
+            *("top_tokens", "unrepeated", "advance"),
+        ]
+    )
 
     def __init__(self, module: Any, instruction_set: str, reason: str | None = None) -> None:
         self.module = module
@@ -41,9 +51,20 @@ class CpuBackend(Backend):
     def run(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
         self.module.run(self.instruction_set, kernel, problem, tensors)
 
-    def run_decoding(self, kernel: str, options: tuple[Any, ...], tensors: Tensors) -> None:
-        """The kernels behind `attnfast.decoding`, which only this backend has."""
+    def run_decoding(self, kernel: str, options: Options, tensors: Tensors) -> None:
         self.module.run_decoding(self.instruction_set, kernel, options, tensors)
+
+    def run_program(
+        self,
+        code: bytes,
+        sizes: Sequence[int],
+        buffers: list[Tensor],
+        options: Options,
+        steps: int,
+        least_width: int,
+    ) -> tuple[int, bool]:
+        call = code, sizes, buffers, options, steps, least_width
+        return self.module.run_program(self.instruction_set, *call)
 
     def cache_width(self, width: int, activation: str) -> int:
         return self.module.cache_width(width) if activation == "tanh" else 0

@@ -25,7 +25,7 @@ _SCORES_GIVEN = ("grad_scores",)
 _ATTEND_GIVEN = ("weights", "grad_context", "grad_weights")
 
 
-def _operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
+def define_operator(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Any:
     name = schema.partition("(")[0]
     library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
     library.impl(name, run, "CompositeExplicitAutograd")
@@ -108,15 +108,15 @@ def _backward_operator(name: str, given_names: Sequence[str]) -> Any:
         return [new_gradient(name, operands) for name in _differentiated(operands)]
 
     given = ", ".join(f"Tensor? {name}" for name in given_names)
-    return _operator(f"{name}({_CALL}, {given}) -> Tensor[]", run, fake)
+    return define_operator(f"{name}({_CALL}, {given}) -> Tensor[]", run, fake)
 
 
-cache_keys = _operator(
+cache_keys = define_operator(
     f"cache_keys(Tensor key, {_SETTING}) -> Tensor", _run_cache_keys, _fake_cache_keys
 )
-scores = _operator(f"scores({_CALL}) -> Tensor", _run_scores, _fake_scores)
+scores = define_operator(f"scores({_CALL}) -> Tensor", _run_scores, _fake_scores)
 # The backward needs the weights, so need_weights must be set wherever gradients are.
-attend = _operator(
+attend = define_operator(
     f"attend({_CALL}, bool need_weights) -> (Tensor, Tensor)", _run_attend, _fake_attend
 )
 scores_backward = _backward_operator("scores_backward", _SCORES_GIVEN)

@@ -1,7 +1,9 @@
 """The submodules of a layer, which users prune, normalise, wrap in adapters and quantise."""
 
+from collections.abc import Iterable
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -10,15 +12,25 @@ from torch.nn.utils.weight_norm import WeightNorm
 from attnfast.core import torch_internals
 
 _RECOMPUTING_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
+_MODULES_CALL = nn.Module.__call__
 
 
 def is_plain(part: nn.Module, kind: type[nn.Module]) -> bool:
     """Whether calling part does what kind does and nothing else, so the call may be left out."""
     return (
         getattr(type(part), "forward", None) is kind.forward
+        and type(part).__call__ is _MODULES_CALL
+        and _has_own_forward(kind)
         and "forward" not in part.__dict__
         and not torch_internals.has_hooks(part)
     )
+
+
+@torch_internals.constant_when_compiled
+def _has_own_forward(kind: type[nn.Module]) -> bool:
+    """Not if it was replaced on the class. `functools.wraps` copies names, but not globals."""
+    written_in = getattr(kind.forward, "__globals__", {}).get("__name__")
+    return written_in == kind.__module__ and torch_internals.has_torchs_linear()
 
 
 def is_unobserved(part: nn.Module, kind: type[nn.Module]) -> bool:
@@ -42,9 +54,19 @@ def only_recomputes_weights(module: nn.Module) -> bool:
 def weights_of(module: nn.Module, *names: str) -> list[Any]:
     """These attributes. A module is slow to find its parameters, and a step asks for a dozen."""
     own, buffers = torch_internals.own_parameters(module), torch_internals.own_buffers(module)
+    if torch.compiler.is_compiling() or _may_shadow(module, names):
+        return [getattr(module, name) for name in names]
     return [
         own[n] if n in own else buffers[n] if n in buffers else getattr(module, n) for n in names
     ]
+
+
+def _may_shadow(module: nn.Module, names: Iterable[str]) -> bool:
+    """Whether a property or a plain attribute may stand before a parameter of this name."""
+    for holder in (module, *type(module).__mro__[:-1]):
+        if not vars(holder).keys().isdisjoint(names):
+            return True
+    return False
 
 
 def any_parameter(layer: nn.Module) -> Tensor | None:

@@ -63,7 +63,9 @@ def backward_route_of(*gradients: Tensor | None) -> Route:
 
 def may_be_differentiated() -> bool:
     """A trace is later run with or without gradients, so it must not depend on the mode."""
-    return torch.is_grad_enabled() or torch_internals.is_tracing()
+    if torch.is_grad_enabled():
+        return True
+    return not torch.compiler.is_compiling() and torch_internals.is_tracing()
 
 
 def needs_gradient(*tensors: Tensor | None) -> bool:

@@ -1,6 +1,7 @@
-"""Every private part of torch that attnfast uses, since any release of torch may change one.
+"""The private parts of torch that attnfast uses, since any release of torch may change one.
 
-tests/pytorch/test_torch_internals.py tests each, and that no other module has one.
+Dynamo's are in attnfast/engine/dynamo.py. tests/pytorch/test_torch_internals.py tests each of
+these, and that no other module has one.
 """
 
 import contextlib
@@ -145,6 +146,10 @@ def has_hooks(module: nn.Module) -> bool:
 has_global_hooks = torch.nn.modules.module._has_any_global_hook
 
 
+def has_torchs_linear() -> bool:
+    return torch.nn.functional.linear is torch._C._nn.linear
+
+
 # ---- Native code ----
 
 
@@ -218,7 +223,7 @@ def compiled_module_type() -> type:
 MODULE_CALL = "_call_impl"
 
 
-# ---- The compile backend ----
+# ---- The engine and the compile backend ----
 
 DispatchMode = TorchDispatchMode
 tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
@@ -231,17 +236,34 @@ def is_fake(tensor: object) -> bool:
     return type(tensor) is FakeTensor
 
 
-def edits_an_argument(aten_operator: Any) -> bool:
-    return bool(aten_operator._schema.is_mutable)
+def edited_arguments(aten_operator: Any) -> list[str]:
+    arguments = aten_operator._schema.arguments
+    return [x.name for x in arguments if x.alias_info is not None and x.alias_info.is_write]
+
+
+def named_arguments(
+    aten_operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> dict[str, Any]:
+    """All of a call's, with the defaults, in the order of the operator's schema."""
+    arguments = aten_operator._schema.arguments
+    given = dict(zip([x.name for x in arguments], args, strict=False)) | dict(kwargs)
+    return {x.name: given.get(x.name, x.default_value) for x in arguments}
+
+
+@contextlib.contextmanager
+def with_fakes_like(example: Tensor) -> Iterator[None]:
+    """Run operators on fake tensors like this one, with symbolic sizes."""
+    from torch._dispatch.python import enable_python_dispatcher
+
+    assert isinstance(example, FakeTensor)
+    with example.fake_mode, enable_python_dispatcher():
+        yield
 
 
 @contextlib.contextmanager
 def as_captured(example: Tensor) -> Iterator[None]:
-    """Run operators on fake tensors like this one, with symbolic sizes and without autocast."""
-    from torch._dispatch.python import enable_python_dispatcher
-
-    assert isinstance(example, FakeTensor)
-    with torch._C._DisableAutocast(), example.fake_mode, enable_python_dispatcher():
+    """As `with_fakes_like`, and without autocast."""
+    with torch._C._DisableAutocast(), with_fakes_like(example):
         yield
 
 

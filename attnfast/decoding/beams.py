@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnfast.backends.base import Options
 from attnfast.decoding import kernels
 from attnfast.decoding.choices import Choices
-from attnfast.decoding.kernels import Options
 from attnfast.decoding.rules import Rules
 
 # A token or a step shares a number with a slot: number * SLOTS + slot.
@@ -39,19 +39,15 @@ class Beams(NamedTuple):
         shape, kept = (count, rules.beam), (count, rules.n_best)
         # float32 would blur the differences between long hypotheses. MPS has nothing wider.
         wide = np.float32 if device.type == "mps" else np.float64
-        totals = np.full(shape, -np.inf, wide)
+        totals, best_scores = np.empty(shape, wide), np.empty(kept, wide)
+        totals[:] = best_scores[:] = -np.inf
         totals[:, 0] = 0
-        arrays = (
-            np.array(limits, np.int64),
-            np.full(count, rules.beam, np.int64),
-            totals,
-            np.full(shape, rules.start, np.int64),
-            np.full(shape, np.arange(count)[:, None], np.int64),
-            np.zeros(shape, np.int64),
-            np.full(kept, -np.inf, wide),
-            np.zeros(kept, np.int64),
-        )
-        return cls._make([torch.from_numpy(array).to(device) for array in arrays])
+        sizes = np.array([limits, [rules.beam] * count], np.int64)
+        slots = np.zeros((3, *shape), np.int64)  # tokens, origins and moves
+        slots[0], slots[1] = rules.start, np.arange(count)[:, None]
+        arrays = *sizes, totals, *slots, best_scores, np.zeros(kept, np.int64)
+        tensors = map(torch.from_numpy, arrays)
+        return cls._make(tensors if device.type == "cpu" else [x.to(device) for x in tensors])
 
     def of_sentences(self, rows: Tensor) -> "Beams":
         return Beams._make([array.index_select(0, rows) for array in self])
@@ -61,13 +57,18 @@ class Beams(NamedTuple):
         return Beams._make([*self[:2], *slots, *self[6:]])
 
 
-_OPERANDS = (*Beams._fields, "choice_scores", "choice_tokens")
+OPERANDS = (*Beams._fields, "choice_scores", "choice_tokens")
 
 
 def advance_natively(beams: Beams, choices: Choices, rules: Rules, step: int) -> None:
-    tensors = dict(zip(_OPERANDS, (*beams, *choices), strict=True))
-    options = Options(rules.end, step, rules.min_length, False, rules.length_penalty)
-    kernels.launch("advance", tensors, options)
+    tensors = dict(zip(OPERANDS, (*beams, *choices), strict=True))
+    kernels.launch("advance", tensors, options_of(rules, step))
+
+
+def options_of(rules: Rules, step: int) -> Options:
+    return Options(
+        rules.end, step, rules.min_length, False, rules.no_repeat_ngram, rules.length_penalty
+    )
 
 
 def advance_in_torch(beams: Beams, choices: Choices, rules: Rules, step: Tensor) -> None:

@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from attnfast.backends.base import Options
 from attnfast.core import torch_internals
 from attnfast.core.operands import Tensors
 from attnfast.core.parts import is_unobserved, weights_of
 from attnfast.core.routing import DIRECT, backward_route_of, needs_gradient
 from attnfast.decoding import deferral, kernels, products
-from attnfast.decoding.kernels import Options
 from attnfast.decoding.products import Path, fits, operands_of
 
 State = tuple[Tensor, ...]

@@ -4,24 +4,27 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
+from attnfast.backends.base import Options
 from attnfast.core.operands import Tensors
-from attnfast.decoding import bound, kernels
-from attnfast.decoding.kernels import Options
+from attnfast.core.parts import is_unobserved, weights_of
+from attnfast.decoding import kernels, products
+from attnfast.decoding.int8 import Int8Linear
 
 # Given the vocabulary's size: the tokens that may come next, (V,) or (B, beams, V), or None: all.
 Allowed = Callable[[int], Tensor | None]
 
-_CHOICE_DTYPES = (torch.float32, torch.int64)
+# From this width on, a kernel ranks a sentence's beams together. Each alone would cost W * W.
+WIDE_BEAM = 16
 _GROUP = 64  # logits that `_top` ranks as one
 
 
 class Choices(NamedTuple):
-    """(B, beams, count + 1): the best tokens other than the end, best first, and then the end.
+    """(B, beams, W + 1): the best tokens other than the end, and last the end.
 
-    Where too few tokens are allowed, the rest have a score of -inf.
+    Where too few tokens are allowed, the others stop at a score of -inf.
     """
 
     scores: Tensor  # log-probabilities over the whole vocabulary, in float32
@@ -29,48 +32,66 @@ class Choices(NamedTuple):
 
 
 class Chooser:
-    """Makes the choices at each step of one search. They last until the next step."""
+    """Makes the choices at each step of one search. They last until the next step.
 
-    def __init__(self, output: Any, end: int) -> None:
-        """output maps the features (B, beams, width) to logits."""
-        self.output, self.options = output, Options(end)
-        # What the last call was like, and what has been worked out for calls like it.
-        self._kind: tuple[Any, ...] = ()
-        self._product: tuple[Tensors, int, int] | None = None
-        self._sizes: tuple[Any, ...] = ()
-        self._operands: Tensors = {}
-        self._mask: Tensor | None = None
+    totals is (B, W), those of the beams.
+    """
 
-    def __call__(self, features: Tensor, count: int, allowed: Allowed) -> Choices:
-        kind = type(features), features.dtype, features.is_cpu, features.shape[-1]
-        if kind != self._kind:
-            product = bound.product_of(self.output, features)
-            self._product = product if product and product[1] == features.shape[-1] else None
-            self._kind, self._sizes = kind, ()
-        if self._product is not None:
-            return self._on_kernel("input", features, self._product[2], count, allowed)
-        logits = self.output(features)
-        _check_logits(logits, features)
-        if kernels.can_read(logits):
-            return self._on_kernel("logits", logits, logits.shape[-1], count, allowed)
-        return _choose_in_torch(logits, count, self.options.end, allowed(logits.shape[-1]))
+    def __init__(self, end: int) -> None:
+        self._options = Options(end)
+        self._choices: Choices | None = None
 
-    def _on_kernel(
-        self, name: str, rows: Tensor, vocabulary: int, count: int, allowed: Allowed
+    def from_features(
+        self, features: Tensor, output: Any, totals: Tensor, allowed: Allowed
     ) -> Choices:
-        if (sizes := (*rows.shape[:-1], count + 1)) != self._sizes:
-            self._sizes, self._mask = sizes, None
-            self._choices = Choices(*[rows.new_empty(*sizes, dtype=x) for x in _CHOICE_DTYPES])
-            self._operands = dict(self._product[0] if self._product else {})
-            self._operands["top_scores"], self._operands["top_tokens"] = self._choices
-        if (mask := allowed(vocabulary)) is not None and mask is not self._mask:
-            self._mask, self._operands["allowed"] = mask, mask.expand(*sizes[:-1], -1)
-        self._operands[name] = rows.contiguous()
-        kernels.launch("top_tokens", self._operands, self.options)
+        if product := _product_of(output, features):
+            operands, vocabulary = product
+            operands["input"] = features.contiguous()
+            return self._on_kernel(operands, features.shape[1], totals, allowed(vocabulary))
+        logits = output(features)
+        check_logits(logits, features)
+        return self.from_logits(logits, totals, allowed)
+
+    def from_logits(self, logits: Tensor, totals: Tensor, allowed: Allowed) -> Choices:
+        mask = allowed(logits.shape[-1])
+        if kernels.can_read(logits):
+            return self._on_kernel({"logits": logits.contiguous()}, logits.shape[1], totals, mask)
+        return _choose_in_torch(logits, totals.shape[1], self._options.end, mask)
+
+    def room_for(self, stepped: int, totals: Tensor) -> Choices:
+        shape = totals.shape[0], stepped, totals.shape[1] + 1
+        if self._choices is None or self._choices.scores.shape != shape:
+            dtypes = torch.float32, torch.int64
+            self._choices = Choices(*[totals.new_empty(shape, dtype=x) for x in dtypes])
         return self._choices
 
+    def _on_kernel(
+        self, operands: Tensors, stepped: int, totals: Tensor, mask: Tensor | None
+    ) -> Choices:
+        choices = operands["top_scores"], operands["top_tokens"] = self.room_for(stepped, totals)
+        if mask is not None:
+            operands["allowed"] = mask.expand(len(totals), stepped, -1)
+        if totals.shape[1] >= WIDE_BEAM:
+            operands["totals"] = totals[:, :stepped]
+        kernels.launch("top_tokens", operands, self._options)
+        return choices
 
-def _check_logits(logits: Tensor, features: Tensor) -> None:
+
+def _product_of(layer: Any, features: Tensor) -> tuple[Tensors, int] | None:
+    """A linear layer's operands and number of outputs, if a kernel may stand in for its call."""
+    if torch.is_autocast_enabled("cpu"):
+        return None
+    if type(layer) is Int8Linear and is_unobserved(layer, Int8Linear):
+        if kernels.can_read(features) and features.shape[-1] == layer.in_features:
+            return layer.operands(features.dtype), layer.out_features
+    elif isinstance(layer, nn.Linear) and is_unobserved(layer, nn.Linear):
+        weight, bias = weights_of(layer, "weight", "bias")
+        if kernels.can_read(features, weight, bias) and products.fits(features, weight, bias):
+            return products.operands_of(weight, bias), weight.shape[0]
+    return None
+
+
+def check_logits(logits: Tensor, features: Tensor) -> None:
     if not isinstance(logits, Tensor) or not logits.is_floating_point():
         got = logits.dtype if isinstance(logits, Tensor) else type(logits).__name__
         raise TypeError(f"output must return floating-point logits, got {got}")

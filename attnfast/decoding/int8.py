@@ -5,70 +5,42 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 from torch.nn.utils import parametrize
 
 from attnfast.core import parts
 from attnfast.core.operands import Tensors
 from attnfast.core.parts import weights_of
-from attnfast.decoding import cells, kernels, products
+from attnfast.core.routing import COMPILED, route_of
+from attnfast.decoding import int8_operators as operators
 from attnfast.decoding.cells import State
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# A line of a stored weight, as csrc/cpu/decoding/call.h has it.
-_LINE_OUTPUTS, _LINE_INPUTS = 16, 4
-
-
-def round_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
-    """Whole numbers from -127 to 127, and a scale for each row: NaN unless the row is finite."""
-    rows = rows.detach().float()
-    largest = rows.abs().amax(-1, keepdim=True)
-    whole = (rows / largest * 127).round().nan_to_num(0)
-    return whole, torch.where(largest.isfinite(), largest / 127, torch.nan)
-
 
 class _Weight:
-    """Reads one int8 weight of a module, whose buffers and bias have this prefix."""
+    """Reads one int8 weight of a module, whose buffers and bias have these names."""
 
-    def __init__(self, prefix: str) -> None:
-        self.names = tuple([prefix + name for name in ("weight_int8", "scales", "bias")])
+    def __init__(self, names: tuple[str, ...]) -> None:
+        self.names = names
 
     def store(self, module: nn.Module, weight: Tensor, bias: Tensor | None) -> None:
-        whole, scales = round_rows(weight.cpu())
-        outputs, inputs = weight.shape
-        whole = functional.pad(whole, (0, -inputs % _LINE_INPUTS, 0, -outputs % _LINE_OUTPUTS))
-        lines = whole.unflatten(1, (-1, _LINE_INPUTS)).unflatten(0, (-1, _LINE_OUTPUTS))
-        module.register_buffer(self.names[0], lines.transpose(1, 2).flatten(2).to(torch.int8))
+        whole, scales = operators.round_rows(weight.cpu())
+        module.register_buffer(self.names[0], operators.to_lines(whole))
         module.register_buffer(self.names[1], scales[:, 0])
         own = None if bias is None else nn.Parameter(bias.detach().to("cpu", copy=True), False)
         module.register_parameter(self.names[2], own)
 
-    def operands(self, module: nn.Module, dtype: torch.dtype) -> Tensors:
+    def tensors(self, module: nn.Module, dtype: torch.dtype) -> tuple[Tensor, Tensor, Any]:
+        """For rows of this dtype."""
         lines, scales, bias = weights_of(module, *self.names)
-        operands = {self.names[0]: lines, self.names[1]: _as(scales, torch.float32)}
-        if bias is not None:
-            operands[self.names[2]] = _as(bias, dtype)
-        return operands
-
-    def whole(self, module: nn.Module, inputs: int) -> tuple[Tensor, Tensor, Tensor | None]:
-        lines, scales, bias = weights_of(module, *self.names)
-        matrix = lines.unflatten(2, (_LINE_OUTPUTS, _LINE_INPUTS)).transpose(1, 2)
-        return matrix.flatten(2).flatten(0, 1)[: len(scales), :inputs], scales.float(), bias
-
-    def multiply_in_torch(self, module: nn.Module, rows: Tensor) -> Tensor:
-        """The definition. In float64 the sums are exact, as the kernels' are."""
-        matrix, scales, bias = self.whole(module, rows.shape[-1])
-        whole, row_scales = round_rows(rows)
-        product = (whole.double() @ matrix.double().T).float() * (row_scales * scales)
-        return product if bias is None else product + bias.float()
+        return lines, _as(scales, torch.float32), None if bias is None else _as(bias, dtype)
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
-_OF_INPUT, _OF_HIDDEN = _Weight(""), _Weight("hidden_")
+_OF_INPUT, _OF_HIDDEN = _Weight(operators.WEIGHT), _Weight(operators.HIDDEN_WEIGHT)
 
 
 def _check(name: str, rows: Tensor, width: int) -> None:
@@ -113,17 +85,20 @@ class Int8Linear(nn.Module):
     @property
     def weight(self) -> Tensor:
         """Built on each use, for a parent that reads the weight and does not call the layer."""
-        matrix, scales, _ = _OF_INPUT.whole(self, self.in_features)
+        lines, scales, _ = _OF_INPUT.tensors(self, torch.float32)
+        matrix = operators.from_lines(lines, self.out_features, self.in_features)
         return untrainable((matrix * scales[:, None]).to(self.get_buffer("dtype_example").dtype))
 
     def operands(self, dtype: torch.dtype) -> Tensors:
-        return _OF_INPUT.operands(self, dtype)
+        return operators.by_name(operators.WEIGHT, _OF_INPUT.tensors(self, dtype))
 
     def forward(self, input: Tensor) -> Tensor:
         _check("input", input, self.in_features)
-        if not kernels.can_read(input):
-            return untrainable(_OF_INPUT.multiply_in_torch(self, input).to(input.dtype))
-        return untrainable(products.multiply(input, self.operands(input.dtype), self.out_features))
+        weight = _OF_INPUT.tensors(self, input.dtype)
+        if route_of(input) is not COMPILED:
+            return untrainable(operators.linear(input, *weight))
+        rows = input.detach().reshape(-1, self.in_features).contiguous()
+        return operators.linear_operator(rows, *weight).view(*input.shape[:-1], self.out_features)
 
     def extra_repr(self) -> str:
         return f"in_features={self.in_features}, out_features={self.out_features}"
@@ -138,9 +113,6 @@ class Int8Cell(nn.Module):
         self.is_lstm = isinstance(cell, nn.LSTMCell)
         _OF_INPUT.store(self, cell.weight_ih, cell.bias_ih)
         _OF_HIDDEN.store(self, cell.weight_hh, cell.bias_hh)
-
-    def operands(self, dtype: torch.dtype) -> Tensors:
-        return _OF_INPUT.operands(self, dtype) | _OF_HIDDEN.operands(self, dtype)
 
     def forward(self, input: Tensor, hx: Any = None) -> Tensor | State:
         _check("input", input, self.input_size)
@@ -163,13 +135,13 @@ class Int8Cell(nn.Module):
                     f"hx must have the input's rows, {tuple(rows.shape[:-1])}, "
                     f"got shape {tuple(part.shape)}"
                 )
-        if kernels.can_read(rows, *state):
-            new = cells.step({"input": rows.contiguous(), **self.operands(rows.dtype)}, state)
-        else:
-            from_input = _OF_INPUT.multiply_in_torch(self, rows)
-            new = cells.apply_gates(from_input, _OF_HIDDEN.multiply_in_torch(self, state[0]), state)
-            new = tuple([x.to(state[0].dtype) for x in new])
-        return tuple(map(untrainable, new))
+        weights = *_OF_INPUT.tensors(self, rows.dtype), *_OF_HIDDEN.tensors(self, rows.dtype)
+        if route_of(rows, *state) is not COMPILED:
+            return tuple(map(untrainable, operators.cell(rows, state, *weights)))
+        rows, *flat = (x.detach().reshape(-1, x.shape[-1]).contiguous() for x in (rows, *state))
+        return tuple(
+            [x.view(state[0].shape) for x in operators.cell_operator(rows, flat, *weights)]
+        )
 
     def extra_repr(self) -> str:
         return f"{'LSTM' if self.is_lstm else 'GRU'}, {self.input_size}, {self.hidden_size}"

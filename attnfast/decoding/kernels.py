@@ -1,33 +1,17 @@
 """When the CPU's decoding kernels may serve a call. Everywhere else torch's operators do."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
 from attnfast import backends
+from attnfast.backends.base import NO_OPTIONS, Options
 from attnfast.core import torch_internals
 from attnfast.core.operands import DTYPES, Tensors
 from attnfast.core.routing import DIRECT, route_of
 
 
-class Options(NamedTuple):
-    """What a call has besides its tensors, which csrc/cpu/decoding/call.h lists."""
-
-    end: int = 0
-    step: int = 0
-    min_length: int = 0
-    reverse: bool = False
-    length_penalty: float = 0.0
-    scale: float = 1.0
-
-
-NO_OPTIONS = Options()
-
-
 def are_usable() -> bool:
-    name = backends.forced.name
-    return (name is None or name == "cpu") and backends.load("cpu").unavailable() is None
+    return backends.for_decoding("cpu") is not None
 
 
 def can_read(first: Tensor, *others: Tensor | None) -> bool:
@@ -44,7 +28,7 @@ def can_read(first: Tensor, *others: Tensor | None) -> bool:
 
 
 def launch(kernel: str, tensors: Tensors, options: Options = NO_OPTIONS) -> None:
-    run = backends.loaded["cpu"].run_decoding  # type: ignore[attr-defined]
+    run = backends.loaded["cpu"].run_decoding
     if torch_internals.is_profiling():
         with torch.profiler.record_function(f"attnfast {kernel} kernel"):
             run(kernel, options, tensors)

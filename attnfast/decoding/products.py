@@ -11,7 +11,6 @@ from attnfast.core.parts import is_unobserved, weights_of
 from attnfast.core.routing import DIRECT, backward_route_of, needs_gradient
 from attnfast.decoding import deferral, kernels
 from attnfast.decoding.deferral import Deferred
-from attnfast.decoding.kernels import NO_OPTIONS, Options
 
 # Where torch measures faster, it takes over. Its backward also costs less to enter than ours.
 MOST_ROWS, MOST_ROWS_IN_TRAINING = 512, 64
@@ -74,13 +73,6 @@ def multiply(rows: Tensor, weight: Tensors, outputs: int) -> Tensor:
     """Run the kernel, on the operands of a float or an int8 weight."""
     output = rows.new_empty(*rows.shape[:-1], outputs)
     kernels.launch("linear", {"input": rows.contiguous(), "output": output, **weight})
-    return output
-
-
-def gather(table: Tensor, picks: Tensor, options: Options = NO_OPTIONS) -> Tensor:
-    """Run the kernel: rows (B, beams) of a table whose leading dimensions count as one."""
-    output = table.new_empty(*picks.shape, table.shape[-1])
-    kernels.launch("gather", {"table": table, "picks": picks, "output": output}, options)
     return output
 
 

@@ -1,21 +1,27 @@
 """A decoder's state: tensors and memories, in any nest of lists, tuples and dicts."""
 
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Container, Iterable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnfast.core.operands import DTYPES
-from attnfast.decoding import products
+from attnfast.decoding import kernels
 from attnfast.memory import Memory
+
+_MOVED_NATIVELY = (*DTYPES, torch.int64, torch.bool)
+_TENSOR = "tensor"
+# Made once: building a union takes longer than the test.
+_SEQUENCES, _NESTS = (list, tuple), (list, tuple, dict)
 
 
 def mapped(state: Any, change: Callable[[Any], Any]) -> Any:
     """The same nest, with each tensor and memory changed."""
     if isinstance(state, Tensor):
         return change(state)
-    if isinstance(state, list | tuple):
+    if isinstance(state, _SEQUENCES):
         parts = [mapped(part, change) for part in state]
         return type(state)(*parts) if hasattr(state, "_fields") else type(state)(parts)
     if isinstance(state, dict):
@@ -23,8 +29,35 @@ def mapped(state: Any, change: Callable[[Any], Any]) -> Any:
     return None if state is None else change(state)
 
 
+def tensors_in(state: Any) -> list[Tensor]:
+    if isinstance(state, _NESTS):
+        parts = state.values() if isinstance(state, dict) else state
+        return [tensor for part in parts for tensor in tensors_in(part)]
+    return [state] if isinstance(state, Tensor) else []
+
+
+def outline_of(state: Any) -> Any:
+    """The nest with its memories, and a mark in place of each tensor."""
+    return mapped(state, lambda x: _TENSOR if isinstance(x, Tensor) else x)
+
+
+def filled(outline: Any, tensors: Iterable[Tensor]) -> Any:
+    free = iter(tensors)
+    return mapped(outline, lambda x: next(free) if isinstance(x, str) else x)
+
+
+def has_outline(state: Any, outline: Any) -> bool:
+    if isinstance(outline, dict):
+        is_alike = isinstance(state, dict) and list(state) == list(outline)
+        return is_alike and has_outline(list(state.values()), list(outline.values()))
+    if isinstance(outline, list | tuple):
+        is_alike = type(state) is type(outline) and len(state) == len(outline)
+        return is_alike and all([has_outline(*x) for x in zip(state, outline, strict=True)])  # noqa: C419
+    return isinstance(state, Tensor) if isinstance(outline, str) else state is outline
+
+
 def leaves(state: Any, name: str = "state") -> Iterator[tuple[str, Any]]:
-    if isinstance(state, list | tuple | dict):
+    if isinstance(state, _NESTS):
         for key, part in state.items() if isinstance(state, dict) else enumerate(state):
             yield from leaves(part, f"{name}[{key!r}]")
     elif state is not None:
@@ -79,19 +112,33 @@ def of_sentences(state: Any, rows: list[int]) -> Any:
     return mapped(state, lambda x: x.select(rows) if is_memory(x) else x)
 
 
-def _is_plain(leaf: Tensor) -> bool:
-    return type(leaf) is Tensor and leaf.dtype in DTYPES and leaf.is_cpu and leaf.is_contiguous()
+def _gathered(leaf: Tensor, origins: Tensor, native: bool) -> Tensor:
+    is_plain = type(leaf) is Tensor and leaf.dtype in _MOVED_NATIVELY and leaf.is_cpu
+    if not (native and is_plain and leaf.dim() > 2 and leaf.numel() and leaf.is_contiguous()):
+        rows = leaf.flatten(0, 1).index_select(0, origins.flatten())
+        return rows.view(*origins.shape, *leaf.shape[2:])
+    picked = leaf.new_empty(*origins.shape, *leaf.shape[2:])
+    table, rows = (leaf, picked) if leaf.dim() == 3 else (leaf.flatten(2), picked.flatten(2))
+    kernels.launch("gather", {"table": table, "picks": origins, "picked": rows})
+    return picked
 
 
-def followed(state: Any, origins: Tensor, stepped: tuple[int, ...], native: bool = False) -> Any:
-    """Tensors (*stepped, ...) -> (B, beams, ...): each beam gets the row that it goes on from."""
+def followed(
+    state: Any,
+    origins: Tensor,
+    stepped: tuple[int, ...],
+    native: bool = False,
+    left: Container[int] = (),
+) -> Any:
+    """Tensors (*stepped, ...) -> (B, beams, ...): each beam gets the row that it goes on from.
+
+    Those at the places in `left`, as `tensors_in` counts them, stay as they are.
+    """
+    places = itertools.count()
 
     def follow(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) and (shape := leaf.shape)[:2] == stepped:
-            if native and len(shape) == 3 and shape[2] and _is_plain(leaf):
-                return products.gather(leaf, origins)
-            rows = leaf.flatten(0, 1).index_select(0, origins.flatten())
-            return rows.view(*origins.shape, *shape[2:])
+        if isinstance(leaf, Tensor) and leaf.shape[:2] == stepped:
+            return leaf if next(places) in left else _gathered(leaf, origins, native)
         if is_memory(leaf):
             return leaf
         name = next(name for name, other in leaves(state) if other is leaf)

@@ -6,7 +6,7 @@ from typing import Any
 from torch import fx
 
 from attnfast.core import torch_internals
-from attnfast.integrations.fusion.rewrite import fuse
+from attnfast.engine.passes.attention.rewrite import fuse
 
 
 def backend(

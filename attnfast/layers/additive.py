@@ -1,16 +1,12 @@
 """The attention layer of Bahdanau, Cho and Bengio (2015)."""
 
-from collections.abc import Callable
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from attnfast.core import arguments
-from attnfast.core.parts import is_unobserved
 from attnfast.core.routing import may_be_differentiated
 from attnfast.core.torch_internals import own_parts
-from attnfast.decoding import bound, deferral
+from attnfast.decoding import deferral
 from attnfast.decoding.products import call_linear
 from attnfast.layers.base import AttentionLayer
 from attnfast.memory import Memory, checked_keys
@@ -74,13 +70,6 @@ class AdditiveAttention(AttentionLayer):
     def _project_query(self, query: Tensor) -> Tensor:
         # As an attribute, it would take a twentieth of a small step to find.
         return _project(own_parts(self)["query_proj"], query)
-
-    def _bound(self, like: Tensor) -> Callable[[Tensor, Any], Tensor]:
-        is_plain = type(self) is AdditiveAttention and is_unobserved(self, AdditiveAttention)
-        if not is_plain or self.training or not self.batch_first:
-            return super()._bound(like)
-        project = bound.linear(self.query_proj, like)
-        return lambda query, memory: memory.attend(project((query,)))[0]
 
     def _memorise(
         self, keys: Tensor, values: Tensor, padding: Tensor | None, reused: bool

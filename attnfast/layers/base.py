@@ -1,8 +1,5 @@
 """What the layers share: input checks, masks, time-first inputs and `prepare`."""
 
-from collections.abc import Callable
-from typing import Any
-
 from torch import Tensor, nn
 
 from attnfast import reference
@@ -92,10 +89,6 @@ class AttentionLayer(nn.Module):
             need_weights=need_weights,
         )
         return with_time_first(context) if time_first else context, weights
-
-    def _bound(self, like: Tensor) -> Callable[[Tensor, Any], Tensor]:
-        """From a query and a memory to the context, as in `attnfast.decoding.bound`."""
-        return lambda query, memory: self(query, memory, need_weights=False)[0]
 
     def _read(
         self,

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from attnfast.backends import use_backend
 from attnfast.decoding.choices import Choices
-from attnfast.decoding.generation import finish
+from attnfast.decoding.generation import run_search
 from attnfast.decoding.rules import Rules
 from attnfast.decoding.search import Search
+from attnfast.decoding.stepper import Stepper
 from attnfast.profiling.instruments import (
     Moment,
     Ranges,
@@ -112,15 +113,15 @@ class Decoding:
             search = _TimedSearch(timed_step, state, output, self._rules(steps), steps)
             search.ranges = ranges
             with ranges("search"):
-                finish(search, cuda_graph=False)
+                run_search(search, Stepper(search, cuda_graph=False, compiles=False))
         return ranges
 
     @torch.inference_mode()
     def _step_times(self, steps: int) -> list[float]:
         """Time whole steps, with no ranges to slow them."""
         device = self.model.device
-        # The first step has one beam, and a graph is proved and captured in the next three.
-        untimed = 4 if self.cuda_graph else 1
+        # The first step has one beam, and a graph is captured in the next.
+        untimed = 2 if self.cuda_graph else 1
         moments: list[Moment] = []
         with use_backend(self.backend):
             start = now(device)
@@ -128,7 +129,8 @@ class Decoding:
             encoder = milliseconds(start, now(device)) / self.length
             length = untimed + steps - 1
             search = Search(*decoder, self._rules(length), length)
-            finish(search, self.cuda_graph, lambda: moments.append(now(device)))
+            stepper = Stepper(search, self.cuda_graph, compiles=False)
+            run_search(search, stepper, lambda: moments.append(now(device)))
         return [encoder + milliseconds(*step) for step in pairwise(moments[untimed - 1 :])]
 
     def _rules(self, length: int) -> Rules:

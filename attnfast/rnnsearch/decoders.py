@@ -8,10 +8,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from attnfast.decoding import bound
-from attnfast.decoding.bound import Parts
+from attnfast.decoding.cells import call_cell
+from attnfast.decoding.products import call_linear
 
 # From the bottom up, each layer's hidden state and, in an LSTM, its cell state. Luong's decoder
 # adds its last attentional vector.
@@ -21,29 +22,27 @@ Attend = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 
 
 class Decoder(ABC):
-    def __init__(self, model: Any, like: Tensor | None = None) -> None:
-        """A search gives a tensor `like` its states, and so has each layer bound to its kernel."""
-        self.cells = [bound.cell(cell, like) for cell in (model.decoder, *model.upper_decoders)]
-        self.drop = model.dropout if model.dropout.training else lambda x: x
+    def __init__(self, model: Any) -> None:
+        self.model = model
         self.cell_states = 2 if model.config.cell == "lstm" else 1
 
     @abstractmethod
     def step(
         self, word: Tensor, state: State, attend: Attend
-    ) -> tuple[State, Parts, Tensor | None]:
+    ) -> tuple[State, Tensor, Tensor | None]:
         """The new state, the features for `summarise`, and the weights."""
 
     @abstractmethod
-    def summarise(self, features: Parts) -> Tensor:
+    def summarise(self, features: Tensor) -> Tensor:
         """What the output layer reads, `(..., maxout)`."""
 
-    def _update(self, inputs: Parts, state: State) -> State:
+    def _update(self, inputs: Tensor, state: State) -> State:
         """Run the stack of cells, with dropout between them."""
         size = self.cell_states
-        new = list(self.cells[0](inputs, tuple(state[:size])))
-        for layer in range(1, len(self.cells)):
-            own = tuple(state[layer * size : (layer + 1) * size])
-            new += self.cells[layer]((self.drop(self._top(new)),), own)
+        new = list(call_cell(self.model.decoder, inputs, tuple(state[:size])))
+        for layer in range(1, self.model.config.layers):
+            cell, own = self.model.upper_decoders[layer - 1], state[layer * size :][:size]
+            new += call_cell(cell, self.model.drop(self._top(new)), tuple(own))
         return new
 
     def _top(self, cells: State) -> Tensor:
@@ -53,36 +52,30 @@ class Decoder(ABC):
 class BahdanauDecoder(Decoder):
     """Bahdanau, Cho and Bengio (2015): attend with the previous state, then update it."""
 
-    def __init__(self, model: Any, like: Tensor | None = None) -> None:
-        super().__init__(model, like)
-        self.maxout = bound.maxout(model.maxout, like)
-
     def step(
         self, word: Tensor, state: State, attend: Attend
-    ) -> tuple[State, Parts, Tensor | None]:
+    ) -> tuple[State, Tensor, Tensor | None]:
         context, weights = attend(self._top(state))  # c_i, from s_(i-1)
-        state = self._update((word, context), state)  # s_i
-        return state, (self._top(state), context, word), weights
+        state = self._update(torch.cat([word, context], -1), state)  # s_i
+        return state, torch.cat([self._top(state), context, word], -1), weights
 
-    def summarise(self, features: Parts) -> Tensor:
-        return self.drop(self.maxout(features))  # t_i
+    def summarise(self, features: Tensor) -> Tensor:
+        halves = call_linear(self.model.maxout, features).chunk(2, -1)
+        return self.model.drop(torch.maximum(*halves))  # t_i
 
 
 class LuongDecoder(Decoder):
     """Luong, Pham and Manning (2015): update first, with input feeding, then attend."""
 
-    def __init__(self, model: Any, like: Tensor | None = None) -> None:
-        super().__init__(model, like)
-        self.attentional = bound.linear(model.attentional, like)
-
     def step(
         self, word: Tensor, state: State, attend: Attend
-    ) -> tuple[State, Parts, Tensor | None]:
+    ) -> tuple[State, Tensor, Tensor | None]:
         *cells, attentional = state
-        cells = self._update((word, attentional), cells)  # h_t
+        cells = self._update(torch.cat([word, attentional], -1), cells)  # h_t
         context, weights = attend(self._top(cells))  # c_t
-        attentional = self.drop(self.attentional((context, self._top(cells))).tanh())
-        return [*cells, attentional], (attentional,), weights
+        both = torch.cat([context, self._top(cells)], -1)
+        attentional = self.model.drop(call_linear(self.model.attentional, both).tanh())
+        return [*cells, attentional], attentional, weights
 
-    def summarise(self, features: Parts) -> Tensor:
-        return features[0]
+    def summarise(self, features: Tensor) -> Tensor:
+        return features

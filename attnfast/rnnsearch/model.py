@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from attnfast.decoding import bound, deferral
+from attnfast.decoding import deferral
 from attnfast.decoding.cells import run_network
 from attnfast.decoding.products import call_linear
 from attnfast.layers import AdditiveAttention, LuongAttention
@@ -47,7 +47,7 @@ class FixedContext:
 
     vector: Tensor
 
-    def select(self, index: Tensor) -> "FixedContext":
+    def select(self, index: Tensor | Sequence[int]) -> "FixedContext":
         return FixedContext(self.vector[index])
 
 
@@ -88,8 +88,12 @@ class RNNsearch(nn.Module):
     def device(self) -> torch.device:
         return next(self.parameters()).device
 
-    def _decoding(self, like: Tensor | None = None) -> Decoder:
-        return (LuongDecoder if self.config.luong else BahdanauDecoder)(self, like)
+    def _decoding(self) -> Decoder:
+        return (LuongDecoder if self.config.luong else BahdanauDecoder)(self)
+
+    def drop(self, x: Tensor) -> Tensor:
+        dropout = self.dropout
+        return dropout(x) if dropout.training else x
 
     def encode(self, source: Tensor, multiple: int = 1) -> tuple[Memory | FixedContext, State]:
         """Read padded tokens `(B, m)`; return their memory and the decoder's first state.
@@ -112,10 +116,10 @@ class RNNsearch(nn.Module):
         if self.attention is None:
             forward_at_last_word = forward[range(len(source)), lengths - 1]
             summary = torch.cat([forward_at_last_word, backward_at_first_word], -1)
-            return FixedContext(self.dropout(summary)), state
+            return FixedContext(self.drop(summary)), state
         if missing := -states.shape[1] % multiple:
             states = nn.functional.pad(states, (0, 0, 0, missing))
-        keys = values = self.dropout(states)
+        keys = values = self.drop(states)
         if self.attention.key_dim == self.config.hidden:
             keys = torch.add(*values.chunk(2, -1))
         # One sentence has no padding to mask. A graph needs the same tensors for every source.
@@ -137,12 +141,15 @@ class RNNsearch(nn.Module):
         attends, the weights `(..., m)`.
         """
         attend = functools.partial(self._attend, memory=memory, need_weights=need_weights)
-        state, features, weights = self._decoding().step(word, state, attend)
-        return state, bound.joined(features), weights
+        return self._decoding().step(word, state, attend)
+
+    def summarise(self, features: Tensor) -> Tensor:
+        """What the output layer reads, `(..., maxout)`."""
+        return self._decoding().summarise(features)
 
     def readout(self, features: Tensor) -> Tensor:
         """Score the next token, `(..., target_vocabulary)`."""
-        return self.output(self._decoding().summarise((features,)))
+        return self.output(self.summarise(features))
 
     def forward(self, source: Tensor, target: Tensor, teacher_forcing: float = 1.0) -> Tensor:
         """Return the logits of `target[target != PAD]`, from `source (B, m)` and `target (B, T)`.
@@ -178,7 +185,7 @@ class RNNsearch(nn.Module):
 
     def _embed(self, table: nn.Embedding, tokens: Tensor) -> Tensor:
         # The table is small enough to serve as an output layer; the cells want unit variance.
-        return self.dropout(table(tokens) * self.config.embedding**0.5)
+        return self.drop(table(tokens) * self.config.embedding**0.5)
 
     def _attend(
         self, query: Tensor, memory: Memory | FixedContext, need_weights: bool

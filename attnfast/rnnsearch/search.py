@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfast.decoding import bound, generation
+from attnfast.decoding import generation
 from attnfast.decoding.rules import MAX_BEAM
+from attnfast.decoding.trail import NotANumberError
 from attnfast.rnnsearch.config import END, PAD, START, check_integer, check_number
-from attnfast.rnnsearch.model import FixedContext, RNNsearch, pad
+from attnfast.rnnsearch.model import RNNsearch, pad
 from attnfast.support.errors import InputError, argument
 
 # The token arguments of `generate`.
@@ -104,7 +105,7 @@ def search(
         with _evaluating(model), torch.inference_mode():
             step, state, output = decoder_of(model, sources)
             ranked = generation.generate(step, state, output, **TOKENS, **options)
-    except generation.NotANumberError:
+    except NotANumberError:
         ranked = [[]]
     if not all(ranked):
         raise InputError("the model gives no translation a finite score: check its weights")
@@ -117,25 +118,13 @@ def decoder_of(model: RNNsearch, sources: Sequence[Sequence[int]]) -> tuple[Any,
     # A graph serves one shape, so on a GPU a few lengths stand for all.
     multiple = 16 if source.is_cuda and model.config.attention != "location" else 1
     memory, first = model.encode(source, multiple)
-    like, layer = first[0], model.attention
-    decoder = model._decoding(like)
-    embed = bound.embedding(model.target_embedding, model.config.embedding**0.5, like)
-    attend = layer._bound(like) if layer is not None else _fixed_context
 
     def step(tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
         cells, memory = state
-        cells, features, _ = decoder.step(embed(tokens), cells, lambda x: (attend(x, memory), None))
-        return decoder.summarise(features), (cells, memory)
+        cells, features, _ = model.step(model.embed(tokens), cells, memory)
+        return model.summarise(features), (cells, memory)
 
-    return (
-        step,
-        (first, memory.vector if isinstance(memory, FixedContext) else memory),
-        model.output,
-    )
-
-
-def _fixed_context(_: Tensor, vectors: Tensor) -> Tensor:
-    return vectors  # as part of the state, it has a row for each beam
+    return step, (first, memory), model.output
 
 
 @contextmanager

@@ -3,10 +3,20 @@
 
 #include "common/binding.h"
 #include "cpu/dispatch.h"
+#include "cpu/program/program.h"
 #include "cpu/runtime.h"
 
 namespace py = pybind11;
 using namespace attnfast;
+
+namespace {
+
+cpu::decoding::Options options_of(const py::tuple& given) {
+  return {given[0].cast<int64_t>(), given[1].cast<int64_t>(), given[2].cast<int64_t>(),
+          given[3].cast<int64_t>(), given[4].cast<int64_t>(), given[5].cast<double>()};
+}
+
+}  // namespace
 
 PYBIND11_MODULE(_cpu, module) {
   module.doc() = "The CPU kernels. Private.";
@@ -29,14 +39,22 @@ PYBIND11_MODULE(_cpu, module) {
   });
   module.def("run_decoding", [reader](std::string_view instruction_set, std::string_view kernel,
                                       const py::tuple& options, const py::dict& tensors) {
-    cpu::decoding::CallBuilder builder({options[0].cast<int64_t>(), options[1].cast<int64_t>(),
-                                        options[2].cast<int64_t>(), options[3].cast<int64_t>(),
-                                        options[4].cast<double>(), options[5].cast<double>()});
+    cpu::decoding::CallBuilder builder(options_of(options));
     for (const auto& [key, tensor] : tensors) {
       const auto name = key.cast<std::string_view>();
       builder.add(name, reader->view_of(tensor, name));
     }
     py::gil_scoped_release released;
     cpu::run(instruction_set, kernel, builder.call());
+  });
+  module.def("run_program", [reader](std::string_view instruction_set, std::string_view code,
+                                     const std::vector<int64_t>& sizes, const py::list& tensors,
+                                     const py::tuple& options, int64_t steps, int64_t least_width) {
+    std::vector<dlpack::View> buffers;
+    for (const py::handle tensor : tensors) buffers.push_back(reader->view_of(tensor, "a buffer"));
+    cpu::program::Program program(instruction_set, code, sizes, buffers, options_of(options));
+    py::gil_scoped_release released;
+    const cpu::program::Progress progress = program.run(steps, least_width);
+    return std::pair(progress.steps, progress.met_bad_index);
   });
 }

@@ -5,43 +5,45 @@ namespace attnfast::cpu {
 namespace baseline {
 extern const Kernels kKernels;
 extern const decoding::Kernels kDecodingKernels;
+extern const program::Kernels kTensorKernels;
 }  // namespace baseline
 namespace avx2 {
 extern const Kernels kKernels;
 extern const decoding::Kernels kDecodingKernels;
+extern const program::Kernels kTensorKernels;
 }  // namespace avx2
 namespace avx512 {
 extern const Kernels kKernels;
 }
 namespace vnni {
 extern const decoding::Kernels kDecodingKernels;
-}
+extern const program::Kernels kTensorKernels;
+}  // namespace vnni
 
 namespace {
 
-struct Build {
-  const char* name;
-  const Kernels* kernels;
-  const decoding::Kernels* decoding;
-};
+// The kernels of attention come from one namespace, and all others from a second.
+#define ATTNFAST_BUILD(name, attention, others) \
+  Build { name, &attention::kKernels, &others::kDecodingKernels, &others::kTensorKernels }
 
 std::vector<Build> find_builds() {
 #if defined(ATTNFAST_EMULATE_AVX512)
-  return {{"avx512", &avx512::kKernels, &vnni::kDecodingKernels}};
+  return {ATTNFAST_BUILD("avx512", avx512, vnni)};
 #elif defined(__x86_64__)
-  std::vector<Build> runnable{{"sse2", &baseline::kKernels, &baseline::kDecodingKernels}};
+  std::vector<Build> runnable{ATTNFAST_BUILD("sse2", baseline, baseline)};
   // Every CPU with both of these has F16C too.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    runnable.push_back({"avx2", &avx2::kKernels, &avx2::kDecodingKernels});
+    runnable.push_back(ATTNFAST_BUILD("avx2", avx2, avx2));
     // The first CPUs with AVX-512 lack its int8 products, and decode with AVX2.
-    const bool has_vnni = __builtin_cpu_supports("avx512vnni");
-    const auto* decoding = has_vnni ? &vnni::kDecodingKernels : &avx2::kDecodingKernels;
-    if (__builtin_cpu_supports("avx512f"))
-      runnable.push_back({"avx512", &avx512::kKernels, decoding});
+    if (__builtin_cpu_supports("avx512vnni")) {
+      runnable.push_back(ATTNFAST_BUILD("avx512", avx512, vnni));
+    } else if (__builtin_cpu_supports("avx512f")) {
+      runnable.push_back(ATTNFAST_BUILD("avx512", avx512, avx2));
+    }
   }
   return runnable;
 #else
-  return {{"neon", &baseline::kKernels, &baseline::kDecodingKernels}};
+  return {ATTNFAST_BUILD("neon", baseline, baseline)};
 #endif
 }
 
@@ -49,6 +51,8 @@ const std::vector<Build>& builds() {
   static const std::vector<Build> runnable = find_builds();
   return runnable;
 }
+
+}  // namespace
 
 const Build& build_named(std::string_view instruction_set) {
   for (const Build& build : builds()) {
@@ -65,8 +69,6 @@ Kernels::Kernel find_kernel(const Kernels& kernels, std::string_view name) {
   if (name == "cache_keys") return kernels.cache_keys;
   throw std::invalid_argument("no kernel is named " + std::string(name));
 }
-
-}  // namespace
 
 std::vector<std::string> instruction_sets() {
   std::vector<std::string> names;

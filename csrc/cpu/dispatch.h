@@ -7,6 +7,7 @@
 
 #include "common/problem.h"
 #include "cpu/decoding/call.h"
+#include "cpu/program/strided.h"
 
 namespace attnfast::cpu {
 
@@ -22,6 +23,16 @@ constexpr int64_t kRowPadding = 16;
 ATTNFAST_INLINE int64_t cache_width(int64_t width) {
   return round_up(width, kRowPadding) + kRowPadding;
 }
+
+struct Build {
+  const char* name;
+  const Kernels* kernels;
+  const decoding::Kernels* decoding;
+  const program::Kernels* tensors;
+};
+
+const Build& build_named(std::string_view instruction_set);
+Kernels::Kernel find_kernel(const Kernels& kernels, std::string_view name);
 
 // Those that this CPU runs, slowest first.
 std::vector<std::string> instruction_sets();

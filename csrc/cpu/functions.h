@@ -66,6 +66,12 @@ ATTNFAST_INLINE Vec exp(Vec x) {
   return one[0];
 }
 
+ATTNFAST_INLINE Vec tanh(Vec x) {
+  Vec one[] = {x};
+  tanh_each(one);
+  return one[0];
+}
+
 // A form turns keys into activation(query + key), and takes a gradient back given that value.
 struct DirectTanh {
   template <int kCount>

@@ -3,8 +3,10 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <exception>
 #include <memory>
 #include <new>
+#include <thread>
 #include <vector>
 
 namespace attnfast::cpu {
@@ -12,6 +14,8 @@ namespace {
 
 // Waking a thread costs about as much as half of this.
 constexpr int64_t kElementsPerThread = 32768;
+// A member of a team is awake already.
+constexpr int64_t kElementsPerMember = 8192;
 
 #ifdef __SANITIZE_ADDRESS__
 constexpr size_t kLargestKept = 0;  // a reused buffer would hide overruns
@@ -56,11 +60,98 @@ void work(int64_t, int64_t, void* context) {
   }
 }
 
+template <typename Condition>
+void spin_until(const Condition& holds) {
+  // Then it yields, in case the thread that it waits for has no core.
+  constexpr int kSpins = 2000;
+  for (int spins = 0; !holds(); spins += spins < kSpins) {
+    if (spins == kSpins) std::this_thread::yield();
+#ifdef __x86_64__
+    __builtin_ia32_pause();
+#else
+    asm volatile("yield");
+#endif
+  }
+}
+
+// The leader waits only for tasks that were claimed, so a member may come late, or never.
+class Team {
+ public:
+  explicit Team(int64_t size) : size(size) {}
+
+  void run(int64_t count, void (*task)(int64_t, const void*), const void* context) {
+    count_ = count, task_ = task, context_ = context;
+    unfinished_.store(count, std::memory_order_relaxed);
+    // The leader always takes the first, and so meets the same weights at every step.
+    unclaimed_.store(count - 1, std::memory_order_release);
+    run_task(0);
+    run_unclaimed();
+    spin_until([&] { return unfinished_.load(std::memory_order_acquire) == 0; });
+    if (out_of_memory_) throw std::bad_alloc();
+  }
+
+  void serve() {
+    for (;;) {
+      spin_until([&] { return unclaimed_.load(std::memory_order_relaxed) != 0; });
+      if (unclaimed_.load(std::memory_order_relaxed) == kDismissed) return;
+      run_unclaimed();
+    }
+  }
+
+  void dismiss() { unclaimed_ = kDismissed; }
+
+  const int64_t size;
+
+ private:
+  static constexpr int64_t kDismissed = -1;
+
+  // The job is read only after a claim, which keeps it from ending.
+  void run_unclaimed() {
+    for (int64_t left = unclaimed_.load(std::memory_order_relaxed); left > 0;) {
+      if (!unclaimed_.compare_exchange_weak(left, left - 1, std::memory_order_acquire)) continue;
+      run_task(count_ - left);
+      left = unclaimed_.load(std::memory_order_relaxed);
+    }
+  }
+
+  void run_task(int64_t index) {
+    try {
+      task_(index, context_);
+    } catch (const std::bad_alloc&) {
+      out_of_memory_ = true;
+    }
+    unfinished_.fetch_sub(1, std::memory_order_release);
+  }
+
+  alignas(64) std::atomic<int64_t> unclaimed_{0};
+  int64_t count_ = 0;
+  void (*task_)(int64_t, const void*) = nullptr;
+  const void* context_ = nullptr;
+  alignas(64) std::atomic<int64_t> unfinished_{0};
+  std::atomic<bool> out_of_memory_{false};
+};
+
+// The team that this thread leads, unless it is inside one of that team's tasks.
+thread_local Team* led = nullptr;
+
+struct Leading {
+  explicit Leading(Team* team) : before(led) { led = team; }
+  ~Leading() { led = before; }
+  Team* const before;
+};
+
+void run_in_pool(int64_t threads, ThreadPool::Body body, void* context) {
+  if (pool.parallel_for(0, threads, 1, body, context) != 0) {
+    throw std::runtime_error("torch's thread pool failed to run a kernel");
+  }
+}
+
 }  // namespace
 
 void use_thread_pool(ThreadPool given) { pool = given; }
 
 int64_t threads_for(int64_t elements) {
+  if (led) return greater(1, lesser(led->size, elements / kElementsPerMember));
   uint32_t count = 1;
   if (elements < 2 * kElementsPerThread || pool.thread_count(&count) != 0) return 1;
   return lesser(count, elements / kElementsPerThread);
@@ -71,10 +162,37 @@ void run_tasks(int64_t count, int64_t threads, void (*task)(int64_t, const void*
   Job job{count, task, context};
   if (threads <= 1 || count <= 1) {
     work(0, 1, &job);
-  } else if (pool.parallel_for(0, lesser(threads, count), 1, work, &job) != 0) {
-    throw std::runtime_error("torch's thread pool failed to run a kernel");
+  } else if (led) {
+    const Leading paused(nullptr);
+    paused.before->run(count, task, context);
+  } else {
+    run_in_pool(lesser(threads, count), work, &job);
   }
   if (job.out_of_memory) throw std::bad_alloc();
+}
+
+void run_with_team(void (*lead)(const void*), const void* context) {
+  uint32_t size = 1;
+  if (pool.thread_count(&size) != 0 || size <= 1) return lead(context);
+  struct Shared {
+    Team team;
+    void (*lead)(const void*);
+    const void* context;
+    std::exception_ptr error;
+  } shared{Team(size), lead, context, nullptr};
+  const auto join = [](int64_t first, int64_t, void* given) {
+    Shared& s = *static_cast<Shared*>(given);
+    if (first > 0) return s.team.serve();
+    try {
+      const Leading leading(&s.team);
+      s.lead(s.context);
+    } catch (...) {
+      s.error = std::current_exception();
+    }
+    s.team.dismiss();
+  };
+  run_in_pool(size, join, &shared);
+  if (shared.error) std::rethrow_exception(shared.error);
 }
 
 bool same_bytes(const char* first, const char* second, int64_t count) {

@@ -29,6 +29,15 @@ void for_each_task(int64_t count, int64_t threads, const Task& task) {
   run_tasks(count, threads, call, &task);
 }
 
+// Runs lead(context) on this thread while the pool's others wait for its `run_tasks`. They spin, so
+// handing them a task costs a fraction of what waking them would.
+void run_with_team(void (*lead)(const void*), const void* context);
+
+template <typename Lead>
+void with_team(const Lead& lead) {
+  run_with_team([](const void* context) { (*static_cast<const Lead*>(context))(); }, &lead);
+}
+
 // memcmp, on all threads.
 bool same_bytes(const char* first, const char* second, int64_t count);
 

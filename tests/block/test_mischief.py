@@ -176,6 +176,7 @@ def runs_for(name):
     return [infer, infer_strictly] + [train] * (not unseen)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MISCHIEF)
 def test_each_mischief_at_each_place(name):
     cases = [(place, run) for place in PLACES for run in runs_for(name)[1:]]

@@ -2,6 +2,7 @@
 
 import math
 from itertools import chain
+from unittest import mock
 
 import pytest
 import torch
@@ -13,9 +14,10 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 import attnfast
 from attnfast import accuracy
 from attnfast.core.operands import DTYPES
-from attnfast.decoding import bound, cells, products
-from attnfast.decoding.choices import Chooser
-from tests.conformance.common import each_dtype
+from attnfast.decoding import cells, kernels, products
+from attnfast.decoding.choices import WIDE_BEAM, Chooser
+from attnfast.engine import definitions
+from tests.engine.operations import run_natively
 from tests.targets import cpu
 from tests.targets.base import fixture_over
 
@@ -120,21 +122,29 @@ def test_whole_sequences(target, kind, lengths, units, dtype, deep):
     assert "sequence" in target.kernels_run
 
 
-@pytest.mark.parametrize("form", [bound.linear, bound.maxout])
+def product(layer, parts, activation=None):
+    """The kernel, or under the reference the definition, as a Program would run it."""
+    is_int8 = hasattr(layer, "operands")
+    weight = layer.operands(parts[0].dtype) if is_int8 else dict(layer.named_parameters())
+    layers = [weight | ({"activation": activation} if activation else {})]
+    if not kernels.can_read(*parts):
+        return definitions.linear(parts, layers)[0]
+    return run_natively("linear", parts=list(parts), layers=layers)[0]
+
+
+@pytest.mark.parametrize("activation", [None, *definitions.ACTIVATIONS])
 @quick
 @given(counts, st.lists(sizes, min_size=1, max_size=3), sizes, dtypes)
-def test_an_input_in_parts(target, form, rows, widths, outputs, dtype):
+def test_an_input_in_parts(target, activation, rows, widths, outputs, dtype):
     layer = nn.Linear(sum(widths), 2 * outputs).to(dtype)
     parts = [target.randn(rows, width, dtype=dtype) for width in widths]
-    assert_accurate(layer, lambda layer, *parts: form(layer, parts[0])(parts), *parts)
-    assert target.kernels_run == {form.__name__}
+    assert_accurate(layer, lambda layer, *parts: product(layer, parts, activation), *parts)
+    assert target.kernels_run == {"program"}
 
 
-@each_dtype
-@torch.no_grad()
-def test_an_embedding_is_exact(target, dtype):
-    table, tokens = nn.Embedding(9, 37).to(dtype), torch.randint(9, (3, 5))[:, :4]
-    assert torch.equal(bound.embedding(table, 1.7, table.weight)(tokens), table(tokens) * 1.7)
+def choose(output, features, end, count, allowed=None):
+    totals = torch.zeros(len(features), count, dtype=torch.float64)
+    return Chooser(end).from_features(features, output, totals, lambda _: allowed)
 
 
 def assert_ranked(choices, logits, end, allowed):
@@ -157,7 +167,8 @@ def assert_ranked(choices, logits, end, allowed):
 @quick
 @given(counts, sizes, st.sampled_from([1, 2, 17, 257, 1100]), st.integers(1, 20), dtypes, st.data())
 @torch.no_grad()
-def test_top_tokens(target, fused, beams, width, vocabulary, count, dtype, data):
+def test_top_tokens(target, monkeypatch, fused, beams, width, vocabulary, count, dtype, data):
+    monkeypatch.setattr("attnfast.decoding.choices.WIDE_BEAM", 21)
     layer, features = nn.Linear(width, vocabulary).to(dtype), target.randn(2, beams, width, scale=4)
     features, end = features.to(dtype), data.draw(st.integers(0, vocabulary - 1))
     allowed = torch.rand(vocabulary) < 0.8
@@ -165,7 +176,7 @@ def test_top_tokens(target, fused, beams, width, vocabulary, count, dtype, data)
         logits = features.double() @ layer.weight.double().T + layer.bias.double()
     else:
         logits = layer(features)
-    choices = Chooser(layer if fused else lambda _: logits, end)(features, count, lambda _: allowed)
+    choices = choose(layer if fused else lambda _: logits, features, end, count, allowed)
     assert_ranked(choices, logits, end, allowed)
     assert ("input" in target.calls[-1][2]) == fused
 
@@ -179,9 +190,33 @@ def test_ranking_awkward_logits(target):
     logits[0, 3] = 1e4 * logits[0, 3]
     logits[0, 4, 500], logits[0, 5] = math.nan, -math.inf
     allowed = torch.ones(70_000, dtype=torch.bool)
-    choices = Chooser(lambda x: x, 7)(logits, 4, lambda _: None)
+    choices = choose(lambda x: x, logits, 7, 4)
     assert_ranked(type(choices)(*[x[:, :4] for x in choices]), logits[:, :4], 7, allowed)
     assert choices.scores[0, 4:, -1].isnan().all()
+
+
+@pytest.mark.parametrize("fused", [True, False])
+@quick
+@given(st.integers(WIDE_BEAM, 120), st.sampled_from([2, 17, 300, 1100]), st.booleans(), dtypes)
+@torch.no_grad()
+def test_a_wide_beam_lists_its_sentences_best(target, fused, width, vocabulary, ties, dtype):
+    layer, features = nn.Linear(9, vocabulary), target.randn(3, width, 9, scale=0 if ties else 4)
+    layer, features = layer.to(dtype), features.to(dtype)
+    totals, allowed = -torch.rand(3, width).double() * (not ties), torch.rand(vocabulary) < 0.8
+    totals[1, 3:] = -math.inf
+    output = layer if fused else lambda x: layer(x)
+    wide = Chooser(1).from_features(features, output, totals, lambda _: allowed)
+    assert "totals" in target.calls[-1][2]
+    with mock.patch("attnfast.decoding.choices.WIDE_BEAM", math.inf):
+        each = Chooser(1).from_features(features, output, totals, lambda _: allowed)
+
+    def best(choices):
+        is_listed = (choices.scores[..., :-1] > -math.inf).cumprod(-1).bool()
+        listed = torch.where(is_listed, totals[..., None] + choices.scores[..., :-1], -math.inf)
+        return listed.flatten(1).topk(width).values
+
+    torch.testing.assert_close(best(wide), best(each), atol=1e-5, rtol=1e-6)
+    torch.testing.assert_close(wide.scores[..., -1], each.scores[..., -1])
 
 
 def assert_as_defined(module, *inputs):
@@ -208,10 +243,10 @@ def test_int8(target, kind, rows, inputs, outputs, dtype, bias):
 @torch.no_grad()
 def test_int8_ranking_and_maxout(target):
     layer, features = attnfast.quantize(nn.Linear(50, 600)), target.randn(2, 3, 50)
-    choices = Chooser(layer, 3)(features, 5, lambda _: None)
+    choices = choose(layer, features, 3, 5)
     assert_ranked(choices, layer(features), 3, torch.ones(600, dtype=torch.bool))
-    maxima = bound.maxout(layer, features)(features.split(20, -1))
-    assert torch.equal(maxima, torch.maximum(*layer(features).chunk(2, -1)))
+    maxima = product(layer, features[0].split(20, -1), "maxout")
+    assert torch.equal(maxima, torch.maximum(*layer(features[0]).chunk(2, -1)))
 
 
 @pytest.mark.parametrize("inputs", [2, 4, 300, 140_000])
@@ -234,8 +269,8 @@ def test_nan_shows_in_its_own_row_or_column(target, int8, place):
     (rows if place == "input" else layer.weight)[3, 20] = math.nan
     expected = layer(rows).isnan()
     layer = attnfast.quantize(layer) if int8 else layer
-    assert torch.equal(bound.linear(layer, rows)((rows,)).isnan(), expected)
-    assert torch.equal(bound.maxout(layer, rows)((rows,)).isnan(), expected[:, :20])
+    assert torch.equal(product(layer, [rows]).isnan(), expected)
+    assert torch.equal(product(layer, [rows], "maxout").isnan(), expected[:, :20])
 
 
 @each_cell
@@ -249,11 +284,12 @@ def test_nan_passes_through_a_cell(target, kind, int8):
         assert new.isnan().sum(1).tolist() == [0, 20, 0]
 
 
-def test_the_search_equals_its_definition(target):
-    table = target.randn(11, 11, scale=2)
+@pytest.mark.parametrize("beam", [4, WIDE_BEAM, 150])
+def test_the_search_equals_its_definition(target, beam):
+    table = target.randn(300, 300, scale=2)
 
     def search():
-        options = {"beam": 4, "n_best": 3, "max_length": [3, 9, 6], "min_length": 1}
+        options = {"beam": beam, "n_best": 3, "max_length": [3, 9, 6], "min_length": 1}
 
         def step(tokens, bias):
             return table[tokens] + bias, bias

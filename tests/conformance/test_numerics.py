@@ -147,6 +147,7 @@ def test_every_unit_at_the_edge_of_a_form(target, offset):
     target.check(scores(), inputs)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("term", ["none", "features"])
 @pytest.mark.parametrize("queries", [1, 19])
 def test_very_many_keys(target, queries, term):

@@ -24,6 +24,7 @@ TARGETS = [
 each_chunked = pytest.mark.parametrize(("queries", "keys"), [(1, 2051), (5, 515), (17, 259)])
 
 target = fixture_over(TARGETS)
+pytestmark = pytest.mark.slow
 
 
 @each_chunked

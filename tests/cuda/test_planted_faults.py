@@ -49,6 +49,7 @@ def _run_faulty(queries, keys, width):
         target.check(attention(), target.inputs(1, queries, keys, width, 8))
 
 
+@pytest.mark.slow
 def test_faults_in_the_source_are_caught():
     _run_faulty(queries=2, keys=64, width=8)  # which wakes none of them
     with pytest.raises(KernelCrash, match="heap-buffer-overflow"):
@@ -62,6 +63,7 @@ def test_faults_in_the_source_are_caught():
 
 
 @pytest.mark.parametrize("barrier", BARRIERS)
+@pytest.mark.slow
 def test_a_missing_barrier_is_caught(barrier):
     with (
         host_target("faulty", "tsan", NARROW, barrier).running() as target,

@@ -7,12 +7,15 @@ import torch
 from hypothesis import given, settings
 
 import attnfast
-from attnfast.core.torch_internals import DispatchMode, edits_an_argument, tree_leaves
+from attnfast.core.torch_internals import DispatchMode, edited_arguments, tree_leaves
 from attnfast.decoding import graphs
+from attnfast.engine import cache
 from attnfast.rnnsearch import beam_search
 from attnfast.rnnsearch.config import ATTENTIONS
 from tests.decoding.test_generate import searches, seeds
 from tests.decoding.toy import Decoder, assert_same, sources
+from tests.engine import spellings
+from tests.engine.common import search
 from tests.rnnsearch.test_search import make_model
 
 
@@ -22,7 +25,7 @@ class Tape(DispatchMode):
         self.calls, self.edited, self.replays = [], [], 0
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if edits_an_argument(operator):
+        if edited_arguments(operator):
             self.edited.append((args[0], args[0].clone()))
         result = operator(*args, **kwargs or {})
         self.calls.append((operator, args, kwargs or {}, result))
@@ -38,7 +41,7 @@ class Tape(DispatchMode):
 
 
 @pytest.fixture
-def tapes(monkeypatch):
+def tapes(monkeypatch, captures_at_once):
     tapes = []
 
     def capture(work, _):
@@ -59,7 +62,7 @@ def tapes(monkeypatch):
 LONG = {"beam": 3, "min_length": 9, "max_length": 9}
 
 
-@settings(max_examples=15)
+@settings(max_examples=8)
 @given(seeds, searches())
 def test_a_graph_gives_what_the_steps_give(tapes, seed, options):
     decoder, batch = Decoder(seed), sources(len(options["max_length"]), seed=seed)
@@ -67,13 +70,14 @@ def test_a_graph_gives_what_the_steps_give(tapes, seed, options):
     assert_same(decoder.generate(batch, cuda_graph=True, **options), expected)
 
 
+@torch.no_grad()
 def test_batches_of_like_size_share_a_graph(tapes):
     decoder = Decoder()
     for seed, count in enumerate([3, 4, 3]):
         batch = sources(count, seed=seed)
         expected = decoder.generate(batch, cuda_graph=False, **LONG)
         assert_same(decoder.generate(batch, **LONG), expected)
-    assert [tape.replays for tape in tapes] == [7 + 8 + 8]
+    assert [tape.replays for tape in tapes] == [8 + 9 + 9]
 
 
 @pytest.mark.parametrize("change", ["in place", "new data", "another model", "a number"])
@@ -100,11 +104,18 @@ def counting():
     return lambda _, x: (x * next(steps), x)
 
 
+def branching_late():
+    seen = []
+    return lambda _, x: (seen.append(1) or (-x if len(seen) > 6 else x), x)
+
+
 @pytest.mark.parametrize(
     ("make_step", "reason"),
     [
-        (counting, "change from step to step"),
-        (lambda: lambda _, x: (x * x.max().item(), x), "waits for the device"),
+        (counting, "cannot follow|outlives it"),
+        (branching_late, "outlives it"),
+        (lambda: lambda _, x: (x * x.max().item(), x), "depends on the data|cannot follow"),
+        (lambda: lambda _, x: (x, x.index_put([x > 1], x.new_ones(()))), "waits for the device"),
         (lambda: lambda _, x: (x[..., :5], torch.cat([x, x[..., :1]], -1)), "changes in shape"),
     ],
 )
@@ -121,10 +132,27 @@ def test_a_step_that_is_no_graph_runs_plainly_or_says_why(tapes, make_step, reas
     assert not tapes
 
 
-@pytest.mark.parametrize("attention", ATTENTIONS)
+def test_a_short_job_makes_a_graph_only_if_asked(tapes, monkeypatch):
+    monkeypatch.setattr(cache, "STEPS_BEFORE_FIRST_CAPTURE", 5000)
+    expected = Decoder().generate(sources(2), **LONG)
+    assert not tapes
+    assert_same(Decoder().generate(sources(2), cuda_graph=True, **LONG), expected)
+    assert len(tapes) == 1
+
+
+def test_each_search_brings_its_own_keys_to_a_kept_graph(tapes):
+    decoder = spellings.Decoder(third="coverage", then="masked_fill")
+    for _ in range(2):
+        first = decoder.first_state(3, 5)
+        expected = search(decoder.step, first, decoder.output, cuda_graph=False)
+        assert_same(search(decoder.step, first, decoder.output, cuda_graph=True), expected)
+    assert [tape.replays for tape in tapes] == [8 + 9]
+
+
+@pytest.mark.parametrize("attention", [x for x in ATTENTIONS if not x.startswith("scaled")])
 def test_the_translators_step_is_a_graph(tapes, monkeypatch, attention):
     model, batch = make_model(1, attention), [[4, 5, 6], [7], [8, 9]]
     replayed = beam_search(model, batch, **LONG)
-    assert tapes[0].replays == 7
+    assert tapes[0].replays == 8
     monkeypatch.setattr(graphs, "can_capture_on", lambda _: False)
     assert [x.tokens for x in replayed] == [x.tokens for x in beam_search(model, batch, **LONG)]

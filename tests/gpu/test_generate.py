@@ -12,7 +12,7 @@ OPTIONS = {"beam": 4, "n_best": 2, "min_length": 9, "max_length": 20, "no_repeat
 
 
 @pytest.mark.parametrize("cuda_graph", [True, False])
-def test_generate_gives_what_it_gives_on_the_cpu(gpu, cuda_graph):
+def test_generate_gives_what_it_gives_on_the_cpu(gpu, captures_at_once, cuda_graph):
     on_cpu, on_gpu = Decoder(), Decoder(device=gpu.device)
     for seed, count in enumerate([3, 4, 1]):
         with attnfast.use_backend("reference"):
@@ -22,7 +22,9 @@ def test_generate_gives_what_it_gives_on_the_cpu(gpu, cuda_graph):
 
 
 @pytest.mark.parametrize("attention", [name for name in ATTENTIONS if name != "none"])
-def test_the_translator_captures_one_graph_for_like_batches(gpu, monkeypatch, attention):
+def test_the_translator_captures_one_graph_for_like_batches(
+    gpu, captures_at_once, monkeypatch, attention
+):
     captures, capture = [], graphs.capture
     monkeypatch.setattr(graphs, "capture", lambda *x: captures.append(1) or capture(*x))
     monkeypatch.setattr(graphs, "_kept", type(graphs._kept)())

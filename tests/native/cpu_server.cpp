@@ -1,10 +1,12 @@
 #include <thread>
 
 #include "cpu/dispatch.h"
+#include "cpu/program/program.h"
 #include "cpu/runtime.h"
 #include "serve.h"
 
 using namespace attnfast;
+using testing::receive;
 
 namespace {
 
@@ -22,25 +24,51 @@ int32_t parallel_for(int64_t begin, int64_t end, int64_t, cpu::ThreadPool::Body 
   return 0;
 }
 
-void serve_decoding(const std::string& variant, const std::string& kernel) {
-  using testing::receive;
-  cpu::decoding::CallBuilder builder(receive<cpu::decoding::Options>());
-  std::vector<testing::Received> tensors(receive<int64_t>());
-  for (testing::Received& tensor : tensors) {
-    const std::string name = testing::receive_text();
-    dlpack::View view{};
-    view.device = dlpack::kCpu;
-    view.code = static_cast<dlpack::Code>(receive<int64_t>());
-    view.bits = receive<int64_t>();
-    view.rank = receive<int64_t>();
-    std::vector<int64_t> layout(2 * view.rank);
-    receive(layout.data(), layout.size() * sizeof(int64_t));
-    receive(tensor);
-    view.sizes = layout.data(), view.strides = layout.data() + view.rank, view.data = tensor.data();
-    builder.add(name, view);
+// Tensors with their names, as DLPack describes them.
+struct Described {
+  std::vector<testing::Received> tensors;
+  std::vector<std::string> names;
+  std::vector<std::vector<int64_t>> layouts;
+  std::vector<dlpack::View> views;
+
+  Described() : tensors(receive<int64_t>()) {
+    for (testing::Received& tensor : tensors) {
+      names.push_back(testing::receive_text());
+      dlpack::View& view = views.emplace_back();
+      view.device = dlpack::kCpu;
+      view.code = static_cast<dlpack::Code>(receive<int64_t>());
+      view.bits = receive<int64_t>();
+      view.rank = receive<int64_t>();
+      std::vector<int64_t>& layout = layouts.emplace_back(2 * view.rank);
+      receive(layout.data(), layout.size() * sizeof(int64_t));
+      receive(tensor);
+      view.sizes = layout.data(), view.strides = layout.data() + view.rank;
+      view.data = tensor.data();
+    }
   }
+};
+
+void serve_decoding(const std::string& variant, const std::string& kernel) {
+  cpu::decoding::CallBuilder builder(receive<cpu::decoding::Options>());
+  const Described given;
+  for (size_t at = 0; at < given.views.size(); ++at) builder.add(given.names[at], given.views[at]);
   cpu::run(variant, kernel, builder.call());
-  testing::send_back(tensors);
+  testing::send_back(given.tensors);
+}
+
+// The last tensor gets the progress.
+void serve_program(const std::string& variant) {
+  const std::string code = testing::receive_text();
+  const auto options = receive<cpu::decoding::Options>();
+  const int64_t steps = receive<int64_t>(), least_width = receive<int64_t>();
+  std::vector<int64_t> sizes(receive<int64_t>());
+  receive(sizes.data(), sizes.size() * sizeof(int64_t));
+  const Described given;
+  const auto progress =
+      cpu::program::Program(variant, code, sizes, given.views, options).run(steps, least_width);
+  const int64_t reply[] = {progress.steps, progress.met_bad_index};
+  std::memcpy(given.tensors.back().data(), reply, sizeof reply);
+  testing::send_back(given.tensors);
 }
 
 }  // namespace
@@ -52,6 +80,8 @@ int main() {
     const std::string variant = testing::receive_text(), kernel = testing::receive_text();
     if (kernel.rfind(decoding, 0) == 0) {
       serve_decoding(variant, kernel.substr(decoding.size()));
+    } else if (kernel == "program") {
+      serve_program(variant);
     } else {
       testing::serve_attention([&](const Problem& problem) { cpu::run(variant, kernel, problem); });
     }

@@ -36,7 +36,7 @@ def is_private(name):
 def test_no_other_module_uses_a_private_name_that_it_does_not_define():
     paths = [*(ROOT / "attnfast").glob("**/*.py"), *(ROOT / "triton_kernels").glob("*.py")]
     used, defined = set(), set(NOT_PRIVATE)
-    for path in set(paths) - {Path(internals.__file__)}:
+    for path in set(paths) - {Path(internals.__file__), ROOT / "attnfast/engine/dynamo.py"}:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute):
                 (defined if isinstance(node.ctx, ast.Store) else used).add(node.attr)
@@ -202,6 +202,14 @@ def test_stand_ins():
     with torch.autocast("cpu"), internals.as_captured(fake):
         product = torch.ones(2, 2) @ fake
     assert internals.is_fake(product) and product.dtype == torch.float32
+    with internals.with_fakes_like(fake):
+        assert internals.is_fake(torch.ones(1))
+
+
+def test_a_replaced_linear_shows(monkeypatch):
+    assert internals.has_torchs_linear()
+    monkeypatch.setattr(nn.functional, "linear", torch.matmul)
+    assert not internals.has_torchs_linear()
 
 
 def test_watching_operators():
@@ -209,13 +217,15 @@ def test_watching_operators():
 
     class Watch(internals.DispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            edits.append(internals.edits_an_argument(function))
+            edits.append(internals.edited_arguments(function))
             return function(*args, **kwargs or {})
 
     x = torch.ones(1)
     with Watch():
         x.neg().neg_()
-    assert edits == [False, True]
+    assert edits == [[], ["self"]]
+    named = internals.named_arguments(torch.ops.aten.add.Tensor, [x], {"other": 2})
+    assert list(named.items()) == [("self", x), ("other", 2), ("alpha", 1)]
     functions = torch.linalg.vecdot, nn.functional.linear, torch.ops.aten.add
     assert tuple(function.__module__ for function in functions) == internals.OPERATOR_MODULES
     assert internals.tree_leaves(internals.tree_map_only(int, str, [1, (2, 0.5)])) == [

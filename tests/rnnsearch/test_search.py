@@ -108,7 +108,9 @@ def test_the_alignment_is_the_attention_along_the_winning_path(seed, sources):
 @pytest.mark.parametrize("attention", ATTENTIONS)
 @pytest.mark.parametrize("seed", [0, 1], ids=["gru", "deep lstm"])
 @pytest.mark.parametrize("int8", [False, True], ids=["float", "int8"])
-def test_every_model_decodes_on_the_kernels_as_it_does_in_torch(cpu, attention, seed, int8):
+def test_every_model_decodes_on_the_kernels_as_it_does_in_torch(
+    any_size_pays, cpu, attention, seed, int8
+):
     model, sources = make_model(seed, attention), [[4, 5, 6, 7], [8], [9, 10]]
     model = attnfast.quantize(model) if int8 else model
     options = {"beam": 3, "min_length": 2, "need_alignments": attention != "none"}

@@ -20,7 +20,7 @@ OUTPUTS = {
     "cache_keys": {"key_cache"},
     "linear": {"output"},
     "maxout": {"maxima"},
-    "gather": {"output"},
+    "gather": {"picked"},
     "linear_backward": {"grad_input"},
     "cell": {"new_hidden", "new_cell", "gates"},
     "cell_backward": {f"grad_{x}" for x in ("input", "hidden", "cell", "gates", "hidden_gates")},
@@ -68,12 +68,19 @@ class Target:
 
             return run
 
+        def watched_program(real_run):
+            def run_program(code, *rest):
+                result = real_run(code, *rest)
+                running.calls.append(("program", code, result))
+                return result
+
+            return run_program
+
         with self.open() as backend:
-            launchers = [name for name in ("run", "run_decoding") if hasattr(backend, name)]
+            launchers = {x: watched(getattr(backend, x)) for x in ("run", "run_decoding")}
+            launchers["run_program"] = watched_program(backend.run_program)
             with (
-                mock.patch.multiple(
-                    backend, **{x: watched(getattr(backend, x)) for x in launchers}
-                ),
+                mock.patch.multiple(backend, **launchers),
                 mock.patch.dict(backends.loaded, {self.backend: backend}),
                 attnfast.use_backend(self.backend),
             ):

@@ -78,7 +78,8 @@ def _remote(start, instruction_set=None):
 
 
 def _target(name, opener, *arguments):
-    return Target(f"cpu-{name}", "cpu", functools.partial(opener, *arguments))
+    marks = (pytest.mark.slow,) if opener is _remote else ()
+    return Target(f"cpu-{name}", "cpu", functools.partial(opener, *arguments), marks=marks)
 
 
 TARGETS = [

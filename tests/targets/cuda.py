@@ -96,7 +96,8 @@ def on_host(get_server, chip, option=""):
 
 def host_target(name, sanitiser, chip, option="", slow=False):
     get_server = functools.partial(server, sanitiser)
-    return Target(name, "cuda", functools.partial(on_host, get_server, chip, option), slow=slow)
+    opener = functools.partial(on_host, get_server, chip, option)
+    return Target(name, "cuda", opener, slow=slow, marks=(pytest.mark.slow,))
 
 
 @contextlib.contextmanager

@@ -53,6 +53,11 @@ def _span(tensor):
     return (last + 1) * tensor.element_size()
 
 
+def _described(x):
+    code = _DLPACK_CODES.get(x.dtype, 2 if x.is_floating_point() else 0)
+    return code, 8 * x.element_size(), x.dim(), *x.shape, *x.stride()
+
+
 class Remote:
     def __init__(self, *command):
         self.command = command
@@ -79,12 +84,18 @@ class Remote:
         self._call(head, present, lambda x: (*x.stride(), 0, 0, 0)[:3], written)
 
     def run_decoding(self, variant, kernel, options, tensors):
-        def layout(x):
-            code = _DLPACK_CODES.get(x.dtype, 2 if x.is_floating_point() else 0)
-            return code, 8 * x.element_size(), x.dim(), *x.shape, *x.stride()
+        head = _text(variant) + _text(f"decoding {kernel}") + struct.pack("5qd", *options)
+        self._call(head, tensors, _described, {*OUTPUTS[kernel], *UPDATED})
 
-        head = _text(variant) + _text(f"decoding {kernel}") + struct.pack("4q2d", *options)
-        self._call(head, tensors, layout, {*OUTPUTS[kernel], *UPDATED})
+    def run_program(self, variant, code, sizes, buffers, options, steps, least_width):
+        numbers = struct.pack(
+            f"5qd{len(sizes) + 3}q", *options, steps, least_width, len(sizes), *sizes
+        )
+        head = _text(variant) + _text("program") + struct.pack("q", len(code)) + code + numbers
+        progress = torch.zeros(2, dtype=torch.int64)
+        tensors = {str(at): x for at, x in enumerate([*buffers, progress])}
+        self._call(head, tensors, _described, tensors)
+        return int(progress[0]), bool(progress[1])
 
     def _call(self, head, tensors, layout, written):
         sent = {name: ctypes.string_at(x.data_ptr(), _span(x)) for name, x in tensors.items()}
@@ -96,10 +107,9 @@ class Remote:
         start = 0
         for name, x in tensors.items():
             returned, start = reply[start : start + len(sent[name])], start + len(sent[name])
-            if name in written:
+            if returned != sent[name]:
+                assert name in written, f"a kernel wrote to {name}"
                 ctypes.memmove(x.data_ptr(), returned, len(returned))
-            else:
-                assert returned == sent[name], f"a kernel wrote to {name}"
 
     def _exchange(self, request, reply_size):
         with self.lock:

@@ -27,6 +27,7 @@ def zeros(*shape):
 @pytest.mark.parametrize(
     ("chip", "case"), [(chip, case) for chip in CHIPS for case in cases(chip)], ids=str
 )
+@pytest.mark.slow
 def test_every_kernel_compiles(offline, monkeypatch, chip, case):
     monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")  # the default that Triton 3.9 announces
     with offline.compiling_for(chip) as launches:
@@ -46,6 +47,7 @@ def uses_tf32(code):
     return re.search(r"tt\.dot.*inputPrecision = tf32 .*xf32> \*", code) is not None
 
 
+@pytest.mark.slow
 def test_the_machine_code_meets_its_targets(offline):
     from benchmarks.machine_code import launches
     from benchmarks.machine_code.triton import report

@@ -8,12 +8,12 @@ from torch import Tensor
 
 from attnfast.core.outer_products import Filing, outer_product
 from attnfast.core.torch_internals import storage_of
+from attnfast.engine.passes.attention.recipe import Recipe
+from attnfast.engine.passes.attention.scores import fused_scores, scoring_dtype
+from attnfast.engine.passes.attention.sums import weighted_sum
+from attnfast.engine.passes.attention.values import lay_out
 from attnfast.integrations.block.gradients import Mode, shared
 from attnfast.integrations.block.held import Held, Read
-from attnfast.integrations.fusion.recipe import Recipe
-from attnfast.integrations.fusion.scores import fused_scores, scoring_dtype
-from attnfast.integrations.fusion.sums import weighted_sum
-from attnfast.integrations.fusion.values import lay_out
 from attnfast.memory import Memory, checked_keys
 
 Reads = Mapping[Recipe, Read]

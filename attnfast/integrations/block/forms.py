@@ -15,13 +15,13 @@ from torch import Tensor
 
 from attnfast.core import torch_internals
 from attnfast.core.torch_internals import storage_of
+from attnfast.engine.passes.attention import replay, sums, values
+from attnfast.engine.passes.attention.recipe import Miss, Recipe
+from attnfast.engine.passes.attention.scores import low_rank_value
+from attnfast.engine.passes.attention.values import Value
 from attnfast.integrations.block import evaluation
 from attnfast.integrations.block.evaluation import Reads, Slot
 from attnfast.integrations.block.gradients import Mode
-from attnfast.integrations.fusion import replay, sums, values
-from attnfast.integrations.fusion.recipe import Miss, Recipe
-from attnfast.integrations.fusion.scores import low_rank
-from attnfast.integrations.fusion.values import Term, Value
 
 _MOST_REMEMBERED = 4096
 
@@ -147,7 +147,4 @@ def _low_rank(slots: list[Slot], given: list[Given], shape: tuple[int, ...]) -> 
     features, projection, *bias_like = given
     if projection.core != projection.shape or any(x.core != shape[-1:] for x in bias_like):
         raise replay.Opaque
-    whole = Recipe(torch.broadcast_to, slots[0], tuple(features.shape))
-    value = values.plain(Recipe(low_rank, whole, slots[1]), shape)
-    bias = [Term(slot, (len(value.sizes) - 1,)) for slot in slots[2:]]
-    return value._replace(terms=(*value.terms, *bias))
+    return low_rank_value(slots, tuple(features.shape), shape)

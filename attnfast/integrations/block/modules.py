@@ -17,6 +17,7 @@ from attnfast.core import torch_internals
 from attnfast.core.parts import weights_of
 from attnfast.core.routing import needs_gradient
 from attnfast.decoding import cells, deferral, products
+from attnfast.engine.passes.attention.scores import is_low_rank
 from attnfast.integrations.block import forms, held, operations
 from attnfast.integrations.block.forms import Given
 from attnfast.integrations.block.gradients import Mode, shared
@@ -32,7 +33,6 @@ SMALLEST_PRODUCT = 1 << 19
 _LONG_ROW = 512
 _FEWEST_KEYS = 8
 _QUERY_REACH = 6
-_WIDEST_LOW_RANK = 64
 _PLAIN = (Tensor, nn.Parameter, type(None))
 
 
@@ -105,7 +105,7 @@ def linear(workspace: Workspace, site: Site, rows: Any) -> Any:
         return NotImplemented
     size, inputs, outputs = rows.numel(), layer.in_features, layer.out_features
     _notice_growth(workspace, site, size)
-    is_narrow = inputs <= _WIDEST_LOW_RANK and 2 * inputs <= outputs
+    is_narrow = is_low_rank(inputs, outputs)
     least = operations.SMALLEST_LAZY * inputs if is_narrow else SMALLEST_HOISTED
     may_be_keys = size * outputs >= least and size >= _FEWEST_KEYS * inputs
     gains = _gains(inputs, outputs, size // max(inputs, 1))

@@ -16,12 +16,12 @@ from torch import Tensor
 from attnfast.core import torch_internals
 from attnfast.core.routing import Provisional
 from attnfast.core.torch_internals import storage_of, tree_map_only, without_subclass_functions
+from attnfast.engine.passes.attention.recipe import Recipe
+from attnfast.engine.passes.attention.sums import WEIGHTS
 from attnfast.integrations.block.forms import Form
 from attnfast.integrations.block.gradients import Recomputed
 from attnfast.integrations.block.held import Read
 from attnfast.integrations.block.report import PASSED_OVER, Site
-from attnfast.integrations.fusion.recipe import Recipe
-from attnfast.integrations.fusion.sums import WEIGHTS
 
 # These read no element, and change nothing.
 _PROPERTIES = "shape dtype device ndim is_cuda is_cpu layout is_nested is_sparse requires_grad"
@@ -146,7 +146,7 @@ class Lazy(Provisional):
         with without_subclass_functions():
             own_args, own_kwargs = tree_map_only(Lazy, data, (args, kwargs or {}))
             result = operator(*own_args, **own_kwargs)
-        return args[0] if torch_internals.edits_an_argument(operator) else result
+        return args[0] if torch_internals.edited_arguments(operator) else result
 
     def settle(self) -> None:
         with without_subclass_functions():

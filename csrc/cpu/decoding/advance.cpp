@@ -60,11 +60,13 @@ class Sentence {
       const float* scores = c_.choice_scores.at<float>(b_, slot);
       const int64_t* tokens = c_.choice_tokens.at<int64_t>(b_, slot);
       if (std::isnan(scores[c_.candidates - 1])) return false;
-      for (int64_t at = 0; at < c_.candidates; ++at) {
-        const bool permitted = tokens[at] == c_.end ? c_.step >= c_.min_length : c_.step < limit_;
+      const auto offer = [&](int64_t at) {
         const double total = totals_[slot] + scores[at];
-        if (permitted && total > kNever) choices.push_back({total, slot, tokens[at]});
-      }
+        if (total > kNever) choices.push_back({total, slot, tokens[at]});
+      };
+      const int64_t last = c_.candidates - 1;  // the end token's place
+      for (int64_t at = 0; c_.step < limit_ && at < last && scores[at] > kNever; ++at) offer(at);
+      if (c_.step >= c_.min_length) offer(last);
     }
     return true;
   }
@@ -103,7 +105,6 @@ class Sentence {
 
 void advance(const Call& call) {
   std::vector<Choice> choices;
-  choices.reserve(call.stepped * call.candidates);
   for (int64_t b = 0; b < call.batch; ++b) Sentence(call, b).advance(choices);
 }
 

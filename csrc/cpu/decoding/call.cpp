@@ -5,7 +5,7 @@
 namespace attnfast::cpu::decoding {
 namespace {
 
-enum class Type { kInput, kFloat, kDouble, kInt8, kInt64, kBool };
+enum class Type { kInput, kAny, kFloat, kDouble, kInt8, kInt64, kBool };
 
 struct Kind {
   std::string_view axes;
@@ -37,6 +37,8 @@ bool holds(const dlpack::View& view, Type type) {
   switch (type) {
     case Type::kInput:
       return dlpack::dtype_of(view).has_value();
+    case Type::kAny:
+      return view.bits % 8 == 0;
     case Type::kFloat:
       return is(dlpack::kFloat, 32);
     case Type::kDouble:
@@ -59,7 +61,7 @@ void require(bool holds, const char* what) {
 bool has_weight(const Call& c, Operand floats, Operand int8, Operand scales, int64_t inputs,
                 int64_t lines) {
   if (floats) return !int8;
-  return int8 && scales && c.line == kLineBytes && int8.stride[1] == kLineBytes &&
+  return int8 && scales && c.line == kLineBytes && (lines == 1 || int8.stride[1] == kLineBytes) &&
          c.output_lines == ceil_div(c.outputs, kLineOutputs) &&
          lines == ceil_div(inputs, kLineInputs);
 }
@@ -77,11 +79,7 @@ bool has_recurrence(const Call& c, bool lstm) {
 using Launch = void (*)(const Kernels&, const Call&);
 
 const std::unordered_map<std::string_view, Launch> kLaunches = {
-    {"linear",
-     [](const Kernels& kernels, const Call& c) {
-       require(has_product(c) && c.output, "an input, a weight that fits it and an output");
-       kernels.linear(c);
-     }},
+    {"linear", [](const Kernels& kernels, const Call& c) { run_linears(kernels, &c, 1); }},
     {"maxout",
      [](const Kernels& kernels, const Call& c) {
        require(has_product(c) && c.maxima && c.outputs == 2 * c.units,
@@ -89,14 +87,17 @@ const std::unordered_map<std::string_view, Launch> kLaunches = {
        kernels.maxout(c);
      }},
     {"gather",
-     [](const Kernels& kernels, const Call& c) {
-       require(c.table && c.picks && c.output && c.rows == c.batch * c.width,
-               "a table, and a row of output for each pick");
-       for (int64_t r = 0; r < c.rows; ++r) {
-         const int64_t pick = c.picks.at<int64_t>(r / c.width)[r % c.width];
-         if (pick < 0 || pick >= c.entries) throw std::out_of_range("a pick is outside its table");
-       }
-       kernels.gather(c);
+     [](const Kernels&, const Call& c) {
+       require(c.table && c.picks && c.picked && c.rows == c.batch * c.width,
+               "a table, and room for each row that is picked");
+       gather(c);
+     }},
+    {"unrepeated",
+     [](const Kernels&, const Call& c) {
+       require(c.paths && c.new_paths && c.tokens && c.allowed && c.rows == c.batch * c.width &&
+                   c.ngram > 0 && 0 <= c.step && c.step <= c.room,
+               "a token for each path, room for it, and a mask");
+       unrepeated(c);
      }},
     {"linear_backward",
      [](const Kernels& kernels, const Call& c) {
@@ -134,6 +135,7 @@ const std::unordered_map<std::string_view, Launch> kLaunches = {
        require((c.logits || has_product(c)) && c.top_scores && c.top_tokens && c.candidates > 1,
                "logits or their product, and room for the results");
        require(0 <= c.end && c.end < c.outputs, "an end token within the vocabulary");
+       require(!c.totals || c.rows == c.batch * c.width, "a total for each row");
        kernels.top_tokens(c);
      }},
     {"advance",
@@ -162,6 +164,10 @@ void CallBuilder::add(std::string_view name, const dlpack::View& view) {
     if (has_dtype_ && call_.dtype != dlpack::dtype_of(view)) refuse("has the wrong dtype");
     call_.dtype = *dlpack::dtype_of(view);
     has_dtype_ = true;
+  }
+  if (kind.type == Type::kAny) {
+    if (call_.element_bytes && call_.element_bytes != view.bits / 8) refuse("has the wrong dtype");
+    call_.element_bytes = view.bits / 8;
   }
 
   const int axes = static_cast<int>(kind.axes.size());
@@ -200,7 +206,17 @@ const Call& CallBuilder::call() {
 }
 
 void run(const Kernels& kernels, std::string_view kernel, const Call& call) {
-  kLaunches.at(kernel)(kernels, call);
+  const auto launch = kLaunches.find(kernel);
+  require(launch != kLaunches.end(), "a name that it knows");
+  launch->second(kernels, call);
+}
+
+void run_linears(const Kernels& kernels, const Call* calls, int64_t count) {
+  for (const Call* c = calls; c < calls + count; ++c) {
+    require(has_product(*c) && c->output && c->rows == calls->rows,
+            "an input, a weight that fits it and an output");
+  }
+  kernels.linears(calls, count);
 }
 
 }  // namespace attnfast::cpu::decoding

@@ -9,9 +9,12 @@ namespace attnfast::cpu::decoding {
 
 // attnfast.decoding.kernels.Options
 struct Options {
-  int64_t end, step, min_length, reverse;
-  double length_penalty, scale;
+  int64_t end, step, min_length, reverse, ngram;
+  double length_penalty;
 };
+
+// What a product does to its results.
+enum class Epilogue { kNone, kTanh, kSigmoid, kRelu };
 
 // An int8 weight is stored in lines of 64 bytes: 4 inputs of each of 16 outputs.
 constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs * kLineInputs;
@@ -32,10 +35,11 @@ constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs 
   X('W', width)                   \
   X('U', stepped)                 \
   X('C', candidates)              \
-  X('E', n_best) X('S', entries) X('1', inputs_1) X('2', inputs_2) X('3', inputs_3)
+  X('E', n_best)                  \
+  X('M', room) X('D', columns) X('S', entries) X('1', inputs_1) X('2', inputs_2) X('3', inputs_3)
 
-// Name, axes and element type. kInput is the call's own floating-point type. A product's input may
-// come in up to three parts, which lie side by side.
+// Name, axes and element type. kInput is the call's own floating-point type, and kAny any type that
+// all such operands share. A product's input may come in up to three parts, which lie side by side.
 #define ATTNFAST_DECODING_OPERANDS(X) \
   X(input, "R1", kInput)              \
   X(input_2, "R2", kInput)            \
@@ -46,8 +50,9 @@ constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs 
   X(bias, "N", kInput)                \
   X(output, "RN", kInput)             \
   X(maxima, "RH", kInput)             \
-  X(table, "SN", kInput)              \
+  X(table, "SD", kAny)                \
   X(picks, "BW", kInt64)              \
+  X(picked, "RD", kAny)               \
   X(hidden, "RH", kInput)             \
   X(cell, "RH", kInput)               \
   X(hidden_weight, "NH", kInput)      \
@@ -70,6 +75,9 @@ constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs 
   X(grad_hidden_gates, "RN", kFloat)  \
   X(logits, "RN", kInput)             \
   X(allowed, "RN", kBool)             \
+  X(permitted, "N", kBool)            \
+  X(paths, "RM", kInt64)              \
+  X(new_paths, "RM", kInt64)          \
   X(top_scores, "RC", kFloat)         \
   X(top_tokens, "RC", kInt64)         \
   X(choice_scores, "BUC", kFloat)     \
@@ -80,11 +88,14 @@ constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs 
   X(tokens, "BW", kInt64)             \
   X(origins, "BW", kInt64)            \
   X(moves, "BW", kInt64)              \
+  X(trail, "TBW", kInt64)             \
   X(best_scores, "BE", kDouble)       \
   X(best_places, "BE", kInt64)
 
 struct Call : Options {
   DType dtype;
+  Epilogue epilogue;
+  int64_t element_bytes;  // of the operands of kAny
 #define ATTNFAST_MEMBER(letter, name) int64_t name;
   ATTNFAST_DECODING_AXES(ATTNFAST_MEMBER)
 #undef ATTNFAST_MEMBER
@@ -107,12 +118,17 @@ class CallBuilder {
 
 struct Kernels {
   using Kernel = void (*)(const Call&);
-  Kernel linear, maxout, gather, linear_backward, cell, cell_backward, sequence, top_tokens;
+  // Products that have the same input, in one round of tasks.
+  void (*linears)(const Call* calls, int64_t count);
+  Kernel maxout, linear_backward, cell, cell_backward, sequence, top_tokens;
 };
 
 void run(const Kernels& kernels, std::string_view kernel, const Call& call);
+void run_linears(const Kernels& kernels, const Call* calls, int64_t count);
 
 // The search's bookkeeping, which has no use for vectors.
 void advance(const Call& call);
+void gather(const Call& call);
+void unrepeated(const Call& call);
 
 }  // namespace attnfast::cpu::decoding

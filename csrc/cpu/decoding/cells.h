@@ -73,7 +73,7 @@ inline void cell(const Call& c) {
 
 // A cell run over whole sequences from a state of zeros, given what their inputs add to the gates.
 template <typename Cell>
-inline void sequence(const Call& c) {
+inline void run_sequence(const Call& c) {
   Scratch shared;
   // Each step reads all units of the last state while it writes its own, hence two.
   Rows hidden = take_zeros(c.batch, c.units, shared), next = take_zeros(c.batch, c.units, shared);
@@ -115,6 +115,11 @@ inline void sequence(const Call& c) {
     const Rows done = next;
     next = hidden, hidden = done;
   }
+}
+
+template <typename Cell>
+inline void sequence(const Call& c) {
+  with_team([&] { run_sequence<Cell>(c); });
 }
 
 // Fills the gates' gradients and the cell's, and `direct` with the hidden state's that skips them.

@@ -15,12 +15,6 @@ ATTNFAST_INLINE void sigmoid_each(Vec (&x)[kCount]) {
   for (Vec& one : x) one = 1.0f / (1.0f + one);
 }
 
-ATTNFAST_INLINE Vec tanh(Vec x) {
-  Vec one[] = {x};
-  tanh_each(one);
-  return one[0];
-}
-
 struct CellState {
   Vec hidden, cell;
 };

@@ -1,7 +1,7 @@
 // Rows times an int8 weight. Each row of either is scaled so that its largest magnitude is 127.
 //
 // A lane belongs to one output, and takes four inputs at a time. The sums are exact, so every
-// instruction set gives the same ones, and nothing saturates: -128 never occurs, which keeps two
+// instruction set gives the same ones, and nothing saturates: no input is -128, which keeps two
 // products within 16 bits, and a sum goes to floats before it could leave 32.
 #pragma once
 
@@ -29,12 +29,13 @@ ATTNFAST_INLINE Ints add_fours(Ints sums, Ints w, Ints x) {
 
 #elif ATTNFAST_LANES == 8
 
-// This one takes one side unsigned too, but 255 * 127 twice would saturate. So the input's sign
-// moves to the weight.
+// This one takes one side unsigned too, but 255 * 127 twice would saturate. So x holds the inputs'
+// magnitudes, and the weight of a negative input has had its bits flipped, which makes it -w - 1.
+// The sums start at what that loses. Negating would take the multipliers' turn, and flipping does
+// not.
 constexpr int kInt8Rows = 5, kInt8Lines = 1, kWeightOffset = 0;
 ATTNFAST_INLINE Ints add_fours(Ints sums, Ints w, Ints x) {
-  const __m256i pairs =
-      _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(x)), _mm256_sign_epi8(__m256i(w), __m256i(x)));
+  const __m256i pairs = _mm256_maddubs_epi16(__m256i(x), __m256i(w));
   return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 
@@ -62,9 +63,25 @@ ATTNFAST_INLINE Ints add_fours(Ints sums, Ints w, Ints x) {
 
 #endif
 
+constexpr bool kSignsApart = kLanes == 8;
+
+// Each lane holds a number from -127 to 127.
+ATTNFAST_INLINE void store_bytes(int32_t* to, Ints x) {
+#if ATTNFAST_LANES == 8  // GCC would move them one by one
+  const __m128i halves =
+      _mm_packs_epi32(_mm256_castsi256_si128(__m256i(x)), _mm256_extracti128_si256(__m256i(x), 1));
+  const __m128i bytes = _mm_packs_epi16(halves, halves);
+#else
+  using Bytes = int8_t __attribute__((vector_size(kLanes)));
+  const Bytes bytes = __builtin_convertvector(x, Bytes);
+#endif
+  memcpy(to, &bytes, kLanes);
+}
+
 // Rows of inputs as int8, four to a number.
 struct Int8Rows {
   int32_t* fours;
+  int32_t* signs;   // if they are apart: all bits of a byte where its input is negative
   int32_t* starts;  // what the sums of each run of a row start at
   float* scales;
   int64_t lines, runs, stride;
@@ -74,14 +91,14 @@ struct Int8Rows {
       : lines(ceil_div(count, kLineInputs)),
         runs(ceil_div(lines, kLinesInRun)),
         stride(row_stride(lines)) {
-    fours = scratch.take<int32_t>(rows * (stride + runs));
-    starts = fours + rows * stride;
+    fours = scratch.take<int32_t>(rows * (2 * stride + runs));
+    signs = fours + rows * stride;
+    starts = signs + rows * stride;
     scales = scratch.take<float>(rows);
   }
 
   // A row with NaN or an infinity becomes zeros with a scale of NaN, so all its results are NaN.
   void set(int64_t r, const float* from, int64_t count) const {
-    using Bytes = int8_t __attribute__((vector_size(kLanes)));
     Largest largest;
     for (int64_t at = 0; at < count; at += kLanes) largest.add(load(from + at));
     const float size = bit_cast<float>(largest.get());
@@ -93,12 +110,14 @@ struct Int8Rows {
       for (; at < lesser(count, (run + 1) * kLinesInRun * kLineInputs); at += kLanes) {
         const Vec x = finite && size > 0 ? load(from + at) / size * 127.0f : Vec{};
         const Ints whole = Ints(x + rounder) - Ints(rounder);
-        const Bytes bytes = __builtin_convertvector(whole, Bytes);
-        memcpy(fours + r * stride + at / kLineInputs, &bytes, sizeof bytes);
-        total += whole;
+        const int64_t place = r * stride + at / kLineInputs;
+        if constexpr (kSignsApart) store_bytes(signs + place, whole < 0);
+        store_bytes(fours + place, kSignsApart ? (whole < 0 ? -whole : whole) : whole);
+        total += kSignsApart ? whole & (whole < 0) : whole;
       }
+      const int32_t factor = kSignsApart ? -1 : -kWeightOffset;
       starts[r * runs + run] =
-          -kWeightOffset * static_cast<int32_t>(sum(__builtin_convertvector(total, Vec)));
+          factor * static_cast<int32_t>(sum(__builtin_convertvector(total, Vec)));
     }
   }
 };
@@ -112,7 +131,7 @@ ATTNFAST_INLINE void add_int8_tile(Rows to, const Int8Rows& x, int64_t first, in
   for (int r = 0; r < kRows; ++r) {
     for (int v = 0; v < kVectors; ++v) sums[r][v] = Ints{} + x.starts[(first + r) * x.runs + run];
   }
-  const int32_t* fours = x.fours + first * x.stride;
+  const int32_t *fours = x.fours + first * x.stride, *signs = x.signs + first * x.stride;
   const int64_t stride = x.stride, end = lesser(x.lines, (run + 1) * kLinesInRun);
   for (int64_t at = run * kLinesInRun; at < end; ++at) {
     Ints w[kVectors];
@@ -124,7 +143,8 @@ ATTNFAST_INLINE void add_int8_tile(Rows to, const Int8Rows& x, int64_t first, in
     }
     for (int r = 0; r < kRows; ++r) {
       const Ints four = Ints{} + fours[r * stride + at];
-      for (int v = 0; v < kVectors; ++v) sums[r][v] = add_fours(sums[r][v], w[v], four);
+      const Ints flip = Ints{} + (kSignsApart ? signs[r * stride + at] : 0);
+      for (int v = 0; v < kVectors; ++v) sums[r][v] = add_fours(sums[r][v], w[v] ^ flip, four);
     }
   }
   for (int r = 0; r < kRows; ++r) {

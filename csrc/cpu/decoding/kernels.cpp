@@ -1,6 +1,9 @@
 // Compiled once for each instruction set, under the rule that cpu/kernels.cpp states.
 #include "cpu/decoding/cells.h"
-#include "cpu/decoding/top_tokens.h"
+#include "cpu/decoding/wide_beam.h"
+#include "cpu/program/elementwise.h"
+#include "cpu/program/matmul.h"
+#include "cpu/program/reductions.h"
 
 namespace attnfast::cpu::ATTNFAST_ISA {
 
@@ -10,13 +13,15 @@ void by_gates(const Call& c) {
 }
 
 extern const decoding::Kernels kDecodingKernels;
-const decoding::Kernels kDecodingKernels{linear,
+const decoding::Kernels kDecodingKernels{linears,
                                          maxout,
-                                         gather,
                                          linear_backward,
                                          by_gates<cell<Gru>, cell<Lstm>>,
                                          by_gates<cell_backward<Gru>, cell_backward<Lstm>>,
                                          by_gates<sequence<Gru>, sequence<Lstm>>,
                                          top_tokens};
+
+extern const program::Kernels kTensorKernels;
+const program::Kernels kTensorKernels{elementwise, along_rows, matmul};
 
 }  // namespace attnfast::cpu::ATTNFAST_ISA

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "cpu/decoding/int8_tiles.h"
+#include "cpu/exact_functions.h"
 
 namespace attnfast::cpu::ATTNFAST_ISA {
 
@@ -122,17 +123,41 @@ ATTNFAST_INLINE void for_each_block(Range outputs, const Work& work) {
   }
 }
 
-inline void linear(const Call& c) {
-  Tasks(c.rows, c.inputs, c.outputs).run([&](Range rows, Range part, int64_t, Scratch& scratch) {
-    const Product product = input_product(c, rows, scratch);
-    const Rows block = take_block(rows.size(), scratch);
-    for_each_block(part, [&](Range outputs) {
-      const Rows results = product.compute(outputs, block);
-      for (int64_t r = 0; r < rows.size(); ++r) {
-        const Row to = row_of(c.output, c.dtype, rows.begin + r) + outputs.begin;
-        store_row(results[r], outputs.size(), to);
-      }
-    });
+inline void apply(decoding::Epilogue epilogue, float* row, int64_t count) {
+  using decoding::Epilogue;
+  for (int64_t at = 0; epilogue != Epilogue::kNone && at < count; at += kLanes) {
+    const Vec x = load(row + at);
+    store(row + at, epilogue == Epilogue::kTanh      ? tanh(x)
+                    : epilogue == Epilogue::kSigmoid ? exact_sigmoid(x)
+                                                     : at_least(x, Vec{}));
+  }
+}
+
+inline void linear_part(const Call& c, Range rows, Range part) {
+  Scratch scratch;
+  const Product product = input_product(c, rows, scratch);
+  const Rows block = take_block(rows.size(), scratch);
+  for_each_block(part, [&](Range outputs) {
+    const Rows results = product.compute(outputs, block);
+    for (int64_t r = 0; r < rows.size(); ++r) {
+      apply(c.epilogue, results[r], outputs.size());
+      const Row to = row_of(c.output, c.dtype, rows.begin + r) + outputs.begin;
+      store_row(results[r], outputs.size(), to);
+    }
+  });
+}
+
+// Threads share the outputs of all these products, as if their weights were stacked.
+inline void linears(const Call* calls, int64_t count) {
+  int64_t outputs = 0;
+  for (int64_t at = 0; at < count; ++at) outputs += round_up(calls[at].outputs, kOutputUnit);
+  Tasks(calls->rows, calls->inputs, outputs).run([&](Range rows, Range part, int64_t, Scratch&) {
+    int64_t first = 0;
+    for (const Call* c = calls; c < calls + count; ++c) {
+      const Range own{greater(part.begin - first, 0), lesser(part.end - first, c->outputs)};
+      if (own.size() > 0) linear_part(*c, rows, own);
+      first += round_up(c->outputs, kOutputUnit);
+    }
   });
 }
 
@@ -153,18 +178,6 @@ inline void maxout(const Call& c) {
       }
     });
   });
-}
-
-// Rows of a table, scaled: the product with one-hot rows.
-inline void gather(const Call& c) {
-  Scratch scratch;
-  float* spare = take_rows(1, c.outputs, scratch).data;
-  for (int64_t r = 0; r < c.rows; ++r) {
-    const int64_t pick = c.picks.at<int64_t>(r / c.width)[r % c.width];
-    const float* row = view_row(row_of(c.table, c.dtype, pick), c.outputs, spare);
-    write_row(row_of(c.output, c.dtype, r), c.outputs,
-              [&](int64_t at) { return load(row + at) * static_cast<float>(c.scale); });
-  }
 }
 
 }  // namespace attnfast::cpu::ATTNFAST_ISA

@@ -17,16 +17,13 @@ struct Ranked {
   }
 };
 
-// What is known of one row from some of its logits.
-struct Ranking {
-  Ranked* heap;  // the best tokens so far, with the worst of them first
+// The best entries so far, with the worst of them first.
+template <typename Entry>
+struct Best {
+  Entry* heap;
   int64_t size;
-  // Finite, so that a block of -inf adds nothing, where -inf less -inf would be NaN.
-  float largest = -__FLT_MAX__;
-  double exps = 0.0;  // the sum of exp(logit - largest)
-  float end_logit = kMinusInfinity;
 
-  void replace_worst(Ranked entry) {
+  void replace_worst(Entry entry) {
     int64_t at = 0;
     for (int64_t child = 1; child < size; at = child, child = 2 * at + 1) {
       if (child + 1 < size && heap[child + 1].is_behind(heap[child])) ++child;
@@ -36,11 +33,19 @@ struct Ranking {
     heap[at] = entry;
   }
 
-  Ranked pop_worst() {
-    const Ranked worst = heap[0];
+  Entry pop_worst() {
+    const Entry worst = heap[0];
     replace_worst(heap[--size]);
     return worst;
   }
+};
+
+// What is known of one row from some of its logits.
+struct Ranking : Best<Ranked> {
+  // Finite, so that a block of -inf adds nothing, where -inf less -inf would be NaN.
+  float largest = -__FLT_MAX__;
+  double exps = 0.0;  // the sum of exp(logit - largest)
+  float end_logit = kMinusInfinity;
 
   void raise_largest(float to) {
     if (!(to > largest)) return;
@@ -86,9 +91,13 @@ struct Ranking {
     }
   }
 
+  // As in torch, a row with no finite logit has no log-softmax.
+  float log_of_exps() const {
+    return largest > -__FLT_MAX__ ? __builtin_log(exps) : __builtin_nanf("");
+  }
+
   void write(float* scores, int64_t* tokens, int64_t end) {
-    // As in torch, a row with no finite logit has no log-softmax.
-    const float log_sum = largest > -__FLT_MAX__ ? __builtin_log(exps) : __builtin_nanf("");
+    const float log_sum = log_of_exps();
     scores[size] = end_logit - largest - log_sum, tokens[size] = end;
     while (size > 0) {
       const Ranked entry = pop_worst();
@@ -97,7 +106,7 @@ struct Ranking {
   }
 };
 
-inline void top_tokens(const Call& c) {
+inline void top_tokens_of_rows(const Call& c) {
   const Tasks tasks(c.rows, c.logits ? 16 : c.inputs, c.outputs);
   const int64_t size = c.candidates - 1;
   // A thread's heaps lie together, a cache line away from the next thread's.
@@ -110,7 +119,7 @@ inline void top_tokens(const Call& c) {
   };
   tasks.run([&](Range rows, Range tokens, int64_t part, Scratch& scratch) {
     for (int64_t r = rows.begin; r < rows.end; ++r) {
-      ranking_of(part, r) = {heaps + part * in_part + r * size, size};
+      ranking_of(part, r) = {{heaps + part * in_part + r * size, size}};
       for (int64_t at = 0; at < size; ++at) ranking_of(part, r).heap[at] = {kMinusInfinity, c.end};
     }
     const Range multiplied = c.logits ? Range{} : rows;

@@ -9,9 +9,9 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from attnfast.core import torch_internals
 from attnfast.core.operands import DTYPES
 from attnfast.core.torch_internals import tree_leaves, tree_map_only
-from attnfast.integrations.fusion.recipe import SYMBOLIC, Miss
-from attnfast.integrations.fusion.rules import RULES, Result
-from attnfast.integrations.fusion.values import Sizes, Value, same
+from attnfast.engine.passes.attention.recipe import SYMBOLIC, Miss
+from attnfast.engine.passes.attention.rules import RULES, Result
+from attnfast.engine.passes.attention.values import Sizes, Value, same
 
 # A function from elsewhere may have a derivative of its own, which its operators do not show.
 _ORDINARY_MODULES = {
@@ -104,7 +104,7 @@ class Recorder(torch_internals.DispatchMode):
         result = func(*args, **kwargs)
         if not can_follow(result):
             raise Opaque
-        if torch_internals.edits_an_argument(func):
+        if torch_internals.edited_arguments(func):
             self.edited.append(args[0])
         self.steps.append(Step(rule, args, kwargs, result, tuple(result.shape)))
         return result

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from attnfast.integrations.fusion import values
-from attnfast.integrations.fusion.recipe import Miss, Recipe
-from attnfast.integrations.fusion.scores import reduce_activated, widen
-from attnfast.integrations.fusion.sums import WEIGHTS, reduce_weighted
-from attnfast.integrations.fusion.values import Sizes, Term, Value, combine, same
+from attnfast.engine.passes.attention import values
+from attnfast.engine.passes.attention.recipe import Miss, Recipe
+from attnfast.engine.passes.attention.scores import reduce_activated, widen
+from attnfast.engine.passes.attention.sums import WEIGHTS, reduce_weighted
+from attnfast.engine.passes.attention.values import Sizes, Term, Value, combine, same
 
 # An unrolled recurrence such as x = x + x / 2 would double them at every step.
 MOST_TERMS = 16

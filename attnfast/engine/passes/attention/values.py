@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from attnfast.integrations.fusion.recipe import Miss, Recipe
+from attnfast.engine.passes.attention.recipe import Miss, Recipe
 
 Size = Any  # an int or a torch.SymInt
 Sizes = tuple[Size, ...]

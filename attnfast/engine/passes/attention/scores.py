@@ -7,9 +7,21 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnfast.functional import additive_scores
-from attnfast.integrations.fusion.recipe import Miss, Recipe
-from attnfast.integrations.fusion.values import Term, Value, axes_of, combine, merge, total
+from attnfast.core import arguments
+from attnfast.core.plan import Plan
+from attnfast.engine.passes.attention.recipe import Miss, Recipe
+from attnfast.engine.passes.attention.values import (
+    Sizes,
+    Term,
+    Value,
+    axes_of,
+    combine,
+    merge,
+    plain,
+    total,
+)
+
+_WIDEST_LOW_RANK = 64
 
 
 def scoring_dtype(first: Tensor, second: Tensor, least: torch.dtype) -> torch.dtype:
@@ -17,23 +29,43 @@ def scoring_dtype(first: Tensor, second: Tensor, least: torch.dtype) -> torch.dt
 
 
 def fused_scores(
-    query: Tensor, key: Tensor, weight: Tensor, activation: str, slope: float, least: torch.dtype
+    query: Tensor,
+    key: Tensor,
+    weight: Tensor,
+    activation: str,
+    slope: float,
+    least: torch.dtype,
+    *term: Tensor,
 ) -> Tensor:
     """What the graph calls. It is never less precise than the operators that it replaces.
 
-    In a block, its recipe may have two more arguments: a low-rank term's features and projection.
+    term is a low-rank term's features and projection, or nothing.
     """
+    if torch.is_autocast_enabled(key.device.type):
+        with torch.autocast(key.device.type, enabled=False):
+            return fused_scores(query, key, weight, activation, slope, least, *term)
     dtype = scoring_dtype(query, key, least)
-    query, key, weight = query.to(dtype), key.to(dtype), weight.to(dtype)
-    if not torch.is_autocast_enabled(key.device.type):
-        return additive_scores(query, key, weight, activation=activation, negative_slope=slope)
-    with torch.autocast(key.device.type, enabled=False):
-        return fused_scores(query, key, weight, activation, slope, least)
+    keys = arguments.check_keys(key.to(dtype), weight.to(dtype), activation, slope)
+    given = zip(("query", "key_features", "key_projection"), (query, *term), strict=False)
+    return Plan(keys).run({name: x.to(dtype) for name, x in given}, False, 0.0, True)[1]
+
+
+def is_low_rank(inputs: int, outputs: int) -> bool:
+    """Whether a kernel would sooner form such a projection than read it."""
+    return inputs <= _WIDEST_LOW_RANK and 2 * inputs <= outputs
 
 
 def low_rank(features: Tensor, projection: Tensor) -> Tensor:
     """A linear map of few features. Its own function, so that its recipe can be told apart."""
     return torch.nn.functional.linear(features, projection)
+
+
+def low_rank_value(recipes: Sequence[Recipe], features_shape: Sizes, shape: Sizes) -> Value:
+    """A narrow input's projection, from the features, the weight and perhaps a bias."""
+    features, projection, *bias = recipes
+    whole = Recipe(torch.broadcast_to, features, features_shape)
+    value = plain(Recipe(low_rank, whole, projection), shape)
+    return value._replace(terms=(*value.terms, *[Term(x, (len(value.sizes) - 1,)) for x in bias]))
 
 
 def widen(tensor: Tensor) -> Tensor:
@@ -63,11 +95,15 @@ def _sides(value: Value, width: set[int], weighted: set[int]) -> tuple[list[Term
     return min(candidates, key=lambda sides: sorted([len(axes_of(s)) for s in sides])[::-1])
 
 
-def _factors(term: Term, value: Value, width: Sequence[int]) -> tuple[Term, Recipe] | None:
-    """A low-rank term's features, whose last axis takes the width's number, and its projection."""
-    recipe = term.recipe
+def unshaped(recipe: Recipe) -> Recipe:
     while recipe.function in (torch.squeeze, torch.reshape):
         recipe = recipe.arguments[0]
+    return recipe
+
+
+def _factors(term: Term, value: Value, width: Sequence[int]) -> tuple[Term, Recipe] | None:
+    """A low-rank term's features, whose last axis takes the width's number, and its projection."""
+    recipe = unshaped(term.recipe)
     if recipe.function is not low_rank or list(term.axes[-1:]) != list(width):
         return None
     features, projection = recipe.arguments
@@ -101,7 +137,9 @@ def reduce_activated(value: Value, width: Sequence[int], dtype: torch.dtype) -> 
     factored = None
     for term in key_terms:
         others = [other for other in key_terms if other is not term]
-        if axes_of(others) == axes_of(key_terms) and (factored := _factors(term, value, width)):
+        # The term may differ between queries, as the coverage of each beam does.
+        is_covered = set(term.axes) <= axes_of(others) | (axes_of(query_terms) - set(width))
+        if is_covered and (factored := _factors(term, value, width)):
             key_terms = others
             break
     query, key = total(query_terms), total(key_terms)

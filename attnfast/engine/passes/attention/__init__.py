@@ -3,5 +3,6 @@
 `replay` shows which ATen operators a node runs. `rules` applies them to the `values` that stand for
 tensors, each a sum of small terms that is never built. When such a sum has been activated and is
 reduced, `scores` writes a `recipe` for the fused call, and `rewrite` puts that in the graph.
-`attnfast.fused` follows running code with the same rules, and also has `sums` for the weighted sum.
+In a decoder's step, `sums` does the same for the weighted sum. The compile backend and
+`attnfast.fused` use the same rules.
 """

@@ -2,8 +2,6 @@
 
 import collections
 import logging
-import os
-import re
 from collections.abc import Set
 from typing import NamedTuple
 
@@ -12,9 +10,9 @@ from torch import Tensor, fx
 
 from attnfast import backends
 from attnfast.core.torch_internals import edit_count, storage_of, tree_leaves
-from attnfast.integrations.fusion import values
-from attnfast.integrations.fusion.recipe import SYMBOLIC, Leaf, Miss, Writer
-from attnfast.integrations.fusion.replay import (
+from attnfast.engine.passes.attention import values
+from attnfast.engine.passes.attention.recipe import SYMBOLIC, Leaf, Miss, Writer
+from attnfast.engine.passes.attention.replay import (
     Opaque,
     Replay,
     check_rounding,
@@ -28,8 +26,9 @@ from attnfast.integrations.fusion.replay import (
     reshapes_in_place,
     tensors_of,
 )
-from attnfast.integrations.fusion.rules import RULES
-from attnfast.integrations.fusion.values import Value
+from attnfast.engine.passes.attention.rules import RULES
+from attnfast.engine.passes.attention.values import Value
+from attnfast.engine.refusal import place_of
 
 log = logging.getLogger("attnfast")
 
@@ -38,7 +37,7 @@ def fuse(module: fx.GraphModule) -> int:
     """Rewrite a graph that torch.compile captured, and its subgraphs. Returns the fusion count."""
     count = 0
     for part in module.modules():
-        if isinstance(part, fx.GraphModule) and (fusions := _Rewriter(part.graph).run()):
+        if isinstance(part, fx.GraphModule) and (fusions := Rewriter(part.graph).run()):
             part.graph.lint()
             part.recompile()
             count += fusions
@@ -63,13 +62,10 @@ def _edited(tensor: Tensor) -> bool:
 
 
 def _place(node: fx.Node) -> str:
-    """The innermost line of the user's code."""
-    frames = re.findall(r'File "(.*)", line (\d+)', node.meta.get("stack_trace") or "")
-    own = [frame for frame in frames if not frame[0].startswith(torch.__path__[0] + os.sep)]
-    return ":".join(own[-1]) if own else node.name
+    return place_of(node) or node.name
 
 
-class _Rewriter:
+class Rewriter:
     """Tensors are told apart by the identity of their examples, which in-place operators keep."""
 
     def __init__(self, graph: fx.Graph) -> None:
@@ -145,11 +141,13 @@ class _Rewriter:
             self.pure.append(node)
         for tensor, value in zip(tensors_of(node), results, strict=False):
             reads = frozenset().union(*(recipe.reads for recipe in value.recipes))
-            promising = value.activation or value.is_broadcast_sum or value.outgrows_its_terms
-            if promising and not reads & edited:
+            if self._is_promising(value) and not reads & edited:
                 nodes = (*activated, node) if value.activation else ()
                 self.followed[id(tensor)] = _Followed(value, reads | {storage_of(tensor)}, nodes)
         return node
+
+    def _is_promising(self, value: Value) -> bool:
+        return bool(value.activation) or value.is_broadcast_sum or value.outgrows_its_terms
 
     def _value(self, tensor: int) -> Value | None:
         entry = self.followed.get(tensor)
@@ -164,7 +162,11 @@ class _Rewriter:
             leaf = Leaf(source, parameter, node if source in run.edited else None)
             known[id(stand_in)] = self._value(id(tensor)) or values.plain(leaf, tuple(tensor.shape))
             check_rounding(run.steps, stand_in, run.outputs[0], tensor.dtype, dtype)
-        return interpret(run.steps, known, run.outputs, dtype, name_of(node))
+        return self._apply(node, run, known)
+
+    def _apply(self, node: fx.Node, run: Replay, known: dict[int, Value]) -> list[Value]:
+        """known has the value of each stand-in, by its id."""
+        return interpret(run.steps, known, run.outputs, tensors_of(node)[0].dtype, name_of(node))
 
     def _replace(
         self, node: fx.Node, value: Value, stand_in: Tensor, activated: tuple[fx.Node, ...]

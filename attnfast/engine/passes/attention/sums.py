@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnfast.integrations.fusion.recipe import Miss, Recipe
-from attnfast.integrations.fusion.scores import scoring_dtype
-from attnfast.integrations.fusion.values import Term, Value, combine, merge, total
+from attnfast.engine.passes.attention.recipe import Miss, Recipe
+from attnfast.engine.passes.attention.scores import scoring_dtype
+from attnfast.engine.passes.attention.values import Term, Value, combine, merge, total
 
 # In place of an activation. Like one, it makes a value collect its factors and wait for a sum.
 WEIGHTS = ("weights", 0.0)

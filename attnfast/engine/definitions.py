@@ -1,0 +1,103 @@
+"""What each operation of a Program means, in torch.
+
+Most are torch's operators, under their own names. The engine's own are the functions below.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from attnfast.core.torch_internals import edited_arguments, tree_leaves
+from attnfast.engine.program import Operation
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "relu": torch.relu,
+    "maxout": lambda x: torch.maximum(*x.chunk(2, -1)),
+}
+# In place of "weight" and "hidden_weight", a quantized layer has the others of these.
+_INT8 = ("weight_int8", "scales", "bias", "hidden_weight_int8", "hidden_scales", "hidden_bias")
+
+# Gives an empty tensor that is laid out as the operation's first result.
+NewResult = Callable[[], Tensor]
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(list(parts), -1)
+
+
+def linear(parts: Sequence[Tensor], layers: Sequence[dict[str, Any]]) -> list[Tensor]:
+    """Rows, whose parts lie side by side, times each layer's weight, and then its activation."""
+    rows, results = _joined(parts), []
+    for layer in layers:
+        if "weight" in layer:
+            result = functional.linear(rows, layer["weight"], layer.get("bias"))
+        else:
+            result = torch.ops.attnfast.int8_linear(rows, *map(layer.get, _INT8[:3]))
+        results.append(
+            ACTIVATIONS[layer["activation"]](result) if "activation" in layer else result
+        )
+    return results
+
+
+def cell(parts: Sequence[Tensor], state: Sequence[Tensor], weights: dict[str, Any]) -> Any:
+    """A GRU's step or, with a second state, an LSTM's."""
+    if "weight" not in weights:
+        return torch.ops.attnfast.int8_cell(_joined(parts), state, *map(weights.get, _INT8))
+    floats = [weights.get(name) for name in ("weight", "hidden_weight", "bias", "hidden_bias")]
+    if len(state) == 1:
+        return torch.gru_cell(_joined(parts), state[0], *floats)  # type: ignore[arg-type]
+    return torch.lstm_cell(_joined(parts), list(state), *floats)  # type: ignore[arg-type]
+
+
+def copy(new: NewResult, source: Tensor) -> Tensor:
+    return new().copy_(source)
+
+
+def update(new: NewResult, whole: Tensor, part: Tensor, offset: int) -> Tensor:
+    """A copy of the whole, with the part at this offset, under its own strides."""
+    result = new().copy_(whole)
+    result.as_strided(part.shape, part.stride(), offset).copy_(part)
+    return result
+
+
+def canonical(operation: Operation) -> Operation:
+    """A product or a cell as `linear` or `cell`, whichever operator it came as."""
+    given = {name: x for name, x in operation.arguments.items() if x is not None}
+    kind, names = operation.kind, {"w_ih": "weight", "b_ih": "bias", "hx": "state"}
+    if kind not in ("linear", "int8_linear", "gru_cell", "lstm_cell", "int8_cell"):
+        return operation
+    names |= {"w_hh": "hidden_weight", "b_hh": "hidden_bias"}
+    weights = {names.get(name, name): x for name, x in given.items()}
+    parts = [weights.pop("input")]
+    if kind.endswith("linear"):
+        return Operation("linear", {"parts": parts, "layers": [weights]}, operation.results)
+    state = weights.pop("state")
+    arguments = {"parts": parts, "state": [state] if kind == "gru_cell" else state}
+    return Operation("cell", {**arguments, "weights": weights}, operation.results)
+
+
+@functools.cache
+def function_of(name: str) -> Callable[[NewResult, dict[str, Any]], list[Tensor]]:
+    """From an operation's arguments to its results, which may have any strides."""
+    if name in ("copy", "update"):
+        into_new: Any = copy if name == "copy" else update
+        return lambda new, arguments: [into_new(new, **arguments)]
+    function: Any = {"linear": linear, "cell": cell}.get(name)
+    if function is None:
+        function = functools.reduce(getattr, name.split("."), torch.ops)
+        if edited_arguments(function):
+            return lambda new, given: [function(**given | {"self": copy(new, given["self"])})]
+
+    def run(_: NewResult, arguments: dict[str, Any]) -> list[Tensor]:
+        result = function(**arguments)
+        if isinstance(result, Tensor):
+            return [result]
+        return [x for x in tree_leaves(result) if x is not None]
+
+    return run

@@ -1,0 +1,238 @@
+"""Records a step with Dynamo. This file has all of Dynamo's private parts that attnfast uses.
+
+It calls the tracer and not `torch.compile`. So no frame is intercepted, nothing is cached on any
+code object, and the user's own caches, limits and stance play no part.
+"""
+
+import contextlib
+import copy
+import random
+import traceback
+import types
+import weakref
+from collections.abc import Callable, Container, Iterable, Iterator
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+from torch import Tensor, fx
+from torch._dynamo import config, convert_frame, exc, guards, utils
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+from torch._dynamo.variables.user_defined import UserDefinedClassVariable
+from torch.fx.experimental import _config as shapes_config
+from torch.utils._sympy.printers import PythonPrinter
+
+from attnfast.core.torch_internals import constant_when_compiled
+from attnfast.engine.refusal import Refusal, place_in
+
+# Whatever the user has set. A torch that lacks one of these has no such shortcut.
+_SETTINGS = {
+    "allow_rnn": True,
+    # All sizes but those of parameters are symbols, so that one capture serves every length.
+    "assume_static_by_default": False,
+    "automatic_dynamic_shapes": False,
+    "force_nn_module_property_static_shapes": False,
+    "force_parameter_static_shapes": True,
+    "allow_unspec_int_on_nn_module": False,
+    "specialize_int": False,
+    "specialize_float": True,
+    # Guards that Dynamo leaves out to save time.
+    "skip_nnmodule_hook_guards": False,
+    "skip_tensor_guards_with_matching_dict_tags": False,
+    "skip_no_tensor_aliasing_guards_on_parameters": False,
+    "skip_guards_on_constant_func_defaults": False,
+    "assume_dunder_attributes_remain_unchanged": False,
+    "use_recursive_dict_tags_for_guards": False,
+    # What it would drop, reorder or imitate ends the capture.
+    "ignore_logger_methods": set(),
+    "ignore_logging_functions": set(),
+    "reorderable_logging_functions": set(),
+    "rewrite_assert_with_torch_assert": False,
+    "trace_numpy": False,
+    "replay_side_effects": True,
+    "side_effect_replay_policy": "info",
+    "install_free_tensors": False,
+    "prepare_freezing": False,
+    "log_compilation_metrics": False,
+}
+_SHAPE_SETTINGS = {"use_duck_shape": False, "backed_size_oblivious": False}
+# No gradient is recorded in a Program, so these calls mean nothing there.
+_ABOUT_GRADIENTS = (
+    torch._C._are_functorch_transforms_active,
+    torch._C._set_grad_enabled,
+    torch.autograd.grad_mode._enter_inference_mode,
+    torch.autograd.grad_mode._exit_inference_mode,
+)
+
+# Its node lists a step's results, also those that Dynamo would hand on outside the graph, and
+# keeps the given tensors that the step ignores.
+_library = torch.library.Library("attnfast", "FRAGMENT")
+_library.define("step_results(Tensor[] results, Tensor[] given) -> Tensor")
+torch.library.register_fake("attnfast::step_results", lambda x, _: x[0].new_empty(0), lib=_library)
+STEP_RESULTS = torch.ops.attnfast.step_results.default
+
+OUR_GLOBALS = "G['__import_attnfast"  # how a source starts that is a global of one of our modules
+
+_tracing: list[Any] = []  # Dynamo's output graph, under its lock
+
+
+@constant_when_compiled
+def _note_tracer() -> None:
+    output: Any = InstructionTranslator.current_tx().output
+    output.side_effects._capture_user_stacks = True  # newer torches keep them only for their logs
+    _tracing[:] = [output]
+
+
+@constant_when_compiled
+def _check_needs_no_python() -> None:
+    """Dynamo would do these outside its graph, at every call. It forgets them once it is done."""
+    (output,) = _tracing
+    if output.random_calls:
+        codes = [code for code in output.traced_code if "random" in code.co_names]
+        place = place_in((code.co_filename, code.co_firstlineno) for code in codes)
+        raise Refusal("it calls Python's random", place)
+    effects = output.side_effects
+    for variable in effects._get_modified_vars():
+        if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
+            (stack, *_) = effects.mutation_user_stacks.get(variable) or [()]
+            raise Refusal("it changes a Python object or variable that outlives it", _place(stack))
+
+
+@constant_when_compiled
+def _guard_classes() -> None:
+    """Dynamo takes any class that it finds through a closure for `__class__`, and trusts it."""
+    (output,) = _tracing
+    for source, variable in output.variable_tracker_cache.items():
+        if issubclass(type(variable), UserDefinedClassVariable):
+            guards.install_guard(source.make_guard(guards.GuardBuilder.CLASS_MATCH))
+
+
+def _frame(function: Any, given: list[Tensor], context: tuple[Any, ...]) -> Tensor:
+    _note_tracer()
+    results = function(given, *context)
+    _check_needs_no_python()
+    _guard_classes()
+    return STEP_RESULTS(results, given)
+
+
+def source_of_given(place: int) -> str:
+    return f"L['given'][{place}]"
+
+
+def source_of_context(place: int) -> str:
+    return f"L['context'][{place}]"
+
+
+class DynamoGuards(guards.CheckFunctionManager):
+    """Dynamo tells its cache when an object that it knows by id dies. Here there is no cache."""
+
+    def __init__(self, code: types.CodeType, output: Any) -> None:
+        self._known: list[weakref.ref[Any]] = []
+        self._dead: list[weakref.ref[Any]] = []
+        super().__init__(code, output)
+
+    def id_ref(self, obj: object, obj_str: str) -> int:
+        with contextlib.suppress(TypeError):
+            self._known.append(weakref.ref(obj, self._dead.append))
+        return id(obj)
+
+    def hold(self, local: dict[str, Any]) -> bool:
+        return not self._dead and self.guard_manager.check(local)
+
+
+class Trace(NamedTuple):
+    """A source is a Python expression for something that the step read, starting at L or G."""
+
+    graph: fx.Graph
+    output: Any  # Dynamo's own record
+    names: dict[str, Any]  # G, and the helpers that sources call
+    fake_mode: Any
+
+    @property
+    def codes(self) -> list[types.CodeType]:
+        return self.output.traced_code
+
+    @property
+    def guarded_sources(self) -> list[str]:
+        """With all that lies on the way to each."""
+        found = {}
+        for guard in self.output.guards:
+            source = guard.originating_source
+            while source is not None and source not in found:
+                found[source] = source.name
+                source = getattr(source, "base", None)
+        return [name for name in found.values() if name]
+
+    def source_of(self, placeholder: fx.Node) -> str:
+        return placeholder._dynamo_source.name  # type: ignore[attr-defined]
+
+    def source_of_symbol(self, symbol: sympy.Symbol) -> str:
+        sources = self.fake_mode.shape_env.var_to_sources[symbol]
+        return next(source.name for source in sources if not source.is_ephemeral())
+
+    def reader(self, sources: Iterable[str]) -> Callable[[dict[str, Any]], list[Any]]:
+        return eval(f"lambda L: [{', '.join(sources)}]", self.names)
+
+    def build_guards(self, without: Container[str]) -> DynamoGuards:
+        """On all but these sources. Last, since whatever compares symbolic sizes adds to them."""
+        kept = self.output.guards.inner
+        for guard in [guard for guard in kept if guard.name in without]:
+            kept.remove(guard)
+        return DynamoGuards(_frame.__code__, self.output)
+
+
+@contextlib.contextmanager
+def tracing(local: dict[str, Any]) -> Iterator[Trace]:
+    """local has the arguments of `_frame`, by name. Nothing of the step is run."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(convert_frame.compile_lock)
+        if config.disable:
+            raise Refusal("torch's compiler is disabled")
+        for module, settings in ((config, _SETTINGS), (shapes_config, _SHAPE_SETTINGS)):
+            known = {name: x for name, x in settings.items() if hasattr(module, name)}
+            stack.enter_context(module.patch(known))  # type: ignore[attr-defined]
+        stack.callback(_restore, utils.counters, copy.deepcopy(utils.counters))
+        stack.callback(_tracing.clear)
+        stack.enter_context(utils.get_metrics_context())
+        stack.enter_context(utils.dynamo_timed("attnfast"))
+        yield _trace(local)
+
+
+def _restore(counters: Any, saved: Any) -> None:
+    counters.clear()
+    counters.update(saved)
+
+
+def _trace(local: dict[str, Any]) -> Trace:
+    # Dynamo leaves names among a frame's globals, so each capture gets its own.
+    frame = types.FunctionType(_frame.__code__, dict(globals()))
+    random_state = random.getstate()
+    try:
+        captured = convert_frame.fullgraph_capture(frame, tuple(local.values()))
+    except exc.TorchDynamoException as error:
+        if isinstance(cause := error.__cause__ or error.__context__, Refusal):
+            raise cause from None
+        reason = str(error).strip().splitlines()[0]
+        place = _place(getattr(error, "real_stack", None) or ())
+        raise Refusal(f"Dynamo cannot follow it ({reason})", place) from None
+    finally:
+        if _tracing and _tracing[0].random_calls:  # Dynamo really made those calls
+            random.setstate(random_state)
+    (output,) = _tracing
+    assert captured.backend_input is not None
+    graph = captured.backend_input.graph_module.graph
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and node.target in _ABOUT_GRADIENTS and not node.users:
+            graph.erase_node(node)
+    names = {**guards._get_closure_vars(), "G": frame.__globals__}
+    return Trace(graph, output, names, captured.backend_input.fake_mode)
+
+
+def _place(stack: Iterable[traceback.FrameSummary]) -> str | None:
+    return place_in((frame.filename, frame.lineno) for frame in stack)
+
+
+def as_python(size: Any) -> str:
+    """An int, or an expression that may hold torch's own sympy functions."""
+    return PythonPrinter().doprint(size)

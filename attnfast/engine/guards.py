@@ -1,0 +1,135 @@
+"""Whether a capture still holds: Dynamo's guards, and ours for the holes in them.
+
+Dynamo trusts torch's own classes. It can miss a method that is replaced on a class or shadowed on a
+module, and an attribute that becomes a property. So we watch the namespaces in which the step's
+names were looked up. `cache` tests for global hooks, which Dynamo misses too.
+"""
+
+import contextlib
+import functools
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from attnfast.core import torch_internals
+from attnfast.engine.dynamo import OUR_GLOBALS, Trace
+from attnfast.engine.refusal import Refusal, is_users, is_users_function, place_of
+from attnfast.memory import Memory
+
+# Names that a step uses without spelling them.
+_IMPLIED = {"forward", "__call__", "__getattr__", "__getattribute__", torch_internals.MODULE_CALL}
+_IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
+_CACHED_FUNCTION = type(functools.cache(abs))
+_ABSENT = object()
+_Binding = tuple[Mapping[str, Any], str, Any]  # a namespace, a name, and what it stands for
+
+
+class Guards:
+    def __init__(self, trace: Trace, local: dict[str, Any]) -> None:
+        read = _objects_read(trace, local)
+        seen = dict({id(x): (source, x) for source, x in read.items()}.values())  # each once
+        _check_is_traced_faithfully(trace, seen)
+        modules = {source: x for source, x in seen.items() if isinstance(x, nn.Module)}
+        self._names = _IMPLIED.union(
+            *map(_names_in, trace.codes), *map(_names_of_parts, modules.values())
+        )
+        types_read = {Tensor, *[x if isinstance(x, type) else type(x) for x in seen.values()]}
+        classes = {base for kind in types_read if not _is_internal(kind) for base in kind.__mro__}
+        self._classes = [vars(x) for x in classes if not x.__flags__ & _IMMUTABLE_TYPE]
+        self._class_copies = [dict(namespace) for namespace in self._classes]
+        self._bindings = _bindings_in_graph(trace)
+        self._read_modules = trace.reader(modules)
+        self._attributes = [set(vars(module)) for module in modules.values()]
+        self._read_memories = trace.reader(s for s, x in seen.items() if isinstance(x, Memory))
+        # Most of Dynamo's guards would ask whether attnfast's own code has been replaced.
+        own = {s for s, x in read.items() if s.startswith(OUR_GLOBALS) and _is_internal(x)}
+        self._dynamos = trace.build_guards(without=own)
+
+    def hold(self, local: dict[str, Any]) -> bool:
+        if not self._dynamos.hold(local):
+            return False
+        for module, before in zip(self._read_modules(local), self._attributes, strict=True):
+            now = vars(module).keys()
+            if now != before and not self._names.isdisjoint(now ^ before):
+                return False
+        if any(namespace.get(name) is not value for namespace, name, value in self._bindings):
+            return False
+        return self._has_same_classes() and all(x._is_current() for x in self._read_memories(local))
+
+    def _has_same_classes(self) -> bool:
+        # Comparing whole dicts is much the fastest, but a new tensor or array in one refuses it.
+        with contextlib.suppress(RuntimeError, ValueError):
+            if self._classes == self._class_copies:
+                return True
+        return all(
+            now.get(name, _ABSENT) is before.get(name, _ABSENT)
+            for now, before in zip(self._classes, self._class_copies, strict=True)
+            for name in self._names.intersection([*now, *before])
+        )
+
+
+def _objects_read(trace: Trace, local: dict[str, Any]) -> dict[str, Any]:
+    found = {}
+    for source in trace.guarded_sources:
+        # A source may name what is absent, or exist only for one kind of guard.
+        with contextlib.suppress(AttributeError, LookupError, NameError, SyntaxError, TypeError):
+            (found[source],) = trace.reader([source])(local)
+    return found
+
+
+def _bindings_in_graph(trace: Trace) -> list[_Binding]:
+    """What torch's Python functions in the graph go on to call. Dynamo does not look into them."""
+    found: dict[tuple[int, str], _Binding] = {}
+    for node in trace.graph.nodes:
+        function = (
+            getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target
+        )
+        bindings = list(_bindings_of(function))
+        if any(map(is_users_function, [function, *[value for _, _, value in bindings]])):
+            raise Refusal("it calls a function of torch that has been replaced", place_of(node))
+        found |= {(id(binding[0]), binding[1]): binding for binding in bindings}
+    return list(found.values())
+
+
+def _bindings_of(function: Any) -> Iterator[_Binding]:
+    if isinstance(function, types.FunctionType) and not _is_internal(function):
+        names, own = function.__code__.co_names, function.__globals__
+        modules = [own[name] for name in names if isinstance(own.get(name), types.ModuleType)]
+        for namespace in (own, *map(vars, modules)):
+            yield from [(namespace, x, namespace[x]) for x in names if callable(namespace.get(x))]
+
+
+def _is_internal(x: Any) -> bool:
+    """A Python module, or a function or a class of attnfast's other than a layer or a memory."""
+    if isinstance(x, type) and issubclass(x, nn.Module | Memory):
+        return False
+    is_ours = isinstance(x, type | types.FunctionType) and x.__module__.startswith("attnfast.")
+    return is_ours or isinstance(x, types.ModuleType)
+
+
+def _names_in(code: types.CodeType) -> list[str]:
+    """With its strings, which it may give to `getattr`."""
+    return [*code.co_names, *[x for x in code.co_consts if isinstance(x, str)]]
+
+
+def _names_of_parts(module: nn.Module) -> set[str]:
+    tables = torch_internals.own_parameters, torch_internals.own_buffers, torch_internals.own_parts
+    return {name for table in tables for name in table(module)}
+
+
+def _check_is_traced_faithfully(trace: Trace, seen: dict[str, Any]) -> None:
+    """Refuse what Dynamo traces in another way than it runs."""
+    for value in seen.values():
+        if isinstance(value, _CACHED_FUNCTION) and is_users_function(value.__wrapped__):
+            place = _at(value.__wrapped__.__code__)
+            raise Refusal("it calls a cached function, which Dynamo would run anew", place)
+    for code in trace.codes:
+        asks = {"is_compiling", "is_dynamo_compiling"}.intersection(code.co_names)
+        if asks and is_users(code.co_filename):
+            raise Refusal("it asks whether it is being compiled", _at(code))
+
+
+def _at(code: types.CodeType) -> str:
+    return f"{code.co_filename}:{code.co_firstlineno}"

@@ -1,0 +1,105 @@
+"""Runs a Program in torch, on any device. Every other runner must agree with this one."""
+
+import contextlib
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from attnfast.engine import definitions
+from attnfast.engine.program import Operation, Program, View, mapped
+from attnfast.engine.refusal import StepFailed
+from attnfast.engine.sizes import SizeTable
+
+
+class Frame:
+    """A Program's buffers and sizes, for one set of inputs."""
+
+    def __init__(
+        self, program: Program, table: SizeTable, inputs: Sequence[Tensor], symbols: Sequence[int]
+    ) -> None:
+        # An alias keeps its memory, even if another thread gives a weight new data meanwhile.
+        aliases = map(Tensor.detach, inputs)
+        self.buffers: dict[Any, Tensor] = dict(enumerate(aliases)) | program.constants
+        self.sizes, self._places = table.evaluate(*symbols), table.places
+
+    def size(self, size: Any) -> Any:
+        return self.sizes[self._places[size]] if isinstance(size, sympy.Basic) else size
+
+    def layout(self, view: View) -> tuple[list[int], list[int]]:
+        return list(map(self.size, view.shape)), list(map(self.size, view.strides))
+
+    def tensor(self, view: View) -> Tensor:
+        buffer = self.buffers[view.buffer]
+        return buffer.as_strided(
+            *self.layout(view), buffer.storage_offset() + self.size(view.offset)
+        )
+
+    def new(self, view: View) -> Tensor:
+        return torch.empty_strided(*self.layout(view), dtype=view.dtype, device=view.device)
+
+    def arguments(self, operation: Operation) -> dict[str, Any]:
+        return mapped(
+            operation.arguments, lambda x: self.tensor(x) if isinstance(x, View) else self.size(x)
+        )
+
+    def evaluate(self, operation: Operation, arguments: dict[str, Any]) -> list[Tensor]:
+        run = definitions.function_of(operation.name)
+        try:
+            return run(lambda: self.new(operation.results[0]), arguments)
+        except (IndexError, RuntimeError) as error:
+            raise StepFailed(f"{operation.kind} raised {error!r}") from error
+
+
+def table_of(program: Program) -> SizeTable:
+    """With every symbolic size that the Program has."""
+    table = SizeTable(program.symbols)
+    for size in program.sizes():
+        table.place_of(size)
+    return table
+
+
+def without_autocast(program: Program) -> contextlib.AbstractContextManager[Any]:
+    """A Program has its casts already."""
+    device = program.inputs[0].device.type
+    is_on = torch.is_autocast_enabled(device)
+    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
+
+
+class Interpreter:
+    def __init__(self, program: Program) -> None:
+        self.program, self._table = program, table_of(program)
+
+    def start(self, inputs: Sequence[Tensor], symbols: Sequence[int]) -> Frame:
+        """Do what is done once."""
+        frame = Frame(self.program, self._table, inputs, symbols)
+        self._run(frame, self.program.once)
+        frame.buffers = {x: frame.buffers[x] for x in self.lasting}
+        return frame
+
+    @functools.cached_property
+    def lasting(self) -> list[int]:
+        """The buffers that a step reads and does not write, other than its `given`."""
+        step, results = self.program.step, self.program.results
+        read = {x.buffer for x in results}.union(*[x.reads for x in step])
+        return sorted(read.difference(range(len(results)), *[x.writes for x in step]))
+
+    def step(self, frame: Frame, given: Sequence[Tensor]) -> list[Tensor]:
+        """The results are plain tensors that no later step touches."""
+        frame.buffers.update(enumerate(given))
+        self._run(frame, self.program.step)
+        return [frame.tensor(view) for view in self.program.results]
+
+    def _run(self, frame: Frame, operations: Sequence[Operation]) -> None:
+        with without_autocast(self.program):
+            for operation in operations:
+                results = frame.evaluate(operation, frame.arguments(operation))
+                for view, result in zip(operation.results, results, strict=True):
+                    shape, strides = frame.layout(view)
+                    pairs = zip(shape, strides, result.stride(), strict=True)
+                    if any(size > 1 and wanted != got for size, wanted, got in pairs):
+                        result = frame.new(view).copy_(result)
+                    frame.buffers[view.buffer] = result

@@ -1,0 +1,133 @@
+"""Runs a Program on a backend's kernels, in buffers that last from step to step.
+
+An operation that no kernel serves runs in torch, between two stretches of native calls.
+"""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+from torch import Tensor
+
+from attnfast.backends.base import NO_OPTIONS, Backend, Options
+from attnfast.core import torch_internals
+from attnfast.engine import bytecode
+from attnfast.engine.bytecode import Stretch
+from attnfast.engine.interpreter import Frame, table_of, without_autocast
+from attnfast.engine.kernel_calls import Call, Scalar, calls_for
+from attnfast.engine.program import Operation, Program, View
+from attnfast.engine.refusal import StepFailed
+from attnfast.engine.sizes import SizeTable
+
+
+class NativeProgram:
+    def __init__(self, program: Program, backend: Backend, after: Sequence[Call] = ()) -> None:
+        """The calls in `after` end each step. They are the caller's own, such as a search's."""
+        self.program, self.table = program, table_of(program)
+        self.native_sizes = SizeTable(program.symbols)  # integers only
+        self.once = self._parts(program.once, backend, ())
+        self.step = self._parts(program.step, backend, after)
+        results = [view for x in (*program.once, *program.step) for view in x.results]
+        self.extents = {x.buffer: (self.native_sizes.place_of(x.extent), x) for x in results}
+
+        stretches = [x for x in (*self.once, *self.step) if isinstance(x, Stretch)]
+        scalars = {x for stretch in stretches for x in stretch.buffers if isinstance(x, Scalar)}
+        self.symbolic_scalars = [x for x in scalars if isinstance(x.value, sympy.Basic)]
+        self.scalars = {x: scalar_tensor(*x) for x in scalars.difference(self.symbolic_scalars)}
+
+    def _parts(
+        self, operations: Sequence[Operation], backend: Backend, after: Sequence[Call]
+    ) -> list[Stretch | Operation]:
+        work: list[Any] = []
+        for operation in operations:
+            calls = calls_for(operation)
+            is_served = calls and all(call.kernel in backend.operations for call in calls)
+            work += calls if calls and is_served else [operation]
+        parts: list[Stretch | Operation] = []
+        for kind, group in itertools.groupby([*work, *after], type):
+            alike = list(group)
+            parts += [bytecode.encode(alike, self.native_sizes)] if kind is Call else alike
+        return parts
+
+
+def scalar_tensor(value: Any, dtype: torch.dtype) -> Tensor:
+    return torch.tensor(value, dtype=dtype, device="cpu")
+
+
+class NativeRunner:
+    """It takes over the tensors that the step is given, and reads each step's from them."""
+
+    def __init__(
+        self,
+        native: NativeProgram,
+        backend: Backend,
+        inputs: Sequence[Tensor],
+        symbols: Sequence[int],
+        named: Mapping[str, Tensor],
+    ) -> None:
+        """named has the tensors of the caller's own calls. It may change them in `buffers`."""
+        self._native, self._backend = native, backend
+        self.frame = frame = Frame(native.program, native.table, inputs, symbols)
+        self._sizes = sizes = native.native_sizes.evaluate(*symbols)
+        self.buffers = buffers = frame.buffers
+        buffers |= named
+        buffers |= native.scalars
+        for scalar in native.symbolic_scalars:
+            buffers[scalar] = scalar_tensor(frame.size(scalar.value), scalar.dtype)
+        for number, (place, view) in native.extents.items():
+            buffers[number] = torch.empty(sizes[place], dtype=view.dtype, device=view.device)
+        # By the operation's id: its arguments and results, which are the same views at each step.
+        self._in_torch: dict[int, tuple[dict[str, Any], list[Tensor]]] = {}
+        self._run_each(native.once)
+
+    def run(self, options: Options = NO_OPTIONS, steps: int = 1, least_width: int = 0) -> int:
+        """Make up to this many steps, and return how many.
+
+        A step that is one stretch repeats natively: see `Backend.run_program`.
+        """
+        *parts, last = self._native.step
+        if parts or not isinstance(last, Stretch):
+            self._run_each(parts)
+            steps = 1
+        return self._run(last, options, steps, least_width)
+
+    def tensors(self, views: Sequence[View]) -> list[Tensor]:
+        """The next step overwrites them."""
+        return list(map(self.frame.tensor, views))
+
+    def _run_each(self, parts: Sequence[Stretch | Operation]) -> None:
+        for part in parts:
+            self._run(part, NO_OPTIONS, 1, 0)
+
+    def _run(self, part: Stretch | Operation, options: Options, steps: int, width: int) -> int:
+        if isinstance(part, Operation):
+            self._run_in_torch(part)
+            return 1
+        call = (
+            part.code,
+            self._sizes,
+            [self.buffers[x] for x in part.buffers],
+            options,
+            steps,
+            width,
+        )
+        if torch_internals.is_profiling():
+            with torch.profiler.record_function("attnfast program"):
+                made, met_bad_index = self._backend.run_program(*call)
+        else:
+            made, met_bad_index = self._backend.run_program(*call)
+        if met_bad_index:
+            raise StepFailed("an index that it took from a tensor is out of range", made)
+        return made
+
+    def _run_in_torch(self, operation: Operation) -> None:
+        if id(operation) not in self._in_torch:
+            views = self.frame.arguments(operation), self.tensors(operation.results)
+            self._in_torch[id(operation)] = views
+        arguments, targets = self._in_torch[id(operation)]
+        with without_autocast(self._native.program):
+            results = self.frame.evaluate(operation, arguments)
+        for target, result in zip(targets, results, strict=True):
+            target.copy_(result)

@@ -1,0 +1,106 @@
+"""Time the translator beside another version of attnfast, in turns, on a real model and text.
+
+The other version is a checkout in which the native modules are built. Each runs in its own process.
+"""
+
+import argparse
+import json
+import statistics
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from attnfast.support import tables
+
+HERE = Path(__file__).parents[1]
+TURNS = 5
+
+# It uses only what the manual shows, so that it runs on either version.
+WORKER = """
+import dataclasses, json, sys, time
+import attnfast
+from attnfast import rnnsearch
+
+folder, text, int8 = sys.argv[1:]
+lines = open(text, encoding="utf-8").read().splitlines()
+translator = rnnsearch.Translator.load(folder)
+if int8 == "True":
+    translator = dataclasses.replace(translator, model=attnfast.quantize(translator.model))
+long = [token for line in lines for token in translator.source.encode(line)][:400]
+jobs = {
+    "file": lambda: translator.translate(lines),
+    "sentences": lambda: [translator.translate([line])[0] for line in lines[:100]],
+    "all sentences": lambda: [translator.translate([line])[0] for line in lines],
+    "400 tokens": lambda: rnnsearch.beam_search(
+        translator.model, [long], min_length=400, max_length=400
+    )[0].tokens,
+}
+for job in sys.stdin:
+    start = time.perf_counter()
+    result = jobs[job.strip()]()
+    print(json.dumps([time.perf_counter() - start, result]), flush=True)
+"""
+
+
+class Worker:
+    def __init__(self, checkout, *arguments):
+        command = [sys.executable, "-c", WORKER, *map(str, arguments)]
+        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        self.process = subprocess.Popen(command, cwd=checkout, text=True, **pipes)
+
+    def run(self, job):
+        """The seconds that it took, and its translations."""
+        time.sleep(0.2)  # until the other's threads have stopped spinning
+        print(job, file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+
+def in_turns(name, contenders, run, turns=TURNS):
+    rounds = [[run(contender) for contender in contenders] for _ in range(turns)]
+    other, own = (statistics.median(x[0] for x in side) for side in zip(*rounds, strict=True))
+    pairs = list(zip(*[x[1] for x in rounds[-1]], strict=True))
+    same = f"{sum(a == b for a, b in pairs):,} of {len(pairs):,}"
+    row = [name, f"{other * 1e3:,.0f}", f"{own * 1e3:,.0f}", f"{other / own:.2f}x", same]
+    print(*row, sep="; ", file=sys.stderr)
+    return row
+
+
+def command_line(checkout, folder):
+    command = [sys.executable, "-m", "attnfast", "translate", folder]
+    start = time.perf_counter()
+    lines = subprocess.check_output(command, cwd=checkout, input=b"a dog .\n").splitlines()
+    return time.perf_counter() - start, lines
+
+
+def compare(checkouts, folder, text):
+    yield in_turns("one line, start to exit", checkouts, lambda x: command_line(x, folder))
+    for int8 in (False, True):
+        workers = [Worker(checkout, folder, text, int8) for checkout in checkouts]
+        # The first two leave the step uncaptured. The third is long enough to capture it.
+        for name, job, turns in (
+            ("the file, before any capture", "file", 3),
+            ("100 sentences singly, before any capture", "sentences", 1),
+            ("every sentence singly, with the captures", "all sentences", 1),
+            ("100 sentences singly", "sentences", TURNS),
+            ("400 tokens", "400 tokens", TURNS),
+            ("the file", "file", 3),
+        ):
+            name += ", int8" * int8
+            yield in_turns(name, workers, lambda x, job=job: x.run(job), turns)
+        for worker in workers:
+            worker.process.communicate()
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    for name in ("checkout", "folder", "text"):
+        parser.add_argument(name, type=lambda given: Path(given).resolve())
+    options = parser.parse_args()
+    rows = compare([options.checkout, HERE], options.folder, options.text)
+    titles = ["Workload", "Other, ms", "This, ms", "Gain", "The same"]
+    print(tables.table([titles, *rows], left=5, markdown=True))
+
+
+if __name__ == "__main__":
+    main()

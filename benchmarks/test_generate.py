@@ -1,0 +1,117 @@
+"""Steps in plain PyTorch, searched by `attnfast.generate` once it has captured them."""
+
+import functools
+import random
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from attnfast.engine import cache
+from benchmarks import plain_steps, resident
+from benchmarks.contenders import on_threads
+
+# Each with the tokens of its output.
+DECODERS = {"tutorial": (plain_steps.Tutorial, 30), "SLANeXt": (plain_steps.Slanext, 100)}
+
+
+@functools.cache
+def decoder(name, device):
+    torch.manual_seed(0)
+    model = DECODERS[name][0]().to(device).eval().requires_grad_(False)
+    return model, torch.randn(1, model.keys, model.width, device=device)
+
+
+def one_read(model, encoded, steps):
+    """The limit. The bytes are side by side, so that a read is one call."""
+    everything = torch.cat([x.flatten() for x in model.read_by_a_step(encoded)])
+    return lambda: [everything.sum() for _ in range(steps)]
+
+
+@pytest.mark.against("eager", "onnxruntime", "one-read")
+@pytest.mark.parametrize("beam", [1, 5])
+@pytest.mark.parametrize("name", DECODERS)
+@torch.no_grad()
+def test_search(captures_at_once, measure, contender, device, name, beam):
+    if device.type != "cpu":
+        pytest.skip("its peers are written for CPUs")
+    length, threads = DECODERS[name][1], torch.get_num_threads()
+    search = *decoder(name, device), beam, length
+
+    def eager():
+        return [plain_steps.eagerly(*search).float()]
+
+    def in_onnx_runtime():
+        # Torch's idle threads spin, and would take the cores from those of ONNX Runtime.
+        with on_threads(1):
+            return [plain_steps.in_onnx_runtime(*search, threads).float()]
+
+    def fused():
+        return [plain_steps.with_generate(*search).float()]
+
+    if contender == "one-read":
+        run = one_read(*search[:2], length + 1)
+    else:
+        run = {"eager": eager, "onnxruntime": in_onnx_runtime}.get(contender, fused)
+    run()  # a first search captures all steps but its first
+    measure(f"generate: {name}, {'greedy' if beam == 1 else f'beam {beam}'}", run, eager)
+
+
+@pytest.mark.against("beam-50")
+@torch.no_grad()
+def test_a_wide_beam(captures_at_once, enter, contender, device):
+    search = *decoder("tutorial", device), 50 if contender == "beam-50" else 500, 30
+    for _ in range(2):
+        plain_steps.with_generate(*search)
+    enter("generate: tutorial, beam 500", lambda: plain_steps.with_generate(*search))
+
+
+@pytest.mark.against()
+@torch.no_grad()
+def test_many_searches(benchmark, contender, device):
+    """With the thresholds that ship. The memory is what a second 1,000 add to the peak."""
+    (model, _), lengths = decoder("tutorial", device), random.Random(0)
+
+    def step(tokens, state):  # with code of its own, it is not captured yet
+        return model.step(tokens, state)
+
+    def thousand():
+        for _ in range(1000):
+            encoded = torch.randn(1, lengths.randint(2, 60), model.width, device=device)
+            plain_steps.with_generate(model, encoded, 5, lengths.randint(2, 30), step)
+
+    thousand()
+    benchmark.group = "generate: 1,000 searches of varied lengths"
+    megabytes = resident.extra_megabytes(lambda: benchmark.pedantic(thousand), device)
+    assert cache.captures_of(step).attempts == 2  # of the first step, and of all others
+    benchmark.extra_info |= {"contender": contender, "megabytes": megabytes}
+
+
+FIRST_CAPTURE = """
+import sys, time, torch
+from attnfast.engine import cache
+from benchmarks import plain_steps
+cache.STEPS_BEFORE_FIRST_CAPTURE = cache.STEPS_BEFORE_CAPTURE = 0
+for model in (plain_steps.Tutorial(), plain_steps.Slanext()):
+    start = time.perf_counter()
+    plain_steps.with_generate(model, torch.randn(1, model.keys, model.width), 1, 2)
+    print(time.perf_counter() - start)
+"""
+
+
+@functools.cache
+def capture_seconds():
+    command = sys.executable, "-c", FIRST_CAPTURE
+    return list(map(float, subprocess.check_output(command, cwd=Path(__file__).parents[1]).split()))
+
+
+@pytest.mark.against()
+@pytest.mark.parametrize("at", [0, 1], ids=["first", "later"])
+def test_a_capture(benchmark, contender, at):
+    benchmark.group = f"generate: {('the first capture of a process', 'a later capture')[at]}"
+    benchmark.extra_info["contender"] = contender
+    benchmark.pedantic(capture_seconds)
+    if benchmark.enabled:
+        benchmark.stats.stats.data[:] = [capture_seconds()[at]]

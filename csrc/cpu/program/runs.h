@@ -1,0 +1,64 @@
+// Between a run of elements in a strided tensor, and numbers that lie side by side.
+#pragma once
+
+#include "cpu/partition.h"
+#include "cpu/program/strided.h"
+
+namespace attnfast::cpu::ATTNFAST_ISA {
+
+using program::Function;
+using program::Strided;
+using program::Type;
+
+template <typename Stored, typename Number>
+ATTNFAST_INLINE void read_as(const char* from, int64_t step, int64_t count, Number* to) {
+  for (int64_t at = 0; at < count; ++at) {
+    Stored x;
+    memcpy(&x, from + at * step, sizeof x);
+    to[at] = static_cast<Number>(x);
+  }
+}
+
+// Fills `to` with the run, and then with zeros up to a whole vector.
+template <typename Number>
+inline void read_run(const Strided& x, int64_t row, Range run, Number* to) {
+  const char* from = x.at(row, run.begin);
+  const int64_t count = run.size();
+  if (x.type == Type::kFloat && sizeof(Number) == sizeof(float) && x.strides[3] == 1) {
+    memcpy(to, from, count * sizeof(float));
+  } else if (x.type == Type::kFloat && x.strides[3] == 0) {
+    read_as<float>(from, 0, count, to);  // with a constant step, the compiler makes it a fill
+  } else if (x.type == Type::kFloat) {
+    read_as<float>(from, x.step(), count, to);
+  } else if (x.type == Type::kInt64) {
+    read_as<int64_t>(from, x.step(), count, to);
+  } else {
+    read_as<uint8_t>(from, x.step(), count, to);
+  }
+  for (int64_t at = count; at % kLanes; ++at) to[at] = 0;
+}
+
+template <typename Number>
+inline void write_run(const Number* from, const Strided& x, int64_t row, Range run) {
+  char* to = x.at(row, run.begin);
+  const int64_t count = run.size(), step = x.step();
+  if (x.type == Type::kBool) {
+    for (int64_t at = 0; at < count; ++at) to[at * step] = from[at] != 0;
+  } else if (x.strides[3] == 1) {
+    memcpy(to, from, count * sizeof(Number));
+  } else {
+    for (int64_t at = 0; at < count; ++at) memcpy(to + at * step, from + at, sizeof(Number));
+  }
+}
+
+// work(item) for each of `count` items, which together have this many elements.
+template <typename Work>
+ATTNFAST_INLINE void share_items(int64_t count, int64_t elements, const Work& work) {
+  const int64_t parts = lesser(count, threads_for(elements));
+  for_each_task(parts, parts, [&](int64_t part) {
+    const Range own = piece(count, 1, part, parts);
+    for (int64_t item = own.begin; item < own.end; ++item) work(item);
+  });
+}
+
+}  // namespace attnfast::cpu::ATTNFAST_ISA

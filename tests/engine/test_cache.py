@@ -1,0 +1,163 @@
+"""When steps are captured, and what a capture leaves alone."""
+
+import gc
+import os
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo import config, utils
+from torch._dynamo.testing import CompileCounter
+
+from attnfast.engine import cache, compiler
+from attnfast.engine.refusal import Refusal
+from tests.decoding import toy
+from tests.engine.common import check_search, native_steps, search
+
+ONE = {"beam": 1, "n_best": 1}
+
+
+def steps(count):
+    return ONE | {"min_length": count - 1, "max_length": count - 1}
+
+
+def test_the_thresholds_that_ship(cpu):
+    """A long search is taken over on its way."""
+    table = torch.randn(5, 5)
+
+    def step(tokens, bias):
+        return nn.functional.embedding(tokens, table) + bias, bias
+
+    captures, first = cache.captures_of(step), cache.STEPS_BEFORE_FIRST_CAPTURE
+    search(step, table[:1], nn.Identity(), **steps(first - 100))
+    assert captures.attempts == 0
+    check_search(step, table[:1], nn.Identity(), **steps(300))
+    assert captures.attempts == 1 and native_steps(cpu) == 200
+    # Two sentences need another capture, which the steps since the last must earn.
+    search(step, table[:2], nn.Identity(), **steps(cache.STEPS_BEFORE_CAPTURE - 200))
+    assert captures.attempts == 1
+    search(step, table[:2], nn.Identity(), **steps(2))
+    assert captures.attempts == 2
+
+
+def test_a_short_job_loads_no_compiler():
+    script = (
+        "import sys, torch, attnfast\n"
+        "call = lambda _, x: (x, x), torch.ones(1, 3), abs\n"
+        "attnfast.generate(*call, start=0, end=1, max_length=9)\n"
+        "print({'torch._dynamo', 'sympy'} & {*sys.modules})"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"
+
+
+def test_a_step_that_is_refused_is_tried_ever_more_rarely(captures_at_once, monkeypatch, log):
+    def refuse(_):
+        raise Refusal("it will not")
+
+    def step(_, x):
+        return x, x
+
+    monkeypatch.setattr(compiler, "compile_step", refuse)
+    search(step, torch.randn(1, 3), nn.Identity(), **steps(1100))
+    assert cache.captures_of(step).attempts == 10
+    place = f"{__file__}:{step.__code__.co_firstlineno}"
+    assert log.messages == [f"the step at {place} runs as written: it will not, at {place}"]
+
+
+def test_new_lengths_batches_and_models_capture_nothing(cpu, captures_at_once):
+    for seed, (count, keys, beam) in enumerate(
+        [(3, 4, 2)] * 2 + [(2, 9, 4), (5, 30, 3), (2, 2, 2)]
+    ):
+        decoder = toy.Decoder(seed)
+        first = decoder.first_state(toy.sources(count, keys))
+        check_search(decoder.step, first, decoder.output, beam=beam)
+    # One for the first step, with its one beam, and one for the others.
+    assert cache.captures_of(decoder.step).attempts == 2 and native_steps(cpu) == 9
+
+
+def test_a_length_in_a_closure_is_a_run_time_size(cpu, captures_at_once):
+    def step_for(length):
+        return lambda _, x: (x.view(*x.shape[:2], length, 3).sum(2) / length, x * 0.9)
+
+    for length in (4, 4, 7, 12):
+        check_search(step_for(length), torch.randn(2, 3 * length), nn.Identity(), **ONE)
+    assert cache.captures_of(step_for(0)).attempts == 1 and native_steps(cpu) == 10
+
+
+def test_a_capture_keeps_neither_the_model_nor_its_inputs(cpu, captures_at_once):
+    decoder, batch = toy.Decoder(), toy.sources(2)
+    decoder.generate(batch, beam=2, min_length=5, max_length=5)
+    assert native_steps(cpu) == 5
+    alive = [weakref.ref(x) for x in (decoder, decoder.cell, decoder.cell.weight_hh, batch)]
+    del decoder, batch
+    gc.collect()
+    assert [x() for x in alive] == [None] * 4
+
+
+def test_the_users_own_compiler_is_left_as_it_was(cpu, captures_at_once, monkeypatch):
+    monkeypatch.setenv("CXX", "/no/compiler")
+    counter, embed = CompileCounter(), nn.Embedding(5, 5)
+
+    def inner(x):
+        return x.tanh()
+
+    def step(tokens, x):
+        return inner(embed(tokens) + x), x
+
+    compiled = torch.compile(inner, backend=counter)
+    compiled(torch.ones(3))
+    own = {"recompile_limit": 1, "fail_on_recompile_limit_hit": True, "specialize_int": True}
+    with config.patch(own), torch.compiler.set_stance("fail_on_recompile"):
+        before = config.get_config_copy(), {k: dict(v) for k, v in utils.counters.items()}
+        for count in (1, 2):
+            check_search(step, torch.randn(count, 5), nn.Identity())
+        assert (config.get_config_copy(), {k: dict(v) for k, v in utils.counters.items()}) == before
+        compiled(torch.ones(3))
+    assert counter.frame_count == 1 and native_steps(cpu) == 9
+    # Nor does the user's reset reach ours.
+    torch.compiler.reset()
+    monkeypatch.setattr(cache.Captures, "is_due", False)
+    check_search(step, torch.randn(2, 5), nn.Identity())
+    assert native_steps(cpu) == 9
+
+
+def test_another_thread_can_cancel_a_search(cpu, captures_at_once):
+    cancelled = threading.Event()
+
+    def step(_, x):
+        if cancelled.is_set():
+            raise TimeoutError
+        return x, x.tanh()
+
+    search(step, torch.randn(1, 3), nn.Identity(), **ONE)
+    threading.Timer(0.05, cancelled.set).start()
+    with pytest.raises(TimeoutError):
+        search(step, torch.randn(1, 3), nn.Identity(), **steps(10**9))
+    assert native_steps(cpu) > 100
+
+
+def test_other_threads_run_and_ctrl_c_is_answered(cpu, captures_at_once):
+    layer, first = nn.Linear(300, 300), torch.randn(1, 300)
+
+    def step(_, x):
+        return x, layer(x).tanh()
+
+    search(step, first, layer, **ONE)
+    native_steps(cpu)
+    if threading.current_thread() is not threading.main_thread():
+        pytest.skip("only the main thread gets signals")
+    timer = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            timer.start()
+            search(step, first, layer, **steps(10**9))
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    check_search(step, first, layer, **ONE)
+    assert native_steps(cpu) >= 10
