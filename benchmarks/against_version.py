@@ -84,7 +84,7 @@ def compare(checkouts, folder, text):
             ("every sentence singly, with the captures", "all sentences", 1),
             ("100 sentences singly", "sentences", TURNS),
             ("400 tokens", "400 tokens", TURNS),
-            ("the file", "file", 3),
+            ("the file, with its captures", "file", 3),
         ):
             name += ", int8" * int8
             yield in_turns(name, workers, lambda x, job=job: x.run(job), turns)

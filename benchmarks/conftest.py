@@ -71,8 +71,10 @@ def device(request):
 
 
 @pytest.fixture
-def captures_at_once(monkeypatch):
+def captures_at_once(monkeypatch, contender):
     """`generate` is timed as it runs in a long job, whose steps have been captured."""
+    if contender.startswith("fused"):
+        cache._of_code.clear()  # or the wait for a capture would grow from workload to workload
     monkeypatch.setattr(cache, "STEPS_BEFORE_FIRST_CAPTURE", 1)
     monkeypatch.setattr(cache, "STEPS_BEFORE_CAPTURE", 1)
 

@@ -24,7 +24,8 @@ _GROUP = 64  # logits that `_top` ranks as one
 class Choices(NamedTuple):
     """(B, beams, W + 1): the best tokens other than the end, and last the end.
 
-    Where too few tokens are allowed, the others stop at a score of -inf.
+    Where too few tokens are allowed, the others stop at a score of -inf. A vacant slot's
+    choices mean nothing.
     """
 
     scores: Tensor  # log-probabilities over the whole vocabulary, in float32
@@ -71,10 +72,15 @@ class Chooser:
         choices = operands["top_scores"], operands["top_tokens"] = self.room_for(stepped, totals)
         if mask is not None:
             operands["allowed"] = mask.expand(len(totals), stepped, -1)
-        if totals.shape[1] >= WIDE_BEAM:
-            operands["totals"] = totals[:, :stepped]
+        width = totals.shape[1]
+        operands[name_of_totals(width)] = totals if stepped == width else totals[:, :stepped]
         kernels.launch("top_tokens", operands, self._options)
         return choices
+
+
+def name_of_totals(width: int) -> str:
+    """The kernel only skips vacant slots by `living`. By `totals` it also ranks beams together."""
+    return "totals" if width >= WIDE_BEAM else "living"
 
 
 def _product_of(layer: Any, features: Tensor) -> tuple[Tensors, int] | None:

@@ -9,7 +9,7 @@ from attnfast import backends
 from attnfast.backends.base import Backend
 from attnfast.core.operands import DTYPES, Tensors
 from attnfast.decoding import beams, state
-from attnfast.decoding.choices import WIDE_BEAM
+from attnfast.decoding.choices import name_of_totals
 from attnfast.decoding.search import Search
 from attnfast.engine.cache import Match
 from attnfast.engine.kernel_calls import Call, calls_for
@@ -81,7 +81,7 @@ class _Form(NamedTuple):
     """What the calls of a native search depend on, besides the Program."""
 
     repeats: bool
-    is_wide: bool
+    totals: str  # as the ranking names them
     has_forbidden: bool
     has_paths: bool
 
@@ -91,8 +91,8 @@ class NativeLoop(Loop):
 
     def __init__(self, search: Search, match: Match, backend: Backend) -> None:
         super().__init__(search, match)
-        is_wide = search.beams.tokens.shape[1] >= WIDE_BEAM
-        form = _Form(self.repeats, is_wide, search.permitted is not None, search.paths is not None)
+        totals = name_of_totals(search.beams.tokens.shape[1])
+        form = _Form(self.repeats, totals, search.permitted is not None, search.paths is not None)
         derived, key = match.capture.derived, (form, backend.operations)
         if key not in derived:
             derived[key] = _with_search(self.program, backend, form)
@@ -135,7 +135,7 @@ class NativeLoop(Loop):
         arrays = dict(zip(beams.OPERANDS, (*search.beams, *choices), strict=True))
         steps = min(search.steps_left, max(_MOST_MOVES // totals.numel(), 1)) if form.repeats else 1
         arrays["trail"] = search.beams.moves.new_empty(steps, *totals.shape)
-        if form.is_wide and not form.repeats:
+        if not form.repeats:
             arrays["stepped_totals"] = totals[:, : search.stepped[1]]
         shape = *search.stepped, self.vocabulary
         if search.permitted is not None:
@@ -156,8 +156,7 @@ def _with_search(program: Program, backend: Backend, form: _Form) -> NativeProgr
         calls.append(Call("unrepeated", {"tokens": program.given[0], **{x: x for x in names}}))
     if form.has_paths or form.has_forbidden:
         ranking["allowed"] = "allowed"
-    if form.is_wide:
-        ranking["totals"] = "totals" if form.repeats else "stepped_totals"
+    ranking[form.totals] = "totals" if form.repeats else "stepped_totals"
     calls.append(Call("top_tokens", ranking))
     calls.append(Call("advance", {name: name for name in (*beams.OPERANDS, "trail")}))
     if form.repeats:

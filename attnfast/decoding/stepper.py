@@ -46,6 +46,8 @@ class Stepper:
         self._search, self._captures = search, cache.captures_of(search.step)
         self._wants_graph, self._needs_graph = can_capture and cuda_graph is not False, cuda_graph
         self._compiles = compiles and backends.forced.name != "reference"
+        self._others_are_served = bool(self._captures.kept) and not self._captures.has_missed
+        self._captures.has_missed = False
         self._loop: Loop | None = None
         self._replayer: graphs.Replayer | None = None
 
@@ -76,9 +78,10 @@ class Stepper:
         search, captures = self._search, self._captures
         if not self._compiles or not (captures.kept or captures.is_due):
             return None
-        # The first step has one beam, and perhaps another state. The others matter more.
-        match = self._match(captures.is_due and bool(search.steps or captures.kept))
+        # A first step has one beam, and perhaps another state. It is captured after the others.
+        match = self._match(captures.is_due and (search.steps > 0 or self._others_are_served))
         if match is None:
+            captures.has_missed |= search.steps > 0
             return None
         from attnfast.decoding import loops  # with sympy, which a short job does without
 

@@ -61,6 +61,7 @@ class Captures:
         self.kept: list[Capture] = []  # the newest first
         self.steps = 0  # since the last attempt, however they ran
         self.attempts = self.refusals = 0
+        self.has_missed = False  # whether the latest search had a later step that none served
         self.refusal: str | None = None  # the last one that was logged
         self._capturing = threading.Lock()
 

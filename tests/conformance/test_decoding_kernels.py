@@ -204,7 +204,7 @@ def test_a_wide_beam_lists_its_sentences_best(target, fused, width, vocabulary, 
     layer, features = layer.to(dtype), features.to(dtype)
     totals, allowed = -torch.rand(3, width).double() * (not ties), torch.rand(vocabulary) < 0.8
     totals[1, 3:] = -math.inf
-    output = layer if fused else lambda x: layer(x)
+    living, output = totals > -math.inf, layer if fused else lambda x: layer(x)
     wide = Chooser(1).from_features(features, output, totals, lambda _: allowed)
     assert "totals" in target.calls[-1][2]
     with mock.patch("attnfast.decoding.choices.WIDE_BEAM", math.inf):
@@ -216,7 +216,7 @@ def test_a_wide_beam_lists_its_sentences_best(target, fused, width, vocabulary, 
         return listed.flatten(1).topk(width).values
 
     torch.testing.assert_close(best(wide), best(each), atol=1e-5, rtol=1e-6)
-    torch.testing.assert_close(wide.scores[..., -1], each.scores[..., -1])
+    torch.testing.assert_close(wide.scores[..., -1][living], each.scores[..., -1][living])
 
 
 def assert_as_defined(module, *inputs):

@@ -45,6 +45,17 @@ def test_the_thresholds_that_ship(cpu):
     assert captures.attempts == 2
 
 
+def test_later_steps_are_captured_before_a_first(cpu, captures_at_once, monkeypatch):
+    def step(_, x):
+        return x, x.tanh()
+
+    search(step, torch.randn(1, 5), nn.Identity())
+    monkeypatch.setattr(cache, "STEPS_BEFORE_CAPTURE", 20)
+    for _ in range(2):
+        search(step, torch.randn(2, 5), nn.Identity())
+    assert [x.program.given[0].shape[1] == 1 for x in cache.captures_of(step).kept] == [False] * 2
+
+
 def test_a_short_job_loads_no_compiler():
     script = (
         "import sys, torch, attnfast\n"

@@ -135,7 +135,7 @@ const std::unordered_map<std::string_view, Launch> kLaunches = {
        require((c.logits || has_product(c)) && c.top_scores && c.top_tokens && c.candidates > 1,
                "logits or their product, and room for the results");
        require(0 <= c.end && c.end < c.outputs, "an end token within the vocabulary");
-       require(!c.totals || c.rows == c.batch * c.width, "a total for each row");
+       require(!(c.totals || c.living) || c.rows == c.batch * c.width, "a total for each row");
        kernels.top_tokens(c);
      }},
     {"advance",

@@ -85,6 +85,7 @@ constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs 
   X(limits, "B", kInt64)              \
   X(widths, "B", kInt64)              \
   X(totals, "BW", kDouble)            \
+  X(living, "BW", kDouble)            \
   X(tokens, "BW", kInt64)             \
   X(origins, "BW", kInt64)            \
   X(moves, "BW", kInt64)              \

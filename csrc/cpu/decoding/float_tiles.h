@@ -46,7 +46,11 @@ ATTNFAST_INLINE void add_float_tile(Rows to, Rows inputs, const Tile& weights, i
   for (int at = 0; at < kRows * kTile; ++at) sums[at / kTile][at % kTile] = Vec{};
   const auto add = [&](int64_t at, const auto& weight_of) __attribute__((always_inline)) {
     Vec x[kRows];
-    for (int r = 0; r < kRows; ++r) x[r] = load(inputs[r] + at), keep_in_register(x[r]);
+    for (int r = 0; r < kRows; ++r) {
+      Vec one = load(inputs[r] + at);  // in the array, GCC would also store it at every turn
+      keep_in_register(one);
+      x[r] = one;
+    }
     for (int c = 0; c < kTile; ++c) {
       Vec w = weight_of(c);
       keep_in_register(w);
@@ -56,13 +60,18 @@ ATTNFAST_INLINE void add_float_tile(Rows to, Rows inputs, const Tile& weights, i
   const char* rows[kTile];
   for (int c = 0; c < kTile; ++c) rows[c] = weights[c].data;
   int64_t at = 0;
-  for (; at + kLanes <= count; at += kLanes) {
+  const auto add_next = [&]() __attribute__((always_inline)) {
     const int64_t offset = at * size_of(kType);
-    if (ahead && offset % 64 == 0) {
-      for (int c = 0; c < kTile; ++c) __builtin_prefetch(rows[c] + ahead + offset);
-    }
     add(at, [&](int c) __attribute__((always_inline)) { return read<kType>(rows[c] + offset); });
+    at += kLanes;
+  };
+  constexpr int64_t kInLine = kType == DType::kFloat32 ? 16 : 32;
+  while (ahead && at + kInLine <= count) {
+    for (int c = 0; c < kTile; ++c) __builtin_prefetch(rows[c] + ahead + at * size_of(kType));
+#pragma GCC unroll 2
+    for (int64_t turn = 0; turn < kInLine / kLanes; ++turn) add_next();
   }
+  while (at + kLanes <= count) add_next();
   if (at < count) {
     Vec tails[kTile];
     for (int c = 0; c < kTile; ++c) tails[c] = read_tail<kType>(rows[c], count);

@@ -80,8 +80,11 @@ class Product {
   Int8Rows int8_{};
 };
 
-inline Product input_product(const Call& c, Range rows, Scratch& scratch) {
-  const auto load_parts = [&](int64_t r, float* to) {
+// With a list, `rows` are places in that list of the input's rows.
+inline Product input_product(const Call& c, Range rows, Scratch& scratch,
+                             const int64_t* list = nullptr) {
+  const auto load_parts = [&](int64_t at, float* to) {
+    const int64_t r = list ? list[at] : at;
     // A part's padding may reach past the row's, which row_stride leaves room for.
     const auto append = [&](const Operand& part, int64_t count) {
       if (part) load_row(row_of(part, c.dtype, r), count, to), to += count;

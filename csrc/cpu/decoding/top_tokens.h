@@ -107,15 +107,23 @@ struct Ranking : Best<Ranked> {
 };
 
 inline void top_tokens_of_rows(const Call& c) {
-  const Tasks tasks(c.rows, c.logits ? 16 : c.inputs, c.outputs);
+  // `living` has the beams' totals. A vacant slot's choices are never read, so they are not made.
+  Scratch shared;
+  int64_t* const list = shared.take<int64_t>(c.rows);
+  int64_t count = 0;
+  for (int64_t r = 0; r < c.rows; ++r) {
+    list[count] = r;
+    count += !c.living || c.living.at<double>(r / c.width)[r % c.width] > kMinusInfinity;
+  }
+  if (count == 0) return;
+  const Tasks tasks(count, c.logits ? 16 : c.inputs, c.outputs);
   const int64_t size = c.candidates - 1;
   // A thread's heaps lie together, a cache line away from the next thread's.
-  const int64_t in_part = c.rows * size + 4;
-  Scratch shared;
+  const int64_t in_part = count * size + 4;
   Ranked* heaps = shared.take<Ranked>(tasks.parts * in_part);
-  Ranking* rankings = shared.take<Ranking>(tasks.parts * (c.rows + 2));
+  Ranking* rankings = shared.take<Ranking>(tasks.parts * (count + 2));
   const auto ranking_of = [&](int64_t part, int64_t r) -> Ranking& {
-    return rankings[part * (c.rows + 2) + r];
+    return rankings[part * (count + 2) + r];
   };
   tasks.run([&](Range rows, Range tokens, int64_t part, Scratch& scratch) {
     for (int64_t r = rows.begin; r < rows.end; ++r) {
@@ -123,20 +131,22 @@ inline void top_tokens_of_rows(const Call& c) {
       for (int64_t at = 0; at < size; ++at) ranking_of(part, r).heap[at] = {kMinusInfinity, c.end};
     }
     const Range multiplied = c.logits ? Range{} : rows;
-    const Product product = input_product(c, multiplied, scratch);
+    const Product product = input_product(c, multiplied, scratch, list);
     const Rows block = take_block(rows.size(), scratch);
     for_each_block(tokens, [&](Range some) {
       const Rows logits = c.logits ? block : product.compute(some, block);
       for (int64_t r = rows.begin; r < rows.end; ++r) {
         float* own = logits[r - rows.begin];
-        if (c.logits) load_row(row_of(c.logits, c.dtype, r) + some.begin, some.size(), own);
-        ranking_of(part, r).add(own, some, c.allowed ? c.allowed.at<uint8_t>(r) : nullptr, c.end);
+        if (c.logits) load_row(row_of(c.logits, c.dtype, list[r]) + some.begin, some.size(), own);
+        ranking_of(part, r).add(own, some, c.allowed ? c.allowed.at<uint8_t>(list[r]) : nullptr,
+                                c.end);
       }
     });
   });
-  for (int64_t r = 0; r < c.rows; ++r) {
+  for (int64_t r = 0; r < count; ++r) {
     for (int64_t part = 1; part < tasks.parts; ++part) ranking_of(0, r).merge(ranking_of(part, r));
-    ranking_of(0, r).write(c.top_scores.at<float>(r), c.top_tokens.at<int64_t>(r), c.end);
+    ranking_of(0, r).write(c.top_scores.at<float>(list[r]), c.top_tokens.at<int64_t>(list[r]),
+                           c.end);
   }
 }
 
