@@ -47,7 +47,7 @@ class NativeProgram:
             work += calls if calls and is_served else [operation]
         parts: list[Stretch | Operation] = []
         for kind, group in itertools.groupby([*work, *after], type):
-            alike = list(group)
+            alike: list[Any] = list(group)
             parts += [bytecode.encode(alike, self.native_sizes)] if kind is Call else alike
         return parts
 

@@ -143,8 +143,11 @@ def test_an_input_in_parts(target, activation, rows, widths, outputs, dtype):
 
 
 def choose(output, features, end, count, allowed=None):
-    totals = torch.zeros(len(features), count, dtype=torch.float64)
-    return Chooser(end).from_features(features, output, totals, lambda _: allowed)
+    """Each row is a sentence at its first step, so that any number of rows suits any count."""
+    rows = features.flatten(0, 1)[:, None]
+    totals = torch.zeros(len(rows), count, dtype=torch.float64)
+    choices = Chooser(end).from_features(rows, output, totals, lambda _: allowed)
+    return type(choices)(*[x.view(*features.shape[:2], -1) for x in choices])
 
 
 def assert_ranked(choices, logits, end, allowed):
@@ -176,7 +179,9 @@ def test_top_tokens(target, monkeypatch, fused, beams, width, vocabulary, count,
         logits = features.double() @ layer.weight.double().T + layer.bias.double()
     else:
         logits = layer(features)
-    choices = choose(layer if fused else lambda _: logits, features, end, count, allowed)
+    choices = choose(
+        layer if fused else lambda x: logits.view(*x.shape[:2], -1), features, end, count, allowed
+    )
     assert_ranked(choices, logits, end, allowed)
     assert ("input" in target.calls[-1][2]) == fused
 
@@ -217,6 +222,19 @@ def test_a_wide_beam_lists_its_sentences_best(target, fused, width, vocabulary, 
 
     torch.testing.assert_close(best(wide), best(each), atol=1e-5, rtol=1e-6)
     torch.testing.assert_close(wide.scores[..., -1][living], each.scores[..., -1][living])
+
+
+@torch.no_grad()
+def test_a_vacant_slot_is_not_ranked(target):
+    layer, features = nn.Linear(40, 700), target.randn(3, 5, 40)
+    totals = torch.where(torch.rand(3, 5) < 0.5, -1.0, -math.inf).double()
+    choices, living = (
+        Chooser(1).from_features(features, layer, totals, lambda _: None),
+        totals == -1,
+    )
+    assert (choices.tokens[~living] == -1).all()  # as the target filled them
+    listed = type(choices)(*[x[living][None] for x in choices])
+    assert_ranked(listed, layer(features)[living][None], 1, torch.ones(700, dtype=torch.bool))
 
 
 def assert_as_defined(module, *inputs):

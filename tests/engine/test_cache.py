@@ -14,7 +14,8 @@ from torch import nn
 from torch._dynamo import config, utils
 from torch._dynamo.testing import CompileCounter
 
-from attnfast.engine import cache, compiler
+from attnfast.core import torch_internals
+from attnfast.engine import cache, compiler, dynamo
 from attnfast.engine.refusal import Refusal
 from tests.decoding import toy
 from tests.engine.common import check_search, native_steps, search
@@ -54,6 +55,12 @@ def test_later_steps_are_captured_before_a_first(cpu, captures_at_once, monkeypa
     for _ in range(2):
         search(step, torch.randn(2, 5), nn.Identity())
     assert [x.program.given[0].shape[1] == 1 for x in cache.captures_of(step).kept] == [False] * 2
+
+
+def test_a_capture_knows_the_shapes_of_cudas_gru():
+    gates, hidden = torch.empty(3, 12, device="meta"), torch.empty(3, 4, device="meta")
+    with dynamo.with_fake_cuda_gru():
+        assert torch_internals.fused_gates(gates, gates, [hidden])[0].shape == (3, 4)
 
 
 def test_a_short_job_loads_no_compiler():

@@ -164,3 +164,18 @@ def test_a_tensor_subclass_keeps_its_type():
     assert torch.allclose(
         actual, attnfast.additive_attention(query, key, key, weight)[0], atol=1e-6
     )
+
+
+@pytest.mark.parametrize("int8", [False, True])
+@torch.no_grad()
+def test_layers_are_one_graph_without_gradients(cpu, int8):
+    parts = torch.nn.ModuleList([attnfast.AdditiveAttention(6, 6, 6), torch.nn.GRUCell(6, 6)])
+    attention, cell = attnfast.quantize(parts) if int8 else parts
+
+    def step(hidden, keys):
+        return cell(attention(hidden, keys, key_lengths=[5, 3])[0], hidden)
+
+    given = torch.randn(2, 6), torch.randn(2, 5, 6)
+    actual = torch.compile(step, backend="aot_eager", fullgraph=True)(*given)
+    assert cpu.kernels_run == ({"attend", "linear", "cell"} if int8 else {"attend"})
+    torch.testing.assert_close(actual, step(*given))
