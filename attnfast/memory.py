@@ -104,7 +104,7 @@ class Memory:
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Edit counts and the ledger of gradients mean nothing in a copy, but a digest does.
+        # Edit counts and deferred gradients mean nothing in a copy, but a digest does.
         rebuild = self._rebuild(self._current_plan().keys)
         digest = self._fingerprint if self._layer is None else freshness.fingerprint(self._layer)
         return type(self), rebuild, {"_fingerprint": digest}

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import attnfast
-from attnfast.decoding import products
+from attnfast.core import products
 from attnfast.rnnsearch import PRESETS, RNNsearch, beam_search
 from attnfast.rnnsearch.config import END
 from benchmarks import translator_peers

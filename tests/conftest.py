@@ -6,7 +6,8 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from attnfast.decoding import deferral, products
+from attnfast.core import products
+from attnfast.core.deferred import weights as deferred_weights
 from attnfast.engine import cache
 
 pytest.register_assert_rewrite("tests.targets")
@@ -75,8 +76,8 @@ def cpu():
 def any_size_pays(monkeypatch):
     """The small products and cells run on their kernels even where torch would be faster."""
     monkeypatch.setattr(products, "SHORTEST_OF_MANY_ROWS", 0)
-    monkeypatch.setattr(deferral, "pays", lambda *_: True)
-    monkeypatch.setattr(deferral, "SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(deferred_weights, "pays", lambda *_: True)
+    monkeypatch.setattr(deferred_weights, "SMALLEST_WEIGHT", 0)
     for suffix in ("", "_IN_TRAINING"):
         monkeypatch.setattr(products, f"SMALLEST_WEIGHT{suffix}", 0)
         monkeypatch.setattr(products, f"MOST_ROWS{suffix}", 10**9)

@@ -11,7 +11,7 @@ from attnfast.backends.base import laid_out
 from attnfast.core import operators
 from attnfast.core.arguments import Keys
 from attnfast.core.batch_dimensions import flatten
-from attnfast.core.deferred import ALL_ROWS, Ledger
+from attnfast.core.deferred.keys import ALL_ROWS, DeferredKeys
 from attnfast.core.operands import Operands, Setting
 from attnfast.core.routing import DIRECT, REFERENCE, Route
 
@@ -23,8 +23,8 @@ class Binding(NamedTuple):
     choice: Choice
     operands: Operands
     rows: slice  # of the whole memory; no default, since torch 2.11 cannot compile a slice as one
-    # Only for a memory: where its steps file their gradients, and what collects those.
-    ledger: Ledger | None = None
+    # Only for a memory: where its steps save their gradients, and what collects those.
+    deferred: DeferredKeys | None = None
     key_token: Tensor | None = None
     value_token: Tensor | None = None
 
@@ -74,20 +74,22 @@ def for_many_steps(binding: Binding, keys: Keys, route: Route, cache: bool) -> B
             operands["key_cache"] = operators.cache_keys(key.detach(), *few)
     if not torch.is_grad_enabled():
         return binding
-    ledger = Ledger()
-    key_token = ledger.key_token(key, operands["score_vector"], many)
-    value_token = ledger.value_token(operands.get("value"))
-    return Binding(forced, choice, operands, rows, ledger, key_token, value_token)
+    deferred = DeferredKeys()
+    key_token = deferred.key_token(key, operands["score_vector"], many)
+    value_token = deferred.value_token(operands.get("value"))
+    return Binding(forced, choice, operands, rows, deferred, key_token, value_token)
 
 
 def some_rows(binding: Binding, start: int, stop: int) -> Binding:
-    """Views of these rows of the flat batch, whose gradients go to the same ledger."""
+    """Views of these rows of the flat batch, whose gradients go to the same tokens."""
     operands = {name: x if x.dim() == 1 else x[start:stop] for name, x in binding.operands.items()}
-    ledger = binding.ledger
+    deferred = binding.deferred
     if not torch.is_grad_enabled():
         detached = {name: x.detach() for name, x in operands.items()}
         return Binding(binding.forced, binding.choice, detached, ALL_ROWS)
-    if ledger is not None and ledger.whole is None:
-        ledger.whole = {name: x.detach() for name, x in binding.operands.items() if name != "value"}
+    if deferred is not None and deferred.whole is None:
+        deferred.whole = {
+            name: x.detach() for name, x in binding.operands.items() if name != "value"
+        }
     first = binding.rows.start or 0
     return binding._replace(operands=operands, rows=slice(first + start, first + stop))

@@ -9,7 +9,8 @@ from torch import Tensor
 from attnfast import backends, reference
 from attnfast.backends.base import Problem
 from attnfast.core import operators, torch_internals
-from attnfast.core.deferred import Grads, Ledger, value_gradient
+from attnfast.core.deferred.keys import DeferredKeys, value_gradient
+from attnfast.core.deferred.tokens import Grads
 from attnfast.core.operands import (
     INPUTS,
     KEY_TERMS,
@@ -120,13 +121,13 @@ class Attention(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        call: tuple[Operands, Setting, Problem | None, Ledger | None, slice],
+        call: tuple[Operands, Setting, Problem | None, DeferredKeys | None, slice],
         key_token: Tensor | None,
         value_token: Tensor | None,
         *_: Tensor,
     ) -> operators.Outputs:
         """Without a problem, the kernel is reached through its operator."""
-        operands, setting, problem, ctx.ledger, ctx.rows = call
+        operands, setting, problem, ctx.deferred, ctx.rows = call
         if problem is None:
             outputs = operators.forward(operands, setting, True)
         else:
@@ -143,9 +144,9 @@ class Attention(torch.autograd.Function):
         call = _restore(ctx, grad_context, grad_matrix)
         operands, setting, given, route = call
         _, keys, values, *needs = ctx.needs_input_grad
-        defers = route is DIRECT and ctx.ledger and torch_internals.current_backward_pass() >= 0
+        defers = route is DIRECT and ctx.deferred and torch_internals.current_backward_pass() >= 0
         if defers:
-            gradients = ctx.ledger.step_backward(operands, setting, given, ctx.rows, keys, values)
+            gradients = ctx.deferred.step_backward(operands, setting, given, ctx.rows, keys, values)
         else:
             need_value = "value" in operands and needs[ctx.inputs.index("value")]
             gradients = _all_gradients(call, need_value)

@@ -256,7 +256,7 @@ def _launch(step: _Step, flat: Operands, route: Route, need_matrix: bool) -> Out
         if context is not None:
             return context, matrix  # only scores come in another dtype
     elif training and route is not COMPILED:
-        call = operands, setting, problem, binding.ledger, binding.rows
+        call = operands, setting, problem, binding.deferred, binding.rows
         value_token = binding.value_token if "value" in operands else None
         context, matrix = Attention.apply(call, binding.key_token, value_token, *operands.values())
     else:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from attnfast.backends.base import Options
-from attnfast.decoding import kernels
+from attnfast.core import kernels
 from attnfast.decoding.choices import Choices
 from attnfast.decoding.rules import Rules
 

@@ -8,9 +8,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from attnfast.backends.base import Options
+from attnfast.core import kernels, products
 from attnfast.core.operands import Tensors
 from attnfast.core.parts import is_unobserved, weights_of
-from attnfast.decoding import kernels, products
 from attnfast.decoding.int8 import Int8Linear
 
 # Given the vocabulary's size: the tokens that may come next, (V,) or (B, beams, V), or None: all.

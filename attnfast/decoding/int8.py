@@ -8,11 +8,11 @@ from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
 from attnfast.core import parts
+from attnfast.core.cells import State
 from attnfast.core.operands import Tensors
 from attnfast.core.parts import weights_of
 from attnfast.core.routing import COMPILED, route_of
 from attnfast.decoding import int8_operators as operators
-from attnfast.decoding.cells import State
 
 Model = TypeVar("Model", bound=nn.Module)
 

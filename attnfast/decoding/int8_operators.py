@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from attnfast.core import cells, kernels, products
 from attnfast.core.operands import Tensors
 from attnfast.core.operators import define_operator
-from attnfast.decoding import cells, kernels, products
 
 # A line of a stored weight, as csrc/cpu/decoding/call.h has it.
 _LINE_OUTPUTS, _LINE_INPUTS = 16, 4

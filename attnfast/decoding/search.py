@@ -7,8 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnfast.core import kernels
 from attnfast.core.routing import DIRECT, route_of
-from attnfast.decoding import kernels, repeats, state
+from attnfast.decoding import repeats, state
 from attnfast.decoding.beams import Beams, advance_in_torch, advance_natively
 from attnfast.decoding.choices import Choices, Chooser
 from attnfast.decoding.rules import Rules

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfast.core import kernels
 from attnfast.core.operands import DTYPES
-from attnfast.decoding import kernels
 from attnfast.memory import Memory
 
 _MOVED_NATIVELY = (*DTYPES, torch.int64, torch.bool)

@@ -4,10 +4,10 @@ import torch
 from torch import Tensor, nn
 
 from attnfast.core import arguments
+from attnfast.core.deferred import weights as deferred_weights
+from attnfast.core.products import call_linear
 from attnfast.core.routing import may_be_differentiated
 from attnfast.core.torch_internals import own_parts
-from attnfast.decoding import deferral
-from attnfast.decoding.products import call_linear
 from attnfast.layers.base import AttentionLayer
 from attnfast.memory import Memory, checked_keys
 
@@ -85,5 +85,5 @@ class AdditiveAttention(AttentionLayer):
 
 def _project(layer: nn.Module, rows: Tensor) -> Tensor:
     # A checkpoint must save the same tensors when it runs again, whatever is watching then.
-    is_free = not may_be_differentiated() or deferral.is_open()
+    is_free = not may_be_differentiated() or deferred_weights.is_open()
     return call_linear(layer, rows) if is_free else layer(rows)

@@ -11,8 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfast.decoding.cells import call_cell
-from attnfast.decoding.products import call_linear
+from attnfast.core.cells import call_cell
+from attnfast.core.products import call_linear
 
 # From the bottom up, each layer's hidden state and, in an LSTM, its cell state. Luong's decoder
 # adds its last attentional vector.

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
-from attnfast.decoding import deferral
-from attnfast.decoding.cells import run_network
-from attnfast.decoding.products import call_linear
+from attnfast.core.cells import run_network
+from attnfast.core.deferred import weights as deferred_weights
+from attnfast.core.products import call_linear
 from attnfast.layers import AdditiveAttention, LuongAttention
 from attnfast.memory import Memory
 from attnfast.rnnsearch.config import PAD, START, ModelConfig
@@ -160,7 +160,11 @@ class RNNsearch(nn.Module):
         memory, state = self.encode(source)
         previous = nn.functional.pad(target[:, :-1], (1, 0), value=START)
         steps: list[Tensor] = []
-        with contextlib.nullcontext() if torch.compiler.is_compiling() else deferral.deferring():
+        with (
+            contextlib.nullcontext()
+            if torch.compiler.is_compiling()
+            else deferred_weights.deferring({})
+        ):
             for word in self.embed(previous).unbind(1):
                 if steps and teacher_forcing < 1:
                     with torch.no_grad():

@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import attnfast
-from attnfast.decoding import deferral
+from attnfast.core.deferred import weights as deferred_weights
 from attnfast.integrations.block import modules, operations
 from tests.block.generated import Decoder, Spelling, loss_of
 
@@ -47,7 +47,7 @@ def train(wrap, block):
 
 if __name__ == "__main__":
     operations.SMALLEST_LAZY, modules.SMALLEST_HOISTED, modules.SMALLEST_PRODUCT = 100, 500, 1
-    deferral.pays, attnfast.decoding.products.SMALLEST_WEIGHT = lambda *_: True, 0
+    deferred_weights.pays, attnfast.core.products.SMALLEST_WEIGHT = lambda *_: True, 0
     distributed.init_process_group("gloo")
     for wrapper in WRAPPERS:
         actual, report = train(wrapper, attnfast.fused)

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import attnfast
-from attnfast.core import outer_products
+from attnfast.core.deferred import matrices
 
 WORDS, WIDTH = 1024, 64
 
@@ -79,7 +79,7 @@ def test_options_that_change_the_gradient_run_as_written(option):
 
 
 def test_what_is_filed_has_a_bound(monkeypatch):
-    monkeypatch.setattr(outer_products, "MOST_FILED_BYTES", 2000)
+    monkeypatch.setattr(matrices, "MOST_SAVED_BYTES", 2000)
     assert "deferred: embed" in report_of_equal_runs(Speller(), once, torch.randint(9, (7, 5)))
 
 

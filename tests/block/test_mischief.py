@@ -17,7 +17,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import checkpoint
 
 import attnfast
-from attnfast.core import outer_products
+from attnfast.core.deferred import matrices
 from attnfast.integrations.block import held
 from tests.block.generated import (
     PLACES,
@@ -452,10 +452,10 @@ def test_memory_stays_flat(run, monkeypatch):
 
 
 def test_what_is_filed_has_a_bound(monkeypatch):
-    filed, add_up = [], outer_products._Page.add_up
-    monkeypatch.setattr(outer_products, "MOST_FILED_BYTES", 400)
+    filed, add_up = [], matrices.PassBuffer.add_up
+    monkeypatch.setattr(matrices, "MOST_SAVED_BYTES", 400)
     monkeypatch.setattr(
-        outer_products._Page, "add_up", lambda x, *y: filed.append(len(x.pairs)) or add_up(x, *y)
+        matrices.PassBuffer, "add_up", lambda x, *y: filed.append(len(x.pairs)) or add_up(x, *y)
     )
     assert_as_eager(Decoder(Spelling(again="shrinking")), train)
     assert 1 < max(filed) < STEPS

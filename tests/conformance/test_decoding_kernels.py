@@ -13,8 +13,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import attnfast
 from attnfast import accuracy
+from attnfast.core import cells, kernels, products
 from attnfast.core.operands import DTYPES
-from attnfast.decoding import cells, kernels, products
 from attnfast.decoding.choices import WIDE_BEAM, Chooser
 from attnfast.engine import definitions
 from tests.engine.operations import run_natively

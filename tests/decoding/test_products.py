@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import attnfast
-from attnfast.decoding import cells, kernels, products
+from attnfast.core import cells, kernels, products
 
 
 @torch.no_grad()

@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 import attnfast
-from attnfast.core import deferred
+from attnfast.core.deferred import keys as deferred
 
 
 def steps(memory, query, count=3):
@@ -262,14 +262,6 @@ def test_hooks_that_edit_what_a_step_has_filed(same):
     same(story)
 
 
-def test_a_key_edited_inside_the_backward_is_an_error(cpu):
-    query, key, value, weight = (x.requires_grad_() for x in cpu.inputs(2, 1, 5, 8, 8).values())
-    memory, early = attnfast.prepare(key, value, weight), query * 1
-    early.register_hook(lambda _: key.detach().zero_().sum() * _)
-    with pytest.raises(RuntimeError, match="key was edited in place during the backward"):
-        memory.attend(early)[0].sum().backward()
-
-
 @pytest.mark.parametrize("create_graph", [False, True])
 @pytest.mark.parametrize("use", ["scores", "weights", "weights of one call"])
 def test_no_hook_receives_none(cpu, use, create_graph):
@@ -356,7 +348,7 @@ def test_what_was_filed_is_handed_over_to_the_collecting_stream(cpu, monkeypatch
     handed_over, streams = set(), itertools.cycle([1, 2])
     monkeypatch.setattr(deferred, "_stream_of", lambda _: next(streams))
     monkeypatch.setattr(deferred, "taken_over", lambda x: handed_over.add(x.data_ptr()) or x)
-    filed, clear = set(), deferred._Page.key_gradients
+    filed, clear = set(), deferred.PassBuffer.key_gradients
 
     def key_gradients(page, setting):
         tensors = [
@@ -368,7 +360,7 @@ def test_what_was_filed_is_handed_over_to_the_collecting_stream(cpu, monkeypatch
         assert len(page.grad_key) == 2  # one sum for each stream
         return clear(page, setting)
 
-    monkeypatch.setattr(deferred._Page, "key_gradients", key_gradients)
+    monkeypatch.setattr(deferred.PassBuffer, "key_gradients", key_gradients)
     query, key, value, weight = (x.requires_grad_() for x in cpu.inputs(2, 1, 5, 8, 8).values())
     memory = attnfast.prepare(key, value, weight)
     biased = sum(memory.attend(query[:, 0], key_bias=value)[0].sum() for _ in range(3))

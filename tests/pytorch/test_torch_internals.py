@@ -14,7 +14,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.flop_counter import FlopCounterMode
 
 from attnfast.core import torch_internals as internals
-from attnfast.decoding.cells import apply_gates
+from attnfast.core.cells import apply_gates
 from tests.pytorch.common import needs_jit
 
 ROOT = Path(__file__).parents[2]

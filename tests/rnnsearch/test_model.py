@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import attnfast
-from attnfast.core import outer_products
-from attnfast.decoding import kernels
+from attnfast.core import kernels
+from attnfast.core.deferred import matrices
 from attnfast.rnnsearch import PRESETS, InputError, ModelConfig, RNNsearch, TrainingConfig
 from attnfast.rnnsearch.config import ATTENTIONS, END, START
 from attnfast.rnnsearch.model import pad, without_underflow
@@ -137,9 +137,9 @@ def test_training_defers_the_weight_gradients_of_the_loop(any_size_pays, monkeyp
     def gradients():
         return torch.autograd.grad(model(source, target).sin().sum(), list(model.parameters()))
 
-    add_up = outer_products._Page.add_up
+    add_up = matrices.PassBuffer.add_up
     monkeypatch.setattr(
-        outer_products._Page, "add_up", lambda x, *y: filed.append(len(x.pairs)) or add_up(x, *y)
+        matrices.PassBuffer, "add_up", lambda x, *y: filed.append(len(x.pairs)) or add_up(x, *y)
     )
     actual = gradients()
     assert len(filed) >= 3 and set(filed) == {5}

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfast.core.outer_products import Filing, outer_product
+from attnfast.core.deferred.matrices import DeferredGradient, outer_product
 from attnfast.core.torch_internals import storage_of
 from attnfast.engine.passes.attention.recipe import Recipe
 from attnfast.engine.passes.attention.scores import fused_scores, scoring_dtype
@@ -149,20 +149,22 @@ class _Sum:
         def prepare(values: Tensor) -> tuple[Any, ...]:
             values = values.to(scoring_dtype(weights, values, self._least))
             defers = self._mode.records and values.requires_grad
-            return values, *(Filing.with_token(values) if defers else (None, None))
+            return values, *(DeferredGradient.with_token(values) if defers else (None, None))
 
         name = weights.dtype, self._least
-        rows, (values, filing, token) = self._values.for_rows(reads, name, prepare)
+        rows, (values, deferred, token) = self._values.for_rows(reads, name, prepare)
         values = values if rows == len(values) else values[:rows]
-        if filing is None:
+        if deferred is None:
             return weighted_sum(weights, values, self._least)
-        return _DeferredSum.apply(weights.to(values.dtype), values, token, filing)
+        return _DeferredSum.apply(weights.to(values.dtype), values, token, deferred)
 
 
 class _DeferredSum(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, weights: Tensor, values: Tensor, _: Tensor, filing: Filing) -> Tensor:
-        ctx.filing = filing
+    def forward(
+        ctx: Any, weights: Tensor, values: Tensor, _: Tensor, deferred: DeferredGradient
+    ) -> Tensor:
+        ctx.deferred = deferred
         ctx.save_for_backward(weights, values)
         return weighted_sum(weights, values, values.dtype)
 
@@ -171,7 +173,7 @@ class _DeferredSum(torch.autograd.Function):
         (gradient,), (weights, values) = grad_outputs, ctx.saved_tensors
         gradient, needs = gradient.contiguous(), ctx.needs_input_grad
         grad_weights = weighted_sum(gradient, values.mT, values.dtype) if needs[0] else None
-        token = ctx.filing.file(weights, gradient) if needs[1] else None
+        token = ctx.deferred.save(weights, gradient) if needs[1] else None
         grad_values = outer_product(weights, gradient) if needs[1] and token is None else None
         return grad_weights, grad_values, token, None
 

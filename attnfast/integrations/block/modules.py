@@ -13,10 +13,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from attnfast.core import torch_internals
+from attnfast.core import cells, products, torch_internals
+from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.parts import weights_of
 from attnfast.core.routing import needs_gradient
-from attnfast.decoding import cells, deferral, products
 from attnfast.engine.passes.attention.scores import is_low_rank
 from attnfast.integrations.block import forms, held, operations
 from attnfast.integrations.block.forms import Given
@@ -77,7 +77,7 @@ def _note_path(site: Site, rows: Tensor, weight: Tensor, path: products.Path) ->
         site.note(ON_KERNELS, "its products")
     if path.defers:
         site.note(DEFERRED, "the gradient of its weight")
-    elif path.trains and needs_gradient(weight) and deferral.pays(rows, weight):
+    elif path.trains and needs_gradient(weight) and deferred_weights.pays(rows, weight):
         why = "it is derived anew at each call" if not weight.is_leaf else "autocast is on"
         site.note(PASSED_OVER, f"its weight's gradient, since {why}")
 
@@ -282,12 +282,12 @@ def embedding(_: Workspace, site: Site, words: Any) -> Any:
     if not torch.is_grad_enabled() or type(words) is not Tensor:
         return NotImplemented
     table = torch_internals.own_parameters(layer).get("weight")  # absent if it is derived
-    if type(table) is not nn.Parameter or table.numel() < deferral.SMALLEST_WEIGHT:
+    if type(table) is not nn.Parameter or table.numel() < deferred_weights.SMALLEST_WEIGHT:
         return NotImplemented
     is_usual = layer.max_norm is None and not (layer.sparse or layer.scale_grad_by_freq)
     if not (is_usual and table.dim() == 2 and _is_servable(site, table)):
         return NotImplemented
-    if (rows := deferral.look_up(words, table, layer.padding_idx)) is None:
+    if (rows := deferred_weights.look_up(words, table, layer.padding_idx)) is None:
         return NotImplemented
     site.note(DEFERRED, "the gradient of its weight")
     return rows

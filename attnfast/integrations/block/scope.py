@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from attnfast.core import torch_internals
+from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.parts import is_unobserved
 from attnfast.core.torch_internals import MODULE_CALL
-from attnfast.decoding import deferral
 from attnfast.integrations.block import modules
 from attnfast.integrations.block.operations import Workspace, current
 from attnfast.integrations.block.report import PASSED_OVER, Report, Site
@@ -84,8 +84,8 @@ class Block(Workspace):
         if self.is_sharded:
             # FSDP reduces a gradient when the backward leaves the call, so none may come later.
             self.holdings.clear()
-            if deferral.scope.filings:
-                deferral.scope.filings.clear()
+            if deferred_weights.scope.tokens:
+                deferred_weights.scope.tokens.clear()
 
 
 _lock = threading.Lock()
@@ -138,7 +138,7 @@ def _taking_calls() -> Iterator[None]:
 def opened(model: nn.Module) -> Iterator[Report]:
     outer: Any = current.workspace
     block = Block(model, outer)
-    with _taking_calls(), _entered(block), deferral.deferring():
+    with _taking_calls(), _entered(block), deferred_weights.deferring({}):
         try:
             yield block.report
         finally:

@@ -11,12 +11,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from attnfast.backends.base import Options
-from attnfast.core import torch_internals
+from attnfast.core import kernels, products, torch_internals
+from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.operands import Tensors
 from attnfast.core.parts import is_unobserved, weights_of
+from attnfast.core.products import Path, fits, operands_of
 from attnfast.core.routing import DIRECT, backward_route_of, needs_gradient
-from attnfast.decoding import deferral, kernels, products
-from attnfast.decoding.products import Path, fits, operands_of
 
 State = tuple[Tensor, ...]
 WEIGHT_NAMES = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
@@ -71,8 +71,8 @@ def path_of(rows: Tensor, state: State, weights: Sequence[Any]) -> Path:
 def step_by(path: Path, rows: Tensor, state: State, weights: Sequence[Any]) -> State:
     """Off the kernel, rows is (B, inputs)."""
     if path.on_kernel and path.trains:
-        filings, tokens = zip(*path.deferred, strict=True)
-        return _Cell.apply(filings, *tokens, rows, *weights, *state)
+        deferred, tokens = zip(*path.deferred, strict=True)
+        return _Cell.apply(deferred, *tokens, rows, *weights, *state)
     if path.on_kernel:
         return step({"input": rows.contiguous(), **operands_of_cell(weights)}, state)
     if not path.defers:
@@ -104,11 +104,11 @@ def call_cell(cell: Any, rows: Tensor, state: State) -> State:
 
 
 class _Cell(torch.autograd.Function):
-    """Two filings and their tokens, the rows, the four weights and the state -> the new state."""
+    """Two deferred gradients, their tokens, the rows, four weights and a state -> the new one."""
 
     @staticmethod
-    def forward(ctx: Any, filings: Any, _: Any, __: Any, rows: Tensor, *inputs: Any) -> State:
-        ctx.filings, weights, state = filings, inputs[:4], inputs[4:]
+    def forward(ctx: Any, deferred: Any, _: Any, __: Any, rows: Tensor, *inputs: Any) -> State:
+        ctx.deferred, weights, state = deferred, inputs[:4], inputs[4:]
         gates = rows.new_empty(*rows.shape[:-1], 4 * state[0].shape[-1], dtype=torch.float32)
         ctx.save_for_backward(gates, rows, *inputs)
         return step(
@@ -139,8 +139,10 @@ class _Cell(torch.autograd.Function):
         of_hidden = given.get("grad_hidden_gates", given["grad_gates"])
         sides = (rows, given["grad_gates"]), (state[0], of_hidden)
         first, second = (
-            deferral.weight_gradients(filing, x if needs[1 + at] else None, gradient, needs[3 + at])
-            for at, (filing, (x, gradient)) in enumerate(zip(ctx.filings, sides, strict=True))
+            deferred_weights.weight_gradients(
+                deferred, x if needs[1 + at] else None, gradient, needs[3 + at]
+            )
+            for at, (deferred, (x, gradient)) in enumerate(zip(ctx.deferred, sides, strict=True))
         )
         of_weights = first[1], second[1], first[2], second[2]
         of_state = [given[name] for name in ("grad_hidden", "grad_cell") if name in given]

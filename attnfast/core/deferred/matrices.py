@@ -1,36 +1,34 @@
 """The gradient of a matrix that many steps multiply by, as one product at the end of the pass.
 
 Each step's share is left.T @ right, of two thin matrices. Autograd would write and add a whole
-matrix for each. Here the steps file their thin ones, in the way that `deferred.py` describes.
-For an embedding, left would be one-hot, so its column of token numbers stands for it.
+matrix for each. For an embedding, left would be one-hot, so its column of words stands for it.
 """
 
-import weakref
 from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from attnfast.core import torch_internals
-from attnfast.core.deferred import Collect, taken_over
+from attnfast.core.deferred.tokens import PassBuffers, Token, taken_over
 from attnfast.core.routing import DIRECT, backward_route_of
 
-# For each matrix. What is filed beyond this is multiplied out, and added to a running sum.
-MOST_FILED_BYTES = 32 << 20
+# For each matrix. What is saved beyond this is multiplied out, and added to a running sum.
+MOST_SAVED_BYTES = 32 << 20
 
-# From what was filed, and the matrix's shape, to its gradient.
+# From what was saved, and the matrix's shape, to its gradient.
 Product = Callable[[Tensor, Tensor, torch.Size], Tensor]
 
 
-class _Page:
-    """What was filed for one matrix during one backward pass."""
+class PassBuffer:
+    """What was saved for one matrix during one backward pass."""
 
     def __init__(self) -> None:
         self.clear()
 
     def clear(self) -> None:
         self.pairs: list[tuple[Tensor, Tensor]] = []
-        self.filed_bytes = 0
+        self.saved_bytes = 0
         self.sums: Tensor | None = None
 
     def add_up(self, shape: torch.Size, multiply: Product) -> Tensor:
@@ -61,32 +59,31 @@ def one_hot_product(tokens: Tensor, right: Tensor, shape: torch.Size) -> Tensor:
     return torch.ops.aten.embedding_dense_backward(right, tokens[:, 0], shape[0], -1, False)
 
 
-class Filing:
+class DeferredGradient:
     """For a matrix (P, Q), or a batch of them. Each step must take the token as an input."""
 
     def __init__(self, shape: torch.Size, multiply: Product) -> None:
         self.shape, self.multiply = shape, multiply
-        self.pages: weakref.WeakValueDictionary[int, _Page] = weakref.WeakValueDictionary()
+        self.buffers = PassBuffers()
 
     @classmethod
     def with_token(
         cls, matrix: Tensor, multiply: Product = outer_product
-    ) -> tuple["Filing", Tensor]:
-        filing = cls(shape := matrix.shape, multiply)
-        return filing, Collect.apply(filing, lambda page: (page.add_up(shape, multiply),), matrix)
+    ) -> tuple["DeferredGradient", Tensor]:
+        deferred = cls(shape := matrix.shape, multiply)
+        return deferred, Token.apply(
+            deferred.buffers, lambda x: (x.add_up(shape, multiply),), matrix
+        )
 
-    def file(self, left: Tensor, right: Tensor) -> Tensor | None:
+    def save(self, left: Tensor, right: Tensor) -> Tensor | None:
         """left (r, P) and right (r, Q). Returns the token's gradient, or None if it cannot wait."""
-        running = torch_internals.current_backward_pass()
-        if running < 0 or backward_route_of(left, right) is not DIRECT:
+        is_in_pass = torch_internals.current_backward_pass() >= 0
+        if not is_in_pass or backward_route_of(left, right) is not DIRECT:
             return None
-        page = self.pages.get(running)
-        if page is None:
-            page = self.pages[running] = _Page()
-            torch_internals.after_backward_pass(page.clear)
+        buffer = self.buffers.current(PassBuffer)
         # Copies, since a hook may edit either one before the pass ends.
-        page.pairs.append((left.clone(), right.clone()))
-        page.filed_bytes += left.nbytes + right.nbytes
-        if page.filed_bytes > MOST_FILED_BYTES:
-            page.sums = page.add_up(self.shape, self.multiply).float()
+        buffer.pairs.append((left.clone(), right.clone()))
+        buffer.saved_bytes += left.nbytes + right.nbytes
+        if buffer.saved_bytes > MOST_SAVED_BYTES:
+            buffer.sums = buffer.add_up(self.shape, self.multiply).float()
         return left.new_empty(0, dtype=torch.float32)

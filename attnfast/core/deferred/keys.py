@@ -1,15 +1,12 @@
 """Gradients of a memory that many decoding steps read.
 
-Autograd would add a (B, m, H) and a (B, m, Dv) gradient at every step. Here a step's backward
-computes its query's gradient and files its small vectors in a ledger. Every step also depends on
-empty tokens, so their backward runs after all the steps: it treats what was filed as the queries of
-one call. A step with a key term would have to file that too, and the call would repeat the step's
-work, so such a step adds the key's gradient to a sum in the ledger.
+A step's backward computes only its query's gradient. What the steps saved is then treated as the
+queries of one call. A step with a key term would have to save that too, and the call would repeat
+the step's work, so such a step adds the key's gradient to a running sum.
 """
 
-import weakref
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,10 +14,10 @@ from torch import Tensor
 from attnfast import backends
 from attnfast.backends.base import new_key_sums
 from attnfast.core import torch_internals
+from attnfast.core.deferred.tokens import Grads, PassBuffers, Token, taken_over
 from attnfast.core.operands import Operands, Setting, Tensors
 from attnfast.core.routing import needs_gradient
 
-Grads = tuple[Tensor | None, ...]
 ALL_ROWS = slice(None)
 
 
@@ -41,14 +38,7 @@ def _stream_of(tensor: Tensor) -> int:
     return torch_internals.current_cuda_stream(tensor.get_device()) if tensor.is_cuda else 0
 
 
-def taken_over(tensor: Tensor) -> Tensor:
-    """Keep the stream that filed it from reusing its memory while this stream still reads it."""
-    if tensor.is_cuda:
-        tensor.record_stream(torch.cuda.current_stream(tensor.device))
-    return tensor
-
-
-class _Filed(NamedTuple):
+class _Saved(NamedTuple):
     """Two small tensors of one step, and the rows of the memory that it read."""
 
     rows: slice
@@ -56,7 +46,7 @@ class _Filed(NamedTuple):
     second: Tensor
 
 
-def _join(steps: Sequence[_Filed], batch: int) -> list[Tensor]:
+def _join(steps: Sequence[_Saved], batch: int) -> list[Tensor]:
     """The first tensors, and the second, as (B, all their queries, width): 0 in unread rows."""
 
     def spread(rows: slice, tensor: Tensor) -> Tensor:
@@ -69,19 +59,19 @@ def _join(steps: Sequence[_Filed], batch: int) -> list[Tensor]:
     return [torch.cat(firsts, 1), torch.cat([spread(step.rows, step.second) for step in steps], 1)]
 
 
-class _Page:
-    """What the steps of one memory filed during one backward pass.
+class PassBuffer:
+    """What the steps of one memory saved during one backward pass.
 
     Hooks and optimisers run in the middle of a pass, and may edit any tensor that the user can
-    reach. So a page holds copies, except of the key, whose edits it counts.
+    reach. So it holds copies, except of the key, which is the memory's own.
     """
 
     def __init__(self, operands: Operands) -> None:
         self.key, self.key_cache = operands["key"], operands.get("key_cache")
         self.key_edits = torch_internals.edit_count(self.key)
         self.score_vector = operands["score_vector"].clone()
-        self.scored: list[_Filed] = []  # query, gradient of the scores
-        self.summed: list[_Filed] = []  # weights, gradient of the context
+        self.scored: list[_Saved] = []  # query, gradient of the scores
+        self.summed: list[_Saved] = []  # weights, gradient of the context
         # The key's gradient from the steps with a key term, by stream, so that no two race.
         self.grad_key: dict[int, Tensor] = {}
 
@@ -121,47 +111,25 @@ class _Page:
         return (value_gradient(*_join(summed, shape[0])) if summed else self.key.new_zeros(shape),)
 
 
-class Collect(torch.autograd.Function):
-    """Inputs -> a token. It saves nothing, so any number of passes may reach it."""
-
-    @staticmethod
-    def forward(ctx: Any, ledger: Any, settle: Callable[[Any], Grads], *inputs: Any) -> Any:
-        """settle gives the inputs' gradients, from the page of ledger.pages for this pass."""
-        ctx.ledger, ctx.settle = ledger, settle
-        ctx.layouts = [(tuple(x.shape), x.dtype) for x in inputs]
-        ctx.set_materialize_grads(False)
-        return inputs[0].new_empty(0, dtype=torch.float32)
-
-    @staticmethod
-    def backward(ctx: Any, *grad_token: Tensor | None) -> Grads:
-        if grad_token[0] is not None and torch_internals.in_compiled_autograd():
-            # No step has deferred anything, but the compiled pass cannot add None to a tensor.
-            zeros = [grad_token[0].new_zeros(shape, dtype=dtype) for shape, dtype in ctx.layouts]
-            return None, None, *zeros
-        if grad_token[0] is None:  # the steps have given their gradients themselves
-            return (None,) * (2 + len(ctx.layouts))
-        return None, None, *ctx.settle(ctx.ledger.pages[torch_internals.current_backward_pass()])
-
-
-class Ledger:
-    """One page for each running backward pass, so that passes never see each other's steps."""
+class DeferredKeys:
+    """Those of one memory."""
 
     def __init__(self) -> None:
-        self.pages: weakref.WeakValueDictionary[int, _Page] = weakref.WeakValueDictionary()
+        self._buffers = PassBuffers()
         # The key's side in all rows, once some steps read, and so save, only a slice of it.
         self.whole: Operands | None = None
 
     def key_token(self, key: Tensor, score_vector: Tensor, setting: Setting) -> Tensor | None:
         if not needs_gradient(key, score_vector):
             return None
-        return Collect.apply(self, lambda page: page.key_gradients(setting), key, score_vector)
+        return Token.apply(self._buffers, lambda x: x.key_gradients(setting), key, score_vector)
 
     def value_token(self, value: Tensor | None) -> Tensor | None:
         """Apart from the key's, so that scores alone do not reach the values."""
         if value is None or not needs_gradient(value):
             return None
         shape = value.shape
-        return Collect.apply(self, lambda page: page.value_gradients(shape), value)
+        return Token.apply(self._buffers, lambda x: x.value_gradients(shape), value)
 
     def step_backward(
         self,
@@ -176,28 +144,19 @@ class Ledger:
         backend = backends.load(setting.backend)
         if not (keys or values):
             return backend.backward(operands, setting, given, False)
-        page = self._page(operands)
+        buffer = self._buffers.current(lambda: PassBuffer(self.whole or operands))
         if keys and "key_projection" in operands:
-            given = {**given, "key_sums": page.key_sums(rows)}
+            given = {**given, "key_sums": buffer.key_sums(rows)}
         gradients = backend.backward(operands, setting, given, False)
         if keys and "key_bias" in operands:
             bias = gradients["key_bias"]
-            page.key_sums(rows).add_(bias if bias.dim() == 3 else bias.sum(1))
+            buffer.key_sums(rows).add_(bias if bias.dim() == 3 else bias.sum(1))
         elif keys and "key_projection" not in operands:
             own = gradients.get("scores")
             grad_scores = given["grad_scores"].clone() if own is None else own
-            page.scored.append(_Filed(rows, operands["query"].clone(), grad_scores))
+            buffer.scored.append(_Saved(rows, operands["query"].clone(), grad_scores))
         if values and "grad_context" in given:
             weights, dropout = given["weights"], operands.get("dropout")
             dropped = weights.clone() if dropout is None else weights * dropout
-            page.summed.append(_Filed(rows, dropped, given["grad_context"].clone()))
+            buffer.summed.append(_Saved(rows, dropped, given["grad_context"].clone()))
         return gradients
-
-    def _page(self, operands: Operands) -> _Page:
-        running = torch_internals.current_backward_pass()
-        page = self.pages.get(running)
-        if page is None:
-            page = self.pages[running] = _Page(self.whole or operands)
-            # The pass holds the only strong reference: the page dies with it, even if it raises.
-            torch_internals.after_backward_pass(page.clear)
-        return page

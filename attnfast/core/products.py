@@ -6,11 +6,12 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from attnfast.core import kernels
+from attnfast.core.deferred import weights as deferred_weights
+from attnfast.core.deferred.weights import Deferred
 from attnfast.core.operands import Tensors
 from attnfast.core.parts import is_unobserved, weights_of
 from attnfast.core.routing import DIRECT, backward_route_of, needs_gradient
-from attnfast.decoding import deferral, kernels
-from attnfast.decoding.deferral import Deferred
 
 # Where torch measures faster, it takes over. Its backward also costs less to enter than ours.
 MOST_ROWS, MOST_ROWS_IN_TRAINING = 512, 64
@@ -40,7 +41,7 @@ class Path(NamedTuple):
 
     @property
     def defers(self) -> bool:
-        return any(filing is not None for filing, _ in self.deferred)
+        return any(deferred is not None for deferred, _ in self.deferred)
 
 
 IN_TORCH = Path()
@@ -50,7 +51,7 @@ def path_for(
     rows: Tensor, weights: list[tuple[Tensor, Tensor]], serves: bool, trains: bool
 ) -> Path:
     """weights has each weight with the rows that it multiplies. serves: a kernel could run."""
-    deferred = tuple([deferral.filing_for(*pair) for pair in weights]) if trains else ()
+    deferred = tuple([deferred_weights.token_for(*pair) for pair in weights]) if trains else ()
     path = Path(False, trains, deferred)
     count, size = rows.numel() // rows.shape[-1], sum([weight.numel() for _, weight in weights])
     if not serves or (count > 16 and rows.shape[-1] < SHORTEST_OF_MANY_ROWS):
@@ -111,7 +112,7 @@ class _Linear(torch.autograd.Function):
     def forward(ctx: Any, rows: Tensor, _: Any, weight: Tensor, bias: Any, path: Path) -> Tensor:
         needs_rows, _, needs_weight, *_ = ctx.needs_input_grad
         ctx.save_for_backward(rows if needs_weight else None, weight if needs_rows else None)
-        ctx.on_kernel, ctx.filing = path.on_kernel, path.deferred[0][0]
+        ctx.on_kernel, ctx.deferred = path.on_kernel, path.deferred[0][0]
         if path.on_kernel:
             return multiply(rows, operands_of(weight, bias), weight.shape[0])
         # Detached, because torch returns a view here, which the caller then could not edit.
@@ -130,6 +131,6 @@ class _Linear(torch.autograd.Function):
         needs_bias = ctx.needs_input_grad[3]
         return (
             grad_rows,
-            *deferral.weight_gradients(ctx.filing, rows, grad_output, needs_bias),
+            *deferred_weights.weight_gradients(ctx.deferred, rows, grad_output, needs_bias),
             None,
         )

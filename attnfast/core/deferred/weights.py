@@ -11,60 +11,66 @@ from torch.nn import functional
 
 from attnfast import backends
 from attnfast.core import torch_internals
-from attnfast.core.deferred import Grads
+from attnfast.core.deferred.matrices import (
+    DeferredGradient,
+    Product,
+    one_hot_product,
+    outer_product,
+)
+from attnfast.core.deferred.tokens import Grads
 from attnfast.core.operands import DTYPES
-from attnfast.core.outer_products import Filing, Product, one_hot_product, outer_product
 from attnfast.core.routing import DIRECT, route_of
 
-# A smaller gradient is written and added sooner than it is filed.
+# A smaller gradient is written and added sooner than its parts are saved.
 SMALLEST_WEIGHT = 1 << 16
 
-# By a weight's id and use (it may be tied): itself, what it was like, its filing and its token.
-Filings = dict[tuple[int, Product], tuple[Tensor, tuple[Any, ...], Filing, Tensor]]
-Deferred = tuple[Filing, Tensor] | tuple[None, None]
+# By a weight's id and use (it may be tied): itself, what it was like, its gradient and its token.
+Tokens = dict[tuple[int, Product], tuple[Tensor, tuple[Any, ...], DeferredGradient, Tensor]]
+Deferred = tuple[DeferredGradient, Tensor] | tuple[None, None]
 NOT_DEFERRED = (None, None)
 
 
 class _Scope(threading.local):
-    filings: Filings | None = None
+    tokens: Tokens | None = None
 
 
 scope = _Scope()
 
 
 @contextlib.contextmanager
-def deferring() -> Iterator[None]:
-    outer, scope.filings = scope.filings, {}
+def deferring(tokens: Tokens) -> Iterator[None]:
+    """Steps that are given the same dict share their tokens."""
+    outer, scope.tokens = scope.tokens, tokens
     try:
         yield
     finally:
-        scope.filings = outer
+        scope.tokens = outer
 
 
 def is_open() -> bool:
     # A checkpoint must save the same tensors when it runs again, perhaps outside the scope.
     return (
         not torch.compiler.is_compiling()
-        and scope.filings is not None
+        and scope.tokens is not None
         and backends.forced.name != "reference"
         and not torch_internals.has_saved_tensor_hooks()
     )
 
 
 def pays(rows: Tensor, weight: Tensor) -> bool:
-    """Whether a step would file less than the gradient that it would otherwise write."""
+    """Whether a step would save less than the gradient that it would otherwise write."""
     outputs, inputs = weight.shape
     size = outputs * inputs
     return size >= SMALLEST_WEIGHT and rows.numel() // inputs * (outputs + inputs) < size
 
 
-def filing_for(rows: Tensor, weight: Tensor) -> Deferred:
+def token_for(rows: Tensor, weight: Tensor) -> Deferred:
     if not (weight.requires_grad and is_open() and pays(rows, weight)):
         return NOT_DEFERRED
-    return _filing(rows, weight, outer_product)
+    return _token(rows, weight, outer_product)
 
 
-def _filing(rows: Tensor, weight: Tensor, use: Product) -> Deferred:
+def _token(rows: Tensor, weight: Tensor, use: Product) -> Deferred:
     """A token stands for no values, so it stays right however the weight is edited."""
     if not weight.is_leaf:
         return NOT_DEFERRED
@@ -73,51 +79,56 @@ def _filing(rows: Tensor, weight: Tensor, use: Product) -> Deferred:
         return NOT_DEFERRED
     if weight.dtype not in DTYPES or weight.layout is not torch.strided or rows.is_nested:
         return NOT_DEFERRED
-    assert scope.filings is not None
-    kind, known = (weight.shape, weight.dtype, weight.device), scope.filings.get((id(weight), use))
-    if known is None or known[1] != kind:
+    assert scope.tokens is not None
+    kind, known = (weight.shape, weight.dtype, weight.device), scope.tokens.get((id(weight), use))
+    # Autograd runs old nodes last, and FSDP needs a gradient before the pass leaves its module.
+    if known is None or known[1] != kind or known[2].buffers.were_used:
         if not isinstance(weight, torch.nn.Parameter):  # such may be new at every step
             return NOT_DEFERRED
-        known = scope.filings[id(weight), use] = weight, kind, *Filing.with_token(weight, use)
+        known = scope.tokens[id(weight), use] = (
+            weight,
+            kind,
+            *DeferredGradient.with_token(weight, use),
+        )
     return known[2:]
 
 
 def weight_gradients(
-    filing: Filing | None, rows: Tensor | None, grad_output: Tensor, needs_bias: bool
+    deferred: DeferredGradient | None, rows: Tensor | None, grad_output: Tensor, needs_bias: bool
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Those of a product's token, weight and bias. rows is None if the weight needs none."""
     grad_output = grad_output.reshape(-1, grad_output.shape[-1])
     token = weight = None
     if rows is not None:
         rows = rows.reshape(-1, rows.shape[-1])
-        if filing is None:
+        if deferred is None:
             weight = outer_product(grad_output, rows)
         else:
-            token, weight = _filed_or_multiplied(filing, grad_output, rows)
+            token, weight = _saved_or_multiplied(deferred, grad_output, rows)
     return token, weight, grad_output.sum(0) if needs_bias else None
 
 
-def _filed_or_multiplied(filing: Filing, left: Tensor, right: Tensor) -> Grads:
+def _saved_or_multiplied(deferred: DeferredGradient, left: Tensor, right: Tensor) -> Grads:
     """The gradients of the token and of the weight."""
-    if (token := filing.file(left, right)) is not None:
+    if (token := deferred.save(left, right)) is not None:
         return token, None
     if torch_internals.in_compiled_autograd():
         token = right.new_empty(0, dtype=torch.float32)  # such a pass cannot add None
-    return token, filing.multiply(left, right, filing.shape)
+    return token, deferred.multiply(left, right, deferred.shape)
 
 
 def look_up(words: Tensor, table: Tensor, padding: int | None) -> Tensor | None:
     """`functional.embedding` with the table's gradient deferred, or None if it cannot be."""
     if not (table.requires_grad and is_open() and 0 < 4 * words.numel() < len(table)):
         return None
-    filing, token = _filing(words, table, one_hot_product)
-    return None if filing is None else _Lookup.apply(token, table, words, padding, filing)
+    deferred, token = _token(words, table, one_hot_product)
+    return None if deferred is None else _Lookup.apply(token, table, words, padding, deferred)
 
 
 class _Lookup(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, _: Any, table: Tensor, words: Tensor, *options: Any) -> Tensor:
-        ctx.padding, ctx.filing = options
+        ctx.padding, ctx.deferred = options
         ctx.save_for_backward(words)
         # Detached, because torch may return a view here, which the caller then could not edit.
         return functional.embedding(words, table, ctx.padding).detach()
@@ -127,5 +138,5 @@ class _Lookup(torch.autograd.Function):
         words = ctx.saved_tensors[0].reshape(-1, 1).long()
         rows = grad_outputs[0].reshape(len(words), -1)
         if ctx.padding is not None:
-            rows = rows.masked_fill(words == ctx.padding % ctx.filing.shape[0], 0)
-        return *_filed_or_multiplied(ctx.filing, words, rows), None, None, None
+            rows = rows.masked_fill(words == ctx.padding % ctx.deferred.shape[0], 0)
+        return *_saved_or_multiplied(ctx.deferred, words, rows), None, None, None
