@@ -1,7 +1,7 @@
 """Keys and values made ready once, for a loop that attends to them at every step."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from attnfast.core.arguments import Keys, Lengths
 from attnfast.core.freshness import Watch
 from attnfast.core.operands import Tensors
 from attnfast.core.plan import Plan
-from attnfast.core.routing import DIRECT, may_be_differentiated, route_of
+from attnfast.core.routing import DIRECT, may_be_differentiated, needs_gradient, route_of
 from attnfast.core.scripting import not_scriptable
 
 
@@ -24,9 +24,8 @@ class Memory:
         # The layer that made it and, for a memory that was parted from it, that layer's digest.
         self._layer: nn.Module | None = None
         self._fingerprint: str | None = None
-        # Makes it afresh from its inputs: when one comes to need a gradient, or for every step.
+        # Makes it afresh from its inputs, when one comes to need a gradient.
         self._remake: Callable[[], Memory] | None = None
-        self._remakes_every_step = False
         self._sliced_from: tuple[Callable[[], Memory], int] | None = None  # and its first row
         self._cache = cache
 
@@ -83,7 +82,7 @@ class Memory:
         start, stop = _check_slice(rows, plan.keys.batch)
         part = self._with_keys(_pick(plan.keys, stop - start, lambda x: x[start:stop]), False)
         part._plan.share_rows(plan, start, stop)
-        part._watch, part._remakes_every_step = self._watch, self._remakes_every_step
+        part._watch = self._watch
         if self._remake is not None and not torch.compiler.is_compiling():
             # From the whole memory, however many slices lie between.
             remake, first = self._sliced_from or (self._remake, 0)
@@ -126,8 +125,7 @@ class Memory:
     def _current_plan(self) -> Plan:
         watch = self._watch
         if watch is None:
-            remake = self._remake if self._remakes_every_step else None
-            return self._plan if remake is None else remake()._plan
+            return self._plan
         if change := watch.change():
             raise _out_of_date(change)
         if torch.is_grad_enabled() and watch.frozen and (name := watch.thawed()):
@@ -198,11 +196,33 @@ def _out_of_date(change: str) -> RuntimeError:
     )
 
 
+def _snapshots(inputs: Mapping[str, object]) -> dict[str, object]:
+    """A tensor that comes twice is copied once."""
+    copies: dict[str, object] = {}
+    for name, x in inputs.items():
+        twins = [copies[earlier] for earlier in copies if inputs[earlier] is x]
+        is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
+        copies[name] = twins[0] if twins else snapshot(cast(Tensor, x)) if is_dense else x
+    return copies
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """A copy. What is expanded stays so, unless each of its elements needs its own gradient."""
+    if route_of(tensor) is not DIRECT or needs_gradient(tensor) or 0 not in tensor.stride():
+        return _clone(tensor)
+    stored = tuple([slice(None if step else 1) for step in tensor.stride()])
+    return _clone(tensor[stored]).expand(tensor.shape)
+
+
 def kept_fresh(
-    make: Callable[[], Memory], inputs: Mapping[str, object], layer: nn.Module | None = None
+    make: Callable[..., Memory], inputs: Mapping[str, object], layer: nn.Module | None = None
 ) -> Memory:
-    """make(), with a watch on the inputs and the layer that it is made from."""
-    memory = make()
+    """make(**copies of the inputs), with a watch on the inputs and the layer.
+
+    The watch reports the edits that torch counts. The copies keep the others out of the memory.
+    """
+    copies = _snapshots(inputs)
+    memory = make(**copies)
     if torch.compiler.is_compiling():
         memory._fingerprint = None if layer is None else ""  # no digest: any layer will do
         return memory
@@ -211,13 +231,19 @@ def kept_fresh(
     if torch.amp.is_autocast_available(device_type):
         autocast = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
 
+    watch = Watch.over(inputs, layer)
+    tensors = {name: x for name, x in copies.items() if isinstance(x, Tensor) and watch.frozen}
+
     def remake() -> Memory:
+        for name, copy in tensors.items():
+            if not torch.equal(copy.nan_to_num(), cast(Tensor, inputs[name]).nan_to_num()):
+                raise _out_of_date(f"{name} {freshness.EDITED}")
         if autocast is None:
             return kept_fresh(make, inputs, layer)
         with torch.autocast(device_type, *autocast):
             return kept_fresh(make, inputs, layer)
 
-    memory._watch, memory._layer, memory._remake = Watch.over(inputs, layer), layer, remake
+    memory._watch, memory._layer, memory._remake = watch, layer, remake
     return memory
 
 
@@ -261,29 +287,12 @@ def prepare(
     Without values, the memory gives scores only.
     """
 
-    def read() -> Keys:
+    def make(key: Tensor, value: Any, weight: Tensor, mask: Any, key_lengths: Any) -> Memory:
         keys = checked_keys(key, value, weight, activation, negative_slope)
-        return with_padding(keys, mask, key_lengths)
+        return Memory(with_padding(keys, mask, key_lengths))
 
-    if torch.compiler.is_compiling():
-        return Memory(read())
     given = {"key": key, "value": value, "weight": weight, "mask": mask, "key_lengths": key_lengths}
-    # An edit to an inference tensor leaves no trace, so nothing made from one may be kept.
-    untracked = {n: x for n, x in given.items() if isinstance(x, Tensor) and x.is_inference()}
-    memory = kept_fresh(lambda: Memory(read(), cache="key" not in untracked), given)
-    if untracked and not _reads_in_place(memory._plan, untracked):
-        memory = Memory(memory._keys, reused=False)
-        memory._remake, memory._remakes_every_step = lambda: Memory(read(), reused=False), True
-    return memory
-
-
-def _reads_in_place(plan: Plan, inputs: Mapping[str, Tensor]) -> bool:
-    bound = plan.binding
-    if bound is None or route_of(*inputs.values()) is not DIRECT:
-        return False
-    names = {"score_vector": "weight", "live": "mask"}
-    addresses = {names.get(name, name): x.data_ptr() for name, x in bound.operands.items()}
-    return all(addresses.get(name) == tensor.data_ptr() for name, tensor in inputs.items())
+    return kept_fresh(make, given)
 
 
 def _check_slice(rows: slice, batch: Sequence[int]) -> tuple[int, int]:

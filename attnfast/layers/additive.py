@@ -9,7 +9,7 @@ from attnfast.core.products import call_linear
 from attnfast.core.routing import may_be_differentiated
 from attnfast.core.torch_internals import own_parts
 from attnfast.layers.base import AttentionLayer
-from attnfast.memory import Memory, checked_keys
+from attnfast.memory import Memory, checked_keys, snapshot
 
 
 class AdditiveAttention(AttentionLayer):
@@ -77,6 +77,8 @@ class AdditiveAttention(AttentionLayer):
         weight: Tensor = self.weight
         if self.scale is not None:
             weight = self.scale * weight / weight.norm()
+        elif reused:
+            weight = snapshot(weight)
         checked = checked_keys(_project(self.key_proj, keys), values, weight, self.activation)
         return Memory(
             arguments.add_padding(checked, padding), reused=reused, cache=self._caches_keys

@@ -1,5 +1,7 @@
 """What the layers share: input checks, masks, time-first inputs and `prepare`."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from attnfast import reference
@@ -54,7 +56,7 @@ class AttentionLayer(nn.Module):
     ) -> Memory:
         """owner is the layer whose changes outdate the memory: this one, or one that holds it."""
 
-        def make() -> Memory:
+        def make(keys: Tensor, values: Any, mask: Any, key_lengths: Any) -> Memory:
             recompute_weights(self)
             rows, contents = self._check_keys(keys, values)
             batch = arguments.join_batch("values", contents, 2, tuple(rows.shape)[:-2], rows)

@@ -11,7 +11,7 @@ from attnfast.core.parts import recompute_weights
 from attnfast.core.scripting import not_scriptable
 from attnfast.layers import dot
 from attnfast.layers.base import check_input
-from attnfast.memory import Memory, checked_keys, kept_fresh
+from attnfast.memory import Memory, checked_keys, kept_fresh, snapshot
 
 SCORES = ("scaled_dot", "dot", "additive")
 
@@ -75,7 +75,7 @@ class MultiheadAttention(nn.MultiheadAttention):
     ) -> Memory:
         """Project a batch of keys and values once, for `layer(query, memory)`."""
 
-        def make() -> Memory:
+        def make(key: Tensor, value: Tensor | None, key_padding_mask: Tensor | None) -> Memory:
             recompute_weights(self)
             arguments.check_tensor("key", key, "(B, m, kdim), or (m, B, kdim)", 3, None)
             rows, contents = self._check_keys(key, value)
@@ -191,7 +191,8 @@ class MultiheadAttention(nn.MultiheadAttention):
         if self.add_zero_attn:
             key, value = (functional.pad(x, (0, 0, 0, 1)) for x in (key, value))
         if self.score == "additive":
-            checked = checked_keys(key, value, self.score_weight, "tanh")
+            weight = snapshot(self.score_weight) if reused else self.score_weight
+            checked = checked_keys(key, value, weight, "tanh")
             return Memory(arguments.add_padding(checked, padding), reused=reused)
         return dot.DotMemory(dot.dot_keys(key, value, padding), self._scale())
 

@@ -39,29 +39,83 @@ def test_an_edit_is_an_error(backend, name):
                 use(query)
 
 
+def through_numpy(edit, tensor):
+    edit(torch.from_numpy(tensor.numpy()))
+
+
+UNSEEN = {
+    "data": (torch.no_grad, lambda edit, tensor: edit(tensor.data)),
+    "numpy": (torch.no_grad, through_numpy),
+    "inference mode": (torch.inference_mode, lambda edit, tensor: edit(tensor)),
+}
+
+
 @pytest.mark.parametrize("backend", ["cpu", "reference"])
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("way", UNSEEN)
 @pytest.mark.parametrize("name", EDITS)
-def test_an_edit_in_inference_mode_takes_effect(backend, dtype, name):
-    with torch.inference_mode(), attnfast.use_backend(backend):
-        given, query = inputs(dtype), torch.randn(2, 8, dtype=dtype)
+def test_an_edit_that_torch_does_not_count_leaves_a_memory_as_it_was(backend, way, name):
+    mode, apply = UNSEEN[way]
+    with mode(), attnfast.use_backend(backend):
+        given, query = inputs(), torch.randn(2, 8)
         if name != "key_lengths":
             del given["key_lengths"]
-        memory = attnfast.prepare(**given)
-        before, _ = memory.attend(query)
-        EDITS[name](given[name])
-        after, _ = memory.attend(query)
-        assert not torch.equal(after, before)
-        torch.testing.assert_close(after, attnfast.additive_attention(query, **given)[0])
+        memory, expected = attnfast.prepare(**given), attnfast.additive_attention(query, **given)
+        apply(EDITS[name], given[name])
+        for same in (memory, memory[:2], memory.select([0, 1])):
+            torch.testing.assert_close(same.attend(query), expected)
+
+
+LAYERS = {
+    "additive": lambda: attnfast.AdditiveAttention(8, 8, 4),
+    "location": lambda: attnfast.LocationSensitiveAttention(8, 8, 4),
+    "dot": lambda: attnfast.LuongAttention(8, 8, score="dot"),
+    "pointer": lambda: attnfast.PointerAttention(8, 8, 4, glimpses=1),
+}
+
+
+@pytest.mark.parametrize("way", UNSEEN)
+@pytest.mark.parametrize("name", ["key", "mask"])
+@pytest.mark.parametrize("kind", LAYERS)
+def test_nor_does_it_reach_a_layers_memory(kind, name, way):
+    (mode, apply), layer = UNSEEN[way], LAYERS[kind]()
+    with mode():
+        given, query = inputs(), torch.randn(2, 8)
+        memory = layer.prepare(given["key"], mask=given["mask"])
+        expected = layer(query, given["key"], mask=given["mask"])
+        apply(EDITS[name], given[name])
+        torch.testing.assert_close(layer(query, memory), expected)
+
+
+def test_a_memory_is_not_made_again_from_edited_inputs():
+    given = inputs()
+    memory = attnfast.prepare(**given)
+    given["value"].data.neg_()
+    given["key"].requires_grad_()
+    with pytest.raises(RuntimeError, match=r"^value was edited in place after prepare"):
+        memory.attend(torch.randn(2, 8))
+
+
+def test_expanded_keys_are_copied_once():
+    key = torch.randn(1, 5, 8).expand(1000, -1, -1)
+    kept = attnfast.prepare(key, key, torch.randn(8))._keys
+    assert kept.value is kept.key and kept.key.untyped_storage().nbytes() == 5 * 8 * 4
 
 
 @pytest.mark.parametrize("name", ["key", "value", "weight"])
-def test_an_edit_before_the_backward_is_an_error(name):
-    given = inputs()
-    context, _ = attnfast.prepare(**given).attend(torch.randn(2, 8, requires_grad=True))
-    given[name].neg_()
-    with pytest.raises(RuntimeError, match="modified"):
-        context.sum().backward()
+@pytest.mark.parametrize("in_a_hook", [False, True])
+def test_an_edit_after_the_last_step_does_not_reach_the_gradients(name, in_a_hook):
+    def gradients(edits):
+        torch.manual_seed(0)
+        given, query = inputs(), torch.randn(2, 8, requires_grad=True)
+        wanted = [query, *[given[x].requires_grad_() for x in ("key", "value", "weight")]]
+        context, _ = attnfast.prepare(**given).attend(query)
+        if edits and in_a_hook:
+            query.register_hook(lambda _: given[name].detach().neg_() is None or None)
+        elif edits:
+            given[name].detach().neg_()
+        return torch.autograd.grad(context.square().sum(), wanted)
+
+    torch.testing.assert_close(gradients(True), gradients(False), rtol=0, atol=0)
 
 
 def test_an_optimiser_step_outdates_a_layers_memory():

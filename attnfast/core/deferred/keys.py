@@ -63,13 +63,12 @@ class PassBuffer:
     """What the steps of one memory saved during one backward pass.
 
     Hooks and optimisers run in the middle of a pass, and may edit any tensor that the user can
-    reach. So it holds copies, except of the key, which is the memory's own.
+    reach. So it holds copies, except of the memory's own tensors.
     """
 
     def __init__(self, operands: Operands) -> None:
         self.key, self.key_cache = operands["key"], operands.get("key_cache")
-        self.key_edits = torch_internals.edit_count(self.key)
-        self.score_vector = operands["score_vector"].clone()
+        self.score_vector = operands["score_vector"]
         self.scored: list[_Saved] = []  # query, gradient of the scores
         self.summed: list[_Saved] = []  # weights, gradient of the context
         # The key's gradient from the steps with a key term, by stream, so that no two race.
@@ -88,11 +87,6 @@ class PassBuffer:
         """Those of the key and the score vector."""
         gradients: Tensors = {}
         if self.scored:
-            if torch_internals.edit_count(self.key) != self.key_edits:
-                raise RuntimeError(
-                    "key was edited in place during the backward pass, before its gradient was "
-                    "computed; edit it afterwards, or give prepare a clone"
-                )
             queries, grad_scores = _join(self.scored, self.key.shape[0])
             backend = backends.load(setting.backend)
             operands = {"query": queries, "key": self.key, "score_vector": self.score_vector}
