@@ -43,7 +43,7 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(PYTHON)
 	$(PYTHON) -m pip install -e .
 	touch $@
 
-# The libraries that `patch` is tested in pin old versions of much else, hence --no-deps.
+# The libraries whose decoders are tested pin old versions of much else, hence --no-deps.
 $(VENV)/.dev: $(BUILD_INPUTS) tests/requirements-hosts.txt | $(PYTHON)
 	ATTNFAST_STRICT=1 $(PYTHON) -m pip install -e ".[dev]"
 	$(PYTHON) -m pip install --no-deps -r tests/requirements-hosts.txt

@@ -1,4 +1,5 @@
-"""Time the translator beside another version of attnfast, in turns, on a real model and text.
+"""Time attnfast beside another version, in turns: the translator on a real model and text or,
+without those, the training of whole decoders in `fused`.
 
 The other version is a checkout in which the native modules are built. Each runs in its own process.
 """
@@ -12,12 +13,13 @@ import time
 from pathlib import Path
 
 from attnfast.support import tables
+from benchmarks.whole_decoders import WORKLOADS
 
 HERE = Path(__file__).parents[1]
 TURNS = 5
 
 # It uses only what the manual shows, so that it runs on either version.
-WORKER = """
+TRANSLATOR = """
 import dataclasses, json, sys, time
 import attnfast
 from attnfast import rnnsearch
@@ -43,14 +45,29 @@ for job in sys.stdin:
 """
 
 
+DECODERS = f"""
+import json, sys, time
+import attnfast, torch
+sys.path.insert(0, {str(HERE)!r})
+from benchmarks.whole_decoders import WORKLOADS, results
+
+torch.manual_seed(0)
+workload = WORKLOADS[name := sys.argv[1]]()
+for _ in sys.stdin:
+    start = time.perf_counter()
+    loss, *_ = results(name, workload, workload.model, attnfast.fused)
+    print(json.dumps([time.perf_counter() - start, [f"{{loss:.4g}}"]]), flush=True)
+"""
+
+
 class Worker:
-    def __init__(self, checkout, *arguments):
-        command = [sys.executable, "-c", WORKER, *map(str, arguments)]
+    def __init__(self, checkout, script, *arguments):
+        command = [sys.executable, "-c", script, *map(str, arguments)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         self.process = subprocess.Popen(command, cwd=checkout, text=True, **pipes)
 
     def run(self, job):
-        """The seconds that it took, and its translations."""
+        """The seconds that it took, and its results."""
         time.sleep(0.2)  # until the other's threads have stopped spinning
         print(job, file=self.process.stdin, flush=True)
         return json.loads(self.process.stdout.readline())
@@ -73,10 +90,10 @@ def command_line(checkout, folder):
     return time.perf_counter() - start, lines
 
 
-def compare(checkouts, folder, text):
+def compare_translators(checkouts, folder, text):
     yield in_turns("one line, start to exit", checkouts, lambda x: command_line(x, folder))
     for int8 in (False, True):
-        workers = [Worker(checkout, folder, text, int8) for checkout in checkouts]
+        workers = [Worker(checkout, TRANSLATOR, folder, text, int8) for checkout in checkouts]
         # The first two leave the step uncaptured. The third is long enough to capture it.
         for name, job, turns in (
             ("the file, before any capture", "file", 3),
@@ -92,12 +109,29 @@ def compare(checkouts, folder, text):
             worker.process.communicate()
 
 
+def compare_decoders(checkouts):
+    for name in [x for x in WORKLOADS if x.endswith("training")]:
+        workers = [Worker(checkout, DECODERS, name) for checkout in checkouts]
+        for worker in workers * 6:  # past the captures
+            worker.run("")
+        yield in_turns(name, workers, lambda x: x.run(""), 3 * TURNS)
+        for worker in workers:
+            worker.process.communicate()
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     for name in ("checkout", "folder", "text"):
-        parser.add_argument(name, type=lambda given: Path(given).resolve())
+        count = None if name == "checkout" else "?"
+        parser.add_argument(name, nargs=count, type=lambda given: Path(given).resolve())
     options = parser.parse_args()
-    rows = compare([options.checkout, HERE], options.folder, options.text)
+    checkouts = [options.checkout, HERE]
+    if options.text:
+        rows = compare_translators(checkouts, options.folder, options.text)
+    elif options.folder:
+        parser.error("a model's folder needs a text")
+    else:
+        rows = compare_decoders(checkouts)
     titles = ["Workload", "Other, ms", "This, ms", "Gain", "The same"]
     print(tables.table([titles, *rows], left=5, markdown=True))
 

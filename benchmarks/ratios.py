@@ -1,5 +1,6 @@
 """From timings to tables of ratios."""
 
+import math
 import re
 from dataclasses import dataclass, field
 
@@ -12,7 +13,7 @@ TOPICS = {
     "Plain steps in attnfast.generate": "generate: ",
     "The translator": "RNNsearch",
     "Reading text": "reading",
-    "After patch, and under the compile backend": "SpeechBrain|Tacotron2|JoeyNMT|d2l",
+    "Under the compile backend": "d2l",
     "Many queries": "(train|long),",
     "Sentence lengths": "length ",
     "Masks": "mask: ",
@@ -27,6 +28,7 @@ TOPICS = {
 class Row:
     seconds: dict = field(default_factory=dict)  # by contender
     megabytes: dict = field(default_factory=dict)
+    captures: dict = field(default_factory=dict)  # their seconds, and the calls in one timing
 
 
 def collect(measurements):
@@ -37,6 +39,8 @@ def collect(measurements):
         row.seconds[info["contender"]] = seconds
         if "megabytes" in info:
             row.megabytes[info["contender"]] = info["megabytes"]
+        if "captures" in info:
+            row.captures[info["contender"]] = info["captures"], info["calls"]
     return rows
 
 
@@ -66,6 +70,9 @@ def _cells(row, contender):
     best = min(peers, key=peers.get) if set(peers) - {"eager"} else None
     limit = next((name for name in others if name in LIMITS), None)
     times = tables.times
+    captures, calls = row.captures.get(contender, (0, 1))
+    saved = (peers.get("eager", own) - own) / calls
+    repaid = f"{math.ceil(captures / saved):,}" if saved * calls > own / 20 else "never"
     return {
         "Fused, ms": _milliseconds(own),
         "Over eager": times(peers["eager"] / own) if "eager" in peers else "",
@@ -73,6 +80,8 @@ def _cells(row, contender):
         "Time over limit": f"{times(own / others[limit])} {LIMITS[limit]}" if limit else "",
         "Over one thread": times(one_thread / own) if one_thread else "",
         "Over no mask": times(unmasked / own) if unmasked else "",
+        "Captures, s": f"{captures:.1f}" if captures else "",
+        "Calls to repay": repaid if captures else "",
         "Extra MB": ", ".join(f"{name} {size:,.0f}" for name, size in row.megabytes.items()),
     }
 

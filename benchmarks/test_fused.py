@@ -1,136 +1,101 @@
-"""Whole decoders inside `attnfast.fused`, beside the same code outside it."""
+"""Whole decoders inside `attnfast.fused` and after `patch`, beside the same code without."""
 
 import contextlib
 import copy
 import functools
-import warnings
-from collections.abc import Callable
-from typing import NamedTuple
+import subprocess
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
 
 import attnfast
-from tests.integrations import decoders, models
-from tests.integrations.hosts import host
+from attnfast.engine.calls import site
+from benchmarks.whole_decoders import WORKLOADS, calls_of, results, slanext
+from tests.integrations import models
+
+# A first step often has a capture of its own, which comes some calls after the others'.
+WARM_UP_CALLS = 6
+
+TWO_CAPTURES = """
+import time, torch, attnfast
+from attnfast.engine.calls import site
+from attnfast.profiling.plain_decoder import PlainDecoder
+for model in (PlainDecoder(64, 9), PlainDecoder(64, 9)):
+    site._of_code.clear()
+    start = time.perf_counter()
+    with attnfast.fused(model), torch.no_grad():
+        model(torch.randn(2, 9, 64), torch.randint(9, (2, 5)))
+    print(time.perf_counter() - start)
+"""
 
 
-class Workload(NamedTuple):
-    model: torch.nn.Module
-    run: Callable  # of the model or a copy; it gives tensors, the first of them a loss in training
-    project_once: Callable | None = None  # edits a copy, if the model projects at every step
+@functools.cache
+def loading_seconds():
+    """What the first capture of a process costs more than a later one. Here it is then paid."""
+    exec(TWO_CAPTURES, {"print": id})
+    first, later = subprocess.check_output([sys.executable, "-c", TWO_CAPTURES]).split()
+    return float(first) - float(later)
 
 
-def written(kind, method="forward", repeats_its_projection=True):
-    def edit(model):
-        model.project_once = True
-
-    return Workload(
-        kind(), lambda x: getattr(x, method)(), edit if repeats_its_projection else None
-    )
-
-
-def called(kind, **options):
-    return written(kind, "__call__", **options)
-
-
-def slanext(batch):
-    modeling = pytest.importorskip("transformers.models.slanext.modeling_slanext")
-    head = modeling.SLANeXtSLAHead(modeling.SLANeXtConfig(max_text_length=49))
-    head.structure_generator.fc2.bias.data[-1] = -10  # so that it never ends early
-    encoded = torch.randn(batch, 256, 512)
-
-    def edit(head):
-        layer = head.structure_attention_cell.input_to_hidden
-        layer.forward = functools.lru_cache(1)(layer.forward)
-        head.register_forward_pre_hook(lambda *_: layer.forward.cache_clear())
-
-    return Workload(head, lambda x: [x(encoded).last_hidden_state], edit)
-
-
-def tacotron2(batch, training):
-    decoder = (
-        host("torchaudio.models.tacotron2")
-        .Tacotron2(decoder_max_step=30, decoder_early_stopping=False)
-        .decoder
-    )
-    decoder.encoded = torch.nn.Parameter(torch.randn(batch, 150, 512))
-    frames, lengths = torch.randn(batch, 80, 30), models.ragged(batch, 150)
-
-    def train(decoder):
-        predicted, gates, weights = decoder(decoder.encoded, frames, lengths)
-        return (predicted - frames).square().mean() + gates.mean(), weights
-
-    def infer(decoder):
-        with warnings.catch_warnings(action="ignore"):  # that it ran to the last frame
-            return decoder.infer(decoder.encoded, lengths)
-
-    return Workload(decoder, train if training else infer)
-
-
-def of_library(make, task, **sizes):
-    case = make(**sizes)
-    return Workload(case.model, getattr(case, task))
-
-
-speechbrain = functools.partial(models.speechbrain, "content", frames=300, width=1024, values=512)
-JOEYNMT = {"batch": 8, "length": 50, "steps": 15, "hidden": 512, "words": 4000}
-WORKLOADS = {
-    "SLANeXt head, batch 1, inference": lambda: slanext(1),
-    "SLANeXt head, batch 8, inference": lambda: slanext(8),
-    "captioning, batch 32, training": lambda: called(decoders.Captioner),
-    "captioning, beam 5, inference": lambda: written(decoders.Captioner, "search"),
-    "OCR, batch 192, training": lambda: called(decoders.TextReader),
-    "SpeechBrain, GRU 1,024, training": lambda: of_library(
-        speechbrain, "train", batch=8, steps=30, hidden=1024
-    ),
-    "Tacotron2, batch 8, training": lambda: tacotron2(8, True),
-    "Tacotron2, batch 1, inference": lambda: tacotron2(1, False),
-    "pointer-generator, batch 8, training": lambda: called(
-        decoders.Summariser, repeats_its_projection=False
-    ),
-    "JoeyNMT, training": lambda: of_library(models.joeynmt, "train", **JOEYNMT),
-    "JoeyNMT, inference": lambda: of_library(models.joeynmt, "search", **JOEYNMT),
-    "tutorial, 10 calls, training": lambda: called(decoders.Tutorial),
-    "tutorial, 10 calls, inference": lambda: called(decoders.Tutorial),
-    "no attention, 10 calls, training": lambda: called(
-        decoders.NoAttention, repeats_its_projection=False
-    ),
-    "no attention, 10 calls, inference": lambda: called(
-        decoders.NoAttention, repeats_its_projection=False
-    ),
-}
-
-
-def results(workload, model, training, block=contextlib.nullcontext, calls=1):
-    case = models.Case(model, "", workload.run, workload.run)
-    with block(model):
-        for _ in range(calls):
-            last = (models.trained if training else models.searched)(case, model)
-    return last
+def warm_up(run):
+    """The seconds that a new process loses to captures."""
+    loading, seconds = loading_seconds(), []
+    site._of_code.clear()
+    for _ in range(WARM_UP_CALLS + 2):
+        start = time.perf_counter()
+        run()
+        seconds.append(time.perf_counter() - start)
+    return loading + sum(seconds) - len(seconds) * min(seconds)
 
 
 @pytest.fixture(scope="module", params=WORKLOADS)
 def prepared(request, device):
     torch.manual_seed(0)
     with device:
-        workload, training = WORKLOADS[request.param](), request.param.endswith("training")
-    expected = [x.clone() for x in results(workload, workload.model, training)]
-    return request.param, workload, training, expected
+        name, workload = request.param, WORKLOADS[request.param]()
+    return name, workload, [x.clone() for x in results(name, workload, workload.model)]
 
 
-@pytest.mark.parametrize("contender", ["fused", "eager", "projected-once"])
-def test_decoder(enter, prepared, contender):
-    name, workload, training, expected = prepared
-    model, block = (
-        workload.model,
-        attnfast.fused if contender == "fused" else contextlib.nullcontext,
-    )
+@pytest.mark.parametrize("contender", ["fused", "fused-int8", "eager", "projected-once"])
+def test_decoder(benchmark, enter, prepared, contender, device):
+    name, workload, expected = prepared
+    model = workload.model
     if contender == "projected-once":
         if workload.project_once is None:
             pytest.skip("the eager code does that already")
         workload.project_once(model := copy.deepcopy(model))
-    if contender != "eager":
-        models.assert_same(results(workload, model, training, block), expected, tolerance=1e-3)
-    calls = 10 if "10 calls" in name else 1
-    enter(f"fused: {name}", lambda: results(workload, model, training, block, calls))
+    elif contender == "fused-int8":
+        if "SLANeXt" not in name or device.type != "cpu":
+            pytest.skip("int8 is timed on one decoder, and on a CPU")
+        model = attnfast.quantize(model)
+        expected = results(name, workload, model)
+    block = attnfast.fused if contender.startswith("fused") else contextlib.nullcontext
+    run = functools.partial(results, name, workload, model, block)
+    if contender.startswith("fused"):
+        benchmark.extra_info |= {"captures": warm_up(run), "calls": calls_of(name)}
+    models.assert_same(run(), expected, tolerance=1e-3)
+    enter(f"fused: {name}", run)
+
+
+@pytest.mark.parametrize("contender", ["fused", "eager"])
+def test_a_server(benchmark, enter, request, contender, device):
+    torch.manual_seed(0)
+    with device:
+        workload = slanext(1)
+    model, pool = workload.model.eval(), ThreadPoolExecutor(2)
+    answer = torch.no_grad()(workload.run)
+    expected = answer(model)
+
+    def serve():
+        return list(pool.map(answer, [model] * 4))
+
+    if contender == "fused":
+        attnfast.patch(model)
+        request.node.parent.addfinalizer(lambda: attnfast.unpatch(model))
+        benchmark.extra_info |= {"captures": warm_up(serve), "calls": 4}
+    for answered in serve():
+        models.assert_same(answered, expected, tolerance=1e-3)
+    enter("fused: SLANeXt head, patched, 4 calls in 2 threads", serve)

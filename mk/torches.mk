@@ -4,7 +4,7 @@
 
 TORCH_oldest := "torch==2.11.*"
 TORCH_newest := torch
-TORCH_TESTS := tests/library tests/layers tests/pytorch tests/released tests/block tests/decoding \
+TORCH_TESTS := tests/library tests/layers tests/pytorch tests/released tests/fused tests/decoding \
 	tests/engine tests/integrations/test_compile_backend.py tests/integrations/test_spellings.py \
 	tests/triton/test_backend.py
 

@@ -9,6 +9,7 @@ from hypothesis import HealthCheck, settings
 from attnfast.core import products
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.engine import cache
+from attnfast.engine.calls import site
 
 pytest.register_assert_rewrite("tests.targets")
 
@@ -47,6 +48,7 @@ def pytest_runtest_call():
 def _no_step_has_run(monkeypatch):
     """Or whether a step is captured would depend on the tests that ran before."""
     monkeypatch.setattr(cache, "_of_code", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(site, "_of_code", weakref.WeakKeyDictionary())
     monkeypatch.setattr(cache.Captures, "has_loaded_dynamo", False)
 
 

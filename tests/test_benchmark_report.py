@@ -54,6 +54,13 @@ def test_eager_alone_is_no_best_peer():
     ]
 
 
+@pytest.mark.parametrize(("eager", "calls"), [(0.35, "120"), (0.102, "never"), (0.09, "never")])
+def test_the_calls_that_repay_the_captures(eager, calls):
+    fused = {"contender": "fused", "captures": 2.99, "calls": 10}
+    rows = ratios.collect([("step", fused, 0.1), ("step", {"contender": "eager"}, eager)])
+    assert ratios.table(rows, markdown=False).split()[-2:] == ["3.0", calls]
+
+
 @pytest.mark.parametrize(
     ("ratio", "shown"), [(0.974, "0.97x"), (0.996, "1.0x"), (9.96, "10x"), (1234, "1,200x")]
 )

@@ -66,6 +66,10 @@ class CpuBackend(Backend):
         call = code, sizes, buffers, options, steps, least_width
         return self.module.run_program(self.instruction_set, *call)
 
+    def same_bytes(self, tensors: list[Tensor], copies: list[Tensor]) -> bool:
+        """Whether each copy's memory starts with its tensor's, from first element to last."""
+        return self.module.same_bytes(tensors, copies)
+
     def cache_width(self, width: int, activation: str) -> int:
         return self.module.cache_width(width) if activation == "tanh" else 0
 

@@ -10,13 +10,6 @@ from attnfast.core import torch_internals
 _PLAIN = (Tensor, torch.nn.Parameter, type(None))
 
 
-class Provisional(Tensor):
-    """A tensor of `attnfast.fused`, which turns into a plain one when that is needed."""
-
-    def settle(self) -> None:
-        raise NotImplementedError
-
-
 class Route(enum.Enum):
     DIRECT = "plain tensors in eager mode"
     OPERATOR = "something watches operators as they run, so it must see the registered ones"
@@ -39,11 +32,9 @@ def route_of(*tensors: Tensor | None) -> Route:
     route = OPERATOR if torch_internals.count_dispatch_modes() else DIRECT
     for tensor in tensors:
         if type(tensor) not in _PLAIN:
-            if isinstance(tensor, Provisional):
-                tensor.settle()
             if isinstance(tensor, torch_internals.STAND_INS):
                 route = OPERATOR
-            elif type(tensor) is not Tensor:
+            else:
                 return REFERENCE
     return route
 

@@ -5,15 +5,14 @@ these, and that no other module has one.
 """
 
 import contextlib
-import functools
 import operator
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor
 from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
 from torch.utils import _pytree
@@ -66,33 +65,13 @@ def in_compiled_autograd() -> bool:
     return module is not None and bool(module.in_compiled_autograd_region)
 
 
-def after_backward_pass(callback: Callable[[], None]) -> None:
+def after_backward_pass(callback: Callable[[], object]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def has_saved_tensor_hooks() -> bool:
     """Checkpointing has them, in the forward and when it runs that again."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
-
-
-def has_gradient_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
-
-
-def saved_by(node: Any) -> tuple[Any, ...]:
-    """What a built-in backward node knows of its operator's arguments, sorted by their names."""
-    return tuple([getattr(node, name) for name in _saved_names(cast(Any, type(node)))])
-
-
-@functools.cache
-def _saved_names(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_saved_")]
-
-
-def result_of(node: Any) -> tuple[Any, ...]:
-    """The dtype and the shape of the tensor that a backward node belongs to."""
-    described = node._input_metadata[0]
-    return described.dtype, *described.shape
 
 
 # ---- Tensors and modules ----
@@ -174,21 +153,7 @@ def fused_gates(from_input: Tensor, from_hidden: Tensor, state: Sequence[Tensor]
     return torch.ops.aten._thnn_fused_lstm_cell(from_input, from_hidden, state[1])[:2]
 
 
-# ---- The fused block ----
-
-without_subclass_functions = torch._C.DisableTorchFunctionSubclass
-with_subclass_functions = torch._C._EnableTorchFunction
-
-
-def tensor_without_data(
-    kind: type, shape: Any, stride: Any, dtype: torch.dtype, device: torch.device
-) -> Any:
-    return Tensor._make_wrapper_subclass(kind, shape, stride, dtype=dtype, device=device)
-
-
-def new_fake_tensor() -> Tensor:
-    with FakeTensorMode():
-        return torch.empty(0, device="cpu")
+# ---- Watching a call ----
 
 
 def function_mode_name() -> str | None:
@@ -204,22 +169,7 @@ def function_mode_name() -> str | None:
 compiler_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
-def never_compiled_alone(function: Function) -> Function:
-    """Like torch's own wrappers, it is inlined into compiled code, and otherwise runs as it is."""
-    from torch._dynamo.eval_frame import skip_code
-
-    skip_code(function.__code__)
-    return function
-
-
-def compiled_module_type() -> type:
-    from torch._dynamo.eval_frame import OptimizedModule
-
-    return OptimizedModule
-
-
-# The method that runs a module's hooks and its forward. Replacing `__call__` would take Python
-# half a millisecond, to tell every subclass.
+# The method that runs a module's hooks and its forward.
 MODULE_CALL = "_call_impl"
 
 
@@ -230,6 +180,10 @@ tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
 
 # The modules that torch's own functions, as a captured graph calls them, say that they are from.
 OPERATOR_MODULES = ("torch._C._linalg", "torch._C._nn", "torch._ops.aten")
+
+
+# What `tensor.data` is in a captured graph.
+DATA_ATTRIBUTE = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
 
 
 def is_fake(tensor: object) -> bool:

@@ -6,7 +6,6 @@ before it is captured, and again before each further capture. The clock plays no
 
 import functools
 import inspect
-import logging
 import threading
 import types
 import weakref
@@ -16,12 +15,10 @@ from torch import Tensor, nn
 
 from attnfast.core import torch_internals
 from attnfast.core.routing import DIRECT, route_of
-from attnfast.engine.refusal import Refusal
+from attnfast.engine.refusal import Refusal, log
 
 if TYPE_CHECKING:
     from attnfast.engine.compiler import Capture
-
-log = logging.getLogger("attnfast")
 
 # The first in a process also loads Dynamo, which takes longer than the capture itself.
 STEPS_BEFORE_FIRST_CAPTURE, STEPS_BEFORE_CAPTURE = 5000, 1500

@@ -23,16 +23,11 @@ from attnfast.engine.passes.simplify import drop_unused, merge_duplicates
 from attnfast.engine.program import Program, views_in
 from attnfast.engine.sizes import SizeTable
 
-PASSES = (
-    merge_duplicates,
-    drop_unused,
-    hoist_invariants,
-    join_concatenations,
-    drop_unused,
-    join_activations,
-    merge_products,
-    plan_buffers,
-)
+
+def optimise(program: Program, changing: set[int]) -> Program:
+    """changing has the inputs that may differ from step to step."""
+    program = hoist_invariants(drop_unused(merge_duplicates(program)), changing)
+    return merge_products(join_activations(drop_unused(join_concatenations(program))))
 
 
 @dataclass(eq=False)
@@ -84,15 +79,17 @@ class Capture:
 def compile_step(local: dict[str, Any]) -> Capture:
     """local has one call's function, given and context. Raises a `Refusal` that says why not."""
     given = len(local["given"])
-    with dynamo.tracing(local) as trace:
+    with dynamo.tracing(dynamo.step_frame, local) as trace:
+        # No gradient is recorded in a Program, so these calls mean nothing there.
+        dynamo.erase_calls(trace.graph, [dynamo.SET_GRAD_MODE, *dynamo.INFERENCE_MODE])
         graph, inputs = trace.graph, _inputs(trace, given)
         nodes = list(inputs.values())
         if local["given"][0].shape[1] > 1:
             share_beams(graph, {at: nodes[at] for at in lower(graph, nodes, given).invariant})
         fuse_step(graph)
         program = lower(graph, nodes, given)
-        for apply in PASSES:
-            program = apply(program)
+        changing = set(range(given)) - program.invariant
+        program = plan_buffers(optimise(program, changing))
         read = trace.reader([*inputs, *map(trace.source_of_symbol, program.symbols)])
         return Capture(program, list(inputs), Guards(trace, local), read)
 

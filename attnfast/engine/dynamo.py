@@ -6,6 +6,7 @@ code object, and the user's own caches, limits and stance play no part.
 
 import contextlib
 import copy
+import dataclasses
 import random
 import traceback
 import types
@@ -21,6 +22,7 @@ from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 from torch.fx.experimental import _config as shapes_config
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.printers import PythonPrinter
 
 from attnfast.core.torch_internals import constant_when_compiled
@@ -55,15 +57,21 @@ _SETTINGS = {
     "install_free_tensors": False,
     "prepare_freezing": False,
     "log_compilation_metrics": False,
+    "record_runtime_overhead": False,
 }
 _SHAPE_SETTINGS = {"use_duck_shape": False, "backed_size_oblivious": False}
-# No gradient is recorded in a Program, so these calls mean nothing there.
-_ABOUT_GRADIENTS = (
-    torch._C._are_functorch_transforms_active,
-    torch._C._set_grad_enabled,
+SET_GRAD_MODE = torch._C._set_grad_enabled
+INFERENCE_MODE = (
     torch.autograd.grad_mode._enter_inference_mode,
     torch.autograd.grad_mode._exit_inference_mode,
 )
+AUTOCAST = (torch.amp._enter_autocast, torch.amp._exit_autocast)
+# A step calls the second if it makes a module, as in `nn.Softmax(1)(x)`.
+_WITHOUT_EFFECT = (torch._C._are_functorch_transforms_active, torch._C._log_api_usage_once)
+# A call's capture cannot answer these: see `_ignore_bases`.
+OF_VIEWS = {"_base", "_is_view", "storage_offset"}
+# Tracing takes milliseconds for each node, so it ends soon after it has entered a loop.
+MOST_NODES, MOST_USES_OF_A_PARAMETER = 1500, 6
 
 # Its node lists a step's results, also those that Dynamo would hand on outside the graph, and
 # keeps the given tensors that the step ignores.
@@ -72,6 +80,7 @@ _library.define("step_results(Tensor[] results, Tensor[] given) -> Tensor")
 torch.library.register_fake("attnfast::step_results", lambda x, _: x[0].new_empty(0), lib=_library)
 STEP_RESULTS = torch.ops.attnfast.step_results.default
 
+dict_version = torch._C._dynamo.guards.dict_version  # it changes whenever the dict does
 OUR_GLOBALS = "G['__import_attnfast"  # how a source starts that is a global of one of our modules
 
 _tracing: list[Any] = []  # Dynamo's output graph, under its lock
@@ -85,13 +94,65 @@ def _note_tracer() -> None:
 
 
 @constant_when_compiled
-def _check_needs_no_python() -> None:
-    """Dynamo would do these outside its graph, at every call. It forgets them once it is done."""
+def _ignore_bases() -> None:
+    """Or there would be guards on whether each tensor is a view, on its base and on its offset."""
+    (output,) = _tracing
+    describer = output.fake_mode.fake_tensor_converter.meta_converter.describer
+    describe = describer.describe_tensor
+
+    def describe_tensor(*arguments: Any, **options: Any) -> Any:
+        whole = describe(*arguments, **options)
+        return dataclasses.replace(
+            whole, is_view=False, base=None, view_func=None, storage_offset=0
+        )
+
+    describer.describe_tensor = describe_tensor
+
+
+@constant_when_compiled
+def _refuse_loops() -> None:
+    (output,) = _tracing
+    create = output.root_tracer.create_node
+
+    def create_node(*arguments: Any, **options: Any) -> fx.Node:
+        node = create(*arguments, **options)
+        if len(node.graph.nodes) > MOST_NODES:
+            raise Refusal(f"it has more than {MOST_NODES} operations")
+        if node.target in (torch.gru, torch.lstm) and not is_one_step(node):
+            raise Refusal("it runs a recurrent network over a whole sequence")
+        for source in node.all_input_nodes:
+            is_parameter = isinstance(source.meta.get("example_value"), torch.nn.Parameter)
+            if is_parameter and len(source.users) > MOST_USES_OF_A_PARAMETER:
+                raise Refusal("it uses one weight again and again, as a loop does")
+        return node
+
+    output.root_tracer.create_node = create_node
+
+
+def is_one_step(network: fx.Node) -> bool:
+    """For a node of `torch.gru` or `torch.lstm`."""
+    given: Any = network.args
+    if len(given) != 9 or not isinstance(given[2], list | tuple):  # a packed sequence
+        return False
+    return statically_known_true(given[0].meta["example_value"].shape[int(given[8])] == 1)
+
+
+@constant_when_compiled
+def _check_can_be_replayed() -> None:
+    """Dynamo draws such numbers before its graph, and registers such hooks after it."""
     (output,) = _tracing
     if output.random_calls:
         codes = [code for code in output.traced_code if "random" in code.co_names]
         place = place_in((code.co_filename, code.co_firstlineno) for code in codes)
         raise Refusal("it calls Python's random", place)
+    if output.side_effects.tensor_hooks:
+        raise Refusal("it registers a hook on a tensor")
+
+
+@constant_when_compiled
+def _check_has_no_side_effects() -> None:
+    """Dynamo would do these outside its graph, at every call. It forgets them once it is done."""
+    (output,) = _tracing
     effects = output.side_effects
     for variable in effects._get_modified_vars():
         if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
@@ -108,12 +169,25 @@ def _guard_classes() -> None:
             guards.install_guard(source.make_guard(guards.GuardBuilder.CLASS_MATCH))
 
 
-def _frame(function: Any, given: list[Tensor], context: tuple[Any, ...]) -> Tensor:
+def step_frame(function: Any, given: list[Tensor], context: tuple[Any, ...]) -> Tensor:
+    """For a step that a loop of ours repeats without Python."""
     _note_tracer()
     results = function(given, *context)
-    _check_needs_no_python()
+    _check_can_be_replayed()
+    _check_has_no_side_effects()
     _guard_classes()
     return STEP_RESULTS(results, given)
+
+
+def call_frame(function: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """For a method that the user's own loop calls."""
+    _note_tracer()
+    _ignore_bases()
+    _refuse_loops()
+    result = function(module, *args, **kwargs)
+    _check_can_be_replayed()
+    _guard_classes()
+    return result
 
 
 def source_of_given(place: int) -> str:
@@ -141,6 +215,18 @@ class DynamoGuards(guards.CheckFunctionManager):
         return not self._dead and self.guard_manager.check(local)
 
 
+class Replay(NamedTuple):
+    """Dynamo's rewrite of a frame. It calls the graph, then builds the result and the effects."""
+
+    code: types.CodeType
+    names: dict[str, Any]
+    graph_name: str
+
+    def around(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """It takes the frame's arguments. `run` takes the graph's place."""
+        return types.FunctionType(self.code, {**self.names, self.graph_name: run})
+
+
 class Trace(NamedTuple):
     """A source is a Python expression for something that the step read, starting at L or G."""
 
@@ -148,6 +234,9 @@ class Trace(NamedTuple):
     output: Any  # Dynamo's own record
     names: dict[str, Any]  # G, and the helpers that sources call
     fake_mode: Any
+    frame: types.CodeType
+    replay: Replay
+    arguments: list[Any]  # the real ones, for the graph's placeholders
 
     @property
     def codes(self) -> list[types.CodeType]:
@@ -171,6 +260,16 @@ class Trace(NamedTuple):
         sources = self.fake_mode.shape_env.var_to_sources[symbol]
         return next(source.name for source in sources if not source.is_ephemeral())
 
+    def fix_bound_sizes(self) -> None:
+        """Sizes whose product must be a constant become constants, which compare as they should."""
+        shapes = self.fake_mode.shape_env
+        equations = [x.expr for x in shapes.guards if isinstance(x.expr, sympy.Eq)]
+        bound = {y for x in equations if x.rhs.is_Integer and x.lhs.is_Mul for y in x.free_symbols}
+        for node in self.graph.find_nodes(op="placeholder"):
+            size = node.meta.get("example_value")
+            if isinstance(size, torch.SymInt) and size.node.expr in bound:
+                int(size)
+
     def reader(self, sources: Iterable[str]) -> Callable[[dict[str, Any]], list[Any]]:
         return eval(f"lambda L: [{', '.join(sources)}]", self.names)
 
@@ -179,12 +278,15 @@ class Trace(NamedTuple):
         kept = self.output.guards.inner
         for guard in [guard for guard in kept if guard.name in without]:
             kept.remove(guard)
-        return DynamoGuards(_frame.__code__, self.output)
+        tracked = self.output.tracked_fakes
+        if self.frame is call_frame.__code__:  # see `_ignore_bases`
+            tracked[:] = [x for x in tracked if not x.source.name.endswith("._base")]
+        return DynamoGuards(self.frame, self.output)
 
 
 @contextlib.contextmanager
-def tracing(local: dict[str, Any]) -> Iterator[Trace]:
-    """local has the arguments of `_frame`, by name. Nothing of the step is run."""
+def tracing(frame: Callable[..., Any], local: dict[str, Any]) -> Iterator[Trace]:
+    """local has the arguments of one of the two frames, by name. Nothing of the user's is run."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(convert_frame.compile_lock)
         if config.disable:
@@ -197,7 +299,7 @@ def tracing(local: dict[str, Any]) -> Iterator[Trace]:
         stack.enter_context(with_fake_cuda_gru())
         stack.enter_context(utils.get_metrics_context())
         stack.enter_context(utils.dynamo_timed("attnfast"))
-        yield _trace(local)
+        yield _trace(frame.__code__, local)
 
 
 @contextlib.contextmanager
@@ -220,29 +322,38 @@ def _restore(counters: Any, saved: Any) -> None:
     counters.update(saved)
 
 
-def _trace(local: dict[str, Any]) -> Trace:
+def _trace(code: types.CodeType, local: dict[str, Any]) -> Trace:
     # Dynamo leaves names among a frame's globals, so each capture gets its own.
-    frame = types.FunctionType(_frame.__code__, dict(globals()))
+    frame = types.FunctionType(code, dict(globals()))
     random_state = random.getstate()
     try:
         captured = convert_frame.fullgraph_capture(frame, tuple(local.values()))
     except exc.TorchDynamoException as error:
         if isinstance(cause := error.__cause__ or error.__context__, Refusal):
             raise cause from None
-        reason = str(error).strip().splitlines()[0]
+        said = str(error).strip().splitlines()[0]
+        reason = f"Dynamo cannot follow it ({said})"
+        if "data-dependent" in said.lower():
+            reason = "it reads a tensor's values into Python, as `if tensor:` does"
         place = _place(getattr(error, "real_stack", None) or ())
-        raise Refusal(f"Dynamo cannot follow it ({reason})", place) from None
+        raise Refusal(reason, place) from None
     finally:
         if _tracing and _tracing[0].random_calls:  # Dynamo really made those calls
             random.setstate(random_state)
     (output,) = _tracing
-    assert captured.backend_input is not None
-    graph = captured.backend_input.graph_module.graph
-    for node in reversed(graph.nodes):
-        if node.op == "call_function" and node.target in _ABOUT_GRADIENTS and not node.users:
-            graph.erase_node(node)
+    if (recorded := captured.backend_input) is None:
+        raise Refusal("it computes nothing with tensors")
+    graph = recorded.graph_module.graph
+    erase_calls(graph, _WITHOUT_EFFECT)
     names = {**guards._get_closure_vars(), "G": frame.__globals__}
-    return Trace(graph, output, names, captured.backend_input.fake_mode)
+    replay = Replay(captured.graph_capture_output.bytecode, frame.__globals__, recorded.backend_id)
+    return Trace(graph, output, names, recorded.fake_mode, code, replay, recorded.example_inputs)
+
+
+def erase_calls(graph: fx.Graph, functions: Container[Any]) -> None:
+    for node in reversed(graph.nodes):
+        if node.op == "call_function" and node.target in functions and not node.users:
+            graph.erase_node(node)
 
 
 def _place(stack: Iterable[traceback.FrameSummary]) -> str | None:

@@ -7,6 +7,8 @@ names were looked up. `cache` tests for global hooks, which Dynamo misses too.
 
 import contextlib
 import functools
+import gc
+import operator
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,7 +16,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from attnfast.core import torch_internals
-from attnfast.engine.dynamo import OUR_GLOBALS, Trace
+from attnfast.engine.dynamo import OF_VIEWS, OUR_GLOBALS, Trace, dict_version
 from attnfast.engine.refusal import Refusal, is_users, is_users_function, place_of
 from attnfast.memory import Memory
 
@@ -22,6 +24,8 @@ from attnfast.memory import Memory
 _IMPLIED = {"forward", "__call__", "__getattr__", "__getattribute__", torch_internals.MODULE_CALL}
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _CACHED_FUNCTION = type(functools.cache(abs))
+_KEYS: Any = type({}.keys())
+_is_current = operator.methodcaller("_is_current")
 _ABSENT = object()
 _Binding = tuple[Mapping[str, Any], str, Any]  # a namespace, a name, and what it stands for
 
@@ -37,11 +41,13 @@ class Guards:
         )
         types_read = {Tensor, *[x if isinstance(x, type) else type(x) for x in seen.values()]}
         classes = {base for kind in types_read if not _is_internal(kind) for base in kind.__mro__}
-        self._classes = [vars(x) for x in classes if not x.__flags__ & _IMMUTABLE_TYPE]
+        self._classes = [_namespace_of(x) for x in classes if not x.__flags__ & _IMMUTABLE_TYPE]
         self._class_copies = [dict(namespace) for namespace in self._classes]
         self._bindings = _bindings_in_graph(trace)
-        self._read_modules = trace.reader(modules)
-        self._attributes = [set(vars(module)) for module in modules.values()]
+        self._namespaces = [*self._classes, *{id(x): x for x, _, _ in self._bindings}.values()]
+        self._versions = list(map(dict_version, self._namespaces))
+        self._read_attributes = trace.reader(f"{source}.__dict__.keys()" for source in modules)
+        self._unshadowed = [self._could_be_shadowed(module) for module in modules.values()]
         self._read_memories = trace.reader(s for s, x in seen.items() if isinstance(x, Memory))
         # Most of Dynamo's guards would ask whether attnfast's own code has been replaced.
         own = {s for s, x in read.items() if s.startswith(OUR_GLOBALS) and _is_internal(x)}
@@ -50,24 +56,32 @@ class Guards:
     def hold(self, local: dict[str, Any]) -> bool:
         if not self._dynamos.hold(local):
             return False
-        for module, before in zip(self._read_modules(local), self._attributes, strict=True):
-            now = vars(module).keys()
-            if now != before and not self._names.isdisjoint(now ^ before):
+        if not all(map(_KEYS.isdisjoint, self._read_attributes(local), self._unshadowed)):
+            return False
+        if (versions := list(map(dict_version, self._namespaces))) != self._versions:
+            if not self._has_same_names():
                 return False
+            self._versions = versions
+        return all(map(_is_current, self._read_memories(local)))
+
+    def _could_be_shadowed(self, module: nn.Module) -> frozenset[str]:
+        inherited = [name for name in self._names if hasattr(type(module), name)]
+        return frozenset([*inherited, *_names_of_parts(module)]).difference(vars(module))
+
+    def _has_same_names(self) -> bool:
         if any(namespace.get(name) is not value for namespace, name, value in self._bindings):
             return False
-        return self._has_same_classes() and all(x._is_current() for x in self._read_memories(local))
-
-    def _has_same_classes(self) -> bool:
-        # Comparing whole dicts is much the fastest, but a new tensor or array in one refuses it.
-        with contextlib.suppress(RuntimeError, ValueError):
-            if self._classes == self._class_copies:
-                return True
         return all(
             now.get(name, _ABSENT) is before.get(name, _ABSENT)
             for now, before in zip(self._classes, self._class_copies, strict=True)
             for name in self._names.intersection([*now, *before])
         )
+
+
+def _namespace_of(kind: type) -> dict[str, Any]:
+    """The dict behind its read-only `__dict__`."""
+    (namespace,) = gc.get_referents(vars(kind))
+    return namespace
 
 
 def _objects_read(trace: Trace, local: dict[str, Any]) -> dict[str, Any]:
@@ -129,6 +143,8 @@ def _check_is_traced_faithfully(trace: Trace, seen: dict[str, Any]) -> None:
         asks = {"is_compiling", "is_dynamo_compiling"}.intersection(code.co_names)
         if asks and is_users(code.co_filename):
             raise Refusal("it asks whether it is being compiled", _at(code))
+        if not OF_VIEWS.isdisjoint(_names_in(code)) and is_users(code.co_filename):
+            raise Refusal("it asks where a tensor lies in its storage", _at(code))
 
 
 def _at(code: types.CodeType) -> str:

@@ -4,7 +4,8 @@ A fake tensor knows its storage and its symbolic strides, so a view needs no ope
 place becomes an operation that writes a new buffer, for which the storage stands from then on.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -30,27 +31,42 @@ _ABOUT_METADATA = """
 
 def lower(graph: fx.Graph, inputs: Sequence[fx.Node], given: int) -> Program:
     """inputs are the graph's tensors, of which the first `given` belong to the step."""
+    with recorded(graph, inputs, given) as (recorder, results):
+        views = [recorder.view(x) for x in results]
+        for at, view in enumerate(views):
+            # The next step's state is gathered from these, into the buffers of this step's.
+            is_in_the_way = view.buffer < len(inputs) or not view.is_contiguous
+            if is_in_the_way and (at == 0 or view != recorder.inputs[at]):
+                views[at] = recorder.copy(view, view.laid_out(view.shape))
+        return recorder.program(views)
+
+
+@contextlib.contextmanager
+def recorded(
+    graph: fx.Graph, inputs: Sequence[fx.Node], editable: int
+) -> Iterator[tuple["Recorder", list[Any]]]:
+    """The graph's operations and its fake results. It may edit the first few of its inputs."""
     first = example(inputs[0])
     # Only in inference mode does a recorder see a composite operator, such as a cell, as a whole.
     # Autocast works on its parts, though.
     whole = not torch.is_autocast_enabled(first.device.type)
     with torch.inference_mode(whole), torch.no_grad(), torch_internals.with_fakes_like(first):
         values: dict[fx.Node, Any] = {node: _fresh(example(node)) for node in inputs}
-        recorder = _Recorder([values[node] for node in inputs], given)
+        recorder = Recorder([values[node] for node in inputs], editable)
         for node in graph.nodes:
-            if node.target is STEP_RESULTS:
-                return recorder.finish([values[x] for x in tree_leaves(list(node.args[0]))])  # type: ignore[arg-type]
+            if node.target is STEP_RESULTS or node.op == "output":
+                yield recorder, [values[x] for x in tree_leaves(list(node.args[0]))]
+                return
             if node.op == "placeholder":
                 if not isinstance(values.setdefault(node, example(node)), Tensor | torch.SymInt):
                     raise Refusal("it hands torch an object that is no tensor, such as a generator")
                 continue
+            check_is_plain(node)
             try:
-                _check(node)
                 with recorder:
-                    values[node] = _call(node, values)
+                    values[node] = evaluate(node, values.__getitem__)
             except Refusal as refusal:
                 raise Refusal(str(refusal), place_of(node)) from None
-    raise AssertionError("the graph has no results")
 
 
 def _fresh(tensor: Tensor) -> Tensor:
@@ -61,14 +77,16 @@ def _fresh(tensor: Tensor) -> Tensor:
     )
 
 
-def _check(node: fx.Node) -> None:
+def check_is_plain(node: fx.Node) -> None:
     """Python that Dynamo has not looked into would run once here, and never again."""
-    module = getattr(node.target, "__module__", None) or ""
+    name, module = name_of(node), getattr(node.target, "__module__", None) or ""
     is_ours = module.partition(".")[0] == "attnfast" or module.endswith(".attnfast")
-    if not (is_ordinary(node) or is_ours or module == "math" or node.target is getattr):
-        raise Refusal(f"it calls {name_of(node)}, which is no plain operator of torch")
+    is_attribute = node.target in (getattr, torch_internals.DATA_ATTRIBUTE)
+    if not (is_ordinary(node) or is_ours or module == "math" or is_attribute):
+        raise Refusal(f"it calls {name}, which is no plain operator of torch", place_of(node))
     if free_unbacked_symbols([*tensors_of(node), *_numbers_of(node)]):
-        raise Refusal(f"its {name_of(node)} gives a size or a number that depends on the data")
+        reason = f"its {name} gives a size or a number that depends on the data"
+        raise Refusal(reason, place_of(node))
 
 
 def _numbers_of(node: fx.Node) -> list[Any]:
@@ -76,14 +94,14 @@ def _numbers_of(node: fx.Node) -> list[Any]:
     return [x for x in tree_leaves(example(node)) if isinstance(x, symbolic)]
 
 
-def _call(node: fx.Node, values: dict[fx.Node, Any]) -> Any:
-    arguments, options = fx.node.map_arg((node.args, node.kwargs), values.__getitem__)
+def evaluate(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
+    arguments, options = fx.node.map_arg((node.args, node.kwargs), value_of)
     if isinstance(node.target, str):
         return getattr(arguments[0], node.target)(*arguments[1:], **options)
     return node.target(*arguments, **options)
 
 
-def _size(size: Any) -> Size:
+def size_of(size: Any) -> Size:
     if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
         return size
     node: Any = size.node
@@ -91,14 +109,14 @@ def _size(size: Any) -> Size:
 
 
 def _laid_out(buffer: int, tensor: Tensor, offset: Size = 0) -> View:
-    shape = tuple(map(_size, tensor.shape))
+    shape = tuple(map(size_of, tensor.shape))
     # The stride of a single element means nothing, and would keep equal views from being equal.
-    strides = [1 if a == 1 else _size(b) for a, b in zip(shape, tensor.stride(), strict=True)]
+    strides = [1 if a == 1 else size_of(b) for a, b in zip(shape, tensor.stride(), strict=True)]
     return View(buffer, shape, tuple(strides), offset, tensor.dtype, tensor.device)
 
 
-class _Recorder(torch_internals.DispatchMode):
-    def __init__(self, inputs: Sequence[Tensor], given: int) -> None:
+class Recorder(torch_internals.DispatchMode):
+    def __init__(self, inputs: Sequence[Tensor], editable: int) -> None:
         super().__init__()
         self.operations: list[Operation] = []
         self.constants: dict[int, Tensor] = {}
@@ -106,15 +124,10 @@ class _Recorder(torch_internals.DispatchMode):
         self.contents: dict[int | None, tuple[View, Tensor]] = {}
         self.buffers = 0
         self.inputs = tuple(map(self._in_new_buffer, inputs))
-        self.outside = {storage_of(x) for x in inputs[given:]}
+        self.stand_ins = inputs
+        self.outside = {storage_of(x) for x in inputs[editable:]}
 
-    def finish(self, results: Sequence[Tensor]) -> Program:
-        views = [self._view(x) for x in results]
-        for at, view in enumerate(views):
-            # The next step's state is gathered from these, into the buffers of this step's.
-            is_in_the_way = view.buffer < len(self.inputs) or not view.is_contiguous
-            if is_in_the_way and (at == 0 or view != self.inputs[at]):
-                views[at] = self._copy(view, view.laid_out(view.shape))
+    def program(self, views: Sequence[View]) -> Program:
         program = Program((), self.inputs, self.constants, (), tuple(self.operations), tuple(views))
         symbols = {symbol for size in program.sizes() for symbol in size.free_symbols}
         return program._replace(symbols=tuple(sorted(symbols, key=str)))
@@ -142,7 +155,7 @@ class _Recorder(torch_internals.DispatchMode):
             result = _fresh(op(*args))
             self.constants[self._in_new_buffer(result).buffer] = args[0]
             return result
-        arguments = mapped(named, lambda x: self._view(x) if isinstance(x, Tensor) else _size(x))
+        arguments = mapped(named, lambda x: self.view(x) if isinstance(x, Tensor) else size_of(x))
         result = op(*args, **kwargs)
         self._record(op, named, arguments, [x for x in tree_leaves(result) if x is not None])
         return result
@@ -168,7 +181,7 @@ class _Recorder(torch_internals.DispatchMode):
             source, wanted = arguments["self"], _laid_out(-1, results[0])
             # No buffer is ever edited, so a copy with the same layout need not be made.
             is_alike = source._replace(buffer=-1, offset=0) == wanted
-            held = source if is_alike else self._copy(source, wanted)
+            held = source if is_alike else self.copy(source, wanted)
             self.contents[storage_of(results[0])] = held, results[0].detach()
             return
         views = tuple(map(self._in_new_buffer, results))
@@ -178,10 +191,10 @@ class _Recorder(torch_internals.DispatchMode):
         storage = storage_of(tensor)
         if storage in self.outside:
             raise Refusal(f"its {operation.kind} edits a tensor that is no part of the state")
-        (whole, layout), part = self.contents[storage], self._view(tensor)
+        (whole, layout), part = self.contents[storage], self.view(tensor)
         is_whole = part == whole or (part.is_contiguous and part.extent == whole.extent)
         if operation.kind == "copy":
-            new = self._copy(operation.arguments["src"], part)
+            new = self.copy(operation.arguments["src"], part)
         else:
             new = self._renumbered(part)
             self.operations.append(operation._replace(results=(new,)))
@@ -196,13 +209,13 @@ class _Recorder(torch_internals.DispatchMode):
             self.operations.append(Operation("update", arguments, (updated,)))
         self.contents[storage] = updated, layout
 
-    def _view(self, tensor: Tensor) -> View:
+    def view(self, tensor: Tensor) -> View:
         if storage_of(tensor) not in self.contents:
             raise Refusal("it uses a tensor that Dynamo did not see")
         held, layout = self.contents[storage_of(tensor)]
         if tensor.dtype != held.dtype:
             raise Refusal("it views a tensor as another dtype")
-        offset = _size(tensor.storage_offset()) - _size(layout.storage_offset()) + held.offset
+        offset = size_of(tensor.storage_offset()) - size_of(layout.storage_offset()) + held.offset
         return _laid_out(held.buffer, tensor, simplified(offset))
 
     def _renumbered(self, view: View) -> View:
@@ -215,7 +228,7 @@ class _Recorder(torch_internals.DispatchMode):
         self.contents[storage_of(tensor)] = view, tensor.detach()
         return view
 
-    def _copy(self, source: View, layout: View) -> View:
+    def copy(self, source: View, layout: View) -> View:
         result = self._renumbered(layout)
         self.operations.append(Operation("copy", {"source": source}, (result,)))
         return result

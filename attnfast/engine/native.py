@@ -32,6 +32,8 @@ class NativeProgram:
         results = [view for x in (*program.once, *program.step) for view in x.results]
         self.extents = {x.buffer: (self.native_sizes.place_of(x.extent), x) for x in results}
 
+        self.touched = {id(x): x.reads | x.writes for x in (*program.once, *program.step)}
+
         stretches = [x for x in (*self.once, *self.step) if isinstance(x, Stretch)]
         scalars = {x for stretch in stretches for x in stretch.buffers if isinstance(x, Scalar)}
         self.symbolic_scalars = [x for x in scalars if isinstance(x.value, sympy.Basic)]
@@ -66,18 +68,25 @@ class NativeRunner:
         inputs: Sequence[Tensor],
         symbols: Sequence[int],
         named: Mapping[str, Tensor],
+        lent: Sequence[int] = (),
     ) -> None:
-        """named has the tensors of the caller's own calls. It may change them in `buffers`."""
+        """named has the tensors of the caller's own calls. It may change them in `buffers`.
+
+        lent numbers the buffers that the caller brings to each step.
+        """
+        self._lent: dict[int, Any] = dict.fromkeys(lent)
         self._native, self._backend = native, backend
-        self.frame = frame = Frame(native.program, native.table, inputs, symbols)
+        self.frame = frame = Frame(native.program, native.table, () if lent else inputs, symbols)
         self._sizes = sizes = native.native_sizes.evaluate(*symbols)
         self.buffers = buffers = frame.buffers
         buffers |= named
+        buffers.update(enumerate(inputs if lent else ()))
         buffers |= native.scalars
         for scalar in native.symbolic_scalars:
             buffers[scalar] = scalar_tensor(frame.size(scalar.value), scalar.dtype)
         for number, (place, view) in native.extents.items():
-            buffers[number] = torch.empty(sizes[place], dtype=view.dtype, device=view.device)
+            if number not in self._lent:
+                buffers[number] = torch.empty(sizes[place], dtype=view.dtype, device=view.device)
         # By the operation's id: its arguments and results, which are the same views at each step.
         self._in_torch: dict[int, tuple[dict[str, Any], list[Tensor]]] = {}
         self._run_each(native.once)
@@ -92,6 +101,15 @@ class NativeRunner:
             self._run_each(parts)
             steps = 1
         return self._run(last, options, steps, least_width)
+
+    def run_on(self, tensors: Sequence[Tensor]) -> None:
+        """One step, with these as the buffers that are lent. It keeps none of them."""
+        self.buffers.update(zip(self._lent, tensors, strict=True))
+        try:
+            for part in self._native.step:
+                self._run(part, NO_OPTIONS, 1, 0)
+        finally:
+            self.buffers.update(self._lent)
 
     def tensors(self, views: Sequence[View]) -> list[Tensor]:
         """The next step overwrites them."""
@@ -123,10 +141,11 @@ class NativeRunner:
         return made
 
     def _run_in_torch(self, operation: Operation) -> None:
-        if id(operation) not in self._in_torch:
+        if (views := self._in_torch.get(id(operation))) is None:
             views = self.frame.arguments(operation), self.tensors(operation.results)
-            self._in_torch[id(operation)] = views
-        arguments, targets = self._in_torch[id(operation)]
+            if self._lent.keys().isdisjoint(self._native.touched[id(operation)]):
+                self._in_torch[id(operation)] = views
+        arguments, targets = views
         with without_autocast(self._native.program):
             results = self.frame.evaluate(operation, arguments)
         for target, result in zip(targets, results, strict=True):

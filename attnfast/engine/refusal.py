@@ -1,5 +1,6 @@
 """Why a step runs as written, and where in the user's code the cause is."""
 
+import logging
 import os
 import re
 from collections.abc import Iterable
@@ -10,6 +11,8 @@ from torch import fx
 
 from attnfast.core.torch_internals import constant_when_compiled
 
+log = logging.getLogger("attnfast")
+
 _TORCH, _OURS = torch.__path__[0] + os.sep, str(Path(__file__).parents[1]) + os.sep
 _PYTHON = os.path.dirname(os.__file__) + os.sep
 
@@ -18,6 +21,10 @@ class Refusal(Exception):
     def __init__(self, reason: str, place: str | None = None) -> None:
         super().__init__(reason)
         self.place = place
+
+
+class NothingToGain(Refusal):
+    """Neither in it, nor in any of its parts."""
 
 
 @constant_when_compiled

@@ -12,6 +12,18 @@ from attnfast.engine import dynamo
 from attnfast.engine.program import Size
 
 
+def function_of(symbols: Sequence[sympy.Symbol], nest: Any) -> Callable[..., Any]:
+    """From the symbols' values to the same lists, with the value of each size in its place."""
+
+    def spelled(x: Any) -> str:
+        if isinstance(x, list):
+            return f"[{', '.join(map(spelled, x))}]"
+        return "None" if x is None else dynamo.as_python(x)
+
+    names = ", ".join(map(str, symbols))
+    return eval(f"lambda {names}: {spelled(nest)}", {"math": math, "torch": torch})
+
+
 class SizeTable:
     """Sizes are entered first, and then evaluated together, by one generated function."""
 
@@ -25,6 +37,4 @@ class SizeTable:
     @functools.cached_property
     def evaluate(self) -> Callable[..., list[Any]]:
         """evaluate(*the symbols' values) -> each size, at its place."""
-        names = ", ".join(map(str, self._symbols))
-        sizes = ", ".join(map(dynamo.as_python, self.places))
-        return eval(f"lambda {names}: [{sizes}]", {"math": math, "torch": torch})
+        return function_of(self._symbols, list(self.places))

@@ -1,24 +1,48 @@
-"""The entry to `attnfast.integrations.block`, which is slow to import."""
+"""Serves a model's repeated calls for the length of a block."""
 
 import contextlib
+import threading
+from collections.abc import Iterator
 
 import torch
 from torch import nn
 
-from attnfast.integrations.block.report import Report
+from attnfast.integrations import methods
 from attnfast.integrations.patching import check_model
+from attnfast.integrations.report import Report
+from attnfast.integrations.serving import served
+
+_lock = threading.RLock()
 
 
 def fused(model: nn.Module) -> contextlib.AbstractContextManager[Report]:
     """A block in which the model's own decoder code runs faster, with the same results.
 
-    It projects the same keys once, runs additive scores and small products on the kernels, and
-    computes the gradients of weights, keys and values at the end of the backward pass, which may
-    run after the block. `str(report)` says what it did, and what it passed over and why.
+    The outermost method that a loop calls again and again is compiled, which takes seconds once.
+    `str(report)` says what was done, and what was passed over and why.
     """
     check_model(model)
-    if torch.compiler.is_compiling():
-        return contextlib.nullcontext(Report())
-    from attnfast.integrations.block import scope
+    return contextlib.nullcontext(Report()) if torch.compiler.is_compiling() else _block(model)
 
-    return scope.opened(model)
+
+@contextlib.contextmanager
+def _block(model: nn.Module) -> Iterator[Report]:
+    """Blocks may end in any order and in any thread, as those in generators and tasks do."""
+    report, thread, found = Report(), threading.get_ident(), list(methods.candidates(model))
+    kinds = {(type(module), names) for _, module, names in found}
+    wrapped = {method for kind in kinds for method in methods.methods_of(*kind)}
+    known = [(served(module), name) for name, module, _ in found]
+    del found
+    methods.wrap(wrapped)
+    with _lock:
+        for each, name in known:
+            each.blocks += ((thread, report, name),)
+    try:
+        yield report
+    finally:
+        with _lock:
+            for each, _ in known:
+                each.blocks = tuple([block for block in each.blocks if block[1] is not report])
+                if not each.blocks:
+                    each.forget_tensors()
+        methods.release(wrapped)

@@ -1,6 +1,9 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <algorithm>
+#include <optional>
+
 #include "common/binding.h"
 #include "cpu/dispatch.h"
 #include "cpu/program/program.h"
@@ -26,10 +29,6 @@ PYBIND11_MODULE(_cpu, module) {
     cpu::use_thread_pool({reinterpret_cast<decltype(cpu::ThreadPool::parallel_for)>(parallel_for),
                           reinterpret_cast<decltype(cpu::ThreadPool::thread_count)>(thread_count)});
   });
-  module.def("same_bytes", [](uintptr_t first, uintptr_t second, int64_t count) {
-    py::gil_scoped_release released;
-    return cpu::same_bytes(reinterpret_cast<char*>(first), reinterpret_cast<char*>(second), count);
-  });
   const auto* reader = new TensorReader;  // never freed, since Python may be gone by then
   module.def("run", [reader](std::string_view instruction_set, std::string_view kernel,
                              const py::tuple& sizes, const py::dict& tensors) {
@@ -46,6 +45,23 @@ PYBIND11_MODULE(_cpu, module) {
     }
     py::gil_scoped_release released;
     cpu::run(instruction_set, kernel, builder.call());
+  });
+  module.def("same_bytes", [reader](const py::list& tensors, const py::list& copies) {
+    std::vector<std::pair<std::string_view, std::string_view>> pairs;
+    size_t bytes = 0;
+    for (size_t at = 0; at < tensors.size(); ++at) {
+      const auto own = cpu::program::bytes_of(reader->view_of(tensors[at], "a tensor"));
+      const auto copy = cpu::program::bytes_of(reader->view_of(copies[at], "a copy"));
+      if (own.size() > copy.size()) return false;
+      pairs.emplace_back(own, copy);
+      bytes += own.size();
+    }
+    // Another thread would keep the GIL for much longer than a small comparison takes.
+    std::optional<py::gil_scoped_release> released;
+    if (bytes > (1 << 18)) released.emplace();
+    return std::all_of(pairs.begin(), pairs.end(), [](const auto& pair) {
+      return cpu::same_bytes(pair.first.data(), pair.second.data(), pair.first.size());
+    });
   });
   module.def("run_program", [reader](std::string_view instruction_set, std::string_view code,
                                      const std::vector<int64_t>& sizes, const py::list& tensors,

@@ -8,7 +8,7 @@ from attnfast.cli import demo
 @pytest.fixture(autouse=True)
 def brief(monkeypatch):
     monkeypatch.setattr(demo, "_SECONDS", 0)
-    monkeypatch.setattr(demo, "_STEPS", 4)
+    monkeypatch.setattr(demo, "_STEPS", 6)
 
 
 def test_each_row_sets_the_kernels_against_plain_pytorch(attnfast, cpu, monkeypatch):

@@ -166,6 +166,7 @@ def test_one_long_sentence(target, beams):
 def test_a_batch_that_shrinks(target, term):
     def run(query, key, value, weight):
         memory, outputs = attnfast.prepare(key, value, weight, key_lengths=[5, 4, 4, 1]), []
+        wholes.append(memory._keys.key.untyped_storage())
         for step, rows in enumerate([slice(4), slice(3), slice(1, None), slice(-1, 2)]):
             memory = memory[rows]
             count = memory._keys.batch[0]
@@ -180,10 +181,10 @@ def test_a_batch_that_shrinks(target, term):
             outputs += memory.attend(query[:count, step], need_weights=True, **terms)
         return *outputs, memory.scores(query[:1])
 
-    inputs = target.inputs(4, 4, 5, 8, 8)
+    inputs, wholes = target.inputs(4, 4, 5, 8, 8), []
     target.check(run, inputs)
     storages = {x["key"].untyped_storage().data_ptr() for _, _, x in target.calls}
-    assert len(storages) == 1
+    assert storages <= {x.data_ptr() for x in wholes}
     assert sum("grad_key" in tensors for _, _, tensors in target.calls) == 1
 
 

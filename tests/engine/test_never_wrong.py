@@ -415,7 +415,7 @@ def test_several_threads_share_a_step():
     assert 1 <= len(cache.captures_of(models[0].step).kept) <= 2
 
 
-def test_a_block_or_a_mode_sees_the_step_as_written(cpu):
+def test_a_block_changes_nothing_and_a_mode_sees_the_step_as_written(cpu):
     model, first = Model(), torch.randn(2, 6)
     expected = check_search(model.step, first, model.output)
     with attnfast.fused(model):

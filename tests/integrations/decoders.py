@@ -77,26 +77,64 @@ class Captioner(Decoder):
         return (totals,)
 
 
+class ReadingCell(nn.Module):
+    def __init__(self, width, classes):
+        super().__init__()
+        self.of_keys, self.of_state = nn.Linear(width, width, bias=False), nn.Linear(width, width)
+        self.score, self.rnn = nn.Linear(width, 1, bias=False), nn.LSTMCell(width + classes, width)
+
+    def forward(self, state, encoded, letters, keys=None):
+        keys = self.of_keys(encoded) if keys is None else keys
+        weights = self.score(torch.tanh(keys + self.of_state(state[0]).unsqueeze(1))).softmax(1)
+        context = torch.bmm(weights.permute(0, 2, 1), encoded).squeeze(1)
+        return self.rnn(torch.cat([context, letters], 1), state), weights
+
+
 class TextReader(Decoder):
     """Scene-text OCR, after Baek et al. (2019)."""
 
     def __init__(self, batch=192, keys=26, width=256, classes=38, steps=26):
         super().__init__()
-        self.of_keys, self.of_state = nn.Linear(width, width, bias=False), nn.Linear(width, width)
-        self.score, self.cell = nn.Linear(width, 1, bias=False), nn.LSTMCell(width + classes, width)
-        self.output = nn.Linear(width, classes)
+        self.cell, self.output = ReadingCell(width, classes), nn.Linear(width, classes)
         self.encoded = nn.Parameter(torch.randn(batch, keys, width))
         self.text = torch.randint(classes, (batch, steps))
 
+    def start(self):
+        state = torch.zeros_like(self.encoded[:, 0]), torch.zeros_like(self.encoded[:, 0])
+        return state, self.projected(self.cell.of_keys, self.encoded)
+
+    def one_hot(self, letters):
+        return self.encoded.new_zeros(len(letters), self.output.out_features).scatter_(
+            1, letters[:, None], 1
+        )
+
     def forward(self):
-        encoded, classes = self.encoded, self.output.out_features
-        state, states = (torch.zeros_like(encoded[:, 0]),) * 2, []
-        once = self.projected(self.of_keys, encoded)
+        (state, keys), states = self.start(), []
         for letters in self.text.T:
-            keys = self.of_keys(encoded) if once is None else once
-            scores = self.score(torch.tanh(keys + self.of_state(state[0]).unsqueeze(1)))
-            context = torch.bmm(scores.softmax(1).permute(0, 2, 1), encoded).squeeze(1)
-            state = self.cell(torch.cat([context, functional.one_hot(letters, classes)], 1), state)
+            state, _ = self.cell(state, self.encoded, self.one_hot(letters), keys)
+            states.append(state[0])
+        logits = self.output(torch.stack(states, 1))
+        return functional.cross_entropy(logits.mT, self.text.roll(-1, 1)), logits
+
+    def search(self):
+        (state, keys), letters, logits = self.start(), self.text[:, 0], []
+        for _ in range(self.text.shape[1]):
+            state, _ = self.cell(state, self.encoded, self.one_hot(letters), keys)
+            logits.append(self.output(state[0]))
+            letters = logits[-1].argmax(1)
+        return (torch.stack(logits, 1),)
+
+
+class InlineReader(TextReader):
+    """The same, with the whole step written out inside the loop."""
+
+    def forward(self):
+        (state, once), states, cell = self.start(), [], self.cell
+        for letters in self.text.T:
+            keys = cell.of_keys(self.encoded) if once is None else once
+            scores = cell.score(torch.tanh(keys + cell.of_state(state[0]).unsqueeze(1)))
+            context = torch.bmm(scores.softmax(1).permute(0, 2, 1), self.encoded).squeeze(1)
+            state = cell.rnn(torch.cat([context, self.one_hot(letters)], 1), state)
             states.append(state[0])
         logits = self.output(torch.stack(states, 1))
         return functional.cross_entropy(logits.mT, self.text.roll(-1, 1)), logits
@@ -158,17 +196,38 @@ class Tutorial(Decoder):
         self.encoded = nn.Parameter(torch.randn(batch, keys, width))
         self.target = torch.randint(words, (batch, steps))
 
-    def forward(self):
+    def forward_step(self, word, hidden, encoded, keys):
+        keys = self.of_keys(encoded) if keys is None else keys
+        scores = self.score(torch.tanh(self.of_state(hidden.permute(1, 0, 2)) + keys))
+        weights = scores.squeeze(2).unsqueeze(1).softmax(-1)
+        joined = torch.cat([self.embed(word), torch.bmm(weights, encoded)], 2)
+        output, hidden = self.gru(joined, hidden)
+        return self.output(output), hidden, weights
+
+    def forward(self, forces=True):
         hidden, outputs = self.encoded[None, :, -1].contiguous(), []
-        once = self.projected(self.of_keys, self.encoded)
-        for word in self.target.split(1, 1):
-            keys = self.of_keys(self.encoded) if once is None else once
-            scores = self.score(torch.tanh(self.of_state(hidden.permute(1, 0, 2)) + keys))
-            context = torch.bmm(scores.squeeze(2).unsqueeze(1).softmax(-1), self.encoded)
-            output, hidden = self.gru(torch.cat([self.embed(word), context], 2), hidden)
-            outputs.append(self.output(output))
+        keys, word = self.projected(self.of_keys, self.encoded), self.target[:, :1]
+        for expected in self.target.split(1, 1):
+            logits, hidden, _ = self.forward_step(word, hidden, self.encoded, keys)
+            outputs.append(logits)
+            word = expected if forces else logits.topk(1)[1].squeeze(-1)
         logits = torch.cat(outputs, 1)
         return functional.cross_entropy(logits.mT, self.target), logits
+
+    def search(self):
+        return self(forces=False)
+
+
+class Uncapturable(Tutorial):
+    """Its step reads a value into Python."""
+
+    def forward_step(self, word, hidden, encoded, keys):
+        if hidden.isnan().any():
+            raise ValueError("the decoder has diverged")
+        scores = self.score(torch.tanh(self.of_state(hidden[0, :, None]) + self.of_keys(encoded)))
+        weights = scores.mT.softmax(-1)
+        output, hidden = self.gru(torch.cat([self.embed(word), weights @ encoded], 2), hidden)
+        return self.output(output), hidden, weights
 
 
 class NoAttention(Decoder):

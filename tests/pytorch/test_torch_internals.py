@@ -18,14 +18,13 @@ from attnfast.core.cells import apply_gates
 from tests.pytorch.common import needs_jit
 
 ROOT = Path(__file__).parents[2]
-# Of NamedTuple, argparse and JoeyNMT.
+# Of NamedTuple and argparse.
 NOT_PRIVATE = {
     "_replace",
     "_make",
     "_asdict",
     "_fields",
     "_ArgumentGroup",
-    "_check_input_shapes_forward",
 }
 
 
@@ -235,6 +234,12 @@ def test_watching_operators():
     ]
 
 
+def test_data_in_a_graph():
+    graphs = []
+    torch.compile(lambda x: x.data + 1, backend=lambda x, _: graphs.append(x) or x)(torch.ones(1))
+    assert internals.DATA_ATTRIBUTE in [node.target for node in graphs[0].graph.nodes]
+
+
 def test_the_default_compiler():
     def backend(graph, inputs):
         return internals.compile_by_default(graph, inputs, None, {"fx_graph_cache": False})
@@ -243,20 +248,10 @@ def test_the_default_compiler():
     assert torch.compile(lambda x: x[1:], backend=backend)(torch.arange(3.0)).tolist() == [1, 2]
 
 
-def test_hooks_on_saved_tensors_and_gradients():
-    x = torch.ones(2, requires_grad=True) * 2
-    assert not (internals.has_saved_tensor_hooks() or internals.has_gradient_hooks(x))
-    x.register_hook(print)
-    assert internals.has_gradient_hooks(x)
+def test_hooks_on_saved_tensors():
+    assert not internals.has_saved_tensor_hooks()
     with torch.autograd.graph.save_on_cpu():
         assert internals.has_saved_tensor_hooks()
-
-
-def test_what_a_backward_node_knows():
-    x = torch.ones(3, 4, requires_grad=True)
-    assert internals.saved_by(x[1:2].grad_fn) == (0, 2, (3, 4), 1, 1)
-    assert internals.saved_by(x.expand(2, 3, 4).grad_fn) == ((3, 4),)
-    assert internals.result_of(x.half().grad_fn) == (torch.float16, 3, 4)
 
 
 @pytest.mark.parametrize("states", [1, 2])
@@ -270,27 +265,10 @@ def test_fused_gates(states):
     torch.testing.assert_close([x.cpu() for x in new], list(apply_gates(*products, tuple(state))))
 
 
-def test_subclasses_and_function_modes():
-    seen = []
-
-    class Hollow(torch.Tensor):
-        @classmethod
-        def __torch_function__(cls, function, *_, **__):
-            seen.append(function)
-
-        @classmethod
-        def __torch_dispatch__(cls, *_, **__):
-            raise NotImplementedError
-
+def test_function_modes():
     class Mode(TorchFunctionMode):
         pass
 
-    x = internals.tensor_without_data(Hollow, (2, 3), (1, 2), torch.float16, torch.device("cpu"))
-    with internals.without_subclass_functions():
-        assert (x.shape, x.stride(), x.dtype, seen) == ((2, 3), (1, 2), torch.float16, [])
-        with internals.with_subclass_functions():
-            x.dim()
-    assert seen == [torch.Tensor.dim] and internals.is_fake(internals.new_fake_tensor())
     with torch.device("cpu"):
         assert internals.function_mode_name() is None
         with Mode():
@@ -300,10 +278,11 @@ def test_subclasses_and_function_modes():
 def test_calls_of_modules_and_the_compiler(monkeypatch):
     seen = []
 
-    @internals.never_compiled_alone
     def call(module, x):
         seen.append(internals.compiler_callback() is not None)
         return x
+
+    torch._dynamo.eval_frame.skip_code(call.__code__)
 
     def compiled(x):
         for _ in range(1):  # a break in a loop leaves this frame uncompiled, but not those it calls
@@ -311,6 +290,5 @@ def test_calls_of_modules_and_the_compiler(monkeypatch):
             call(None, x)
 
     torch.compile(compiled, backend="eager")(torch.ones(1))
-    assert isinstance(torch.compile(nn.Tanh(), backend="eager"), internals.compiled_module_type())
     monkeypatch.setattr(nn.Module, internals.MODULE_CALL, call)
     assert nn.Tanh()(torch.ones(1)) == 1 and seen == [True, False]

@@ -97,10 +97,11 @@ def weight_gradients(
     deferred: DeferredGradient | None, rows: Tensor | None, grad_output: Tensor, needs_bias: bool
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Those of a product's token, weight and bias. rows is None if the weight needs none."""
-    grad_output = grad_output.reshape(-1, grad_output.shape[-1])
+    if grad_output.dim() != 2:
+        grad_output = grad_output.reshape(-1, grad_output.shape[-1])
     token = weight = None
     if rows is not None:
-        rows = rows.reshape(-1, rows.shape[-1])
+        rows = rows if rows.dim() == 2 else rows.reshape(-1, rows.shape[-1])
         if deferred is None:
             weight = outer_product(grad_output, rows)
         else:

@@ -7,8 +7,8 @@ from attnfast.core.operands import KEY_TERMS
 from attnfast.engine.program import Operation, Program
 
 
-def hoist_invariants(program: Program) -> Program:
-    changing = set(range(len(program.given))) - program.invariant
+def hoist_invariants(program: Program, changing_inputs: set[int]) -> Program:
+    changing = set(changing_inputs)
     once, step = [], []
     for operation in program.step:
         if operation.has_effects or operation.reads & changing:

@@ -10,6 +10,9 @@
 
 namespace attnfast::cpu::program {
 
+// A tensor's memory, from its first element to its last.
+std::string_view bytes_of(const dlpack::View& view);
+
 struct Progress {
   int64_t steps;       // that were completed
   bool met_bad_index;  // the next one took an index from a tensor that was out of range

@@ -1,7 +1,6 @@
 """Follows a graph's tensors in order, and replaces each reduction that ends additive scores."""
 
 import collections
-import logging
 from collections.abc import Set
 from typing import NamedTuple
 
@@ -28,9 +27,7 @@ from attnfast.engine.passes.attention.replay import (
 )
 from attnfast.engine.passes.attention.rules import RULES
 from attnfast.engine.passes.attention.values import Value
-from attnfast.engine.refusal import place_of
-
-log = logging.getLogger("attnfast")
+from attnfast.engine.refusal import log, place_of
 
 
 def fuse(module: fx.GraphModule) -> int:
@@ -79,7 +76,8 @@ class Rewriter:
         self.edited_inputs: set[int] = set()
         self.read: dict[fx.Node, set[int]] = {}  # the inputs whose elements a replayed node reads
         self.pure: list[fx.Node] = []
-        self.fused = 0
+        self.fusions: list[str] = []
+        self.near_misses: list[str] = []
         for node, index in self.order.items():
             self.holders[id(example(node))].append(node)
             if reshapes_in_place(node) and node.all_input_nodes:
@@ -95,10 +93,10 @@ class Rewriter:
                 node = self._visit(node)
             if id(example(node)) not in self.followed and id(example(node)) not in self.settled:
                 self.writer.note_sizes(node)
-        for node in reversed(self.pure if self.fused else []):
+        for node in reversed(self.pure if self.fusions else []):
             if not node.users:
                 self.graph.erase_node(node)
-        return self.fused
+        return len(self.fusions)
 
     def _visit(self, node: fx.Node) -> fx.Node:
         """Returns the node, or the one that replaced it."""
@@ -185,7 +183,7 @@ class Rewriter:
         fused.meta["example_value"] = result
         node.replace_all_uses_with(fused)
         self.pure.append(node)
-        self.fused += 1
+        self.fusions.append(str(recipe.fusion))
         log.info("fused %s at %s", recipe.fusion, _place(node))
         return fused
 
@@ -221,5 +219,6 @@ class Rewriter:
             near = value.activation or unary or value.outgrows_its_terms
             if (near and value.is_broadcast_sum) or (miss.telling and value.activation):
                 what = f"a {value.activation[0]}" if value.activation else "a broadcast sum"
-                log.info("passed over %s at %s: %s", what, _place(node), miss)
+                self.near_misses.append(f"{what} at {_place(node)}: {miss}")
+                log.info("passed over %s", self.near_misses[-1])
                 return

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import threading
 from dataclasses import dataclass
 
 import torch
@@ -11,8 +12,9 @@ from torch.nn import functional
 
 import attnfast
 from attnfast import accuracy
+from attnfast.engine.calls import attention, compiler, hoisting, site
 
-BATCH, KEYS, WIDTH, VALUES, STATE, STEPS = 3, 12, 10, 7, 6, 5
+BATCH, KEYS, WIDTH, VALUES, STATE, STEPS = 3, 12, 10, 7, 6, 6
 
 CHOICES = {
     "projection": ["linear", "once", "joined", "1x1", "3x3"],
@@ -44,7 +46,14 @@ spellings = st.builds(Spelling, **{name: st.sampled_from(x) for name, x in CHOIC
 PLACES = ["values", "keys", "query", "sum", "activation", "scores", "weights", "product", "state"]
 
 
-def nothing(decoder, place, step, tensor):
+def let_small_problems_count(setattr):
+    setattr(attention, "SMALLEST_FUSED_IN_TRAINING", 0)
+    setattr(hoisting, "SMALLEST_HOISTED_IN_TRAINING", 0)
+    setattr(compiler, "SMALLEST_NATIVE", 0)
+    setattr(site, "SMALLEST_LAYER", 0)
+
+
+def nothing(decoder, place, tensor):
     return tensor
 
 
@@ -64,7 +73,7 @@ class Attention(nn.Module):
         )
 
     def project(self, values):
-        if isinstance(self.of_keys, nn.Linear):
+        if not isinstance(self.of_keys, nn.Conv2d):
             return self.of_keys(values)
         return self.of_keys(values.mT.unflatten(2, (3, -1))).flatten(2).mT
 
@@ -143,14 +152,15 @@ class Decoder(nn.Module):
         self.cell = getattr(nn, spelling.cell)(VALUES, STATE, *layers)
         self.encoded = nn.Parameter(torch.randn(KEYS, BATCH, VALUES))
         self.first = nn.Parameter(torch.randn(BATCH, STATE))
-        self.interfere, self.kept = nothing, []
+        # The first is called inside each step, and the second by the loop, with the step's number.
+        self.interfere, self.between, self.kept = nothing, nothing, []
 
     def values_at(self, step, encoded, values):
         how = self.spelling.again
         if how == "permuted":
             return encoded.permute(1, 0, 2)
         if how == "shrinking":
-            return values[: max(1, BATCH + 1 - step) if STEPS < 9 else BATCH - (step > 2)]
+            return values[: BATCH - (step > 3)]
         if how == "beams":
             return values[:1].expand(BATCH, -1, -1)
         if how == "gathered":
@@ -169,25 +179,38 @@ class Decoder(nn.Module):
         output, new = self.cell(context[None], (stacked, stacked / 2) if is_lstm else stacked)
         return output[0] + (new[1] if is_lstm else new)[0]
 
+    def step(self, state, values, keys, history):
+        def at(place, tensor):
+            return self.interfere(self, place, tensor)
+
+        context, weights = self.attention(state, at("values", values), keys, history, at)
+        return at("state", self.update(context.to(state.dtype), state)), weights
+
     def forward(self):
         encoded = self.encoded * 1
-        whole, state, outputs = encoded.permute(1, 0, 2), self.first, []
+        whole, state, outputs = encoded.permute(1, 0, 2), self.first * 1, []
         keys = self.attention.project(whole) if self.spelling.projection == "once" else None
-        history, self.kept = encoded.new_zeros(BATCH, KEYS), []
+        history, self.kept = encoded.new_zeros(BATCH, KEYS) + self.first[0, 0] * 0, []
         for step in range(STEPS):
-
-            def at(place, tensor, step=step):
-                return self.interfere(self, place, step, tensor)
-
-            values = at("values", self.values_at(step, encoded, whole))
+            values = self.between(self, step, self.values_at(step, encoded, whole))
             state, history = state[: len(values)], history[: len(values)]
-            context, weights = self.attention(state, values, keys, history, at)
-            state, history = (
-                at("state", self.update(context.to(state.dtype), state)),
-                history + weights,
-            )
+            state, weights = self.step(state, values, keys, history)
+            history = history + weights
             outputs += [state, weights]
         return outputs + self.kept
+
+
+def in_a_thread(function, x):
+    results, modes = [], (torch.is_inference_mode_enabled(), torch.is_grad_enabled())
+
+    def run():
+        with torch.inference_mode(modes[0]), torch.set_grad_enabled(modes[1]):
+            results.append(function(x))
+
+    thread = threading.Thread(target=run)
+    thread.start()
+    thread.join()
+    return results[0]
 
 
 def loss_of(outputs):
@@ -215,7 +238,7 @@ def infer_strictly(model):
 
 
 def assert_as_eager(model, run, calls=2):
-    """run(a copy) in a block obeys the accuracy rule, or fails where eager does. Gives a report."""
+    """run(a copy) in a block obeys the accuracy rule. Gives the report."""
 
     def results(dtype, block):
         own = copy.deepcopy(model).to(dtype)
@@ -230,4 +253,5 @@ def assert_as_eager(model, run, calls=2):
     actual, report = results(torch.float32, attnfast.fused)
     for index, three in enumerate(zip(actual, exact, same_dtype, strict=True)):
         assert accuracy.violation(*three) is None, (index, accuracy.violation(*three), report)
+    assert "capture failed" not in str(report) and "it raised" not in str(report), report
     return str(report)

@@ -8,9 +8,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import attnfast
+from attnfast.core import products
 from attnfast.core.deferred import weights as deferred_weights
-from attnfast.integrations.block import modules, operations
-from tests.block.generated import Decoder, Spelling, loss_of
+from tests.fused.generated import Decoder, Spelling, let_small_problems_count, loss_of
 
 
 def shard(model, *parts):
@@ -31,7 +31,7 @@ WRAPPERS = [
 def train(wrap, block):
     model = Decoder(Spelling(term="coverage"))
     scale = 1 + distributed.get_rank()
-    model.interfere = lambda _, place, __, x: x * scale if place == "state" else x
+    model.interfere = lambda _, place, x: x * scale if place == "state" else x
     model, seen = wrap(model), []
     # A longer step magnifies eager's own rounding past the tolerance, on some CPUs.
     optimiser = torch.optim.SGD(model.parameters(), 0.001)
@@ -46,8 +46,8 @@ def train(wrap, block):
 
 
 if __name__ == "__main__":
-    operations.SMALLEST_LAZY, modules.SMALLEST_HOISTED, modules.SMALLEST_PRODUCT = 100, 500, 1
-    deferred_weights.pays, attnfast.core.products.SMALLEST_WEIGHT = lambda *_: True, 0
+    let_small_problems_count(setattr)
+    deferred_weights.pays, products.SMALLEST_WEIGHT = lambda *_: True, 0
     distributed.init_process_group("gloo")
     for wrapper in WRAPPERS:
         actual, report = train(wrapper, attnfast.fused)

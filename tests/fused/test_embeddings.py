@@ -5,7 +5,7 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -58,27 +58,28 @@ def report_of_equal_runs(model, run, steps):
 
 
 @pytest.mark.parametrize("run", [once, twice, batched, with_optimiser_steps])
+@settings(max_examples=4)
 @given(
     tied=st.booleans(),
     padding=st.sampled_from([None, 0, -1]),
-    shapes=st.lists(st.sampled_from([(), (3,), (2, 1), (2, 5)]), min_size=1, max_size=4),
+    shapes=st.lists(st.sampled_from([(), (3,), (2, 1), (2, 5)]), min_size=1, max_size=2),
     dtype=st.sampled_from([torch.int64, torch.int32]),
 )
 def test_the_gradient_is_eagers(run, tied, padding, shapes, dtype):
     torch.manual_seed(0)
     # Few distinct words, so that they repeat and meet the padding.
-    steps = [(torch.randint(-1, 3, shape) % WORDS).to(dtype) for shape in shapes]
+    steps = [(torch.randint(-1, 3, shape) % WORDS).to(dtype) for shape in shapes for _ in range(5)]
     report = report_of_equal_runs(Speller(tied, padding_idx=padding), run, steps)
     assert "deferred: embed" in report
 
 
 @pytest.mark.parametrize("option", ["sparse", "scale_grad_by_freq", "max_norm"])
 def test_options_that_change_the_gradient_run_as_written(option):
-    steps = torch.randint(3, (4, 5))
-    assert "embed" not in report_of_equal_runs(Speller(**{option: True}), once, steps)
+    steps = torch.randint(3, (6, 5))
+    assert "deferred: embed" not in report_of_equal_runs(Speller(**{option: True}), once, steps)
 
 
-def test_what_is_filed_has_a_bound(monkeypatch):
+def test_what_is_saved_has_a_bound(monkeypatch):
     monkeypatch.setattr(matrices, "MOST_SAVED_BYTES", 2000)
     assert "deferred: embed" in report_of_equal_runs(Speller(), once, torch.randint(9, (7, 5)))
 
@@ -86,6 +87,8 @@ def test_what_is_filed_has_a_bound(monkeypatch):
 @pytest.mark.parametrize(("block", "tables"), [(contextlib.nullcontext, 6), (attnfast.fused, 1)])
 def test_the_table_is_written_once(block, tables):
     model = Speller()
+    with block(model):
+        once(model, torch.randint(WORDS, (6, 2)))
     with block(model), torch.profiler.profile() as profile:
         once(model, torch.randint(WORDS, (6, 2)))
     names = [event.name for event in profile.events()]

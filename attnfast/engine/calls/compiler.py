@@ -1,0 +1,187 @@
+"""From one call of a method to what serves such calls, and to the guards that tell which are."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from attnfast import backends
+from attnfast.core import products
+from attnfast.core.operands import DTYPES
+from attnfast.engine import dynamo
+from attnfast.engine.calls import graphs
+from attnfast.engine.calls.attention import OPERATORS, drop_needless_copies, fuse_call
+from attnfast.engine.calls.hoisting import Once, split_once
+from attnfast.engine.calls.native_runner import ProgramRunner
+from attnfast.engine.calls.remembering import recall
+from attnfast.engine.calls.state import FUSED, ON_KERNELS, PASSED_OVER, Note, State
+from attnfast.engine.calls.torch_runner import TorchRunner
+from attnfast.engine.guards import Guards
+from attnfast.engine.lowering import check_is_plain
+from attnfast.engine.passes.attention.replay import example, name_of, tensors_of
+from attnfast.engine.refusal import NothingToGain, Refusal, StepFailed, log
+
+# The weights of a call without attention, for which the kernels repay its guards.
+SMALLEST_NATIVE = 1 << 18
+# Where in their arguments these have their first weight.
+_WEIGHTS = {"linear": 1, "int8_linear": 1, "gru_cell": 2, "lstm_cell": 2, "int8_cell": 2}
+_WEIGHTS |= {"gru": 2, "lstm": 2}
+
+
+@dataclass(eq=False)
+class CallCapture:
+    """It holds none of the user's tensors or modules: each call's are read afresh."""
+
+    guards: Guards
+    replay: dynamo.Replay
+    setting: tuple[Any, ...]
+    read_symbols: Callable[[Sequence[Any]], tuple[int, ...]]
+    once: Once | None
+    runner: ProgramRunner | TorchRunner
+    trains: bool
+    edited: list[int]  # the arguments of the graph that it edits in place
+    notes: list[Note]
+
+    def serves(self, local: dict[str, Any]) -> bool:
+        return self.setting == _setting() and self.guards.hold(local)
+
+    def run(self, state: State, *arguments: Any) -> Sequence[Any]:
+        """In the graph's place. After a `StepFailed`, the call can still run as written."""
+        if self.edited and _overlap(arguments, self.edited):
+            raise StepFailed("it edits a tensor whose memory another of its tensors shares")
+        state.notes, symbols = self.notes.copy(), self.read_symbols(arguments)
+        try:
+            if self.once is not None:
+                arguments += tuple(
+                    recall(self.once, state, arguments, symbols, self.trains).results
+                )
+            return self.runner.run(state, arguments, symbols)
+        except (IndexError, RuntimeError, ValueError) as error:
+            if self.edited and isinstance(self.runner, TorchRunner):
+                raise
+            raise StepFailed(f"it raised {error!r:.200}") from error
+
+
+def _setting() -> tuple[Any, ...]:
+    """What a capture depends on, and Dynamo does not know of."""
+    return backends.forced.name, torch.is_inference_mode_enabled()
+
+
+def _overlap(arguments: Sequence[Any], edited: list[int]) -> bool:
+    storages = {at: x.untyped_storage() for at, x in enumerate(arguments) if isinstance(x, Tensor)}
+    spans = {at: (x.data_ptr(), x.data_ptr() + x.nbytes()) for at, x in storages.items()}
+    return any(
+        at != own and start < spans[own][1] and spans[own][0] < end
+        for own in edited
+        for at, (start, end) in spans.items()
+    )
+
+
+def compile_call(local: dict[str, Any], again: Sequence[Tensor]) -> CallCapture:
+    """local has the arguments of `dynamo.call_frame`. Raises a `Refusal` that says why not.
+
+    again has those of its tensors whose contents the last call had too.
+    """
+    with dynamo.tracing(dynamo.call_frame, local) as trace:
+        graph, inputs = trace.graph, graphs.placeholders(trace.graph)
+        for node in inputs:
+            node.meta["source"] = trace.source_of(node)
+        trace.fix_bound_sizes()
+        trains = _settle_modes(graph)
+        _check(graph, trace.arguments, trains)
+        symbols, read_symbols = graphs.symbol_reader(graph)
+        edited = graphs.edited_storages(graph)
+
+        notes = fuse_call(graph, trains)
+        pairs = zip(inputs, trace.arguments, strict=True)
+        repeated = [node for node, x in pairs if any(x is y for y in again)]
+        reachable = edited | graphs.storages([*inputs, *graphs.results(graph)])
+        drop_needless_copies(graph, reachable if trains else edited)
+        once = split_once(graph, symbols, repeated, trains)
+
+        gains = once is not None or any(note.kind == FUSED for note in notes)
+        on_kernels = [] if trains else _products_of_few_rows(graph)
+        runner: Any = (
+            _program_runner(graph, symbols) if not trains and (gains or on_kernels) else None
+        )
+        if runner is None:
+            runner = TorchRunner(graph, trains)
+            gains |= runner.gains
+        else:
+            notes += [Note(ON_KERNELS, part, what) for part, what, _ in on_kernels]
+            is_large = sum(size for _, _, size in on_kernels) >= SMALLEST_NATIVE
+            gains |= is_large or len(on_kernels) > 2 or "cell" in [x[1] for x in on_kernels]
+        if not gains:
+            misses = [note.what for note in notes if note.kind == PASSED_OVER]
+            raise NothingToGain(misses[0] if misses else "nothing in it would gain")
+        places = [at for at, x in enumerate(inputs) if not edited.isdisjoint(graphs.storages([x]))]
+        common = Guards(trace, local), trace.replay, _setting(), read_symbols
+        return CallCapture(*common, once, runner, trains, places, notes)
+
+
+def _settle_modes(graph: fx.Graph) -> bool:
+    """Whether it records gradients. A node that changes a mode learns if it enters or leaves it."""
+    outside = records = torch.is_grad_enabled()
+    trains = False
+    for node in list(graph.nodes):
+        if node.target is dynamo.SET_GRAD_MODE:
+            if node.args[0] == records:
+                graph.erase_node(node)
+            records = node.args[0]
+            node.meta["nesting"] = 1 if records != outside else -1
+        elif node.target in dynamo.AUTOCAST:
+            node.meta["nesting"] = 1 if node.target is dynamo.AUTOCAST[0] else -1
+        elif records and node.op != "placeholder":
+            trains |= any(x.requires_grad for x in tensors_of(node))
+    if records != outside or (trains and not outside):
+        raise Refusal("it switches gradients on, or leaves them off")
+    if not trains and not outside:
+        dynamo.erase_calls(graph, [dynamo.SET_GRAD_MODE])
+    return trains
+
+
+def _check(graph: fx.Graph, arguments: Sequence[Any], trains: bool) -> None:
+    for node, x in zip(graphs.placeholders(graph), arguments, strict=True):
+        is_plain = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
+        if not (isinstance(example(node), torch.SymInt) or (is_plain and not x.is_meta)):
+            raise Refusal(f"it hands torch a {type(x).__name__} that is no plain, dense tensor")
+    for node in graph.nodes:
+        if node.op not in ("placeholder", "output") and "nesting" not in node.meta:
+            check_is_plain(node)
+        if trains and node.target in OPERATORS:
+            raise Refusal("its attention is a layer of attnfast, which defers its own gradients")
+        if name_of(node).startswith("int8_") and torch.is_grad_enabled():
+            raise Refusal("a quantized model is only served under torch.no_grad()")
+        if name_of(node) in ("requires_grad_", "detach_", "set_", "retain_grad"):
+            raise Refusal(f"it calls {name_of(node)}")
+
+
+def _products_of_few_rows(graph: fx.Graph) -> list[tuple[str, str, int]]:
+    """For each, the name of its module, what it is, and the size of its first weight."""
+    found = []
+    for node in graph.nodes:
+        if (place := _WEIGHTS.get(name_of(node))) is None or len(node.args) <= place:
+            continue
+        rows, weight = node.args[0], node.args[place]
+        weight = weight[0] if isinstance(weight, list | tuple) else weight
+        count = math.prod(graphs.seen(rows).shape[:-1])
+        if count <= products.MOST_ROWS_IN_TRAINING and example(rows).dtype in DTYPES:
+            what = "product" if place == 1 else "cell"
+            found.append((graphs.part_of(weight), what, graphs.seen(weight).numel()))
+    return found
+
+
+def _program_runner(graph: fx.Graph, symbols: Sequence[Any]) -> ProgramRunner | None:
+    backend = backends.for_decoding("cpu")
+    devices = {x.device.type for node in graph.nodes for x in tensors_of(node)}
+    # A Program would cast the weights at every step, where autocast casts them once.
+    if backend is None or devices != {"cpu"} or torch.is_autocast_enabled("cpu"):
+        return None
+    try:
+        return ProgramRunner(graph, symbols, backend)
+    except Refusal as refusal:
+        log.info("a call runs in torch, and not as a Program: %s", refusal)
+        return None

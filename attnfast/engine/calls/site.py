@@ -1,0 +1,173 @@
+"""One method of one module: when it is captured, and which of its captures serves a call."""
+
+import functools
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from attnfast.core.routing import DIRECT, route_of
+from attnfast.core.torch_internals import tree_leaves
+from attnfast.engine.calls.state import PASSED_OVER, Note, Scope, State
+from attnfast.engine.refusal import NothingToGain, Refusal, StepFailed, log
+
+if TYPE_CHECKING:
+    from attnfast.engine.calls.compiler import CallCapture
+
+# Repeated calls that run as written before a capture. The wait grows with each one that fails.
+CALLS_BEFORE_CAPTURE, GROWTH_OF_THE_WAIT = 2, 256
+# Once there is a capture, what fails is mostly a rare kind of call, such as a first step.
+CALLS_BEFORE_ANOTHER, GROWTH_FOR_ANOTHER = 3, 8
+MOST_CAPTURES, MOST_UNPROVEN = 12, 2
+# A single layer with fewer weights is only worth a trace if it meets the same input again.
+SMALLEST_LAYER = 1 << 16
+AS_WRITTEN = object()
+
+# By a method's code, the newest first. A copy of a model, or its next layer, may use them too.
+_of_code: weakref.WeakKeyDictionary[Any, list["CallCapture"]] = weakref.WeakKeyDictionary()
+
+
+class _Running(threading.local):
+    state: State
+
+
+_running = _Running()
+
+
+def _run_graph(capture: "CallCapture", *arguments: Any) -> Sequence[Any]:
+    return capture.run(_running.state, *arguments)
+
+
+class _Kept:
+    def __init__(self, capture: "CallCapture") -> None:
+        self.capture = capture
+        self.call: Callable[..., Any] = capture.replay.around(
+            functools.partial(_run_graph, capture)
+        )
+
+
+class Site:
+    def __init__(self, function: Any, is_layer: bool) -> None:
+        self._function, self._is_layer = function, is_layer
+        self._kept: list[_Kept] = []  # the latest to serve first
+        self._unproven = 0  # captures since one served any call but its own
+        self._is_refused = self._has_missed = False
+        self._capturing = threading.Lock()
+        self._failures, self._wait = 0, CALLS_BEFORE_CAPTURE
+        self.has_captures = False
+        self.misses = 0  # repeated calls as written, since the last attempt
+        self.hands_down = False  # whether the methods that it calls should be tried in its place
+        self.refusal: tuple[Note, ...] = ()
+
+    @property
+    def is_nearly_due(self) -> bool:
+        return self.misses + 1 >= self._wait
+
+    def run(
+        self, scope: Scope, module: nn.Module, args: Any, kwargs: Any, in_loop: bool
+    ) -> tuple[Any, Any]:
+        """The call's result or `AS_WRITTEN`, and notes for the report."""
+        local = {"function": self._function, "module": module, "args": args, "kwargs": kwargs}
+        for kept in (known := self._kept):
+            if kept.capture.serves(local):
+                self._unproven = 0
+                if kept is not known[0]:
+                    self._kept = [kept, *[x for x in known if x is not kept]]
+                break
+        else:
+            if (new := self._after_a_miss(scope, local, in_loop)) is None:
+                # One miss among hits is a first step, whose parts are not worth captures.
+                self.hands_down, self._has_missed = self._is_refused and self._has_missed, True
+                return AS_WRITTEN, self.refusal
+            kept = new
+        if (state := scope.states.get(kept)) is None:
+            state = scope.states[kept] = State(scope, self)
+        self._has_missed = False
+        _running.state = state
+        try:
+            return kept.call(self._function, module, args, kwargs), state.notes
+        except StepFailed as failure:
+            # As written, it raises the error that its author would see, or catches it.
+            log.info("a call of %s runs as written: %s", self._function.__qualname__, failure)
+            return AS_WRITTEN, [Note(PASSED_OVER, "", str(failure))]
+        finally:
+            del _running.state
+
+    def _after_a_miss(self, scope: Scope, local: dict[str, Any], in_loop: bool) -> _Kept | None:
+        if not self.is_nearly_due:
+            return None
+        tensors = [
+            x for x in tree_leaves([local["args"], local["kwargs"]]) if isinstance(x, Tensor)
+        ]
+        if self.misses < self._wait:
+            matrices = [x for x in tensors if route_of(x) is DIRECT and x.dim() > 1]
+            scope.earlier[self] = [
+                x.detach().clone() for x in matrices if x.layout == torch.strided
+            ]
+            return None
+        if not self._capturing.acquire(blocking=False):
+            return None  # other threads go on as written meanwhile
+        try:
+            earlier = scope.earlier.pop(self, [])
+            again = [x for x in tensors if any(_is_start_of(y, x) for y in earlier)]
+            # A call that is just like the last one is more likely a warm-up than a step.
+            return self._attempt(local, again if in_loop or len(again) < len(tensors) else [])
+        finally:
+            self.misses = 0
+            self._wait = CALLS_BEFORE_CAPTURE * GROWTH_OF_THE_WAIT**self._failures
+            if self._kept:
+                self._wait = CALLS_BEFORE_ANOTHER * GROWTH_FOR_ANOTHER**self._failures
+            self._capturing.release()
+
+    def _attempt(self, local: dict[str, Any], again: list[Tensor]) -> _Kept | None:
+        name = self._function.__qualname__
+        try:
+            if self._unproven == MOST_UNPROVEN:
+                raise Refusal("what it reads differs at every call, as a counter or a list may")
+            capture = self._capture(local, again)
+        except Exception as error:
+            reason = (
+                str(error) if isinstance(error, Refusal) else f"its capture failed ({error!r:.200})"
+            )
+            reason += f", at {error.place}" if isinstance(error, Refusal) and error.place else ""
+            log.info("%s runs as written: %s", name, reason)
+            log.debug("the capture of %s ended here", name, exc_info=True)
+            self._failures += 1
+            self._is_refused |= not isinstance(error, NothingToGain)
+            if self._is_refused or not self._is_layer:
+                self.refusal = (Note(PASSED_OVER, "", reason),)
+            return None
+        kept = _Kept(capture)
+        self._unproven += 1
+        self._failures += len(self._kept) == MOST_CAPTURES
+        self._kept, self.has_captures = [kept, *self._kept][:MOST_CAPTURES], True
+        return kept
+
+    def _capture(self, local: dict[str, Any], again: list[Tensor]) -> "CallCapture":
+        shared = _of_code.setdefault(self._function.__code__, [])
+        if found := next((x for x in shared.copy() if x.serves(local)), None):
+            return found
+        if self._is_layer:
+            module = local["module"]
+            size = sum(x.numel() for x in (*module.parameters(), *module.buffers()))
+            if size < SMALLEST_LAYER and not again:
+                raise NothingToGain("it is too small to gain")
+        from attnfast.engine.calls.compiler import compile_call  # with Dynamo
+
+        capture = compile_call(local, again)
+        if not capture.serves(local):
+            raise Refusal("what it reads changes whenever it is read")
+        log.info("captured %s", self._function.__qualname__)
+        shared[:] = [capture, *shared][: 2 * MOST_CAPTURES]
+        return capture
+
+
+def _is_start_of(whole: Tensor, part: Tensor) -> bool:
+    """Whether the part equals the whole's first rows."""
+    if route_of(part) is not DIRECT or part.dim() == 0 or part.shape[1:] != whole.shape[1:]:
+        return False
+    is_alike = (part.dtype, part.device, part.layout) == (whole.dtype, whole.device, whole.layout)
+    return is_alike and part.equal(whole[: len(part)])

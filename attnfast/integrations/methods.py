@@ -1,0 +1,141 @@
+"""Which methods of a model may be a decoder's step, and the wrappers that take their calls.
+
+A wrapper stands on the class, so a copy or a replica of a module never calls another's method. For
+a module that is not served it only passes the call on.
+"""
+
+import collections
+import functools
+import inspect
+import threading
+import types
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from attnfast.core import torch_internals
+from attnfast.core.torch_internals import own_buffers, own_parameters, own_parts
+from attnfast.integrations.serving import LAYERS, serve
+
+Method = tuple[type, str]  # the class that defines it, and its name
+
+_SERVED_AS_THEY_ARE = (*LAYERS, nn.Sequential)
+_OF_LIBRARIES = ("torch.", "attnfast.", "builtins.")
+_NO_PLAIN_CALL = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module, tuple[str, ...]]]:
+    """The modules with weights, each with its name and those of its methods that may use them."""
+    has_weights: dict[int, bool] = {}
+    found = []
+    for name, module in reversed(list(model.named_modules())):
+        parts = [
+            key for key, x in own_parts(module).items() if has_weights.get(id(x), x is not None)
+        ]
+        used = (*own_parameters(module), *own_buffers(module), *parts)
+        has_weights[id(module)] = bool(used)
+        if used and (names := _names_of_methods(type(module), used)):
+            found.append((name, module, names))
+    return reversed(found)
+
+
+# By class, and then by the names of an instance's weights and submodules.
+_known: weakref.WeakKeyDictionary[type, dict[Any, tuple[str, ...]]] = weakref.WeakKeyDictionary()
+
+
+def _names_of_methods(kind: type, attributes: tuple[str, ...]) -> tuple[str, ...]:
+    known = _known.setdefault(kind, {})
+    if attributes not in known:
+        reads = collections.defaultdict(set)
+        for base in filter(_is_users, kind.__mro__):
+            for name, x in vars(base).items():
+                if _is_plain_method(x) and not name.startswith("__"):
+                    reads[name] |= _names_in(inspect.unwrap(x).__code__)
+        names = {"forward"} if _owners(kind, "forward") else set()
+        while more := {x for x in reads if reads[x] & {*attributes, *names}} - names:
+            names |= more
+        known[attributes] = tuple(sorted(names))
+    return known[attributes]
+
+
+def _is_users(kind: type) -> bool:
+    return not f"{kind.__module__}.".startswith(_OF_LIBRARIES)
+
+
+def _is_plain_method(x: object) -> bool:
+    if not isinstance(x, types.FunctionType):
+        return False
+    inner = inspect.unwrap(x)
+    return isinstance(inner, types.FunctionType) and not inner.__code__.co_flags & _NO_PLAIN_CALL
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = [_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType)]
+    return set(code.co_names).union(*inner)
+
+
+def _owners(kind: type, name: str) -> list[type]:
+    """A method may hand its work to the one that it overrides."""
+    return [
+        base
+        for base in kind.__mro__
+        if name in vars(base)
+        and (_is_users(base) or (name == "forward" and base in _SERVED_AS_THEY_ARE))
+    ]
+
+
+def methods_of(kind: type, names: Iterable[str]) -> list[Method]:
+    return [(owner, name) for name in names for owner in _owners(kind, name)]
+
+
+# A finaliser may release methods in the middle of anything.
+_lock = threading.RLock()
+_uses: collections.Counter[Method] = collections.Counter()
+# By the id of the function within. Guards know a wrapper by its identity, so it is made once.
+_wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+
+
+def wrap(methods: Iterable[Method]) -> None:
+    """Until `release` is called for each call of this."""
+    with _lock:
+        for owner, name in methods:
+            _uses[owner, name] += 1
+            if _is_plain_method(function := vars(owner).get(name)) and not _wrapped_by(function):
+                if (wrapper := _wrappers.get(id(function))) is None:
+                    wrapper = _wrappers[id(function)] = _wrapper_of(function, name)
+                setattr(owner, name, wrapper)
+
+
+def release(methods: Iterable[Method]) -> None:
+    with _lock:
+        for owner, name in methods:
+            _uses[owner, name] -= 1
+            if not _uses[owner, name]:
+                del _uses[owner, name]
+                # The user may have replaced it meanwhile.
+                if function := _wrapped_by(vars(owner).get(name)):
+                    setattr(owner, name, function)
+
+
+def _wrapped_by(wrapper: Any) -> Any:
+    function = getattr(wrapper, "__wrapped__", None)
+    return function if function and _wrappers.get(id(function)) is wrapper else None
+
+
+def _wrapper_of(_function: Any, _name: str) -> Callable[..., Any]:
+    # It uses no globals, so that it can have the function's, in which TorchScript looks names up.
+    _is_traced, _callback = torch.compiler.is_dynamo_compiling, torch_internals.compiler_callback
+    _serve = serve
+
+    def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_traced() or _callback() is not None:
+            return _function(module, *args, **kwargs)
+        return _serve(_function, _name, module, args, kwargs)
+
+    # Code of its own, on which torch.compile counts its recompilations.
+    code = method.__code__.replace(co_name=_function.__name__)
+    wrapper = types.FunctionType(code, _function.__globals__, closure=method.__closure__)
+    return functools.update_wrapper(wrapper, _function)

@@ -1,0 +1,26 @@
+"""What a block did."""
+
+import collections
+from typing import Any
+
+from attnfast.engine.calls.state import KINDS, Note
+
+
+class Report:
+    """`str(report)` has a line for each thing that was done or passed over, and how often."""
+
+    def __init__(self) -> None:
+        # By the name of a module, that of its method, and the notes of one call.
+        self._calls: collections.Counter[tuple[str, str, tuple[Note, ...]]] = collections.Counter()
+
+    def __str__(self) -> str:
+        counts: collections.Counter[Any] = collections.Counter()
+        for (module, method, notes), count in list(self._calls.items()):
+            for kind, part, what in notes:
+                name = ".".join(filter(None, [module, part or method])) or "the model"
+                counts[kind, name, what] += count
+        events = sorted(counts.items(), key=lambda event: KINDS.index(event[0][0]))
+        lines = [f"{kind}: {name}: {what} ({count:,}x)" for (kind, name, what), count in events]
+        return "\n".join(lines) or "nothing was called again and again, so all ran as written"
+
+    __repr__ = __str__

@@ -1,0 +1,153 @@
+"""Takes each call of a wrapped method, and finds the outermost one that a loop repeats."""
+
+import threading
+import weakref
+from typing import Any
+
+import torch
+from torch import nn
+
+from attnfast import backends
+from attnfast.core import torch_internals
+from attnfast.core.routing import DIRECT, route_of
+from attnfast.decoding.int8 import Int8Cell, Int8Linear
+from attnfast.engine.calls.site import AS_WRITTEN, Site
+from attnfast.engine.calls.state import PASSED_OVER, Note, Scope
+from attnfast.integrations.report import Report
+
+# The modules of torch and attnfast that are served on their own, where nothing around them is.
+LAYERS = (
+    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Embedding, Int8Linear),
+    *(nn.GRUCell, nn.LSTMCell, nn.GRU, nn.LSTM, Int8Cell),
+)
+# The attribute that a patched module has.
+PATCH = "_attnfast_patch"
+# A call in which one method is called this often is a loop.
+CALLS_OF_A_LOOP = 3
+# A loop that repeats this many layers itself has a step written out in it.
+LAYERS_OF_A_STEP = 3
+
+_MODULES_CALL = nn.Module.__call__
+_NO_STEP = Note(PASSED_OVER, "", "its loop calls layers one by one: move the step into a method")
+
+
+class Served:
+    """What is known of one module, for as long as it lives."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self.is_layer = isinstance(module, LAYERS) and not torch_internals.own_parts(module)
+        self.sites: dict[Any, Site] = {}
+        # The open blocks: the thread of each, its report, and the module's name there.
+        self.blocks: tuple[tuple[int, Report, str], ...] = ()
+        self.outermost = _Outermost()
+
+    def forget_tensors(self) -> None:
+        self.outermost = _Outermost()
+
+
+class _Outermost(threading.local):
+    """For a loop outside the model, whose end does not show."""
+
+    def __init__(self) -> None:
+        self.scope = Scope()
+
+
+_served: dict[int, Served] = {}  # by id, since a module may define equality
+
+
+def served(module: nn.Module) -> Served:
+    if (found := _served.get(id(module))) is None:
+        found = _served.setdefault(id(module), Served(module))
+        weakref.finalize(module, _served.pop, id(module), None)
+    return found
+
+
+class _Call:
+    """One that is running as written."""
+
+    __slots__ = ("counts", "hands_down", "is_loop", "repeated_layers", "scope")
+
+    def __init__(self, scope: Scope, hands_down: bool) -> None:
+        self.scope = scope
+        self.hands_down = hands_down  # it is a step that cannot be captured, unlike its parts
+        self.counts: dict[Site, int] = {}
+        self.is_loop, self.repeated_layers = False, 0
+
+
+class _Thread(threading.local):
+    call: _Call | None = None
+
+
+_thread = _Thread()
+
+
+def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
+    known, reports = _served.get(id(module)), []
+    if known is not None and known.blocks:
+        thread = threading.get_ident()
+        reports = [block for block in known.blocks if block[0] == thread]
+    if not reports and PATCH not in getattr(module, "__dict__", ()):
+        return function(module, *args, **kwargs)
+    known = known or served(module)
+    # One method may train and search, or encode and decode. A refusal holds for one such use.
+    use = function, torch.is_grad_enabled(), len(args), *kwargs
+    if (site := known.sites.get(use)) is None:
+        site = known.sites.setdefault(use, Site(function, known.is_layer))
+
+    outer, repeats, in_loop = _thread.call, True, known.is_layer
+    if outer is not None:
+        count = outer.counts[site] = outer.counts.get(site, 0) + 1
+        in_loop = count > 1
+        repeats = in_loop or outer.hands_down or site.has_captures
+        if count == CALLS_OF_A_LOOP:
+            outer.is_loop = True
+            outer.repeated_layers += known.is_layer
+    scope = known.outermost.scope if outer is None else outer.scope
+    notes = site.refusal if repeats else ()
+    if repeats and (site.has_captures or site.is_nearly_due):
+        if watcher := _watcher():
+            notes, repeats = (Note(PASSED_OVER, "", watcher),), False
+        else:
+            result, notes = site.run(scope, module, args, kwargs, in_loop)
+            if result is not AS_WRITTEN:
+                _report(reports, name, notes)
+                return result
+
+    if known.is_layer:
+        site.misses += repeats
+        _report(reports, name, notes)
+        return function(module, *args, **kwargs)
+    hands_down = repeats and site.hands_down
+    call = _thread.call = _Call(scope if outer or hands_down else Scope(), hands_down)
+    try:
+        return function(module, *args, **kwargs)
+    finally:
+        _thread.call = outer
+        site.misses = 0 if call.is_loop else site.misses + repeats
+        if call.is_loop:
+            notes = (_NO_STEP,) if call.repeated_layers >= LAYERS_OF_A_STEP else ()
+            if outer is not None:
+                outer.is_loop = True
+        _report(reports, name, notes)
+
+
+def _report(reports: list[tuple[int, Report, str]], method: str, notes: Any) -> None:
+    if notes:
+        for _, report, module in reports:
+            report._calls[module, "" if method == "forward" else method, tuple(notes)] += 1
+
+
+def _watcher() -> str | None:
+    """Why no call may be served just now."""
+    if route_of() is not DIRECT or nn.Module.__call__ is not _MODULES_CALL:
+        return "a transform, a tracer or a dispatch mode watches its operators"
+    if mode := torch_internals.function_mode_name():
+        return f"{mode} may change what its operators do"
+    if torch_internals.has_global_hooks():
+        return "a hook is registered for all modules"
+    # A checkpoint must save the same tensors when it runs again.
+    if torch_internals.has_saved_tensor_hooks() or torch_internals.current_backward_pass() >= 0:
+        return "it runs under a checkpoint, or with hooks on saved tensors"
+    if torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing():
+        return "a CUDA graph is being captured"
+    return "the reference is forced" if backends.forced.name == "reference" else None
