@@ -65,7 +65,7 @@ def in_compiled_autograd() -> bool:
     return module is not None and bool(module.in_compiled_autograd_region)
 
 
-def after_backward_pass(callback: Callable[[], object]) -> None:
+def after_backward_pass(callback: Callable[[], Any]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 

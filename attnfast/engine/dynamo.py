@@ -80,7 +80,7 @@ _library.define("step_results(Tensor[] results, Tensor[] given) -> Tensor")
 torch.library.register_fake("attnfast::step_results", lambda x, _: x[0].new_empty(0), lib=_library)
 STEP_RESULTS = torch.ops.attnfast.step_results.default
 
-dict_version = torch._C._dynamo.guards.dict_version  # it changes whenever the dict does
+dict_version: Any = torch._C._dynamo.guards.dict_version  # it changes whenever the dict does
 OUR_GLOBALS = "G['__import_attnfast"  # how a source starts that is a global of one of our modules
 
 _tracing: list[Any] = []  # Dynamo's output graph, under its lock

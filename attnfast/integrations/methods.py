@@ -49,7 +49,7 @@ _known: weakref.WeakKeyDictionary[type, dict[Any, tuple[str, ...]]] = weakref.We
 def _names_of_methods(kind: type, attributes: tuple[str, ...]) -> tuple[str, ...]:
     known = _known.setdefault(kind, {})
     if attributes not in known:
-        reads = collections.defaultdict(set)
+        reads: dict[str, set[str]] = collections.defaultdict(set)
         for base in filter(_is_users, kind.__mro__):
             for name, x in vars(base).items():
                 if _is_plain_method(x) and not name.startswith("__"):

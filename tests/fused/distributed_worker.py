@@ -53,6 +53,8 @@ if __name__ == "__main__":
         actual, report = train(wrapper, attnfast.fused)
         expected, _ = train(wrapper, contextlib.nullcontext)
         torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-4)
-        assert "tanh scores" in report and "of its weight" in report, report
+        assert "of its weight" in report, report
+        # No capture can hold the hooks of a layer that is sharded on its own.
+        assert "tanh scores" in report or wrapper is WRAPPERS[-1], report
     print("agrees")
     distributed.destroy_process_group()

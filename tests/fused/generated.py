@@ -75,7 +75,7 @@ class Attention(nn.Module):
     def project(self, values):
         if not isinstance(self.of_keys, nn.Conv2d):
             return self.of_keys(values)
-        return self.of_keys(values.mT.unflatten(2, (3, -1))).flatten(2).mT
+        return self.of_keys(values.mT.unflatten(2, (3, KEYS // 3))).flatten(2).mT
 
     def add(self, state, values, keys, at):
         rows, how = len(state), self.spelling.query
@@ -252,6 +252,8 @@ def assert_as_eager(model, run, calls=2):
     exact, _ = results(torch.float64, contextlib.nullcontext)
     actual, report = results(torch.float32, attnfast.fused)
     for index, three in enumerate(zip(actual, exact, same_dtype, strict=True)):
+        assert torch.equal(three[0].isinf(), three[2].isinf())  # masked scores may be kept
+        three = [x.masked_fill(x.isinf(), 0) for x in three]
         assert accuracy.violation(*three) is None, (index, accuracy.violation(*three), report)
     assert "capture failed" not in str(report) and "it raised" not in str(report), report
     return str(report)

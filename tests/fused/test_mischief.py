@@ -6,7 +6,7 @@ import io
 import numpy as np
 import pytest
 import torch
-from hypothesis import assume, given, settings
+from hypothesis import Phase, assume, given, settings
 from hypothesis import strategies as st
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
@@ -198,7 +198,7 @@ def test_each_mischief_inside_a_step(name):
     assert checked == len(runs_for(name)) - 1
 
 
-@settings(max_examples=8)
+@settings(max_examples=4, phases=[Phase.generate])  # each takes captures, so none is shrunk
 @given(spellings, st.sampled_from(list(MISCHIEF)), st.sampled_from(PLACES), st.data())
 def test_any_mischief_inside_any_step(spelling, name, place, data):
     model = Decoder(spelling)

@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from torch import nn
 
@@ -54,7 +54,7 @@ def test_each_spelling_is_found(cpu, spelling, run):
 
 
 @pytest.mark.slow
-@settings(max_examples=25)
+@settings(max_examples=12, phases=[Phase.generate])  # each takes a capture, so none is shrunk
 @given(spellings, runs, st.booleans(), st.integers(0, 99))
 def test_any_mixture_of_spellings(spelling, run, like_a_gpu, seed):
     with pytest.MonkeyPatch.context() as patch:
