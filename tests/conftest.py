@@ -10,6 +10,7 @@ from attnfast.core import products
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.engine import cache
 from attnfast.engine.calls import site
+from tests.fused.generated import let_small_problems_count
 
 pytest.register_assert_rewrite("tests.targets")
 
@@ -72,6 +73,12 @@ def cpu():
     with TARGETS[0].running() as running:
         yield running
     assert running.calls, "no CPU kernel ran"
+
+
+@pytest.fixture
+def small_problems_count(monkeypatch, any_size_pays):
+    """In `fused` and `patch`."""
+    let_small_problems_count(monkeypatch.setattr)
 
 
 @pytest.fixture

@@ -101,6 +101,8 @@ def _ignore_bases() -> None:
     describe = describer.describe_tensor
 
     def describe_tensor(*arguments: Any, **options: Any) -> Any:
+        # No guard says which inputs share memory, so the graph must not learn it either.
+        describer.lookup_storage.clear()
         whole = describe(*arguments, **options)
         return dataclasses.replace(
             whole, is_view=False, base=None, view_func=None, storage_offset=0
@@ -269,6 +271,12 @@ class Trace(NamedTuple):
             size = node.meta.get("example_value")
             if isinstance(size, torch.SymInt) and size.node.expr in bound:
                 int(size)
+
+    def free_unused_strides(self) -> None:
+        """Those of a size of 1, in which a loop's first state often differs from the later ones."""
+        for layout in self.output.input_source_to_sizes_strides.values():
+            pairs = zip(layout["size"], layout["stride"], strict=True)
+            layout["stride"] = [None if type(x) is int and x == 1 else step for x, step in pairs]
 
     def reader(self, sources: Iterable[str]) -> Callable[[dict[str, Any]], list[Any]]:
         return eval(f"lambda L: [{', '.join(sources)}]", self.names)

@@ -36,13 +36,16 @@ def _block(model: nn.Module) -> Iterator[Report]:
     methods.wrap(wrapped)
     with _lock:
         for each, name in known:
-            each.blocks += ((thread, report, name),)
+            each.blocks[thread] = (*each.blocks.get(thread, ()), (report, name))
     try:
         yield report
     finally:
         with _lock:
             for each, _ in known:
-                each.blocks = tuple([block for block in each.blocks if block[1] is not report])
+                if others := [block for block in each.blocks[thread] if block[0] is not report]:
+                    each.blocks[thread] = tuple(others)
+                else:
+                    del each.blocks[thread]
                 if not each.blocks:
                     each.forget_tensors()
         methods.release(wrapped)

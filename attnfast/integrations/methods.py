@@ -18,7 +18,7 @@ from torch import nn
 
 from attnfast.core import torch_internals
 from attnfast.core.torch_internals import own_buffers, own_parameters, own_parts
-from attnfast.integrations.serving import LAYERS, serve
+from attnfast.integrations.serving import LAYERS, serve, thread
 
 Method = tuple[type, str]  # the class that defines it, and its name
 
@@ -128,10 +128,10 @@ def _wrapped_by(wrapper: Any) -> Any:
 def _wrapper_of(_function: Any, _name: str) -> Callable[..., Any]:
     # It uses no globals, so that it can have the function's, in which TorchScript looks names up.
     _is_traced, _callback = torch.compiler.is_dynamo_compiling, torch_internals.compiler_callback
-    _serve = serve
+    _serve, _thread = serve, thread
 
     def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_traced() or _callback() is not None:
+        if _is_traced() or _thread.is_unwatched or _callback() is not None:
             return _function(module, *args, **kwargs)
         return _serve(_function, _name, module, args, kwargs)
 

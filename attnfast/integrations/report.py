@@ -17,7 +17,8 @@ class Report:
         counts: collections.Counter[Any] = collections.Counter()
         for (module, method, notes), count in list(self._calls.items()):
             for kind, part, what in notes:
-                name = ".".join(filter(None, [module, part or method])) or "the model"
+                own = part or ("" if method == "forward" else method)
+                name = ".".join(filter(None, [module, own])) or "the model"
                 counts[kind, name, what] += count
         events = sorted(counts.items(), key=lambda event: KINDS.index(event[0][0]))
         lines = [f"{kind}: {name}: {what} ({count:,}x)" for (kind, name, what), count in events]

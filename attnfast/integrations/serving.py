@@ -26,6 +26,8 @@ PATCH = "_attnfast_patch"
 CALLS_OF_A_LOOP = 3
 # A loop that repeats this many layers itself has a step written out in it.
 LAYERS_OF_A_STEP = 3
+# Watching costs a small decoder a sixth of its time, so it pauses where it has found nothing.
+UNWATCHED_CALLS = 32
 
 _MODULES_CALL = nn.Module.__call__
 _NO_STEP = Note(PASSED_OVER, "", "its loop calls layers one by one: move the step into a method")
@@ -37,8 +39,8 @@ class Served:
     def __init__(self, module: nn.Module) -> None:
         self.is_layer = isinstance(module, LAYERS) and not torch_internals.own_parts(module)
         self.sites: dict[Any, Site] = {}
-        # The open blocks: the thread of each, its report, and the module's name there.
-        self.blocks: tuple[tuple[int, Report, str], ...] = ()
+        # The open blocks of each thread: the report, and the module's name there.
+        self.blocks: dict[int, tuple[tuple[Report, str], ...]] = {}
         self.outermost = _Outermost()
 
     def forget_tensors(self) -> None:
@@ -65,27 +67,28 @@ def served(module: nn.Module) -> Served:
 class _Call:
     """One that is running as written."""
 
-    __slots__ = ("counts", "hands_down", "is_loop", "repeated_layers", "scope")
+    __slots__ = ("counts", "hands_down", "is_idle", "is_loop", "repeated_layers", "scope")
 
     def __init__(self, scope: Scope, hands_down: bool) -> None:
         self.scope = scope
         self.hands_down = hands_down  # it is a step that cannot be captured, unlike its parts
         self.counts: dict[Site, int] = {}
         self.is_loop, self.repeated_layers = False, 0
+        self.is_idle = True  # nothing in it is served, is soon to be tried, or has to be reported
 
 
 class _Thread(threading.local):
-    call: _Call | None = None
+    def __init__(self) -> None:
+        self.call: _Call | None = None
+        self.is_unwatched = False  # then wrappers pass their calls straight on
 
 
-_thread = _Thread()
+thread = _Thread()
 
 
 def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
-    known, reports = _served.get(id(module)), []
-    if known is not None and known.blocks:
-        thread = threading.get_ident()
-        reports = [block for block in known.blocks if block[0] == thread]
+    known = _served.get(id(module))
+    reports = known.blocks.get(threading.get_ident(), ()) if known else ()
     if not reports and PATCH not in getattr(module, "__dict__", ()):
         return function(module, *args, **kwargs)
     known = known or served(module)
@@ -94,7 +97,7 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
     if (site := known.sites.get(use)) is None:
         site = known.sites.setdefault(use, Site(function, known.is_layer))
 
-    outer, repeats, in_loop = _thread.call, True, known.is_layer
+    outer, repeats, in_loop = thread.call, True, known.is_layer
     if outer is not None:
         count = outer.counts[site] = outer.counts.get(site, 0) + 1
         in_loop = count > 1
@@ -104,7 +107,9 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
             outer.repeated_layers += known.is_layer
     scope = known.outermost.scope if outer is None else outer.scope
     notes = site.refusal if repeats else ()
-    if repeats and (site.has_captures or site.is_nearly_due):
+    if repeats and (site.has_captures or site.is_nearly_due(args)):
+        if outer is not None:
+            outer.is_idle = False
         if watcher := _watcher():
             notes, repeats = (Note(PASSED_OVER, "", watcher),), False
         else:
@@ -112,29 +117,46 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
             if result is not AS_WRITTEN:
                 _report(reports, name, notes)
                 return result
+    elif outer is not None and repeats and (not site.has_failed or (in_loop and site.hands_down)):
+        outer.is_idle = False
 
     if known.is_layer:
         site.misses += repeats
-        _report(reports, name, notes)
+        if notes:
+            _report(reports, name, notes)
         return function(module, *args, **kwargs)
+    if site.unwatched_calls > 0:
+        site.unwatched_calls -= 1
+        site.misses += repeats and not site.is_loop
+        if outer is not None:
+            outer.is_loop |= site.is_loop
+        _report(reports, name, site.unwatched_notes)
+        thread.is_unwatched = True
+        try:
+            return function(module, *args, **kwargs)
+        finally:
+            thread.is_unwatched = False
+
     hands_down = repeats and site.hands_down
-    call = _thread.call = _Call(scope if outer or hands_down else Scope(), hands_down)
+    call = thread.call = _Call(scope if outer or hands_down else Scope(), hands_down)
     try:
         return function(module, *args, **kwargs)
     finally:
-        _thread.call = outer
-        site.misses = 0 if call.is_loop else site.misses + repeats
+        thread.call = outer
+        site.is_loop, site.misses = call.is_loop, 0 if call.is_loop else site.misses + repeats
         if call.is_loop:
             notes = (_NO_STEP,) if call.repeated_layers >= LAYERS_OF_A_STEP else ()
-            if outer is not None:
-                outer.is_loop = True
+        if call.is_idle and (call.is_loop or (repeats and site.has_failed)):
+            site.unwatched_calls, site.unwatched_notes = UNWATCHED_CALLS, notes
+        if outer is not None:
+            outer.is_loop |= call.is_loop
+            outer.is_idle &= call.is_idle
         _report(reports, name, notes)
 
 
-def _report(reports: list[tuple[int, Report, str]], method: str, notes: Any) -> None:
-    if notes:
-        for _, report, module in reports:
-            report._calls[module, "" if method == "forward" else method, tuple(notes)] += 1
+def _report(reports: tuple[tuple[Report, str], ...], method: str, notes: Any) -> None:
+    for report, module in reports if notes else ():
+        report._calls[module, method, tuple(notes)] += 1
 
 
 def _watcher() -> str | None:

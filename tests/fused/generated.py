@@ -49,7 +49,7 @@ PLACES = ["values", "keys", "query", "sum", "activation", "scores", "weights", "
 def let_small_problems_count(setattr):
     setattr(attention, "SMALLEST_FUSED_IN_TRAINING", 0)
     setattr(hoisting, "SMALLEST_HOISTED_IN_TRAINING", 0)
-    setattr(compiler, "SMALLEST_NATIVE", 0)
+    setattr(compiler, "SMALLEST_WORK", 0)
     setattr(site, "SMALLEST_LAYER", 0)
 
 

@@ -7,6 +7,8 @@ import torch
 from torch import nn
 
 import attnfast
+from attnfast.engine.calls import site
+from attnfast.integrations import serving
 from tests.fused.generated import Decoder, infer
 from tests.integrations import decoders, models
 
@@ -72,13 +74,44 @@ def test_the_outermost_step_is_captured_once_at_its_fourth_call(captured):
 
 @torch.no_grad()
 def test_one_capture_serves_all_sizes_and_copies(captured):
-    for batch, keys in [(2, 3), (5, 40), (3, 3), (9, 8)]:
-        model = decoders.ImageAttention(8, 8, 8)
+    for batch, keys in [(9, 200), (5, 40), (3, 3), (2, 8)]:
+        model = decoders.ImageAttention(8, 8, 64)
         with attnfast.fused(model) as report:
             for _ in range(3):
                 model(torch.randn(batch, keys, 8), torch.randn(batch, 8))
         assert "relu scores" in str(report)
     assert captured() == ["ImageAttention.forward"]
+
+
+@torch.no_grad()
+def test_a_call_that_was_too_small_is_tried_again_when_it_has_grown(captured):
+    model = decoders.ImageAttention(8, 8, 64)
+    for keys, line in [(3, "it is too small to gain"), (900, "relu scores")]:
+        with attnfast.fused(model) as report:
+            for _ in range(serving.UNWATCHED_CALLS + 9):
+                model(torch.randn(2, keys, 8), torch.randn(2, 8))
+        assert line in str(report)
+    assert captured() == ["ImageAttention.forward"]
+
+
+@torch.no_grad()
+def test_layers_that_cannot_gain_are_seldom_watched_but_not_given_up(monkeypatch):
+    watched, due = [], site.Site.is_nearly_due
+    monkeypatch.setattr(site.Site, "is_nearly_due", lambda *x: watched.append(1) or due(*x))
+    model = decoders.InlineReader(batch=1, keys=3, width=64, steps=6)
+    with attnfast.fused(model):
+        model(), model()
+    watched.clear()
+    with attnfast.fused(model) as report:
+        for _ in range(10):
+            model()
+    assert len(watched) == 10
+    assert str(report).endswith("move the step into a method (10x)")
+    model.encoded.data = torch.randn(1, 300, 64)
+    with attnfast.fused(model) as report:
+        for _ in range(serving.UNWATCHED_CALLS):
+            model()
+    assert "hoisted: cell.of_keys" in str(report)
 
 
 def counts(decoder, place, x):
@@ -93,7 +126,11 @@ def counts(decoder, place, x):
         (lambda x, at, y: counts(x, at, y) if at == "state" else y, "differs at every call"),
     ],
 )
-def test_a_step_that_cannot_be_captured_leaves_it_to_its_parts(captured, interfere, reason):
+def test_a_step_that_cannot_be_captured_leaves_it_to_its_parts(
+    captured, monkeypatch, interfere, reason
+):
+    monkeypatch.setattr("tests.fused.generated.WIDTH", 512)
+
     class Unsteady(Decoder):
         def step(self, state, values, keys, history):
             context, weights = self.attention(state, values, keys, history, lambda _, x: x)

@@ -12,6 +12,8 @@ from torch import nn
 import attnfast
 from attnfast.core.deferred import matrices
 
+pytestmark = pytest.mark.usefixtures("small_problems_count")
+
 WORDS, WIDTH = 1024, 64
 
 

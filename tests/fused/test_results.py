@@ -14,6 +14,8 @@ import attnfast
 from attnfast import backends
 from attnfast.engine.calls import remembering
 
+pytestmark = pytest.mark.usefixtures("small_problems_count")
+
 
 class Step(nn.Module):
     """Attention, and then whatever `rest` does."""
@@ -81,7 +83,7 @@ def describe(tensors):
 
 @pytest.mark.parametrize("name", RESTS)
 @pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
-def test_results_are_like_eagers(cpu, small_problems_count, name, trains):
+def test_results_are_like_eagers(cpu, name, trains):
     def run(block):
         torch.manual_seed(0)
         step, keys, seen, last = Step(RESTS[name]), torch.randn(3, 5, 8), [], []
@@ -120,7 +122,7 @@ def test_an_edited_tensor_that_shares_its_memory(cpu):
 
 
 @pytest.mark.parametrize("trains", [False, True])
-def test_a_bad_index_raises_eagers_error_and_changes_nothing(cpu, small_problems_count, trains):
+def test_a_bad_index_raises_eagers_error_and_changes_nothing(cpu, trains):
     def rest(step, state, context, _):
         step.latest = context + step.embed(step.word)
         return step.latest
@@ -158,6 +160,18 @@ def test_a_capture_serves_a_tensor_wherever_it_lies(name):
     assert ("tanh scores (5x)" in str(report)) != (name in ("base", "is view", "offset"))
 
 
+@pytest.mark.parametrize("asks", [False, True])
+@torch.no_grad()
+def test_the_stride_of_a_single_row_matters_only_to_code_that_asks(asks):
+    step = Step((lambda _, x, y, __: y + x.stride(0)) if asks else lambda _, x, y, __: x + y)
+    keys = torch.randn(1, 5, 8)
+    states = [torch.randn(1, width)[:, :8] for width in (8, 8, 8, 8, 9, 20)]
+    expected = [step(state, keys) for state in states]
+    with attnfast.fused(step) as report:
+        torch.testing.assert_close([step(state, keys) for state in states], expected)
+    assert f"tanh scores ({2 if asks else 4}x)" in str(report)
+
+
 WRITES = {
     "in place": lambda x, at: x[at].add_(1),
     "data": lambda x, at: x.data[at].add_(1),
@@ -192,7 +206,11 @@ def test_a_projection_is_never_stale(monkeypatch, like_a_gpu, mode, edits, rows)
     assert f"tanh scores ({2 + len(edits)}x)" in str(report) and "hoisted" in str(report)
 
 
-@pytest.mark.parametrize("compare", [remembering.same_bytes, remembering.same_bytes_in_torch])
+@pytest.mark.parametrize(
+    "compare",
+    [remembering.comparison_for([]), remembering.same_bytes_in_torch],
+    ids=["native", "torch"],
+)
 @given(st.integers(1, 200_000), st.sampled_from([torch.float32, torch.bfloat16]), st.data())
 def test_any_bit_that_differs_shows(compare, size, dtype, data):
     tensor, other = torch.zeros(size, dtype=dtype), torch.full((3,), torch.nan)

@@ -68,7 +68,7 @@ def test_it_holds_until_unpatch_and_for_this_model_only(cpu):
 
 
 def test_it_holds_in_every_thread(cpu):
-    model, inputs = decoders.ImageAttention(16, 8, 8), torch.randn(4, 3, 9, 16)
+    model, inputs = decoders.ImageAttention(16, 8, 128), torch.randn(4, 3, 90, 16)
 
     @torch.no_grad()
     def decode(image):

@@ -44,8 +44,9 @@ def test_translators_and_their_errors(load, cpu):
     assert type(stored["error"]) is InputError
 
 
-def test_a_patched_model(load, cpu):
+def test_a_patched_model(load, cpu, small_problems_count):
     objects.speechbrain()
     layer, expected = load("patched.pt")
-    assert_close(objects.use_patched(layer), expected)
+    for _ in range(3):  # the third is served
+        assert_close(objects.use_patched(layer), expected)
     assert attnfast.unpatch(layer) == [""]

@@ -14,7 +14,7 @@ from attnfast.core.operands import DTYPES
 from attnfast.engine import dynamo
 from attnfast.engine.calls import graphs
 from attnfast.engine.calls.attention import OPERATORS, drop_needless_copies, fuse_call
-from attnfast.engine.calls.hoisting import Once, split_once
+from attnfast.engine.calls.hoisting import PRODUCTS, Once, split_once, work_of
 from attnfast.engine.calls.native_runner import ProgramRunner
 from attnfast.engine.calls.remembering import recall
 from attnfast.engine.calls.state import FUSED, ON_KERNELS, PASSED_OVER, Note, State
@@ -22,10 +22,11 @@ from attnfast.engine.calls.torch_runner import TorchRunner
 from attnfast.engine.guards import Guards
 from attnfast.engine.lowering import check_is_plain
 from attnfast.engine.passes.attention.replay import example, name_of, tensors_of
-from attnfast.engine.refusal import NothingToGain, Refusal, StepFailed, log
+from attnfast.engine.refusal import NothingToGain, Refusal, StepFailed, is_users, log
 
-# The weights of a call without attention, for which the kernels repay its guards.
-SMALLEST_NATIVE = 1 << 18
+# A served call costs about 0.1 ms. This many multiply-adds or operators repay that, as does a cell.
+SMALLEST_WORK, FEWEST_OPERATORS = 1 << 19, 16
+_WORK_OF_AN_ELEMENT = 8
 # Where in their arguments these have their first weight.
 _WEIGHTS = {"linear": 1, "int8_linear": 1, "gru_cell": 2, "lstm_cell": 2, "int8_cell": 2}
 _WEIGHTS |= {"gru": 2, "lstm": 2}
@@ -92,6 +93,8 @@ def compile_call(local: dict[str, Any], again: Sequence[Tensor]) -> CallCapture:
         trace.fix_bound_sizes()
         trains = _settle_modes(graph)
         _check(graph, trace.arguments, trains)
+        if _is_small(graph):
+            raise NothingToGain("it is too small to gain")
         symbols, read_symbols = graphs.symbol_reader(graph)
         edited = graphs.edited_storages(graph)
 
@@ -112,12 +115,14 @@ def compile_call(local: dict[str, Any], again: Sequence[Tensor]) -> CallCapture:
             gains |= runner.gains
         else:
             notes += [Note(ON_KERNELS, part, what) for part, what, _ in on_kernels]
-            is_large = sum(size for _, _, size in on_kernels) >= SMALLEST_NATIVE
+            is_large = sum(size for _, _, size in on_kernels) >= SMALLEST_WORK // 2
             gains |= is_large or len(on_kernels) > 2 or "cell" in [x[1] for x in on_kernels]
         if not gains:
             misses = [note.what for note in notes if note.kind == PASSED_OVER]
             raise NothingToGain(misses[0] if misses else "nothing in it would gain")
         places = [at for at, x in enumerate(inputs) if not edited.isdisjoint(graphs.storages([x]))]
+        if not any("stride" in x.co_names and is_users(x.co_filename) for x in trace.codes):
+            trace.free_unused_strides()
         common = Guards(trace, local), trace.replay, _setting(), read_symbols
         return CallCapture(*common, once, runner, trains, places, notes)
 
@@ -157,6 +162,19 @@ def _check(graph: fx.Graph, arguments: Sequence[Any], trains: bool) -> None:
             raise Refusal("a quantized model is only served under torch.no_grad()")
         if name_of(node) in ("requires_grad_", "detach_", "set_", "retain_grad"):
             raise Refusal(f"it calls {name_of(node)}")
+
+
+def _is_small(graph: fx.Graph) -> bool:
+    computed = [x for x in graph.nodes if x.op != "placeholder" and tensors_of(x)]
+    if len(computed) >= FEWEST_OPERATORS or any(_WEIGHTS.get(name_of(x)) == 2 for x in computed):
+        return False
+    work = 0
+    for node in filter(graphs.is_tensor, computed):
+        sizes = [graphs.seen(x).numel() for x in node.all_input_nodes if graphs.is_tensor(x)]
+        work += sum(sizes) + graphs.seen(node).numel() * _WORK_OF_AN_ELEMENT
+        if name_of(node) in PRODUCTS:
+            work += work_of(node)
+    return work < SMALLEST_WORK
 
 
 def _products_of_few_rows(graph: fx.Graph) -> list[tuple[str, str, int]]:

@@ -29,15 +29,15 @@ SMALLEST_HOISTED_IN_TRAINING = 1 << 21
 _NARROWEST_KEYS = 4
 
 _MATRIX_PRODUCTS = {"matmul", "mm", "bmm", "einsum"}
-_PRODUCTS = {"linear", "int8_linear", "conv1d", "conv2d", "project", *_MATRIX_PRODUCTS}
+PRODUCTS = {"linear", "int8_linear", "conv1d", "conv2d", "project", *_MATRIX_PRODUCTS}
 # Given the first rows of their inputs, these give the first rows of their results.
-_ROW_WISE = _PRODUCTS - _MATRIX_PRODUCTS | set(
+_ROW_WISE = PRODUCTS - _MATRIX_PRODUCTS | set(
     """
     add broadcast_to clone contiguous detach expand flatten float lay_out mT mul numpy_T permute
     relu reshape squeeze tanh to transpose truediv type_as unflatten unsqueeze view widen
     """.split()  # noqa: SIM905
 )
-_PURE = {*_PRODUCTS, *_ROW_WISE} | set(
+_PURE = {*PRODUCTS, *_ROW_WISE} | set(
     """
     _weight_norm bfloat16 cat crop div expand_as getattr getitem half layer_norm narrow neg norm
     ones pad repeat sub t view_as
@@ -69,10 +69,10 @@ def split_once(
     )
 
     behind_keys = graphs.ancestors(keys, lambda _: True)
-    products = [x for x in graph.nodes if x in steady and name_of(x) in _PRODUCTS and x.users]
+    products = [x for x in graph.nodes if x in steady and name_of(x) in PRODUCTS and x.users]
     products = [x for x in products if x in behind_keys or _rows_of(x) >= FEWEST_HOISTED_ROWS]
     if trains and not keys:
-        products = [x for x in products if _work_of(x) >= SMALLEST_HOISTED_IN_TRAINING]
+        products = [x for x in products if work_of(x) >= SMALLEST_HOISTED_IN_TRAINING]
     wanted = set(products)
     for key in [x for x in keys if x in steady]:
         if trains or not graphs.ancestors([key], is_tensor).isdisjoint(products):
@@ -115,7 +115,7 @@ def _rows_of(product: fx.Node) -> int:
     return shape.numel() // max(shape[1 if "conv" in name_of(product) else -1] if shape else 1, 1)
 
 
-def _work_of(product: fx.Node) -> int:
+def work_of(product: fx.Node) -> int:
     return _rows_of(product) * graphs.seen(_weight_of(product)).numel()
 
 

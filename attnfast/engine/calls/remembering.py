@@ -3,7 +3,7 @@
 An address or a version proves nothing: NumPy, `.data` and a CUDA graph all write without a trace.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -30,6 +30,7 @@ class Remembered:
         self._has_rows, self._fixed, self.attachment = once.has_rows, fixed, None
         self.rows = self.all_rows = rows
         self._copies = [_span(x.detach()).clone().as_strided(x.shape, x.stride()) for x in inputs]
+        self._same_bytes = comparison_for(inputs)
         if trains:
             needs = [x.requires_grad for x in inputs]
             computation = Computation(lambda *x: once.function(*sizes, *x), self._copies, needs)
@@ -44,7 +45,7 @@ class Remembered:
         if rows > self.all_rows or fixed != self._fixed:
             return False
         is_detached = attachment is not None and not attachment.leads_to(inputs)
-        if (is_detached and rows != self.all_rows) or not same_bytes(inputs, self._copies):
+        if (is_detached and rows != self.all_rows) or not self._same_bytes(inputs, self._copies):
             return False
         if attachment is not None and is_detached:
             self.attachment = Attachment(attachment.computation, inputs, is_first=False)
@@ -82,12 +83,11 @@ def _span(tensor: Tensor) -> Tensor:
     return tensor.as_strided((sum(reaches) + 1 if tensor.numel() else 0,), (1,))
 
 
-def same_bytes(tensors: list[Tensor], copies: list[Tensor]) -> bool:
-    """A copy has its tensor's strides, and may have more rows."""
+def comparison_for(tensors: list[Tensor]) -> Callable[[list[Tensor], list[Tensor]], bool]:
+    """Of such tensors with copies, which have their strides and may have more rows."""
     backend: Any = backends.for_decoding("cpu")
-    if backend is not None and all(x.is_cpu for x in tensors):
-        return backend.same_bytes(tensors, copies)
-    return same_bytes_in_torch(tensors, copies)
+    is_native = backend is not None and all(x.is_cpu for x in tensors)
+    return backend.same_bytes if is_native else same_bytes_in_torch
 
 
 def same_bytes_in_torch(tensors: list[Tensor], copies: list[Tensor]) -> bool:

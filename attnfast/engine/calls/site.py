@@ -1,6 +1,7 @@
 """One method of one module: when it is captured, and which of its captures serves a call."""
 
 import functools
+import math
 import threading
 import weakref
 from collections.abc import Callable, Sequence
@@ -22,8 +23,8 @@ CALLS_BEFORE_CAPTURE, GROWTH_OF_THE_WAIT = 2, 256
 # Once there is a capture, what fails is mostly a rare kind of call, such as a first step.
 CALLS_BEFORE_ANOTHER, GROWTH_FOR_ANOTHER = 3, 8
 MOST_CAPTURES, MOST_UNPROVEN = 12, 2
-# A single layer with fewer weights is only worth a trace if it meets the same input again.
-SMALLEST_LAYER = 1 << 16
+# Weights times rows. Torch is through with a smaller layer before its guards have been checked.
+SMALLEST_LAYER = 1 << 20
 AS_WRITTEN = object()
 
 # By a method's code, the newest first. A copy of a model, or its next layer, may use them too.
@@ -57,13 +58,18 @@ class Site:
         self._is_refused = self._has_missed = False
         self._capturing = threading.Lock()
         self._failures, self._wait = 0, CALLS_BEFORE_CAPTURE
-        self.has_captures = False
+        self._size_to_retry = 0  # of its arguments, if it was too small
+        self.has_captures = self.has_failed = False
         self.misses = 0  # repeated calls as written, since the last attempt
         self.hands_down = False  # whether the methods that it calls should be tried in its place
         self.refusal: tuple[Note, ...] = ()
+        # What its last call as written showed, for the calls that are then left unwatched.
+        self.is_loop, self.unwatched_calls, self.unwatched_notes = False, 0, self.refusal
 
-    @property
-    def is_nearly_due(self) -> bool:
+    def is_nearly_due(self, args: Sequence[Any]) -> bool:
+        if self._size_to_retry and _size_of(args) >= self._size_to_retry:
+            self._size_to_retry = self._failures = self.misses = 0
+            self._wait = CALLS_BEFORE_CAPTURE
         return self.misses + 1 >= self._wait
 
     def run(
@@ -97,7 +103,7 @@ class Site:
             del _running.state
 
     def _after_a_miss(self, scope: Scope, local: dict[str, Any], in_loop: bool) -> _Kept | None:
-        if not self.is_nearly_due:
+        if not self.is_nearly_due(local["args"]):
             return None
         tensors = [
             x for x in tree_leaves([local["args"], local["kwargs"]]) if isinstance(x, Tensor)
@@ -135,26 +141,26 @@ class Site:
             reason += f", at {error.place}" if isinstance(error, Refusal) and error.place else ""
             log.info("%s runs as written: %s", name, reason)
             log.debug("the capture of %s ended here", name, exc_info=True)
-            self._failures += 1
-            self._is_refused |= not isinstance(error, NothingToGain)
+            self._failures, self.has_failed = self._failures + 1, True
+            if isinstance(error, NothingToGain):
+                self._size_to_retry = 2 * _size_of(local["args"])
+            else:
+                self._is_refused = True
             if self._is_refused or not self._is_layer:
                 self.refusal = (Note(PASSED_OVER, "", reason),)
             return None
         kept = _Kept(capture)
-        self._unproven += 1
+        self._unproven, self._size_to_retry = self._unproven + 1, 0
         self._failures += len(self._kept) == MOST_CAPTURES
         self._kept, self.has_captures = [kept, *self._kept][:MOST_CAPTURES], True
         return kept
 
     def _capture(self, local: dict[str, Any], again: list[Tensor]) -> "CallCapture":
+        if self._is_layer and _work_of(local["module"], local["args"]) < SMALLEST_LAYER:
+            raise NothingToGain("it is too small to gain")
         shared = _of_code.setdefault(self._function.__code__, [])
         if found := next((x for x in shared.copy() if x.serves(local)), None):
             return found
-        if self._is_layer:
-            module = local["module"]
-            size = sum(x.numel() for x in (*module.parameters(), *module.buffers()))
-            if size < SMALLEST_LAYER and not again:
-                raise NothingToGain("it is too small to gain")
         from attnfast.engine.calls.compiler import compile_call  # with Dynamo
 
         capture = compile_call(local, again)
@@ -163,6 +169,22 @@ class Site:
         log.info("captured %s", self._function.__qualname__)
         shared[:] = [capture, *shared][: 2 * MOST_CAPTURES]
         return capture
+
+
+def _size_of(args: Sequence[Any]) -> int:
+    size = 0
+    for x in args:
+        if type(x) is Tensor or type(x) is nn.Parameter:
+            size += x.numel()
+    return size
+
+
+def _work_of(layer: nn.Module, args: Sequence[Any]) -> int:
+    weights = sum(x.numel() for x in (*layer.parameters(), *layer.buffers()))
+    if not args or not isinstance(args[0], Tensor) or not args[0].is_floating_point():
+        return weights
+    width = getattr(layer, "in_channels", None) or math.prod(args[0].shape[-1:])
+    return weights * args[0].numel() // max(width, 1)
 
 
 def _is_start_of(whole: Tensor, part: Tensor) -> bool:
