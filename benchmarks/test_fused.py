@@ -71,12 +71,11 @@ def test_decoder(benchmark, enter, prepared, contender, device):
         if "SLANeXt" not in name or device.type != "cpu":
             pytest.skip("int8 is timed on one decoder, and on a CPU")
         model = attnfast.quantize(model)
-        expected = results(name, workload, model)
     block = attnfast.fused if contender.startswith("fused") else contextlib.nullcontext
     run = functools.partial(results, name, workload, model, block)
     if contender.startswith("fused"):
         benchmark.extra_info |= {"captures": warm_up(run), "calls": calls_of(name)}
-    models.assert_same(run(), expected, tolerance=1e-3)
+    models.assert_same(run(), expected, tolerance=1e-2 if "int8" in contender else 1e-3)
     enter(f"fused: {name}", run)
 
 

@@ -75,6 +75,13 @@ def untrainable(result: Tensor) -> Tensor:
     return _Untrainable.apply(result.detach(), torch.empty(0, requires_grad=True))
 
 
+def _score(rows: Tensor, lines: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
+    """One output, from rows that are not rounded: attention can then be fused through it."""
+    vector = (operators.first_row(lines, rows.shape[-1]) * scales).to(rows.dtype)
+    rows = rows.detach() if torch.is_grad_enabled() else rows
+    return nn.functional.linear(rows, vector, bias).to(rows.dtype)
+
+
 class Int8Linear(nn.Module):
     def __init__(self, layer: nn.Linear) -> None:
         super().__init__()
@@ -95,6 +102,8 @@ class Int8Linear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         _check("input", input, self.in_features)
         weight = _OF_INPUT.tensors(self, input.dtype)
+        if self.out_features == 1:
+            return untrainable(_score(input, *weight))
         if route_of(input) is not COMPILED:
             return untrainable(operators.linear(input, *weight))
         rows = input.detach().reshape(-1, self.in_features).contiguous()

@@ -41,6 +41,10 @@ def from_lines(lines: Tensor, outputs: int, inputs: int) -> Tensor:
     return matrix.flatten(2).flatten(0, 1)[:outputs, :inputs]
 
 
+def first_row(lines: Tensor, inputs: int) -> Tensor:
+    return lines[0, :, :_LINE_INPUTS].reshape(1, -1)[:, :inputs]
+
+
 def multiply_in_torch(rows: Tensor, lines: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     """The definition. In float64 the sums are exact, as the kernels' are."""
     matrix = from_lines(lines, len(scales), rows.shape[-1])

@@ -33,6 +33,14 @@ def test_the_copy_is_int8_and_the_model_is_left_alone(cpu):
     assert torch.equal(attnfast.quantize(small)(rows), result)
 
 
+@pytest.mark.parametrize("inputs", [1, 3, 4, 70])
+def test_a_layer_with_one_output_rounds_only_its_weight(inputs):
+    small, rows = attnfast.quantize(nn.Linear(inputs, 1)), torch.randn(2, 5, inputs)
+    torch.testing.assert_close(small(rows), rows @ small.weight.T + small.bias)
+    with pytest.raises(RuntimeError, match="a quantized model is for inference"):
+        small(rows).sum().backward()
+
+
 @pytest.mark.parametrize("kind", [nn.Linear, nn.GRUCell, nn.LSTMCell])
 def test_training_it_is_refused_in_words(kind):
     result = attnfast.quantize(kind(4, 4)).train()(torch.randn(4))

@@ -151,6 +151,7 @@ def test_a_quantized_model(cpu):
     expected = infer(model)
     with attnfast.fused(model) as report:
         torch.testing.assert_close(infer(model), expected)
+    assert "fused: step: tanh scores" in str(report)
     assert "hoisted: attention.of_keys" in str(report) and "program" in cpu.kernels_run
     with attnfast.fused(model) as report, pytest.raises(RuntimeError, match="is for inference"):
         loss_of(model()).backward()

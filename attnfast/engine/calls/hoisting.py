@@ -77,9 +77,10 @@ def split_once(
     for key in [x for x in keys if x in steady]:
         if trains or not graphs.ancestors([key], is_tensor).isdisjoint(products):
             wanted.add(key)
-    if trains:  # a score vector's gradient is deferred along with its key's
-        scores = [x for x in graph.nodes if x.target is fused_scores and x.args[1] in wanted]
-        wanted |= {x.args[2] for x in scores if x.args[2] in steady}
+    # A score vector's gradient is deferred along with its key's. An int8 one has to be unpacked.
+    scores = [x for x in graph.nodes if x.target is fused_scores and x.args[1] in wanted]
+    vectors = [x.args[2] for x in scores if x.args[2] in steady]
+    wanted |= {x for x in vectors if trains or _comes_from_int8(x)}
     if not wanted:
         return None
     moved = graphs.ancestors(wanted, is_tensor)
@@ -100,6 +101,11 @@ def _sources_of(key: fx.Node) -> list[fx.Node]:
     least = _NARROWEST_KEYS * math.prod(graphs.seen(key).shape[:-1])
     found = [x for x in graphs.ancestors([key], is_tensor) if x.op == "placeholder"]
     return [x for x in found if is_tensor(x) and graphs.seen(x).numel() >= least]
+
+
+def _comes_from_int8(node: fx.Node) -> bool:
+    sources = filter(is_tensor, graphs.ancestors([node], is_tensor))
+    return any(example(x).dtype == torch.int8 for x in sources)
 
 
 def _is_weight(node: fx.Node) -> bool:
