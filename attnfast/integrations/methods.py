@@ -23,7 +23,13 @@ from attnfast.integrations.serving import LAYERS, serve, thread
 Method = tuple[type, str]  # the class that defines it, and its name
 
 _SERVED_AS_THEY_ARE = (*LAYERS, nn.Sequential)
-_OF_LIBRARIES = ("torch.", "attnfast.", "builtins.")
+_OF_LIBRARIES = (
+    "builtins.",
+    "torch.",
+    "attnfast.layers.",
+    "attnfast.decoding.",
+    "attnfast.rnnsearch.",
+)
 _NO_PLAIN_CALL = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 

@@ -11,7 +11,7 @@ def brief(monkeypatch):
     monkeypatch.setattr(demo, "_STEPS", 6)
 
 
-def test_each_row_sets_the_kernels_against_plain_pytorch(attnfast, cpu, monkeypatch):
+def test_each_row_sets_the_kernels_against_plain_pytorch(attnfast, cpu, monkeypatch, caplog):
     """On this clock a run takes 2 ms if it reached the kernels and 8 if not, so a row shows 4.0x
     only if its two columns timed what their titles say."""
 
@@ -24,7 +24,9 @@ def test_each_row_sets_the_kernels_against_plain_pytorch(attnfast, cpu, monkeypa
         return times
 
     monkeypatch.setattr(demo, "_milliseconds", milliseconds)
-    result = attnfast("demo", "--lengths", 3, 6)
+    with caplog.at_level("INFO", "attnfast"):
+        result = attnfast("demo", "--lengths", 3, 6)
+    assert caplog.messages.count("captured PlainDecoder.step") >= 2
     assert "Fused backend: cpu" in result.out
     rows = re.findall(r"^ *(.+?) +8\.0 +2\.0 +4\.0x +(8 of 8)? *(\S+)$", result.out, re.MULTILINE)
     names, same, differences = zip(*rows, strict=True)

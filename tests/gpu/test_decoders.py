@@ -18,8 +18,8 @@ from tests.rnnsearch import toy
     "make",
     [
         lambda: decoders.Captioner(batch=6, channels=256, words=50, steps=6),
-        lambda: decoders.Summariser(batch=4, words=50, steps=4),
-        lambda: decoders.Tutorial(batch=8, keys=40, width=512, steps=4),
+        lambda: decoders.Summariser(batch=4, words=50, steps=6),
+        lambda: decoders.Tutorial(batch=8, keys=40, width=512, steps=6),
     ],
     ids=["captioner", "summariser", "tutorial"],
 )

@@ -64,7 +64,8 @@ class Site:
         self.hands_down = False  # whether the methods that it calls should be tried in its place
         self.refusal: tuple[Note, ...] = ()
         # What its last call as written showed, for the calls that are then left unwatched.
-        self.is_loop, self.unwatched_calls, self.unwatched_notes = False, 0, self.refusal
+        self.is_loop, self.unwatched_calls = False, 0
+        self.unwatched_notes: Sequence[Note] = ()
 
     def is_nearly_due(self, args: Sequence[Any]) -> bool:
         if self._size_to_retry and _size_of(args) >= self._size_to_retry:
