@@ -60,7 +60,8 @@ def pytest_runtest_teardown(item, nextitem):
     """A workload is timed once its last contender has entered."""
     if nextitem is None or _workload(nextitem) != _workload(item):
         entrants, item.config.stash[ENTRANTS] = item.config.stash.get(ENTRANTS, []), []
-        turns.take_turns(entrants)
+        for _ in range(max((x.passes for x in entrants), default=0)):
+            turns.take_turns(entrants)
         torch.compiler.reset()  # or new shapes would hit the recompilation limit
 
 
@@ -83,7 +84,7 @@ def captures_at_once(monkeypatch, contender):
 def enter(request, benchmark, contender, device):
     """enter(name, run): have run(), which is warm and checked, timed beside its rivals."""
 
-    def enter(name, start):
+    def enter(name, start, passes=1):
         grad_enabled = torch.is_grad_enabled()
 
         def run():
@@ -112,7 +113,7 @@ def enter(request, benchmark, contender, device):
         def record(seconds):
             benchmark.stats.update(seconds / calls)
 
-        entrant = turns.Entrant(run_round, once * calls, setting, record)
+        entrant = turns.Entrant(run_round, once * calls, setting, record, passes)
         request.config.stash.setdefault(ENTRANTS, []).append(entrant)
 
     return enter

@@ -67,7 +67,7 @@ class Steps:
 
     def decoders(self):
         files = ["benchmarks/test_translator.py", "benchmarks/test_fused.py"]
-        chosen = ["-k", "tutorial or (one and float32 and (fused or eager))"] * self.rehearse
+        chosen = ["-k", "server or (one and float32 and (fused or eager))"] * self.rehearse
         saved = ["--benchmark-json", self.out / "decoders.json"]
         yield [*PYTEST, *files, *chosen, "--benchmark-only", *self.device, *saved]
 

@@ -26,8 +26,9 @@ from attnfast.profiling.plain_decoder import PlainDecoder
 for model in (PlainDecoder(64, 9), PlainDecoder(64, 9)):
     site._of_code.clear()
     start = time.perf_counter()
-    with attnfast.fused(model), torch.no_grad():
+    with attnfast.fused(model) as report, torch.no_grad():
         model(torch.randn(2, 9, 64), torch.randint(9, (2, 5)))
+    assert "tanh scores" in str(report)
     print(time.perf_counter() - start)
 """
 
@@ -76,7 +77,8 @@ def test_decoder(benchmark, enter, prepared, contender, device):
     if contender.startswith("fused"):
         benchmark.extra_info |= {"captures": warm_up(run), "calls": calls_of(name)}
     models.assert_same(run(), expected, tolerance=1e-2 if "int8" in contender else 1e-3)
-    enter(f"fused: {name}", run)
+    passes = 8 if calls_of(name) > 1 else 2  # the small decoders differ by a few percent
+    enter(f"fused: {name}", run, passes if device.type == "cpu" else 1)
 
 
 @pytest.mark.parametrize("contender", ["fused", "eager"])

@@ -16,6 +16,7 @@ class Entrant:
     round_seconds: float  # roughly
     setting: Callable[[], AbstractContextManager]  # what its rounds run under
     record: Callable[[float], None]
+    passes: int = 1  # through all the turns: more where a few percent matter
 
 
 def take_turns(entrants, clock=time.perf_counter):
