@@ -152,6 +152,18 @@ def _check_can_be_replayed() -> None:
 
 
 @constant_when_compiled
+def _check_edited_containers() -> None:
+    """Dynamo keeps the order of plain lists and dicts only."""
+    (output,) = _tracing
+    for variable in output.side_effects._get_modified_vars():
+        if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
+            with contextlib.suppress(NotImplementedError):  # such as a closure's cell
+                kind = variable.python_type()
+                if issubclass(kind, list | dict | set) and kind not in (list, dict):
+                    raise Refusal(f"it edits a container of type {kind.__name__}")
+
+
+@constant_when_compiled
 def _check_has_no_side_effects() -> None:
     """Dynamo would do these outside its graph, at every call. It forgets them once it is done."""
     (output,) = _tracing
@@ -188,6 +200,7 @@ def call_frame(function: Any, module: Any, args: tuple[Any, ...], kwargs: dict[s
     _refuse_loops()
     result = function(module, *args, **kwargs)
     _check_can_be_replayed()
+    _check_edited_containers()
     _guard_classes()
     return result
 

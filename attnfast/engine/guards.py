@@ -5,10 +5,12 @@ module, and an attribute that becomes a property. So we watch the namespaces in 
 names were looked up. `cache` tests for global hooks, which Dynamo misses too.
 """
 
+import collections
 import contextlib
 import functools
 import gc
 import operator
+import re
 import types
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -27,6 +29,12 @@ _CACHED_FUNCTION = type(functools.cache(abs))
 _KEYS: Any = type({}.keys())
 _is_current = operator.methodcaller("_is_current")
 _ABSENT = object()
+_MOST_ORDERED_KEYS = 256
+# Sources of the tables that Python, torch and attnfast keep.
+_OF_LIBRARIES = re.compile(
+    r"^G\['__(builtins|import_torch_|import_attnfast)|^G$"
+    r"|\.(_parameters|_buffers|_modules|_non_persistent_buffers_set|__\w+__)$"
+)
 _Binding = tuple[Mapping[str, Any], str, Any]  # a namespace, a name, and what it stands for
 
 
@@ -49,12 +57,17 @@ class Guards:
         self._read_attributes = trace.reader(f"{source}.__dict__.keys()" for source in modules)
         self._unshadowed = [self._could_be_shadowed(module) for module in modules.values()]
         self._read_memories = trace.reader(s for s, x in seen.items() if isinstance(x, Memory))
+        dicts = [source for source, x in seen.items() if _has_order(x) and _is_users_data(source)]
+        self._read_orders = trace.reader(f"[*{source}]" for source in dicts)
+        self._orders = self._read_orders(local)
         # Most of Dynamo's guards would ask whether attnfast's own code has been replaced.
         own = {s for s, x in read.items() if s.startswith(OUR_GLOBALS) and _is_internal(x)}
         self._dynamos = trace.build_guards(without=own)
 
     def hold(self, local: dict[str, Any]) -> bool:
         if not self._dynamos.hold(local):
+            return False
+        if self._orders and self._read_orders(local) != self._orders:
             return False
         if not all(map(_KEYS.isdisjoint, self._read_attributes(local), self._unshadowed)):
             return False
@@ -82,6 +95,16 @@ def _namespace_of(kind: type) -> dict[str, Any]:
     """The dict behind its read-only `__dict__`."""
     (namespace,) = gc.get_referents(vars(kind))
     return namespace
+
+
+def _has_order(x: object) -> bool:
+    """A larger dict is a table to look things up in."""
+    is_small = isinstance(x, dict) and 1 < len(x) <= _MOST_ORDERED_KEYS
+    return is_small and all(isinstance(key, str | int) for key in x)  # type: ignore[attr-defined]
+
+
+def _is_users_data(source: str) -> bool:
+    return not _OF_LIBRARIES.search(source)
 
 
 def _objects_read(trace: Trace, local: dict[str, Any]) -> dict[str, Any]:
@@ -135,7 +158,13 @@ def _names_of_parts(module: nn.Module) -> set[str]:
 
 def _check_is_traced_faithfully(trace: Trace, seen: dict[str, Any]) -> None:
     """Refuse what Dynamo traces in another way than it runs."""
-    for value in seen.values():
+    for source, value in seen.items():
+        # It forgets a deque's `maxlen`, and the order of a set.
+        is_set = isinstance(value, set | frozenset) and len(value) > 1 and _is_users_data(source)
+        if is_set or isinstance(value, collections.deque):
+            raise Refusal(
+                f"it uses a {type(value).__name__}, which Dynamo does not imitate exactly"
+            )
         if isinstance(value, _CACHED_FUNCTION) and is_users_function(value.__wrapped__):
             place = _at(value.__wrapped__.__code__)
             raise Refusal("it calls a cached function, which Dynamo would run anew", place)

@@ -1,8 +1,11 @@
 """From one call of a method to what serves such calls, and to the guards that tell which are."""
 
+import dis
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any
 
 import torch
@@ -90,6 +93,7 @@ def compile_call(local: dict[str, Any], again: Sequence[Tensor]) -> CallCapture:
         graph, inputs = trace.graph, graphs.placeholders(trace.graph)
         for node in inputs:
             node.meta["source"] = trace.source_of(node)
+        _check_catches_nothing(trace.codes)
         trace.fix_bound_sizes()
         trains = _settle_modes(graph)
         _check(graph, trace.arguments, trains)
@@ -162,6 +166,14 @@ def _check(graph: fx.Graph, arguments: Sequence[Any], trains: bool) -> None:
             raise Refusal("a quantized model is only served under torch.no_grad()")
         if name_of(node) in ("requires_grad_", "detach_", "set_", "retain_grad"):
             raise Refusal(f"it calls {name_of(node)}")
+
+
+def _check_catches_nothing(codes: Sequence[CodeType]) -> None:
+    """A graph has no handlers, and a call that has edited or drawn numbers cannot start again."""
+    for code in {x for x in codes if is_users(x.co_filename)}:
+        names = [x.opname for x in dis.get_instructions(code)]
+        if "CHECK_EXC_MATCH" in names or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names):
+            raise Refusal("it catches exceptions", f"{code.co_filename}:{code.co_firstlineno}")
 
 
 def _is_small(graph: fx.Graph) -> bool:
