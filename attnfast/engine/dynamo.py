@@ -151,27 +151,30 @@ def _check_can_be_replayed() -> None:
         raise Refusal("it registers a hook on a tensor")
 
 
+def _edited_objects(effects: Any) -> list[Any]:
+    """Dynamo's variables for those that were there before the call."""
+    existing = AttributeMutationExisting | ValueMutationExisting
+    return [x for x in effects._get_modified_vars() if isinstance(x.mutation_type, existing)]
+
+
 @constant_when_compiled
 def _check_edited_containers() -> None:
     """Dynamo keeps the order of plain lists and dicts only."""
     (output,) = _tracing
-    for variable in output.side_effects._get_modified_vars():
-        if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
-            with contextlib.suppress(NotImplementedError):  # such as a closure's cell
-                kind = variable.python_type()
-                if issubclass(kind, list | dict | set) and kind not in (list, dict):
-                    raise Refusal(f"it edits a container of type {kind.__name__}")
+    for variable in _edited_objects(output.side_effects):
+        with contextlib.suppress(NotImplementedError):  # such as a closure's cell
+            kind = variable.python_type()
+            if issubclass(kind, list | dict | set) and kind not in (list, dict):
+                raise Refusal(f"it edits a container of type {kind.__name__}")
 
 
 @constant_when_compiled
 def _check_has_no_side_effects() -> None:
     """Dynamo would do these outside its graph, at every call. It forgets them once it is done."""
     (output,) = _tracing
-    effects = output.side_effects
-    for variable in effects._get_modified_vars():
-        if isinstance(variable.mutation_type, AttributeMutationExisting | ValueMutationExisting):
-            (stack, *_) = effects.mutation_user_stacks.get(variable) or [()]
-            raise Refusal("it changes a Python object or variable that outlives it", _place(stack))
+    if edited := _edited_objects(output.side_effects):
+        (stack, *_) = output.side_effects.mutation_user_stacks.get(edited[0]) or [()]
+        raise Refusal("it changes a Python object or variable that outlives it", _place(stack))
 
 
 @constant_when_compiled

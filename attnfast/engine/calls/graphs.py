@@ -8,8 +8,8 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from attnfast.core.torch_internals import edit_count, storage_of
-from attnfast.engine.passes.attention.replay import example, tensors_of
+from attnfast.core.torch_internals import storage_of
+from attnfast.engine.passes.attention.replay import example, is_edited, tensors_of
 
 
 def placeholders(graph: fx.Graph) -> list[fx.Node]:
@@ -25,9 +25,8 @@ def storages(nodes: Iterable[fx.Node]) -> set[int | None]:
 
 
 def edited_storages(graph: fx.Graph) -> set[int | None]:
-    """Examples start unedited. An edit through `.data` is counted on that alias's example."""
-    every = [x for node in graph.nodes for x in tensors_of(node) if not x.is_inference()]
-    return {storage_of(x) for x in every if edit_count(x)}
+    """An edit through `.data` is counted on that alias's example."""
+    return {storage_of(x) for node in graph.nodes for x in tensors_of(node) if is_edited(x)}
 
 
 def ancestors(nodes: Iterable[fx.Node], goes_into: Callable[[fx.Node], bool]) -> set[fx.Node]:

@@ -50,6 +50,11 @@ def tensors_of(node: fx.Node) -> list[Tensor]:
     return [x for x in tree_leaves(example(node)) if isinstance(x, Tensor)]
 
 
+def is_edited(tensor: Tensor) -> bool:
+    """Examples start unedited, and went through the whole graph when it was captured."""
+    return not tensor.is_inference() and torch_internals.edit_count(tensor) > 0
+
+
 def name_of(node: fx.Node) -> str:
     return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
 

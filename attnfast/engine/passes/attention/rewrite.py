@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, fx
 
 from attnfast import backends
-from attnfast.core.torch_internals import edit_count, storage_of, tree_leaves
+from attnfast.core.torch_internals import storage_of, tree_leaves
 from attnfast.engine.passes.attention import values
 from attnfast.engine.passes.attention.recipe import SYMBOLIC, Leaf, Miss, Writer
 from attnfast.engine.passes.attention.replay import (
@@ -18,6 +18,7 @@ from attnfast.engine.passes.attention.replay import (
     dim_order,
     example,
     interpret,
+    is_edited,
     is_ordinary,
     name_of,
     reads_no_elements,
@@ -53,11 +54,6 @@ def _storages(node: fx.Node) -> set[int]:
     return {storage for x in tensors_of(node) if (storage := storage_of(x)) is not None}
 
 
-def _edited(tensor: Tensor) -> bool:
-    """Examples start unedited, and went through the whole graph when it was captured."""
-    return not tensor.is_inference() and edit_count(tensor) > 0
-
-
 def _place(node: fx.Node) -> str:
     return place_of(node) or node.name
 
@@ -84,7 +80,7 @@ class Rewriter:
                 self.settled[id(example(node.all_input_nodes[0]))] = index
             if isinstance(example(node), torch.nn.Parameter):
                 self.parameters |= _storages(node)
-            if node.op in ("placeholder", "get_attr") and any(map(_edited, tensors_of(node))):
+            if node.op in ("placeholder", "get_attr") and any(map(is_edited, tensors_of(node))):
                 self.edited_inputs |= _storages(node)
 
     def run(self) -> int:
