@@ -21,8 +21,8 @@ from attnfast.triton_kernels.functions import (
     aligned,
     exp_twice,
     magnitude,
+    narrowed,
     place,
-    present,
 )
 from attnfast.triton_kernels.primitives import kernel, reciprocal, span
 
@@ -78,9 +78,7 @@ def factor(
         x = tl.load(query_rows + unit[:, :, None], (i < queries) & inside[:, :, None], 0.0)
     else:
         j = (tile - query_tiles) * ROWS + row
-        is_key = j < keys
-        if present(live):
-            is_key &= tl.load(live + batch * live_batch + j, is_key, False)
+        is_key = narrowed(j < keys, live, batch * live_batch + j)
         key_rows = key + aligned(batch * key_batch + j * key_row, ALIGN)
         x = tl.load(key_rows + unit[:, :, None], is_key & inside[:, :, None], 0.0)
     x = x.to(tl.float32)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from attnfast.triton_kernels.primitives import dot, reciprocal
+from attnfast.triton_kernels.primitives import as_mask, dot, reciprocal
 
 INFINITY = tl.constexpr(float("inf"))
 
@@ -26,6 +26,16 @@ VECTOR_LIMIT = tl.constexpr(1e18)
 def present(pointer: tl.tensor) -> tl.tensor:
     """An absent tensor is a null pointer. Unlike None, that needs no kernel of its own."""
     return pointer.to(tl.int64) != 0
+
+
+@triton.jit
+def narrowed(allowed: tl.tensor, mask: tl.tensor, offsets: tl.tensor) -> tl.tensor:
+    """What a mask, if there is one, also allows.
+
+    It does not branch. Triton 3.8 copies a branch that gives a mask for each layout in which the
+    mask is used, and about one such compilation in a hundred fails, by chance.
+    """
+    return allowed & tl.load(mask + offsets, allowed & as_mask(present(mask)), True)
 
 
 @triton.jit

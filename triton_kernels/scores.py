@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from attnfast.triton_kernels.factored import CHUNK, RECORD, factored_scores
-from attnfast.triton_kernels.functions import INFINITY, activate, aligned, place_tile, present
+from attnfast.triton_kernels.functions import INFINITY, activate, aligned, narrowed, place_tile
 from attnfast.triton_kernels.low_rank import low_rank_term
 from attnfast.triton_kernels.primitives import kernel, span
 
@@ -100,14 +100,11 @@ def score(
     i = query_tile * QUERIES + tl.arange(0, QUERIES)
     j = key_tile * KEYS + tl.arange(0, KEYS)
     is_query, is_key = i < queries, j < keys
-    if present(live):
-        is_key &= tl.load(live + batch * live_batch + j, is_key, False)
-    allowed = is_query[:, None] & is_key[None, :]
-    if present(mask):
-        flags = mask + batch * mask_batch + i[:, None] * mask_query + j[None, :] * mask_key
-        allowed &= tl.load(flags, allowed, False)
-        # The others are not read: they cost nothing, and may hold NaN.
-        is_key = tl.max(allowed.to(tl.int32), 0) != 0
+    is_key = narrowed(is_key, live, batch * live_batch + j)
+    flags = batch * mask_batch + i[:, None] * mask_query + j[None, :] * mask_key
+    allowed = narrowed(is_query[:, None] & is_key[None, :], mask, flags)
+    # The others are not read: they cost nothing, and may hold NaN.
+    is_key = tl.max(allowed.to(tl.int32), 0) != 0
 
     query += aligned(batch * query_batch, ALIGN)
     key += aligned(batch * key_batch, ALIGN)

@@ -41,6 +41,8 @@ def test_every_kernel_compiles(offline, monkeypatch, chip, case):
         assert compiled.metadata.shared <= shared_bytes and compiled.metadata.enable_fp_fusion
         code = compiled.asm["ttir"]
         assert "tt.atomic" not in code and not uses_tf32(code)
+        # A branch that gives a mask compiles on most days only: see `functions.narrowed`.
+        assert not re.search(r"scf\.if .* -> .*xi1>", code)
 
 
 def uses_tf32(code):
