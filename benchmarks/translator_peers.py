@@ -16,7 +16,6 @@ import torch
 from torch import nn
 
 from attnfast.decoding.generation import run_search
-from attnfast.decoding.rules import Rules
 from attnfast.decoding.search import Search
 from attnfast.decoding.stepper import Stepper
 from attnfast.rnnsearch.search import TOKENS
@@ -108,14 +107,14 @@ def decoder(peer, model, int8):
         return logits, (hidden, source)
 
     @torch.inference_mode()
-    def decode(sources, max_length, **options):
+    def decode(sources, **options):
         words = model.source_embedding(sources) * model.config.embedding**0.5
         values = model.encoder(words)[0].contiguous()
         first = model.first_state(values[:, 0, model.config.hidden :]).tanh()
         state = first, Source(model.attention.key_proj(values), values)
         with on_threads(threads):
             # As `generate` does, but it would capture the step, and so time attnfast again.
-            search = Search(step, state, lambda x: x, Rules(**TOKENS, **options), max_length)
+            search = Search(step, state, lambda x: x, **TOKENS, **options)
             return run_search(search, Stepper(search, cuda_graph=False, compiles=False))
 
     return decode

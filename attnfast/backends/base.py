@@ -44,12 +44,15 @@ class Problem(NamedTuple):
 class Options(NamedTuple):
     """What a decoding kernel's call has besides its tensors: see csrc/cpu/decoding/call.h."""
 
-    end: int = 0
     step: int = 0
     min_length: int = 0
     reverse: bool = False
     ngram: int = 0
+    log_softmax: bool = True
+    top_k: int = 0
     length_penalty: float = 0.0
+    temperature: float = 0.0
+    top_p: float = 1.0
 
 
 NO_OPTIONS = Options()

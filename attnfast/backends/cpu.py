@@ -33,7 +33,7 @@ class CpuBackend(Backend):
             *("attend", "scores", "cache_keys"),
             *("linear", "linear_with_next", "maxout", "cell", "sequence", "gather", "strided"),
             *("linear_backward", "cell_backward"),
-            *("top_tokens", "unrepeated", "advance"),
+            *("top_tokens", "allow_tokens", "advance", "record"),
         ]
     )
 

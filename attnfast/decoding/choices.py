@@ -7,13 +7,15 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from attnfast.backends.base import Options
 from attnfast.core import kernels, products
 from attnfast.core.operands import Tensors
 from attnfast.core.parts import is_unobserved, weights_of
+from attnfast.decoding import sampling
+from attnfast.decoding.beams import Beams
 from attnfast.decoding.int8 import Int8Linear
+from attnfast.decoding.rules import Rules
 
-# Given the vocabulary's size: the tokens that may come next, (V,) or (B, beams, V), or None: all.
+# Given the vocabulary's size: a mask of the tokens that may come next, or None if all may.
 Allowed = Callable[[int], Tensor | None]
 
 # From this width on, a kernel ranks a sentence's beams together. Each alone would cost W * W.
@@ -22,65 +24,101 @@ _GROUP = 64  # logits that `_top` ranks as one
 
 
 class Choices(NamedTuple):
-    """(B, beams, W + 1): the best tokens other than the end, and last the end.
+    """(B, beams, others + ends): the best W tokens that are no end, and last the ends.
 
     Where too few tokens are allowed, the others stop at a score of -inf. A vacant slot's
-    choices mean nothing.
+    choices mean nothing. In sampling, the others are a row's W / beams draws, and may be ends.
     """
 
-    scores: Tensor  # log-probabilities over the whole vocabulary, in float32
+    scores: Tensor  # in float32. Those of the ends are NaN if the row has NaN or +inf
     tokens: Tensor
 
 
 class Chooser:
     """Makes the choices at each step of one search. They last until the next step.
 
-    totals is (B, W), those of the beams.
+    A step that is a tensor is never given to a kernel.
     """
 
-    def __init__(self, end: int) -> None:
-        self._options = Options(end)
+    def __init__(self, rules: Rules, device: torch.device) -> None:
+        self._rules, self.ends = rules, torch.tensor(rules.ends, device=device)
         self._choices: Choices | None = None
 
     def from_features(
-        self, features: Tensor, output: Any, totals: Tensor, allowed: Allowed
+        self, features: Tensor, output: Any, beams: Beams, allowed: Allowed, step: int | Tensor
     ) -> Choices:
-        if product := _product_of(output, features):
+        if isinstance(step, int) and (product := _product_of(output, features)):
             operands, vocabulary = product
             operands["input"] = features.contiguous()
-            return self._on_kernel(operands, features.shape[1], totals, allowed(vocabulary))
+            return self._on_kernel(operands, features.shape[1], beams, allowed(vocabulary), step)
         logits = output(features)
         check_logits(logits, features)
-        return self.from_logits(logits, totals, allowed)
+        return self.from_logits(logits, beams, allowed, step)
 
-    def from_logits(self, logits: Tensor, totals: Tensor, allowed: Allowed) -> Choices:
+    def from_logits(
+        self, logits: Tensor, beams: Beams, allowed: Allowed, step: int | Tensor
+    ) -> Choices:
         mask = allowed(logits.shape[-1])
-        if kernels.can_read(logits):
-            return self._on_kernel({"logits": logits.contiguous()}, logits.shape[1], totals, mask)
-        return _choose_in_torch(logits, totals.shape[1], self._options.end, mask)
+        if isinstance(step, int) and kernels.can_read(logits):
+            operands = {"logits": logits.contiguous()}
+            return self._on_kernel(operands, logits.shape[1], beams, mask, step)
+        return self._in_torch(logits, beams, mask, step)
 
     def room_for(self, stepped: int, totals: Tensor) -> Choices:
-        shape = totals.shape[0], stepped, totals.shape[1] + 1
+        batch, width = totals.shape
+        others = width // stepped if self._rules.samples else width
+        shape = batch, stepped, others + len(self._rules.ends)
         if self._choices is None or self._choices.scores.shape != shape:
             dtypes = torch.float32, torch.int64
             self._choices = Choices(*[totals.new_empty(shape, dtype=x) for x in dtypes])
         return self._choices
 
+    def name_of_totals(self, width: int) -> str:
+        """By `living` the kernel only skips vacant slots. By `totals` it ranks beams together."""
+        return "totals" if width >= WIDE_BEAM and not self._rules.samples else "living"
+
     def _on_kernel(
-        self, operands: Tensors, stepped: int, totals: Tensor, mask: Tensor | None
+        self, operands: Tensors, stepped: int, beams: Beams, mask: Tensor | None, step: int
     ) -> Choices:
+        totals, operands["ends"] = beams.totals, self.ends
         choices = operands["top_scores"], operands["top_tokens"] = self.room_for(stepped, totals)
         if mask is not None:
             operands["allowed"] = mask.expand(len(totals), stepped, -1)
+        if beams.seeds is not None:
+            operands["seeds"] = beams.seeds
         width = totals.shape[1]
-        operands[name_of_totals(width)] = totals if stepped == width else totals[:, :stepped]
-        kernels.launch("top_tokens", operands, self._options)
+        operands[self.name_of_totals(width)] = totals if stepped == width else totals[:, :stepped]
+        kernels.launch("top_tokens", operands, self._rules.kernel_options(step))
         return choices
 
-
-def name_of_totals(width: int) -> str:
-    """The kernel only skips vacant slots by `living`. By `totals` it also ranks beams together."""
-    return "totals" if width >= WIDE_BEAM else "living"
+    def _in_torch(
+        self, logits: Tensor, beams: Beams, allowed: Tensor | None, step: int | Tensor
+    ) -> Choices:
+        """The definition."""
+        rules, ends, never = self._rules, self.ends, -torch.inf
+        if rules.log_softmax:
+            largest = logits.amax(-1, keepdim=True)
+            scores = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+            scores = scores.float().masked_fill_(largest == never, never)  # a dead end, and no NaN
+        else:
+            scores = logits.to(torch.float32, copy=True)
+            largest = scores.amax(-1, keepdim=True)
+        if allowed is not None:
+            scores.masked_fill_(~allowed, never)
+        of_ends = torch.where(largest < torch.inf, scores.index_select(-1, ends), torch.nan)
+        if rules.samples:
+            is_early = torch.as_tensor(step < rules.min_length, device=scores.device)
+            scores.index_copy_(-1, ends, of_ends.masked_fill(is_early, never))
+            tokens = sampling.draw(scores, beams, rules, step)
+            best = scores.gather(-1, tokens)
+        else:
+            count = beams.totals.shape[1]
+            best, tokens = _top(scores.index_fill_(-1, ends, never), min(count, scores.shape[-1]))
+            if missing := count - best.shape[-1]:
+                best = functional.pad(best, (0, missing), value=never)
+                tokens = functional.pad(tokens, (0, missing), value=rules.ends[0])
+        tokens = torch.cat([tokens, ends.expand_as(of_ends)], -1)
+        return Choices(torch.cat([best, of_ends], -1), tokens)
 
 
 def _product_of(layer: Any, features: Tensor) -> tuple[Tensors, int] | None:
@@ -106,22 +144,6 @@ def check_logits(logits: Tensor, features: Tensor) -> None:
             f"output must return logits shaped (B, beams, vocabulary), with "
             f"{tuple(features.shape[:-1])} first, got {tuple(logits.shape)}"
         )
-
-
-def _choose_in_torch(logits: Tensor, count: int, end: int, allowed: Tensor | None) -> Choices:
-    """The definition."""
-    scores = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32)).float()
-    of_end = scores[..., end : end + 1].clone()
-    scores[..., end : end + 1].fill_(-torch.inf)
-    if allowed is not None:
-        scores.masked_fill_(~allowed, -torch.inf)
-    best, tokens = _top(scores, min(count, scores.shape[-1]))
-    missing = count - best.shape[-1]
-    if missing:
-        best = functional.pad(best, (0, missing), value=-torch.inf)
-    return Choices(
-        torch.cat([best, of_end], -1), functional.pad(tokens, (0, missing + 1), value=end)
-    )
 
 
 def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""Batched beam search for any decoder."""
+"""Batched beam search and sampling for any decoder."""
 
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from attnfast.core.scripting import not_scriptable
-from attnfast.decoding.rules import Rules
 from attnfast.decoding.search import Search, Step
 from attnfast.decoding.stepper import Stepper
 from attnfast.decoding.trail import Hypothesis
@@ -24,8 +23,8 @@ def generate(
     state: Any,
     output: Callable[[Tensor], Tensor],
     *,
-    start: int,
-    end: int,
+    start: int | Sequence[int] | Tensor,
+    end: int | Iterable[int],
     max_length: int | Sequence[int] | Tensor,
     beam: int = 1,
     min_length: int = 0,
@@ -34,6 +33,12 @@ def generate(
     no_repeat_ngram: int = 0,
     forbidden: Iterable[int] = (),
     cuda_graph: bool | None = None,
+    prefix: Sequence[Sequence[int]] | Tensor | None = None,
+    log_softmax: bool = True,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
+    generator: torch.Generator | None = None,
 ) -> list[list[Hypothesis]]:
     """Each sentence's n_best hypotheses, best first. No gradient is recorded.
 
@@ -41,23 +46,52 @@ def generate(
 
     Args:
         step: step(tokens (B, beams), state) -> (features (B, beams, width), state). B and beams
-            change between calls.
-        state: tensors and memories with a row for each of B sentences, in any nest of lists, tuples
-            and dicts. Each tensor gets a beam dimension after its first, and moves with its beam.
-            A sentence's beams share its row of a memory.
+            change between calls. A third result, a nest of tensors (B, beams, ...), comes back as
+            each hypothesis's `outputs`.
+        state: tensors and memories with a row for each of B sentences, in any nest of lists,
+            tuples, dicts and dataclasses. Each tensor gets a beam dimension after its first, and
+            moves with its beam. A sentence's beams share its row of a memory.
         output: maps features to logits. A plain or quantized `nn.Linear` is fused with the search.
+        start: the first token fed: one, or one for each sentence.
+        end: one token or several. Any of them finishes a hypothesis.
         max_length: the most tokens, without end: one number, or one for each sentence.
         no_repeat_ngram: no run of this many tokens comes twice in a hypothesis. 0 allows any.
         forbidden: tokens that are never generated.
         cuda_graph: whether to replay the step as a graph. None means once it is captured.
+        prefix: for each sentence, the tokens that its hypotheses must begin with.
+        log_softmax: if False, output's values are added to the score as they are.
+        temperature: above 0, draw n_best independent samples, and do not search.
+        top_k: sample among this many best tokens. 0 keeps all.
+        top_p: sample among the fewest best tokens that have this much of the probability.
+        generator: gives the samples their seeds. By default torch's own does.
     """
     for name, function in (("step", step), ("output", output)):
         if not callable(function):
             raise TypeError(f"{name} must be callable, got {type(function).__name__}")
     if cuda_graph is not None and not isinstance(cuda_graph, bool):
         raise TypeError(f"cuda_graph must be True, False or None, got {cuda_graph!r}")
-    options: Any = start, end, beam, min_length, length_penalty, n_best, no_repeat_ngram, forbidden
-    search = Search(step, state, output, Rules(*options).checked(), max_length)
+    if generator is not None and not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator must be a torch.Generator or None, got {generator!r:.60}")
+    search = Search(
+        step,
+        state,
+        output,
+        start=start,
+        end=end,
+        max_length=max_length,
+        beam=beam,
+        min_length=min_length,
+        length_penalty=length_penalty,
+        n_best=n_best,
+        no_repeat_ngram=no_repeat_ngram,
+        forbidden=forbidden,
+        prefix=prefix,
+        log_softmax=log_softmax,
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        generator=generator,
+    )
     return run_search(search, Stepper(search, cuda_graph))
 
 

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from attnfast.core import torch_internals
-from attnfast.decoding import repeats, state
+from attnfast.decoding import nests, state
+from attnfast.decoding.constraints import with_room
 from attnfast.decoding.search import Search
 from attnfast.engine.cache import Match
 from attnfast.engine.refusal import Refusal
@@ -75,6 +76,7 @@ class _Bucket:
     """Fixed tensors for the searches of one shape, and the graph that works on them."""
 
     buffers: list[Tensor]
+    outputs: list[Tensor]  # of the latest step
     replay: Callable[[], None] | None = None
 
 
@@ -89,6 +91,10 @@ def _memory_of(tensor: Tensor) -> Tensor:
     return tensor.as_strided([sum(reaches) + 1 if tensor.numel() else 0], [1])
 
 
+def _room_for(tensors: list[Tensor]) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in tensors]
+
+
 class Replayer:
     """Takes over an aligned search that has made its first step, or raises a `Refusal`."""
 
@@ -99,7 +105,7 @@ class Replayer:
         self._invariant = match.capture.invariant
         search.check_vocabulary(match.result_shapes[0][-1])
         if search.paths is not None:
-            search.paths = repeats.with_room(search.paths, max(search.limits))
+            search.paths = with_room(search.paths, search.last_step)
 
         # Weights are read where they lie. All else is this search's own, and is copied.
         given = len(match.capture.program.given)
@@ -109,28 +115,32 @@ class Replayer:
         arrays = [
             search.beams,
             search.clock,
+            search.chooser.ends,
             search.permitted,
             search.paths,
             match.inputs[:given],
             own,
         ]
-        tensors = state.tensors_in(arrays)
+        tensors = nests.tensors_in(arrays)
         self._key = (
             match.capture,
             *match.symbols,
             search.rules,
             search.device,
             *[frame.buffers[x].data_ptr() for x in outside],
+            search.beams.prefixes is None,
             *[(x.shape, x.dtype) for x in tensors],
         )
         with _lock:
             kept = _kept.pop(self._key, None)
         if kept is None:
-            self._try_step(match.inputs[:given])
-        self._bucket = kept or _Bucket([x.new_empty(x.shape) for x in tensors])
+            outputs = self._try_step(match.inputs[:given])[given:]
+            kept = _Bucket(_room_for(tensors), _room_for(outputs))
+        self._bucket = kept
+        self._outputs = nests.filled(match.capture.description, kept.outputs)
         fixed = map(Tensor.copy_, self._bucket.buffers, tensors)
-        search.beams, *arrays, self._given, own = state.filled(state.outline_of(arrays), fixed)
-        search.clock, search.permitted, search.paths = arrays
+        search.beams, *arrays, self._given, own = nests.filled(nests.outline_of(arrays), fixed)
+        search.clock, search.chooser.ends, search.permitted, search.paths = arrays
         frame.buffers |= own
 
     def advance(self) -> None:
@@ -140,7 +150,7 @@ class Replayer:
         else:
             self._token()  # which also loads its kernels, as cannot be done in a capture
             bucket.replay = capture(self._token, search.device)
-        search.trail.note([search.beams.moves.clone()])
+        search.trail.note_step(search.beams, search.stepped, self._outputs)
         search.steps += 1
 
     def release(self) -> None:
@@ -149,14 +159,17 @@ class Replayer:
             while len(_kept) > _MOST_KEPT:
                 _kept.popitem(last=False)
 
-    def _try_step(self, given: list[Tensor]) -> None:
+    def _try_step(self, given: list[Tensor]) -> list[Tensor]:
         """It changes nothing, so after a refusal the search can go on."""
         with _NoWaits(self._search.device):
-            self._interpreter.step(self._frame, given)
+            return self._interpreter.step(self._frame, given)
 
     def _token(self) -> None:
         search, given = self._search, self._given
-        logits, *new = self._interpreter.step(self._frame, given)
+        results = self._interpreter.step(self._frame, given)
+        logits, *new = results[: len(given)]
+        for fixed, output in zip(self._bucket.outputs, results[len(given) :], strict=True):
+            fixed.copy_(output)
         search.keep_books(search.choose_from_logits(logits))
         given[0].copy_(search.beams.tokens)
         moved = [(given[at], x) for at, x in enumerate(new, 1) if at not in self._invariant]
@@ -168,7 +181,7 @@ class Replayer:
 
 def _check_repeats(search: Search, match: Match, may_be_random: bool) -> None:
     program = match.capture.program
-    if search.paths is not None and max(search.limits) > _LONGEST_PATH:
+    if search.paths is not None and search.last_step > _LONGEST_PATH:
         raise Refusal(f"no_repeat_ngram needs a max_length of at most {_LONGEST_PATH:,}")
     if not match.keeps_its_state():
         raise Refusal("its state changes in shape or in dtype")

@@ -1,15 +1,16 @@
 """Loops that make a search's tokens with its step's Program, for as long as no shape changes."""
 
+import math
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
+from torch import Tensor
 
 from attnfast import backends
 from attnfast.backends.base import Backend
 from attnfast.core.operands import DTYPES, Tensors
-from attnfast.decoding import beams, state
-from attnfast.decoding.choices import name_of_totals
+from attnfast.decoding import bookkeeping, nests
 from attnfast.decoding.search import Search
 from attnfast.engine.cache import Match
 from attnfast.engine.kernel_calls import Call, calls_for
@@ -17,7 +18,7 @@ from attnfast.engine.native import NativeProgram, NativeRunner
 from attnfast.engine.program import Program, View, product
 from attnfast.engine.refusal import StepFailed
 
-_MOST_MOVES = 1 << 16  # in one native call, so that memory follows the tokens really made
+_TRAIL_BYTES = 1 << 20  # for one native call, so that memory follows the tokens really made
 # Another thread may change what a step reads, as to cancel a search. So a long loop looks again.
 _GUARD_INTERVAL = 32
 
@@ -29,8 +30,10 @@ class Loop(ABC):
         self.search, self._beams = search, search.beams
         self._match, self._checked_at = match, search.steps
         self.program = match.capture.program
-        self.outline = state.outline_of(search.state)
+        self.outline = nests.outline_of(search.state)
+        self.outline_of_outputs = match.capture.description
         self.shared = frozenset([at - 1 for at in match.capture.invariant])
+        self.output_shapes = match.result_shapes[len(self.program.given) :]
         self.vocabulary = match.result_shapes[0][-1]
         search.check_vocabulary(self.vocabulary)
         # Whether each step is given tensors like those of the last.
@@ -70,11 +73,11 @@ class TorchLoop(Loop):
     def advance(self) -> None:
         search = self.search
         search.align()
-        given = [search.tokens.contiguous(), *state.tensors_in(search.state)]
-        logits, *new = self._interpreter.step(self._frame, given)
-        search.conclude(
-            search.choose_from_logits(logits), state.filled(self.outline, new), self.shared
-        )
+        given = [search.tokens.contiguous(), *nests.tensors_in(search.state)]
+        logits, *rest = self._interpreter.step(self._frame, given)
+        new = nests.filled(self.outline, rest)
+        outputs = nests.filled(self.outline_of_outputs, rest[len(given) - 1 :])
+        search.conclude(search.choose_from_logits(logits), new, self.shared, outputs)
 
 
 class _Form(NamedTuple):
@@ -82,8 +85,8 @@ class _Form(NamedTuple):
 
     repeats: bool
     totals: str  # as the ranking names them
-    has_forbidden: bool
-    has_paths: bool
+    constraints: tuple[str, ...]  # the names of those that it has
+    samples: bool
 
 
 class NativeLoop(Loop):
@@ -91,11 +94,13 @@ class NativeLoop(Loop):
 
     def __init__(self, search: Search, match: Match, backend: Backend) -> None:
         super().__init__(search, match)
-        totals = name_of_totals(search.beams.tokens.shape[1])
-        form = _Form(self.repeats, totals, search.permitted is not None, search.paths is not None)
+        totals = search.chooser.name_of_totals(search.beams.tokens.shape[1])
+        constraints = tuple(search.constraints.operands())
+        form = _Form(self.repeats, totals, constraints, search.rules.samples)
         derived, key = match.capture.derived, (form, backend.operations)
         if key not in derived:
             derived[key] = _with_search(self.program, backend, form)
+        self._trails = self._new_trails()
         self._arrays = self._arrays_of_search(form)
         self._runner = NativeRunner(
             derived[key], backend, match.inputs, match.symbols, self._arrays
@@ -107,67 +112,93 @@ class NativeLoop(Loop):
     @property
     def _room_in_paths(self) -> int:
         paths = self._arrays.get("paths")
-        return _MOST_MOVES if paths is None else paths.shape[-1] + 1 - self.search.steps
+        return self.search.steps_left if paths is None else paths.shape[-1] + 1 - self.search.steps
 
     def advance(self) -> None:
-        search, trail = self.search, self._arrays["trail"]
-        steps = min(trail.shape[0], search.steps_left, self._room_in_paths)
-        options = beams.options_of(search.rules, search.steps)
+        search = self.search
+        steps = min(len(self._trails[0]), search.steps_left, self._room_in_paths)
+        options = search.rules.kernel_options(search.steps)
         try:
             made = self._runner.run(options, steps, search.least_width)
         except StepFailed as failure:
-            search.note(
-                trail[: failure.steps].tolist(), self._state(self.program.given), self.shared
-            )
+            self._note(failure.steps, self.program.given)
             search.paths, search.is_aligned = self._arrays.get("paths"), True
             raise
-        moves = trail if made == trail.shape[0] else trail[:made]
-        search.note(moves.tolist(), self._state(self.program.results), self.shared)
+        self._note(made, self.program.results)
         search.paths = self._arrays.get("new_paths")
 
-    def _state(self, views: tuple[View, ...]) -> object:
-        return state.filled(self.outline, self._runner.tensors(views[1:]))
+    def _note(self, steps: int, views: tuple[View, ...]) -> None:
+        search = self.search
+        if steps:
+            moves, totals, *outputs = [x if len(x) == steps else x[:steps] for x in self._trails]
+            nest = nests.filled(self.outline_of_outputs, outputs)
+            search.trail.note_steps(moves, totals, search.stepped, nest)
+        state = self._runner.tensors(views[1 : len(self.program.given)])
+        search.move_on(steps, nests.filled(self.outline, state), self.shared)
+
+    def _new_trails(self) -> list[Tensor]:
+        """Room for the moves, the totals and each output of the steps of one call."""
+        beams, dtypes = self.search.beams, [view.dtype for view in self.program.outputs]
+        kinds: list[tuple[tuple[int, ...], torch.dtype]] = [
+            (x.shape, x.dtype) for x in (beams.moves, beams.totals)
+        ]
+        kinds += zip(self.output_shapes, dtypes, strict=True)
+        size = sum([math.prod(shape) * dtype.itemsize for shape, dtype in kinds])
+        steps = min(self.search.steps_left, max(_TRAIL_BYTES // size, 1)) if self.repeats else 1
+        return [beams.moves.new_empty((steps, *shape), dtype=dtype) for shape, dtype in kinds]
 
     def _arrays_of_search(self, form: _Form) -> Tensors:
         """By the names that `_with_search` gives them."""
         search, totals = self.search, self.search.beams.totals
+        arrays = (
+            search.beams.operands() | search.constraints.operands() | {"ends": search.chooser.ends}
+        )
         choices = search.chooser.room_for(search.stepped[1], totals)
-        arrays = dict(zip(beams.OPERANDS, (*search.beams, *choices), strict=True))
-        steps = min(search.steps_left, max(_MOST_MOVES // totals.numel(), 1)) if form.repeats else 1
-        arrays["trail"] = search.beams.moves.new_empty(steps, *totals.shape)
+        arrays["choice_scores"], arrays["choice_tokens"] = choices
+        arrays["moves trail"], arrays["totals trail"], *outputs = self._trails
+        for at, trail in enumerate(outputs):
+            arrays[f"trail {at}"] = trail[..., None].flatten(3).flatten(1, 2)
         if not form.repeats:
             arrays["stepped_totals"] = totals[:, : search.stepped[1]]
         shape = *search.stepped, self.vocabulary
-        if search.permitted is not None:
-            arrays |= {"permitted": search.permitted, "allowed": search.permitted.expand(shape)}
-        if search.paths is not None:
-            arrays |= {"paths": search.paths, "new_paths": torch.zeros_like(search.paths)}
+        if search.constraints.differ_by_beam:
             arrays["allowed"] = totals.new_empty(shape, dtype=torch.bool)
+        elif search.permitted is not None:
+            arrays["allowed"] = search.permitted.expand(shape)
+        if search.paths is not None:
+            arrays["new_paths"] = torch.zeros_like(search.paths)
         return arrays
 
 
 def _with_search(program: Program, backend: Backend, form: _Form) -> NativeProgram:
     """Each step ends with the calls that `Search` would make after it."""
     program, ranking = _ranked(program)
-    ranking |= {"top_scores": "choice_scores", "top_tokens": "choice_tokens"}
-    calls = []
-    if form.has_paths:
-        names = ["paths", "new_paths", "allowed", *["permitted"] * form.has_forbidden]
-        calls.append(Call("unrepeated", {"tokens": program.given[0], **{x: x for x in names}}))
-    if form.has_paths or form.has_forbidden:
-        ranking["allowed"] = "allowed"
-    ranking[form.totals] = "totals" if form.repeats else "stepped_totals"
-    calls.append(Call("top_tokens", ranking))
-    calls.append(Call("advance", {name: name for name in (*beams.OPERANDS, "trail")}))
+    has_paths, calls = "paths" in form.constraints, []
+    if has_paths or "prefixes" in form.constraints:
+        names = _named("allowed", *form.constraints, *["new_paths"] * has_paths)
+        calls.append(Call("allow_tokens", {"tokens": program.given[0], **names}))
+    operands = _named("ends", *["allowed"] * bool(form.constraints), *["seeds"] * form.samples)
+    operands |= {"top_scores": "choice_scores", "top_tokens": "choice_tokens"}
+    operands[form.totals] = "totals" if form.repeats else "stepped_totals"
+    calls.append(ranking._replace(operands={**ranking.operands, **operands}))
+    calls.append(Call("advance", _named(*bookkeeping.OPERANDS)))
+    calls += [Call("record", {"table": x, "trail": f"{x} trail"}) for x in ("moves", "totals")]
+    for at, view in enumerate(program.outputs):
+        if view.extent != 0:
+            calls.append(Call("record", {"table": _as_table(view), "trail": f"trail {at}"}))
     if form.repeats:
         calls.append(Call("strided", {"first": "tokens", "output": program.given[0]}, "copy"))
-        pairs = list(zip(program.results, program.given, strict=True))[1:]
+        pairs = list(zip(program.results, program.given, strict=False))[1:]
         moved: list[tuple[View | str, View | str]] = [
             (_as_table(new), _as_table(old)) for new, old in pairs if new != old and new.extent != 0
         ]
-        for new, old in moved + [("new_paths", "paths")] * form.has_paths:
+        for new, old in moved + [("new_paths", "paths")] * has_paths:
             calls.append(Call("gather", {"table": new, "picks": "origins", "picked": old}))
     return NativeProgram(program, backend, calls)
+
+
+def _named(*names: str) -> dict[str, View | str]:
+    return {name: name for name in names}
 
 
 def _as_table(view: View) -> View:
@@ -175,9 +206,9 @@ def _as_table(view: View) -> View:
     return view.laid_out((product(view.shape[:2]), product(view.shape[2:])))
 
 
-def _ranked(program: Program) -> tuple[Program, dict[str, View | str]]:
-    """The step without what the ranking does itself, and the operands from which that starts."""
-    logits, step = program.results[0], list(program.step)
+def _ranked(program: Program) -> tuple[Program, Call]:
+    """The step without what the ranking does itself, and the call that does that."""
+    logits, step, epilogue = program.results[0], list(program.step), ""
     states = {view.buffer for view in program.results[1:]}
 
     def last_gives_only_logits(kind: str) -> bool:
@@ -188,10 +219,10 @@ def _ranked(program: Program) -> tuple[Program, dict[str, View | str]]:
     if last_gives_only_logits("_log_softmax"):
         source, dim, _ = step[-1].arguments.values()
         if dim in (-1, len(source.shape) - 1) and source.as_rows():
-            logits, _ = source, step.pop()
+            logits, epilogue, _ = source, "log_softmax", step.pop()
     operands: dict[str, View | str] = {"logits": logits.as_rows() or logits}
     if last_gives_only_logits("linear") and "activation" not in step[-1].arguments["layers"][0]:
         for call in calls_for(step[-1]) or ():
             operands = {name: x for name, x in call.operands.items() if name != "output"}
             step.pop()
-    return program._replace(step=tuple(step)), operands
+    return program._replace(step=tuple(step)), Call("top_tokens", operands, epilogue)

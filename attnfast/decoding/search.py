@@ -9,13 +9,17 @@ from torch import Tensor
 
 from attnfast.core import kernels
 from attnfast.core.routing import DIRECT, route_of
-from attnfast.decoding import repeats, state
-from attnfast.decoding.beams import Beams, advance_in_torch, advance_natively
+from attnfast.decoding import nests, state
+from attnfast.decoding.beams import Beams
+from attnfast.decoding.bookkeeping import advance_in_torch, advance_natively
 from attnfast.decoding.choices import Choices, Chooser
+from attnfast.decoding.constraints import LEAST_ROOM, Constraints, with_room
 from attnfast.decoding.rules import Rules
+from attnfast.decoding.sampling import draw_seeds
+from attnfast.decoding.sentences import Sentences
 from attnfast.decoding.trail import Trail
 
-Step = Callable[[Tensor, Any], tuple[Tensor, Any]]
+Step = Callable[[Tensor, Any], tuple[Tensor, Any] | tuple[Tensor, Any, Any]]
 
 # A few rows cost a kernel no more than one does, and each new shape costs time.
 _FREE_ROWS = 6
@@ -24,21 +28,36 @@ _FREE_ROWS = 6
 class Search:
     """A token is `align`, the step, `choose` and `conclude`. `advance` runs the step as written."""
 
-    def __init__(self, step: Step, first: Any, output: Any, rules: Rules, max_length: Any) -> None:
+    def __init__(
+        self,
+        step: Step,
+        first: Any,
+        output: Any,
+        *,
+        start: Any,
+        max_length: Any,
+        prefix: Any = None,
+        generator: torch.Generator | None = None,
+        seeds: Tensor | None = None,
+        **options: Any,
+    ) -> None:
+        """As `generate`. A caller that makes its own batches gives each sentence's seed."""
+        self.step, self.output, self.rules = step, output, Rules.checked(**options)
         count, self.device = state.sentences_in(first)
-        self.step, self.output, self.rules = step, output, rules
-        self.limits = rules.limits(max_length, count)
+        self.sentences = Sentences.checked(count, self.rules, start, max_length, prefix)
+        if self.rules.samples and seeds is None:
+            seeds = draw_seeds(count, generator)
         self.is_native = self.device.type == "cpu" and route_of() is DIRECT and kernels.are_usable()
-        self.beams, self.trail = Beams.start(self.limits, rules, self.device), Trail(self.limits)
-        self.chooser = Chooser(rules.end)
+        self.beams = Beams.start(self.sentences, self.rules, seeds, self.device)
+        self.trail, self.chooser = Trail(count, self.is_native), Chooser(self.rules, self.device)
         # The state, its (B, beams), and whether each of its rows has moved to its beam's slot yet.
         self.state, self.stepped, self.is_aligned = state.with_beams(first), (count, 1), False
         # The places of those of its tensors that are the same for all beams of a sentence.
         self.shared: frozenset[int] = frozenset()
-        self.steps, self._last_step = 0, max(self.limits, default=-1)
+        self.steps, self.last_step = 0, max(self.sentences.limits, default=-1)
         self.paths: Tensor | None = None
-        if 0 < rules.no_repeat_ngram <= self._last_step:
-            self.paths = self.beams.moves.new_zeros(count, 1, max(16, rules.no_repeat_ngram))
+        if 0 < self.rules.no_repeat_ngram <= self.last_step:
+            self.paths = self.beams.moves.new_zeros(count, 1, LEAST_ROOM)
         # `steps`, on the device. Native code has no need of it.
         self.clock = None if self.is_native else self.beams.moves.new_zeros(())
         self._vocabulary: int | None = None
@@ -46,7 +65,17 @@ class Search:
 
     @property
     def steps_left(self) -> int:
-        return self._last_step + 1 - self.steps
+        return self.last_step + 1 - self.steps
+
+    @property
+    def now(self) -> int | Tensor:
+        return self.steps if self.clock is None else self.clock
+
+    @property
+    def constraints(self) -> Constraints:
+        prefixes = self.beams.prefixes
+        is_forced = prefixes is not None and self.steps < prefixes.shape[1]
+        return Constraints(self.permitted, self.paths, prefixes if is_forced else None)
 
     @property
     def tokens(self) -> Tensor:
@@ -61,11 +90,11 @@ class Search:
 
     def advance(self) -> None:
         self.align()
-        given = state.tensors_in(self.state) if self.stepped[1] == 1 else []
-        features, new = checked(self.step(self.tokens.clone(), self.state), self.stepped)
-        returned = enumerate(zip(given, state.tensors_in(new) if given else [], strict=False))
+        given = nests.tensors_in(self.state) if self.stepped[1] == 1 else []
+        features, new, outputs = checked(self.step(self.tokens.clone(), self.state), self.stepped)
+        returned = enumerate(zip(given, nests.tensors_in(new) if given else [], strict=False))
         unchanged = frozenset([at for at, (old, own) in returned if old is own])
-        self.conclude(self.choose(features), new, unchanged)
+        self.conclude(self.choose(features), new, unchanged, outputs)
 
     def align(self) -> None:
         """Give each beam the state and the path of the one that it goes on from."""
@@ -74,37 +103,39 @@ class Search:
         origins = self.beams.origins if self.steps else self.beams.origins[:, :1]
         follow = origins, self.stepped, self.is_native
         if self.paths is not None:
-            self.paths = repeats.with_room(state.followed(self.paths, *follow), self.steps)
+            self.paths = with_room(state.followed(self.paths, *follow), self.steps)
         is_same_shape = origins.shape == self.stepped
         self.state = state.followed(self.state, *follow, self.shared if is_same_shape else ())
         if self.stepped[1] == 1:
-            self.shared = frozenset(range(len(state.tensors_in(self.state))))
+            self.shared = frozenset(range(len(nests.tensors_in(self.state))))
         self.stepped, self.is_aligned = tuple(origins.shape), True  # type: ignore[assignment]
 
     def choose(self, features: Tensor) -> Choices:
-        return self.chooser.from_features(features, self.output, self.beams.totals, self._allowed)
+        return self.chooser.from_features(
+            features, self.output, self.beams, self._allowed, self.now
+        )
 
     def choose_from_logits(self, logits: Tensor) -> Choices:
-        return self.chooser.from_logits(logits, self.beams.totals, self._allowed)
+        return self.chooser.from_logits(logits, self.beams, self._allowed, self.now)
 
-    def conclude(self, choices: Choices, new_state: Any, shared: frozenset[int]) -> None:
+    def conclude(
+        self, choices: Choices, new_state: Any, shared: frozenset[int], outputs: Any
+    ) -> None:
         """Extend every beam by a token."""
         self.keep_books(choices)
-        moves = self.beams.moves
-        self.note([moves.tolist() if self.is_native else moves.clone()], new_state, shared)
+        self.trail.note_step(self.beams, self.stepped, outputs)
+        self.move_on(1, new_state, shared)
 
     def keep_books(self, choices: Choices) -> None:
         """The part of `conclude` that is all on the device."""
         if self.clock is None:
-            advance_natively(self.beams, choices, self.rules, self.steps)
+            advance_natively(self.beams, choices, self.chooser.ends, self.rules, self.steps)
         else:
             advance_in_torch(self.beams, choices, self.rules, self.clock)
             self.clock += 1
 
-    def note(self, moves: list[Any], new_state: Any, shared: frozenset[int]) -> None:
-        """The rest of it, for as many steps as there are moves."""
-        self.trail.note(moves)
-        self.steps += len(moves)
+    def move_on(self, steps: int, new_state: Any, shared: frozenset[int]) -> None:
+        self.steps += steps
         self.state, self.shared, self.is_aligned = new_state, shared, False
 
     def shrink(self, widths: list[int]) -> None:
@@ -126,7 +157,16 @@ class Search:
             raise ValueError(
                 f"output must give {self._vocabulary} logits at every step, got {vocabulary}"
             )
-        self.rules.check_vocabulary(vocabulary)
+        prefixes = self.sentences.prefixes or ()
+        for name, tokens in (
+            ("end", self.rules.ends),
+            ("forbidden", self.rules.forbidden),
+            *[(f"prefix[{at}]", prefix) for at, prefix in enumerate(prefixes)],
+        ):
+            if (token := max(tokens, default=0)) >= vocabulary:
+                raise ValueError(
+                    f"{name} must be among the output's {vocabulary} tokens, got {token}"
+                )
         self._vocabulary = vocabulary
         if self.rules.forbidden:
             permitted = np.ones(vocabulary, bool)
@@ -135,19 +175,17 @@ class Search:
 
     def _allowed(self, vocabulary: int) -> Tensor | None:
         self.check_vocabulary(vocabulary)
-        if self.paths is None:
-            return self.permitted
-        clock = self.paths.new_tensor(self.steps) if self.clock is None else self.clock
-        if self.steps > 0:  # the start token is no part of an n-gram
-            self.paths.index_copy_(2, (clock - 1)[None], self.tokens[..., None])
-        fresh = repeats.unrepeated(self.paths, clock, self.rules.no_repeat_ngram, vocabulary)
-        return fresh if self.permitted is None else fresh & self.permitted
+        return self.constraints.allowed(self.tokens, self.rules, self.now, vocabulary)
 
 
-def checked(returned: Any, stepped: tuple[int, ...]) -> tuple[Tensor, Any]:
-    is_pair = isinstance(returned, tuple | list) and len(returned) == 2
-    if not is_pair or not isinstance(returned[0], Tensor):
-        raise TypeError(f"step must return (features, state), got {returned!r:.60}")
+def checked(returned: Any, stepped: tuple[int, ...]) -> tuple[Tensor, Any, Any]:
+    """The features, the state and the outputs."""
+    has_parts = isinstance(returned, tuple | list) and len(returned) in (2, 3)
+    if not has_parts or not isinstance(returned[0], Tensor):
+        raise TypeError(
+            f"step must return (features, state) or (features, state, outputs), "
+            f"got {returned!r:.60}"
+        )
     features = returned[0]
     if features.dim() != 3 or features.shape[:2] != stepped:
         raise ValueError(
@@ -155,4 +193,4 @@ def checked(returned: Any, stepped: tuple[int, ...]) -> tuple[Tensor, Any]:
             f"tokens, {tuple(stepped)}, got {tuple(features.shape)}. Finished sentences "
             "leave the batch, so whatever has a row for each sentence belongs in the state"
         )
-    return returned
+    return features, returned[1], returned[2] if len(returned) == 3 else None

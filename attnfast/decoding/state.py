@@ -1,7 +1,7 @@
-"""A decoder's state: tensors and memories, in any nest of lists, tuples and dicts."""
+"""A decoder's state: a nest of tensors, which move with their beams, and memories."""
 
 import itertools
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Container
 from typing import Any
 
 import torch
@@ -9,78 +9,24 @@ from torch import Tensor
 
 from attnfast.core import kernels
 from attnfast.core.operands import DTYPES
+from attnfast.decoding.nests import is_memory, leaves, mapped
 from attnfast.memory import Memory
 
 _MOVED_NATIVELY = (*DTYPES, torch.int64, torch.bool)
-_TENSOR = "tensor"
-# Made once: building a union takes longer than the test.
-_SEQUENCES, _NESTS = (list, tuple), (list, tuple, dict)
-
-
-def mapped(state: Any, change: Callable[[Any], Any]) -> Any:
-    """The same nest, with each tensor and memory changed."""
-    if isinstance(state, Tensor):
-        return change(state)
-    if isinstance(state, _SEQUENCES):
-        parts = [mapped(part, change) for part in state]
-        return type(state)(*parts) if hasattr(state, "_fields") else type(state)(parts)
-    if isinstance(state, dict):
-        return {key: mapped(part, change) for key, part in state.items()}
-    return None if state is None else change(state)
-
-
-def tensors_in(state: Any) -> list[Tensor]:
-    if isinstance(state, _NESTS):
-        parts = state.values() if isinstance(state, dict) else state
-        return [tensor for part in parts for tensor in tensors_in(part)]
-    return [state] if isinstance(state, Tensor) else []
-
-
-def outline_of(state: Any) -> Any:
-    """The nest with its memories, and a mark in place of each tensor."""
-    return mapped(state, lambda x: _TENSOR if isinstance(x, Tensor) else x)
-
-
-def filled(outline: Any, tensors: Iterable[Tensor]) -> Any:
-    free = iter(tensors)
-    return mapped(outline, lambda x: next(free) if isinstance(x, str) else x)
-
-
-def has_outline(state: Any, outline: Any) -> bool:
-    if isinstance(outline, dict):
-        is_alike = isinstance(state, dict) and list(state) == list(outline)
-        return is_alike and has_outline(list(state.values()), list(outline.values()))
-    if isinstance(outline, list | tuple):
-        is_alike = type(state) is type(outline) and len(state) == len(outline)
-        return is_alike and all([has_outline(*x) for x in zip(state, outline, strict=True)])  # noqa: C419
-    return isinstance(state, Tensor) if isinstance(outline, str) else state is outline
-
-
-def leaves(state: Any, name: str = "state") -> Iterator[tuple[str, Any]]:
-    if isinstance(state, _NESTS):
-        for key, part in state.items() if isinstance(state, dict) else enumerate(state):
-            yield from leaves(part, f"{name}[{key!r}]")
-    elif state is not None:
-        yield name, state
-
-
-def is_memory(leaf: Any) -> bool:
-    """A pointer layer's memory is no `Memory`, but selects its rows like one."""
-    return not isinstance(leaf, Tensor) and hasattr(leaf, "select")
 
 
 def _check_leaf(name: str, leaf: Any) -> None:
     if not isinstance(leaf, Tensor) and not is_memory(leaf):
         raise TypeError(
-            f"{name} must be a tensor, a memory or None, or a list, tuple or dict of them, "
-            f"got {type(leaf).__name__}"
+            f"{name} must be a tensor, a memory or None, or a list, tuple, dict or dataclass of "
+            f"them, got {type(leaf).__name__}"
         )
 
 
 def sentences_in(state: Any) -> tuple[int, torch.device]:
     """How many there are, and where, in the state that the caller gave."""
     first: tuple[str, int, torch.device] | None = None
-    for name, leaf in leaves(state):
+    for name, leaf in leaves(state, "state"):
         _check_leaf(name, leaf)
         if isinstance(leaf, Tensor):
             shape, device = tuple(leaf.shape), leaf.device
@@ -141,7 +87,7 @@ def followed(
             return leaf if next(places) in left else _gathered(leaf, origins, native)
         if is_memory(leaf):
             return leaf
-        name = next(name for name, other in leaves(state) if other is leaf)
+        name = next(name for name, other in leaves(state, "state") if other is leaf)
         _check_leaf(f"the step's new {name}", leaf)
         raise ValueError(
             f"the step's new {name} must start with the (B, beams) of its tokens, "

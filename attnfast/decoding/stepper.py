@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnfast import backends
-from attnfast.decoding import graphs, state
+from attnfast.decoding import graphs, nests
 from attnfast.decoding.choices import check_logits
 from attnfast.decoding.search import Search, Step, checked
 from attnfast.engine import cache
@@ -17,24 +17,34 @@ if TYPE_CHECKING:
 
 
 def _token(given: list[Tensor], outline: Any, step: Step, output: Any) -> list[Tensor]:
-    """What the engine captures: tokens and the state's tensors -> logits and the new tensors."""
+    """What the engine captures: [tokens, *state] -> [logits, *new state, *outputs], all tensors."""
     tokens = given[0]
     for tensor in given[1:]:
         _check_rows(tensor, tokens)  # which also gives them the same symbols
-    features, new = checked(step(tokens, state.filled(outline, given[1:])), tokens.shape)
+    features, new, outputs = checked(step(tokens, nests.filled(outline, given[1:])), tokens.shape)
     logits = output(features)
     check_logits(logits, features)
-    if not state.has_outline(new, outline):
+    if not nests.has_outline(new, outline):
         refuse("its new state has another nest, or other memories, than it was given")
-    tensors = state.tensors_in(new)
+    outline_of_outputs = nests.outline_of(nests.mapped(outputs, _check_output))
+    if nests.has_dict_subclass(outline_of_outputs):  # Dynamo may not see its attributes as they are
+        refuse("its outputs are in a subclass of dict")
+    cache.describe_results(outline_of_outputs)
+    tensors = nests.tensors_in([new, outputs])
     for tensor in tensors:
         _check_rows(tensor, tokens)
     return [logits, *tensors]
 
 
+def _check_output(output: Any) -> Any:
+    if not isinstance(output, Tensor):
+        refuse("one of its outputs is no tensor")
+    return output
+
+
 def _check_rows(tensor: Tensor, tokens: Tensor) -> None:
     if tensor.dim() < 2 or tensor.shape[0] != tokens.shape[0] or tensor.shape[1] != tokens.shape[1]:
-        refuse("its new state does not start with the (B, beams) of its tokens")
+        refuse("a result does not start with the (B, beams) of its tokens")
 
 
 class Stepper:
@@ -106,8 +116,8 @@ class Stepper:
         search = self._search
         search.align()
         tokens = search.tokens.clone(memory_format=torch.contiguous_format)
-        given = [tokens, *state.tensors_in(search.state)]
-        context = state.outline_of(search.state), search.step, search.output
+        given = [tokens, *nests.tensors_in(search.state)]
+        context = nests.outline_of(search.state), search.step, search.output
         match = self._captures.match(_token, given, context, may_capture)
         if match is None:
             return None

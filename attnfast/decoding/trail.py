@@ -1,37 +1,77 @@
 """The moves of every step of a search, from which its hypotheses are read backwards at the end."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
-from attnfast.decoding.beams import SLOTS, Beams
+from attnfast.decoding.beams import NO_TOKEN, SLOTS, Beams
+from attnfast.decoding.outputs import Outputs
+
+_Best = tuple[float, float, int, int]  # a score, a total, a place and an ending, as in `Beams`
 
 
-class Hypothesis(NamedTuple):
-    """score is the log-probability of tokens and end, over (len(tokens) + 1) ** length_penalty."""
-
+class _Unpacked(NamedTuple):
     tokens: list[int]
     score: float
-    truncated: bool  # it reached max_length
+    truncated: bool
+
+
+class Hypothesis(_Unpacked):
+    """It unpacks to, and compares by, its first three attributes.
+
+    Attributes:
+        tokens: without the end.
+        score: the sum of token_scores, over (len(tokens) + 1) ** length_penalty.
+        truncated: whether max_length cut it, where it would have gone on.
+        end: the token that finished it, or None if none was possible.
+        token_scores: one for each token, and one for the end.
+        outputs: the nest of the step's third result, with a row for each of token_scores.
+    """
+
+    end: int | None = None
+    token_scores: Sequence[float] = ()
+    outputs: Any = None
+
+    def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
+        changed = super()._replace(**changes)
+        vars(changed).update(vars(self))
+        return changed
 
 
 class NotANumberError(ValueError):
-    """A beam's logits held NaN, or nothing finite."""
+    """A beam's logits held NaN or +inf."""
 
 
 class Trail:
-    def __init__(self, limits: Sequence[int]) -> None:
-        self._limits = limits
+    def __init__(self, sentences: int, is_native: bool) -> None:
+        self._is_native = is_native
         # Each sentence that is still in the batch -> its row there.
-        self.rows = {sentence: sentence for sentence in range(len(limits))}
-        self._steps: list[tuple[Any, dict[int, int]]] = []
-        self._best: dict[int, Iterable[tuple[float, int]]] = {}
+        self.rows = {sentence: sentence for sentence in range(sentences)}
+        # Each step's moves and totals, its `rows`, its first row in the outputs, and its beams.
+        # Off the kernels the first two stay tensors until the end, so that no step waits.
+        self._steps: list[tuple[Any, Any, dict[int, int], int, int]] = []
+        self._outputs = Outputs()
+        self._best: list[Iterable[_Best]] = [()] * sentences
 
-    def note(self, steps: Iterable[Any]) -> None:
-        """The (B, W) moves of each: lists, or a tensor of its own, which is read at the end."""
-        self._steps += [(moves, self.rows) for moves in steps]
+    def note_step(self, beams: Beams, stepped: tuple[int, ...], outputs: Any) -> None:
+        keep: Any = Tensor.tolist if self._is_native else Tensor.clone
+        self._note([keep(beams.moves)], [keep(beams.totals)], stepped)
+        self._outputs.note(outputs, stepped)
+
+    def note_steps(
+        self, moves: Tensor, totals: Tensor, stepped: tuple[int, ...], outputs: Any
+    ) -> None:
+        """Each tensor is on the CPU, and has the steps as its first dimension."""
+        self._note(moves.tolist(), totals.tolist(), stepped)
+        self._outputs.note(outputs, stepped, len(moves))
+
+    def _note(self, moves: list[Any], totals: list[Any], stepped: tuple[int, ...]) -> None:
+        firsts = itertools.count(self._outputs.rows, stepped[0] * stepped[1])
+        rows, beams = itertools.repeat(self.rows), itertools.repeat(stepped[1])
+        self._steps += zip(moves, totals, rows, firsts, beams, strict=False)
 
     def drop_finished(self, beams: Beams, widths: Sequence[int]) -> list[int]:
         """Returns the rows that go on."""
@@ -41,27 +81,42 @@ class Trail:
         return list(going.values())
 
     def _note_best(self, beams: Beams, rows: dict[int, int]) -> None:
-        scores, places = beams.best_scores.tolist(), beams.best_places.tolist()
+        arrays = beams.best_scores, beams.best_totals, beams.best_places, beams.best_endings
+        scores, *others = [x.tolist() for x in arrays]
         for sentence, row in rows.items():
             if math.isnan(scores[row][0]):
-                raise NotANumberError(
-                    f"the logits of sentence {sentence} hold NaN, or no finite number"
-                )
-            self._best[sentence] = zip(scores[row], places[row], strict=True)
+                raise NotANumberError(f"the logits of sentence {sentence} hold NaN or +inf")
+            self._best[sentence] = zip(scores[row], *[x[row] for x in others], strict=True)
 
     def hypotheses(self, beams: Beams) -> list[list[Hypothesis]]:
         self._note_best(beams, self.rows)
-        steps = [(x.tolist() if isinstance(x, Tensor) else x, rows) for x, rows in self._steps]
-
-        def read(sentence: int, score: float, place: int) -> Hypothesis:
-            length, slot = divmod(place, SLOTS)
-            tokens = []
-            for moves, rows in reversed(steps[:length]):
-                token, slot = divmod(moves[rows[sentence]][slot], SLOTS)
-                tokens.append(token)
-            return Hypothesis(tokens[::-1], score, length == self._limits[sentence])
-
-        return [
-            [read(sentence, *best) for best in self._best[sentence] if best[0] > -math.inf]
-            for sentence in range(len(self._limits))
+        if not self._is_native:
+            self._steps = [(x[0].tolist(), x[1].tolist(), *x[2:]) for x in self._steps]
+        paths: list[list[int]] = []
+        ranked = [
+            [self._read(sentence, x, paths) for x in best if x[0] > -math.inf]
+            for sentence, best in enumerate(self._best)
         ]
+        for one, outputs in zip(itertools.chain(*ranked), self._outputs.picked(paths), strict=True):
+            one.outputs = outputs
+        return ranked
+
+    def _read(self, sentence: int, best: _Best, paths: list[list[int]]) -> Hypothesis:
+        """It adds the rows of the hypothesis's outputs to the paths."""
+        score, total, place, ending = best
+        length, slot = divmod(place, SLOTS)
+        end, is_cut = divmod(ending, 2)
+        _, _, rows, first_output, beams = self._steps[length]
+        tokens, scores, path = [], [], [first_output + rows[sentence] * beams + slot]
+        for moves, totals, rows, first_output, beams in reversed(self._steps[:length]):
+            row = rows[sentence]
+            scores.append(total - totals[row][slot])
+            total = totals[row][slot]
+            token, slot = divmod(moves[row][slot], SLOTS)
+            tokens.append(token)
+            path.append(first_output + row * beams + slot)
+        hypothesis = Hypothesis(tokens[::-1], score, bool(is_cut))
+        hypothesis.end = None if end == NO_TOKEN else end
+        hypothesis.token_scores = [total, *reversed(scores)]
+        paths.append(path[::-1])
+        return hypothesis

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from attnfast.core import torch_internals
 from attnfast.core.routing import DIRECT, route_of
-from attnfast.engine.refusal import Refusal, log
+from attnfast.engine.refusal import Refusal, log, refuse
 
 if TYPE_CHECKING:
     from attnfast.engine.compiler import Capture
@@ -43,8 +43,9 @@ class Match(NamedTuple):
 
     def keeps_its_state(self) -> bool:
         """Whether the new state has the shapes and dtypes of the old."""
-        shapes, views = self.result_shapes, self.capture.program.results
-        triples = zip(shapes[1:], views[1:], self.inputs[1:], strict=False)
+        program = self.capture.program
+        state = self.inputs[1 : len(program.given)]
+        triples = zip(self.result_shapes[1:], program.results[1:], state, strict=False)
         return all(shape == x.shape and view.dtype == x.dtype for shape, view, x in triples)
 
 
@@ -103,6 +104,7 @@ class Captures:
             self.attempts += 1
             try:
                 found = compile_step(local)
+                found.description = vars(_traced).pop("description", None)
                 if not found.serves(local):
                     raise Refusal("what it reads changes whenever it is read")
             except Exception as error:
@@ -115,6 +117,29 @@ class Captures:
         log.info("captured the step at %s", self.place)
         log.debug("its program:\n%r", found.program)
         return found
+
+
+_traced = threading.local()
+
+
+def describe_results(description: Any) -> None:
+    """Leaves nested tuples of constants with the capture that is being made, under its guards."""
+    _check_is_constant(description)
+    _keep_description(description)
+
+
+def _check_is_constant(part: Any) -> None:
+    """Dynamo would hand over an empty stand-in for any other object that the step has made."""
+    if type(part) is tuple:
+        for each in part:
+            _check_is_constant(each)
+    elif part is not None and not isinstance(part, type) and type(part) not in (str, int, bool):
+        refuse("its results have a key or an attribute that is no string or integer")
+
+
+@torch_internals.constant_when_compiled
+def _keep_description(description: Any) -> None:
+    _traced.description = description
 
 
 def _check_nothing_watches(given: list[Tensor]) -> None:

@@ -38,6 +38,7 @@ class Capture:
     sources: list[str]  # of the Program's inputs
     guards: Guards
     read: Callable[[dict[str, Any]], list[Any]]  # its inputs, and then its symbols
+    description: Any = None  # of its results: see `cache.describe_results`
     # What runners have derived from the Program, under keys of their own.
     derived: dict[Any, Any] = field(default_factory=dict)
 

@@ -85,7 +85,7 @@ class Interpreter:
         """The buffers that a step reads and does not write, other than its `given`."""
         step, results = self.program.step, self.program.results
         read = {x.buffer for x in results}.union(*[x.reads for x in step])
-        return sorted(read.difference(range(len(results)), *[x.writes for x in step]))
+        return sorted(read.difference(range(len(self.program.given)), *[x.writes for x in step]))
 
     def step(self, frame: Frame, given: Sequence[Tensor]) -> list[Tensor]:
         """The results are plain tensors that no later step touches."""

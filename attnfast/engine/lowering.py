@@ -36,9 +36,9 @@ def lower(graph: fx.Graph, inputs: Sequence[fx.Node], given: int) -> Program:
         for at, view in enumerate(views):
             # The next step's state is gathered from these, into the buffers of this step's.
             is_in_the_way = view.buffer < len(inputs) or not view.is_contiguous
-            if is_in_the_way and (at == 0 or view != recorder.inputs[at]):
+            if is_in_the_way and (not 0 < at < given or view != recorder.inputs[at]):
                 views[at] = recorder.copy(view, view.laid_out(view.shape))
-        return recorder.program(views)
+        return recorder.program(views)._replace(output_count=max(len(views) - given, 0))
 
 
 @contextlib.contextmanager

@@ -123,16 +123,22 @@ class Program(NamedTuple):
     constants: dict[int, Tensor]  # by buffer: tensors that the step spells out
     once: tuple[Operation, ...]  # what does not change from step to step
     step: tuple[Operation, ...]
+    # One for each that is given and then, as `outputs`, those that no later step reads.
     results: tuple[View, ...]
+    output_count: int = 0
 
     @property
     def given(self) -> tuple[View, ...]:
-        return self.inputs[: len(self.results)]
+        return self.inputs[: len(self.results) - self.output_count]
+
+    @property
+    def outputs(self) -> tuple[View, ...]:
+        return self.results[len(self.given) :]
 
     @property
     def invariant(self) -> frozenset[int]:
         """The places of the state that a step returns as they came."""
-        places = range(1, len(self.results))
+        places = range(1, len(self.given))
         return frozenset([at for at in places if self.results[at] == self.inputs[at]])
 
     @property

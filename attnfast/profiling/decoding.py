@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,7 +13,6 @@ from torch import Tensor
 from attnfast.backends import use_backend
 from attnfast.decoding.choices import Choices
 from attnfast.decoding.generation import run_search
-from attnfast.decoding.rules import Rules
 from attnfast.decoding.search import Search
 from attnfast.decoding.stepper import Stepper
 from attnfast.profiling.instruments import (
@@ -110,7 +110,7 @@ class Decoding:
             with ranges("encoder"):
                 step, state, output = decoder_of(self.model, self.sources)
             timed_step = ranges("decoder cell")(step)
-            search = _TimedSearch(timed_step, state, output, self._rules(steps), steps)
+            search = _TimedSearch(timed_step, state, output, **self._options(steps))
             search.ranges = ranges
             with ranges("search"):
                 run_search(search, Stepper(search, cuda_graph=False, compiles=False))
@@ -128,14 +128,14 @@ class Decoding:
             decoder = decoder_of(self.model, self.sources)
             encoder = milliseconds(start, now(device)) / self.length
             length = untimed + steps - 1
-            search = Search(*decoder, self._rules(length), length)
+            search = Search(*decoder, **self._options(length))
             stepper = Stepper(search, self.cuda_graph, compiles=False)
             run_search(search, stepper, lambda: moments.append(now(device)))
         return [encoder + milliseconds(*step) for step in pairwise(moments[untimed - 1 :])]
 
-    def _rules(self, length: int) -> Rules:
+    def _options(self, length: int) -> dict[str, Any]:
         """No translation ends before this length."""
-        return Rules(beam=self.beam, min_length=length, **TOKENS)
+        return {"beam": self.beam, "min_length": length, "max_length": length, **TOKENS}
 
     @contextmanager
     def _attention_in(self, ranges: Ranges) -> Iterator[None]:

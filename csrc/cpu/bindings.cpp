@@ -15,8 +15,10 @@ using namespace attnfast;
 namespace {
 
 cpu::decoding::Options options_of(const py::tuple& given) {
-  return {given[0].cast<int64_t>(), given[1].cast<int64_t>(), given[2].cast<int64_t>(),
-          given[3].cast<int64_t>(), given[4].cast<int64_t>(), given[5].cast<double>()};
+  const auto integer = [&](int at) { return given[at].cast<int64_t>(); };
+  const auto real = [&](int at) { return given[at].cast<double>(); };
+  return {integer(0), integer(1), integer(2), integer(3), integer(4),
+          integer(5), real(6),    real(7),    real(8)};
 }
 
 }  // namespace

@@ -6,8 +6,8 @@ function(attnfast_cpu_kernels target)
   set(options -Wall -Wextra -ffp-contract=off $<$<BOOL:${ATTNFAST_WERROR}>:-Werror>)
   add_library(${target} STATIC ${here}/dispatch.cpp ${here}/runtime.cpp
                                ${here}/decoding/call.cpp ${here}/decoding/advance.cpp
-                               ${here}/decoding/gather.cpp ${here}/program/strided.cpp
-                               ${here}/program/program.cpp)
+                               ${here}/decoding/constraints.cpp ${here}/decoding/gather.cpp
+                               ${here}/program/strided.cpp ${here}/program/program.cpp)
   target_include_directories(${target} PUBLIC ${here}/..)
   target_compile_options(${target} PUBLIC ${options})
 

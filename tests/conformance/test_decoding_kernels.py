@@ -1,8 +1,6 @@
-"""The products, cells and rankings around attention, on every build of the CPU kernels."""
+"""The products and cells around attention, on every build of the CPU kernels."""
 
 import math
-from itertools import chain
-from unittest import mock
 
 import pytest
 import torch
@@ -15,7 +13,6 @@ import attnfast
 from attnfast import accuracy
 from attnfast.core import cells, kernels, products
 from attnfast.core.operands import DTYPES
-from attnfast.decoding.choices import WIDE_BEAM, Chooser
 from attnfast.engine import definitions
 from tests.engine.operations import run_natively
 from tests.targets import cpu
@@ -142,101 +139,6 @@ def test_an_input_in_parts(target, activation, rows, widths, outputs, dtype):
     assert target.kernels_run == {"program"}
 
 
-def choose(output, features, end, count, allowed=None):
-    """Each row is a sentence at its first step, so that any number of rows suits any count."""
-    rows = features.flatten(0, 1)[:, None]
-    totals = torch.zeros(len(rows), count, dtype=torch.float64)
-    choices = Chooser(end).from_features(rows, output, totals, lambda _: allowed)
-    return type(choices)(*[x.view(*features.shape[:2], -1) for x in choices])
-
-
-def assert_ranked(choices, logits, end, allowed):
-    """Against float64. Where logits tie within rounding, either token may be chosen."""
-    exact = logits.double().log_softmax(-1)
-    candidates = exact.masked_fill(~allowed | (torch.arange(len(allowed)) == end), -math.inf)
-    count = choices.scores.shape[-1] - 1
-    best = nn.functional.pad(candidates, (0, count), value=-math.inf).topk(count).values
-    close = {"atol": 1e-5, "rtol": 1e-5, "check_dtype": False}
-    torch.testing.assert_close(
-        choices.scores, torch.cat([best, exact[..., end, None]], -1), **close
-    )
-    torch.testing.assert_close(candidates.gather(-1, choices.tokens[..., :-1]), best, **close)
-    assert (choices.tokens[..., -1] == end).all()
-    for row in choices.tokens.flatten(0, 1).tolist():
-        assert len({*row} - {end}) == len(row) - row.count(end)
-
-
-@pytest.mark.parametrize("fused", [True, False])
-@quick
-@given(counts, sizes, st.sampled_from([1, 2, 17, 257, 1100]), st.integers(1, 20), dtypes, st.data())
-@torch.no_grad()
-def test_top_tokens(target, monkeypatch, fused, beams, width, vocabulary, count, dtype, data):
-    monkeypatch.setattr("attnfast.decoding.choices.WIDE_BEAM", 21)
-    layer, features = nn.Linear(width, vocabulary).to(dtype), target.randn(2, beams, width, scale=4)
-    features, end = features.to(dtype), data.draw(st.integers(0, vocabulary - 1))
-    allowed = torch.rand(vocabulary) < 0.8
-    if fused:
-        logits = features.double() @ layer.weight.double().T + layer.bias.double()
-    else:
-        logits = layer(features)
-    choices = choose(
-        layer if fused else lambda x: logits.view(*x.shape[:2], -1), features, end, count, allowed
-    )
-    assert_ranked(choices, logits, end, allowed)
-    assert ("input" in target.calls[-1][2]) == fused
-
-
-@torch.no_grad()
-def test_ranking_awkward_logits(target):
-    logits = target.randn(1, 6, 70_000)
-    logits[0, 0] = logits[0, 0].sort().values  # each is a new best
-    logits[0, 1, :69_000] = -math.inf
-    logits[0, 2] = 3.0
-    logits[0, 3] = 1e4 * logits[0, 3]
-    logits[0, 4, 500], logits[0, 5] = math.nan, -math.inf
-    allowed = torch.ones(70_000, dtype=torch.bool)
-    choices = choose(lambda x: x, logits, 7, 4)
-    assert_ranked(type(choices)(*[x[:, :4] for x in choices]), logits[:, :4], 7, allowed)
-    assert choices.scores[0, 4:, -1].isnan().all()
-
-
-@pytest.mark.parametrize("fused", [True, False])
-@quick
-@given(st.integers(WIDE_BEAM, 120), st.sampled_from([2, 17, 300, 1100]), st.booleans(), dtypes)
-@torch.no_grad()
-def test_a_wide_beam_lists_its_sentences_best(target, fused, width, vocabulary, ties, dtype):
-    layer, features = nn.Linear(9, vocabulary), target.randn(3, width, 9, scale=0 if ties else 4)
-    layer, features = layer.to(dtype), features.to(dtype)
-    totals, allowed = -torch.rand(3, width).double() * (not ties), torch.rand(vocabulary) < 0.8
-    totals[1, 3:] = -math.inf
-    living, output = totals > -math.inf, layer if fused else lambda x: layer(x)
-    wide = Chooser(1).from_features(features, output, totals, lambda _: allowed)
-    assert "totals" in target.calls[-1][2]
-    with mock.patch("attnfast.decoding.choices.WIDE_BEAM", math.inf):
-        each = Chooser(1).from_features(features, output, totals, lambda _: allowed)
-
-    def best(choices):
-        is_listed = (choices.scores[..., :-1] > -math.inf).cumprod(-1).bool()
-        listed = torch.where(is_listed, totals[..., None] + choices.scores[..., :-1], -math.inf)
-        return listed.flatten(1).topk(width).values
-
-    torch.testing.assert_close(best(wide), best(each), atol=1e-5, rtol=1e-6)
-    torch.testing.assert_close(wide.scores[..., -1][living], each.scores[..., -1][living])
-
-
-@torch.no_grad()
-def test_a_vacant_slot_is_not_ranked(target):
-    layer, features = nn.Linear(40, 700), target.randn(3, 5, 40)
-    totals = torch.where(torch.rand(3, 5) < 0.5, -1.0, -math.inf).double()
-    choices, living = (
-        Chooser(1).from_features(features, layer, totals, lambda _: None),
-        totals == -1,
-    )
-    assert (choices.tokens[~living] == -1).all()  # as the target filled them
-    listed = type(choices)(*[x[living][None] for x in choices])
-    assert_ranked(listed, layer(features)[living][None], 1, torch.ones(700, dtype=torch.bool))
-
-
 def assert_as_defined(module, *inputs):
     """An int8 module against its definition in torch, whose sums are exact too."""
     with torch.no_grad():
@@ -259,10 +161,8 @@ def test_int8(target, kind, rows, inputs, outputs, dtype, bias):
 
 
 @torch.no_grad()
-def test_int8_ranking_and_maxout(target):
+def test_int8_maxout(target):
     layer, features = attnfast.quantize(nn.Linear(50, 600)), target.randn(2, 3, 50)
-    choices = choose(layer, features, 3, 5)
-    assert_ranked(choices, layer(features), 3, torch.ones(600, dtype=torch.bool))
     maxima = product(layer, features[0].split(20, -1), "maxout")
     assert torch.equal(maxima, torch.maximum(*layer(features[0]).chunk(2, -1)))
 
@@ -300,23 +200,3 @@ def test_nan_passes_through_a_cell(target, kind, int8):
     state = (torch.zeros(3, 20),) * (1 + (kind is nn.LSTMCell))
     for new in cells.call_cell(attnfast.quantize(cell) if int8 else cell, rows, state):
         assert new.isnan().sum(1).tolist() == [0, 20, 0]
-
-
-@pytest.mark.parametrize("beam", [4, WIDE_BEAM, 150])
-def test_the_search_equals_its_definition(target, beam):
-    table = target.randn(300, 300, scale=2)
-
-    def search():
-        options = {"beam": beam, "n_best": 3, "max_length": [3, 9, 6], "min_length": 1}
-
-        def step(tokens, bias):
-            return table[tokens] + bias, bias
-
-        return attnfast.generate(step, table[:3], lambda x: x, start=1, end=0, **options)
-
-    actual = search()
-    with attnfast.use_backend("reference"):
-        expected = search()
-    for one, other in zip(chain(*actual), chain(*expected), strict=True):
-        assert one == (other.tokens, pytest.approx(other.score, abs=1e-5), other.truncated)
-    assert target.kernels_run == {"gather", "top_tokens", "advance"}

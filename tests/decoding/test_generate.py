@@ -40,31 +40,6 @@ def repeats(tokens, size):
 
 @each_form
 @quick
-@given(
-    seeds,
-    st.integers(1, 121),
-    st.sampled_from([0, 0.6, 1, 2]),
-    st.integers(0, 2),
-    st.integers(0, 3),
-    st.sampled_from([(), (2,)]),
-)
-def test_a_wide_beam_is_exhaustive_search(backend, seed, n_best, penalty, least, ngram, forbidden):
-    decoder, source = Decoder(seed, words=4), sources(1, seed=seed)
-    every = [
-        (tokens, total / (len(tokens) + 1) ** penalty, len(tokens) == 4)
-        for tokens, total in decoder.every_output(source[0], 4)
-        if len(tokens) >= least and not repeats(tokens, ngram) and not {*tokens} & {*forbidden}
-    ]
-    options = {"length_penalty": penalty, "no_repeat_ngram": ngram, "forbidden": forbidden}
-    with attnfast.use_backend(backend):
-        actual = decoder.generate(
-            source, beam=121, n_best=n_best, min_length=least, max_length=4, **options
-        )
-    assert_same(actual, [sorted(every, key=lambda x: -x[1])[:n_best]])
-
-
-@each_form
-@quick
 @given(seeds, searches())
 def test_a_sentence_decodes_the_same_alone_and_in_a_batch(backend, seed, options):
     decoder, batch = Decoder(seed), sources(len(options["max_length"]), seed=seed)
@@ -227,6 +202,40 @@ def test_logits_that_are_no_numbers_name_their_sentence(backend, bad):
         ({"forbidden": [7]}, "forbidden must be among the output's 5 tokens, got 7"),
         ({"forbidden": [0]}, "forbidden must not hold end"),
         ({"forbidden": 3}, "forbidden must be a list"),
+        ({"start": [1]}, "start must be one integer, or one for each of the state's 2 sen.*got 1"),
+        ({"start": [1, -1]}, "start must be from 0"),
+        ({"start": "1"}, "start must be an integer, got '1'"),
+        ({"end": []}, "end must hold at least one token"),
+        ({"end": [0, 5]}, "end must be among the output's 5 tokens, got 5"),
+        ({"end": [0, 1.5]}, "each token of end must be an integer, got 1.5"),
+        ({"end": {0, 2}, "forbidden": [2]}, "forbidden must not hold end, 2"),
+        ({"prefix": 3}, "prefix must have a list of tokens for each sentence, got 3"),
+        ({"prefix": [2, 3]}, r"prefix\[0\] must be a list of tokens, got 2"),
+        ({"prefix": [[2]]}, "prefix must have a list of tokens for each .* 2 sentences, got 1"),
+        ({"prefix": [[], [2] * 5]}, r"prefix\[1\] must have at most 4 tokens, its max_length"),
+        ({"prefix": [[], [5]]}, r"prefix\[1\] must be among the output's 5 tokens, got 5"),
+        ({"prefix": [[-1], []]}, r"each token of prefix\[0\] must be from 0"),
+        ({"prefix": [[2, 0], []]}, r"prefix\[0\] must not hold end, got 0"),
+        ({"log_softmax": 0}, "log_softmax must be True or False, got 0"),
+        ({"temperature": -1}, "temperature must be a number that is finite and at least 0, got -1"),
+        ({"temperature": math.inf}, "temperature must be a number that is finite"),
+        ({"temperature": 1, "top_k": -1}, "top_k must be from 0"),
+        ({"temperature": 1, "top_p": 0}, "top_p must be above 0"),
+        ({"temperature": 1, "top_p": 90}, "top_p must be a number from 0 to 1, got 90"),
+        ({"temperature": 1, "n_best": 1001}, "n_best must be from 1 to 1,000, got 1,001"),
+        ({"top_k": 3}, "top_k is for sampling, which needs a temperature above 0"),
+        ({"top_p": 0.5}, "top_p is for sampling"),
+        ({"generator": 7}, "generator must be a torch.Generator or None, got 7"),
+        ({"step": lambda _, x: (x, x, x, x)}, r"or \(features, state, outputs\)"),
+        ({"step": lambda _, x: (x, x, {"a": 3})}, r"outputs\['a'\] must be a tensor, got int"),
+        ({"step": lambda _, x: (x, x, x[0])}, r"outputs must have .*\(2, 1\), got \(1, 5\)"),
+        (
+            {"step": lambda _, x: (x, x, x[..., : x.shape[1]])},
+            r"the same sizes at every step, \(2, 2, 1\), got \(2, 2, 2\)",
+        ),
+        ({"step": lambda _, x: (x, x, [x] * x.shape[1])}, "the same nest at every step"),
+        ({"step": lambda _, x: (x, x, x if x.shape[1] > 1 else None)}, "the same nest at every"),
+        ({"step": lambda _, x: (x, x, None if x.shape[1] > 1 else x)}, "the same nest at every"),
         ({"cuda_graph": True}, "needs a state on a CUDA device, got cpu"),
         ({"cuda_graph": "yes"}, "cuda_graph must be True, False or None"),
         ({"output": None}, "output must be callable"),

@@ -1,4 +1,4 @@
-"""Graphs on a CPU. The stand-in replays operators on the tensors that it saw, and no Python."""
+"""Graphs on a CPU, with the stand-in of `conftest`."""
 
 import itertools
 
@@ -7,57 +7,16 @@ import torch
 from hypothesis import given, settings
 
 import attnfast
-from attnfast.core.torch_internals import DispatchMode, edited_arguments, tree_leaves
 from attnfast.decoding import graphs
 from attnfast.engine import cache
 from attnfast.rnnsearch import beam_search
 from attnfast.rnnsearch.config import ATTENTIONS
+from tests.decoding.chains import Chain, assert_equal
 from tests.decoding.test_generate import searches, seeds
 from tests.decoding.toy import Decoder, assert_same, sources
 from tests.engine import spellings
 from tests.engine.common import search
 from tests.rnnsearch.test_search import make_model
-
-
-class Tape(DispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.calls, self.edited, self.replays = [], [], 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        if edited_arguments(operator):
-            self.edited.append((args[0], args[0].clone()))
-        result = operator(*args, **kwargs or {})
-        self.calls.append((operator, args, kwargs or {}, result))
-        return result
-
-    def replay(self):
-        self.replays += 1
-        for operator, args, kwargs, result in self.calls:
-            fresh = tree_leaves(operator(*args, **kwargs))
-            for old, new in zip(tree_leaves(result), fresh, strict=True):
-                if isinstance(old, torch.Tensor) and old.data_ptr() != new.data_ptr():
-                    old.copy_(new)
-
-
-@pytest.fixture
-def tapes(monkeypatch, captures_at_once):
-    tapes = []
-
-    def capture(work, _):
-        with Tape() as tape:
-            work()
-        for tensor, before in reversed(tape.edited):  # a capture computes nothing
-            tensor.copy_(before)
-        tapes.append(tape)
-        return tape.replay
-
-    monkeypatch.setattr(graphs, "capture", capture)
-    monkeypatch.setattr(graphs, "can_capture_on", lambda _: True)
-    monkeypatch.setattr(graphs, "_kept", type(graphs._kept)())
-    with attnfast.use_backend("reference"):
-        yield tapes
-
 
 LONG = {"beam": 3, "min_length": 9, "max_length": 9}
 
@@ -156,3 +115,13 @@ def test_the_translators_step_is_a_graph(tapes, monkeypatch, attention):
     assert tapes[0].replays == 8
     monkeypatch.setattr(graphs, "can_capture_on", lambda _: False)
     assert [x.tokens for x in replayed] == [x.tokens for x in beam_search(model, batch, **LONG)]
+
+
+def test_each_search_brings_its_own_starts_prefixes_and_seeds_to_a_kept_graph(tapes):
+    chain = Chain(0, sentences=3, words=9)
+    for seed, prefix in enumerate([[2, 3, 4], [5, 5, 5, 5]]):
+        options = LONG | {"temperature": 1, "n_best": 2, "start": [seed, 1, 2], "end": [0, 8]}
+        options["prefix"] = [[], prefix, prefix[:seed]]
+        expected = chain.generate(seed, cuda_graph=False, **options)
+        assert_equal(chain.generate(seed, cuda_graph=True, **options), expected)
+    assert [tape.replays for tape in tapes] == [8 + 9]

@@ -32,18 +32,6 @@ class Decoder(nn.Module):
         state, options = self.first_state(sources), {"start": START, "end": END, **options}
         return attnfast.generate(self.step, state, self.output, **options)
 
-    def every_output(self, source, max_length):
-        """(tokens, log-probability with the end) of each output up to this length."""
-        state = self.first_state(source[None])
-        waiting = [([], 0.0, {**state, "hidden": state["hidden"][:, None]})]
-        while waiting:
-            tokens, total, state = waiting.pop()
-            features, state = self.step(torch.tensor([[START, *tokens][-1:]]), state)
-            scores = self.output(features)[0, 0].log_softmax(-1).tolist()
-            yield tokens, total + scores[END]
-            if len(tokens) < max_length:
-                waiting += [([*tokens, t], total + x, state) for t, x in enumerate(scores) if t]
-
 
 def sources(count, keys=4, seed=0, device="cpu"):
     return torch.randn(count, keys, 6, generator=torch.Generator().manual_seed(seed)).to(device)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from attnfast import backends
-from attnfast.decoding import state, stepper
+from attnfast.decoding import nests, stepper
 from attnfast.engine import cache
 from attnfast.engine.interpreter import Interpreter
 from attnfast.engine.native import NativeProgram, NativeRunner
@@ -133,10 +133,10 @@ def first_state(*leading, keys):
 @torch.no_grad()
 def check_one_step(model, count, beams, keys, may_capture):
     # Beams agree on what the step does not change.
-    start = state.mapped(first_state(count, 1, keys=keys), lambda x: x.repeat_interleave(beams, 1))
+    start = nests.mapped(first_state(count, 1, keys=keys), lambda x: x.repeat_interleave(beams, 1))
     start["x"] = torch.randn_like(start["x"])
-    given = [torch.randint(WORDS, (count, beams)), *state.tensors_in(start)]
-    context = state.outline_of(start), model.step, model.output
+    given = [torch.randint(WORDS, (count, beams)), *nests.tensors_in(start)]
+    context = nests.outline_of(start), model.step, model.output
     captures = cache.captures_of(model.step)
     match = captures.match(stepper._token, given, context, may_capture)
     assert match is not None, captures.refusal
@@ -190,7 +190,7 @@ def test_a_generated_step(cpu, monkeypatch, moves, options):
 
 def in_dtype(dtype):
     model, start = Model(["linear", "gru", "attend", "cat"]), first_state(2, keys=4)
-    start = state.mapped(start, lambda x: x.to(dtype) if x.is_floating_point() else x)
+    start = nests.mapped(start, lambda x: x.to(dtype) if x.is_floating_point() else x)
     return model.to(dtype).step, start, model.output
 
 

@@ -5,6 +5,7 @@ import attnfast
 from attnfast.decoding import graphs
 from attnfast.rnnsearch import beam_search
 from attnfast.rnnsearch.config import ATTENTIONS
+from tests.decoding.chains import Chain, assert_equal
 from tests.decoding.toy import Decoder, assert_same, sources
 from tests.rnnsearch.test_search import make_model
 
@@ -19,6 +20,31 @@ def test_generate_gives_what_it_gives_on_the_cpu(gpu, captures_at_once, cuda_gra
             expected = on_cpu.generate(sources(count, seed=seed), **OPTIONS)
         batch = sources(count, seed=seed, device=gpu.device)
         assert_same(on_gpu.generate(batch, cuda_graph=cuda_graph, **OPTIONS), expected)
+
+
+@pytest.mark.parametrize("cuda_graph", [True, False])
+@pytest.mark.parametrize(
+    "own",
+    [
+        {"beam": 4},
+        {"beam": 4, "log_softmax": False},
+        {"temperature": 0.8, "top_k": 9, "top_p": 0.9},
+    ],
+    ids=str,
+)
+def test_every_option_gives_what_it_gives_on_the_cpu(gpu, own, cuda_graph):
+    gpu.calls.append("this step has no attention")
+    for seed in range(2):
+        chain = Chain(seed, sentences=3, words=12)
+        options = (
+            OPTIONS
+            | own
+            | {"start": [1, 2, 3], "end": [0, 11], "prefix": [[], [4 + seed, 5, 6], [7]]}
+        )
+        with attnfast.use_backend("reference"):
+            expected = chain.generate(seed, **options)
+        chain.table, chain.biases = chain.table.to(gpu.device), chain.biases.to(gpu.device)
+        assert_equal(chain.generate(seed, cuda_graph=cuda_graph, **options), expected)
 
 
 @pytest.mark.parametrize("attention", [name for name in ATTENTIONS if name != "none"])

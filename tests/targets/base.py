@@ -26,10 +26,12 @@ OUTPUTS = {
     "cell_backward": {f"grad_{x}" for x in ("input", "hidden", "cell", "gates", "hidden_gates")},
     "sequence": {"states"},
     "top_tokens": {"top_scores", "top_tokens"},
+    "allow_tokens": {"allowed"},
     "advance": {"tokens", "origins", "moves"},
 }
 # What the search's kernel both reads and writes.
-UPDATED = {"widths", "totals", "best_scores", "best_places"}
+UPDATED = {"widths", "totals", "new_paths"}
+UPDATED |= {f"best_{x}" for x in ("scores", "totals", "places", "endings")}
 
 
 def missing(reason):

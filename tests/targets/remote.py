@@ -84,12 +84,12 @@ class Remote:
         self._call(head, present, lambda x: (*x.stride(), 0, 0, 0)[:3], written)
 
     def run_decoding(self, variant, kernel, options, tensors):
-        head = _text(variant) + _text(f"decoding {kernel}") + struct.pack("5qd", *options)
+        head = _text(variant) + _text(f"decoding {kernel}") + struct.pack("6q3d", *options)
         self._call(head, tensors, _described, {*OUTPUTS[kernel], *UPDATED})
 
     def run_program(self, variant, code, sizes, buffers, options, steps, least_width):
         numbers = struct.pack(
-            f"5qd{len(sizes) + 3}q", *options, steps, least_width, len(sizes), *sizes
+            f"6q3d{len(sizes) + 3}q", *options, steps, least_width, len(sizes), *sizes
         )
         head = _text(variant) + _text("program") + struct.pack("q", len(code)) + code + numbers
         progress = torch.zeros(2, dtype=torch.int64)

@@ -92,12 +92,18 @@ const std::unordered_map<std::string_view, Launch> kLaunches = {
                "a table, and room for each row that is picked");
        gather(c);
      }},
-    {"unrepeated",
+    {"record",
      [](const Kernels&, const Call& c) {
-       require(c.paths && c.new_paths && c.tokens && c.allowed && c.rows == c.batch * c.width &&
-                   c.ngram > 0 && 0 <= c.step && c.step <= c.room,
-               "a token for each path, room for it, and a mask");
-       unrepeated(c);
+       require(c.table && c.trail && c.repeat < c.length, "a table, and room for it in a trail");
+       record(c);
+     }},
+    {"allow_tokens",
+     [](const Kernels&, const Call& c) {
+       require(c.tokens && c.allowed && c.rows == c.batch * c.width && 0 <= c.step,
+               "a token for each row of a mask");
+       require(!c.paths || (c.new_paths && c.ngram > 0 && c.step <= c.room),
+               "room for a token in each path");
+       allow_tokens(c);
      }},
     {"linear_backward",
      [](const Kernels& kernels, const Call& c) {
@@ -132,16 +138,22 @@ const std::unordered_map<std::string_view, Launch> kLaunches = {
      }},
     {"top_tokens",
      [](const Kernels& kernels, const Call& c) {
-       require((c.logits || has_product(c)) && c.top_scores && c.top_tokens && c.candidates > 1,
-               "logits or their product, and room for the results");
-       require(0 <= c.end && c.end < c.outputs, "an end token within the vocabulary");
+       require((c.logits || has_product(c)) && c.top_scores && c.top_tokens && c.ends &&
+                   c.candidates > c.end_count,
+               "logits or their product, end tokens, and room for the results");
+       for (int64_t at = 0; at < c.end_count; ++at) {
+         const int64_t end = *c.ends.at<int64_t>(at);
+         require(0 <= end && end < c.outputs, "end tokens within the vocabulary");
+       }
+       require(!(c.temperature > 0) || (c.seeds && c.living), "seeds and totals to sample");
        require(!(c.totals || c.living) || c.rows == c.batch * c.width, "a total for each row");
        kernels.top_tokens(c);
      }},
     {"advance",
      [](const Kernels&, const Call& c) {
        require(c.choice_scores && c.choice_tokens && c.limits && c.widths && c.totals && c.tokens &&
-                   c.origins && c.moves && c.best_scores && c.best_places && c.stepped <= c.width,
+                   c.origins && c.moves && c.best_scores && c.best_totals && c.best_endings &&
+                   c.best_places && c.ends && c.stepped <= c.width && c.candidates > c.end_count,
                "the choices and every array of the search");
        advance(c);
      }},
@@ -215,6 +227,7 @@ void run_linears(const Kernels& kernels, const Call* calls, int64_t count) {
   for (const Call* c = calls; c < calls + count; ++c) {
     require(has_product(*c) && c->output && c->rows == calls->rows,
             "an input, a weight that fits it and an output");
+    require(c->epilogue != Epilogue::kLogSoftmax, "an activation of single outputs");
   }
   kernels.linears(calls, count);
 }

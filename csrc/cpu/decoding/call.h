@@ -7,14 +7,17 @@
 
 namespace attnfast::cpu::decoding {
 
-// attnfast.decoding.kernels.Options
+// attnfast.backends.base.Options
 struct Options {
-  int64_t end, step, min_length, reverse, ngram;
-  double length_penalty;
+  int64_t step, min_length, reverse, ngram, log_softmax, top_k;
+  double length_penalty, temperature, top_p;
 };
 
-// What a product does to its results.
-enum class Epilogue { kNone, kTanh, kSigmoid, kRelu };
+// What a product does to its results. Only `top_tokens` takes the last.
+enum class Epilogue { kNone, kTanh, kSigmoid, kRelu, kLogSoftmax };
+
+// A token or a step shares a number with a slot. SLOTS in beams.py is the same.
+constexpr int64_t kSlots = 1 << 16;
 
 // An int8 weight is stored in lines of 64 bytes: 4 inputs of each of 16 outputs.
 constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs * kLineInputs;
@@ -35,6 +38,8 @@ constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs 
   X('W', width)                   \
   X('U', stepped)                 \
   X('C', candidates)              \
+  X('X', end_count)               \
+  X('F', prefix_length)           \
   X('E', n_best)                  \
   X('M', room) X('D', columns) X('S', entries) X('1', inputs_1) X('2', inputs_2) X('3', inputs_3)
 
@@ -53,6 +58,7 @@ constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs 
   X(table, "SD", kAny)                \
   X(picks, "BW", kInt64)              \
   X(picked, "RD", kAny)               \
+  X(trail, "TSD", kAny)               \
   X(hidden, "RH", kInput)             \
   X(cell, "RH", kInput)               \
   X(hidden_weight, "NH", kInput)      \
@@ -82,6 +88,9 @@ constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs 
   X(top_tokens, "RC", kInt64)         \
   X(choice_scores, "BUC", kFloat)     \
   X(choice_tokens, "BUC", kInt64)     \
+  X(ends, "X", kInt64)                \
+  X(prefixes, "BF", kInt64)           \
+  X(seeds, "B", kInt64)               \
   X(limits, "B", kInt64)              \
   X(widths, "B", kInt64)              \
   X(totals, "BW", kDouble)            \
@@ -89,14 +98,16 @@ constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs 
   X(tokens, "BW", kInt64)             \
   X(origins, "BW", kInt64)            \
   X(moves, "BW", kInt64)              \
-  X(trail, "TBW", kInt64)             \
   X(best_scores, "BE", kDouble)       \
+  X(best_totals, "BE", kDouble)       \
+  X(best_endings, "BE", kInt64)       \
   X(best_places, "BE", kInt64)
 
 struct Call : Options {
   DType dtype;
   Epilogue epilogue;
   int64_t element_bytes;  // of the operands of kAny
+  int64_t repeat;         // how often a Program has made this call before
 #define ATTNFAST_MEMBER(letter, name) int64_t name;
   ATTNFAST_DECODING_AXES(ATTNFAST_MEMBER)
 #undef ATTNFAST_MEMBER
@@ -130,6 +141,7 @@ void run_linears(const Kernels& kernels, const Call* calls, int64_t count);
 // The search's bookkeeping, which has no use for vectors.
 void advance(const Call& call);
 void gather(const Call& call);
-void unrepeated(const Call& call);
+void record(const Call& call);
+void allow_tokens(const Call& call);
 
 }  // namespace attnfast::cpu::decoding

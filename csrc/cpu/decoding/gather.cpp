@@ -1,6 +1,4 @@
-// Rows that move as bytes: those of an embedding, of the beams' states, and of their paths.
-#include <algorithm>
-
+// Rows that move as bytes: those of an embedding, of the beams' states, and of a search's trail.
 #include "cpu/decoding/call.h"
 #include "cpu/runtime.h"
 
@@ -27,26 +25,11 @@ void gather(const Call& c) {
   });
 }
 
-// Extends each path by its token, and allows the tokens that repeat none of its n-grams.
-// attnfast/decoding/repeats.py defines that.
-void unrepeated(const Call& c) {
-  const int64_t length = c.step, known = c.ngram - 1;
-  for (int64_t r = 0; r < c.rows; ++r) {
-    int64_t* path = c.new_paths.at<int64_t>(r);
-    std::copy_n(c.paths.at<int64_t>(r), length, path);
-    if (length > 0) path[length - 1] = c.tokens.at<int64_t>(r / c.width)[r % c.width];
-    uint8_t* allowed = c.allowed.at<uint8_t>(r);
-    if (c.permitted) {
-      std::memcpy(allowed, c.permitted.data, c.outputs);
-    } else {
-      std::memset(allowed, 1, c.outputs);
-    }
-    for (int64_t at = known; at < length; ++at) {
-      if (!std::equal(path + at - known, path + at, path + length - known)) continue;
-      if (path[at] < 0 || path[at] >= c.outputs)
-        throw std::out_of_range("a token is outside the vocabulary");
-      allowed[path[at]] = 0;
-    }
+void record(const Call& c) {
+  for (int64_t r = 0; r < c.entries; ++r) {
+    std::memcpy(static_cast<char*>(c.trail.data) + c.trail.offset(c.repeat, r) * c.element_bytes,
+                static_cast<char*>(c.table.data) + c.table.offset(r) * c.element_bytes,
+                c.columns * c.element_bytes);
   }
 }
 

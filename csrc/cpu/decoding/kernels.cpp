@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, under the rule that cpu/kernels.cpp states.
 #include "cpu/decoding/cells.h"
+#include "cpu/decoding/sampling.h"
 #include "cpu/decoding/wide_beam.h"
 #include "cpu/program/elementwise.h"
 #include "cpu/program/matmul.h"
@@ -10,6 +11,12 @@ namespace attnfast::cpu::ATTNFAST_ISA {
 template <decoding::Kernels::Kernel kForGru, decoding::Kernels::Kernel kForLstm>
 void by_gates(const Call& c) {
   (c.outputs == Gru::kGates * c.units ? kForGru : kForLstm)(c);
+}
+
+inline void top_tokens(const Call& c) {
+  c.temperature > 0 ? sample_tokens(c)
+  : c.totals        ? top_tokens_of_sentences(c)
+                    : top_tokens_of_rows(c);
 }
 
 extern const decoding::Kernels kDecodingKernels;

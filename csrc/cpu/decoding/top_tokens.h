@@ -1,5 +1,5 @@
 // The output layer, its log-softmax and the choice of each row's best tokens, in one pass. The
-// logits exist a block at a time. The end token is not ranked: it always comes last.
+// logits exist a block at a time. The end tokens are not ranked: they always come last.
 #pragma once
 
 #include "cpu/decoding/product.h"
@@ -40,12 +40,45 @@ struct Best {
   }
 };
 
+// One row of a call: what it may choose, and where its choices go.
+struct Choices {
+  const int64_t *ends, end_count;
+  const int64_t others;    // the places before those of the ends
+  const uint8_t* allowed;  // null if all are
+  float* scores;
+  int64_t* tokens;
+
+  Choices(const Call& c, int64_t r)
+      : ends(c.ends.at<int64_t>(0)),
+        end_count(c.end_count),
+        others(c.candidates - c.end_count),
+        allowed(c.allowed ? c.allowed.at<uint8_t>(r) : nullptr),
+        scores(c.top_scores.at<float>(r)),
+        tokens(c.top_tokens.at<int64_t>(r)) {}
+
+  ATTNFAST_INLINE bool allows(int64_t token) const { return !allowed || allowed[token]; }
+
+  ATTNFAST_INLINE bool ranks(int64_t token) const {
+    if (!allows(token)) return false;
+    for (int64_t at = 0; at < end_count; ++at) {
+      if (ends[at] == token) return false;
+    }
+    return true;
+  }
+};
+
+// From a row's logits to its scores. All of them are NaN if the row has NaN or +inf.
+struct Normaliser {
+  float largest, log_sum;
+
+  ATTNFAST_INLINE float operator()(float logit) const { return logit - largest - log_sum; }
+};
+
 // What is known of one row from some of its logits.
 struct Ranking : Best<Ranked> {
   // Finite, so that a block of -inf adds nothing, where -inf less -inf would be NaN.
   float largest = -__FLT_MAX__;
   double exps = 0.0;  // the sum of exp(logit - largest)
-  float end_logit = kMinusInfinity;
 
   void raise_largest(float to) {
     if (!(to > largest)) return;
@@ -53,18 +86,22 @@ struct Ranking : Best<Ranked> {
     largest = to;
   }
 
-  // logits has room for four more vectors. allowed is the row's mask, or null.
-  void add(float* logits, Range tokens, const uint8_t* allowed, int64_t end) {
+  // logits has room for four more vectors. Those of the ends wait in the places of their scores.
+  void add(float* logits, Range tokens, const Choices& row) {
     const int64_t count = tokens.size(), room = round_up(count, 4 * kLanes);
     for (int64_t at = count; at < room; ++at) logits[at] = kMinusInfinity;
-    if (tokens.begin <= end && end < tokens.end) end_logit = logits[end - tokens.begin];
+    for (int64_t at = 0; at < row.end_count; ++at) {
+      const int64_t end = row.ends[at];
+      if (end < tokens.begin || end >= tokens.end) continue;
+      row.scores[row.others + at] = row.allows(end) ? logits[end - tokens.begin] : kMinusInfinity;
+    }
     Vec most = splat(kMinusInfinity);
     for (int64_t at = 0; at < count; at += kLanes) {
       const Vec x = load(logits + at);
       most = at_least(most, x);
       for (uint32_t lanes = lanes_above(x, heap[0].logit); lanes; lanes &= lanes - 1) {
         const int64_t place = at + __builtin_ctz(lanes), token = tokens.begin + place;
-        if (logits[place] > heap[0].logit && token != end && (!allowed || allowed[token])) {
+        if (logits[place] > heap[0].logit && row.ranks(token)) {
           replace_worst({logits[place], token});
         }
       }
@@ -85,39 +122,58 @@ struct Ranking : Best<Ranked> {
   void merge(Ranking other) {
     raise_largest(other.largest), other.raise_largest(largest);
     exps += other.exps;
-    if (other.end_logit != kMinusInfinity) end_logit = other.end_logit;
     for (int64_t at = 0; at < size; ++at) {
       if (heap[0].is_behind(other.heap[at])) replace_worst(other.heap[at]);
     }
   }
 
-  // As in torch, a row with no finite logit has no log-softmax.
-  float log_of_exps() const {
-    return largest > -__FLT_MAX__ ? __builtin_log(exps) : __builtin_nanf("");
+  // A row with no finite logit is a dead end, unless the step's own log-softmax makes NaN of it.
+  Normaliser normaliser(const Call& c) const {
+    const float log_sum = __builtin_log(exps), nan = __builtin_nanf("");
+    if (c.epilogue == decoding::Epilogue::kLogSoftmax) return {largest, exps < 0.5 ? nan : log_sum};
+    return c.log_softmax ? Normaliser{largest, log_sum} : Normaliser{0, exps == exps ? 0 : nan};
   }
 
-  void write(float* scores, int64_t* tokens, int64_t end) {
-    const float log_sum = log_of_exps();
-    scores[size] = end_logit - largest - log_sum, tokens[size] = end;
+  // It leaves the heap empty.
+  void write(const Call& c, const Choices& row) {
+    const Normaliser score_of = normaliser(c);
+    for (int64_t at = 0; at < row.end_count; ++at) {
+      row.scores[row.others + at] = score_of(row.scores[row.others + at]);
+      row.tokens[row.others + at] = row.ends[at];
+    }
     while (size > 0) {
       const Ranked entry = pop_worst();
-      scores[size] = entry.logit - largest - log_sum, tokens[size] = entry.token;
+      row.scores[size] = score_of(entry.logit), row.tokens[size] = entry.token;
     }
   }
 };
 
-inline void top_tokens_of_rows(const Call& c) {
-  // `living` has the beams' totals. A vacant slot's choices are never read, so they are not made.
-  Scratch shared;
-  int64_t* const list = shared.take<int64_t>(c.rows);
+// From all of a row's logits, writes its ends and, in its first place, its best other token.
+inline Normaliser write_best_and_ends(const Call& c, const Choices& row, float* logits) {
+  Ranked best{kMinusInfinity, row.ends[0]};
+  Ranking ranking{{&best, 1}};
+  for_each_block({0, c.outputs}, [&](Range some) { ranking.add(logits + some.begin, some, row); });
+  ranking.write(c, row);
+  return ranking.normaliser(c);
+}
+
+// `living` has the beams' totals. A vacant slot's choices are never read, so they are not made.
+inline int64_t list_living_rows(const Call& c, int64_t* list) {
   int64_t count = 0;
   for (int64_t r = 0; r < c.rows; ++r) {
     list[count] = r;
     count += !c.living || c.living.at<double>(r / c.width)[r % c.width] > kMinusInfinity;
   }
+  return count;
+}
+
+inline void top_tokens_of_rows(const Call& c) {
+  Scratch shared;
+  int64_t* const list = shared.take<int64_t>(c.rows);
+  const int64_t count = list_living_rows(c, list);
   if (count == 0) return;
   const Tasks tasks(count, c.logits ? 16 : c.inputs, c.outputs);
-  const int64_t size = c.candidates - 1;
+  const int64_t size = c.candidates - c.end_count;
   // A thread's heaps lie together, a cache line away from the next thread's.
   const int64_t in_part = count * size + 4;
   Ranked* heaps = shared.take<Ranked>(tasks.parts * in_part);
@@ -128,7 +184,8 @@ inline void top_tokens_of_rows(const Call& c) {
   tasks.run([&](Range rows, Range tokens, int64_t part, Scratch& scratch) {
     for (int64_t r = rows.begin; r < rows.end; ++r) {
       ranking_of(part, r) = {{heaps + part * in_part + r * size, size}};
-      for (int64_t at = 0; at < size; ++at) ranking_of(part, r).heap[at] = {kMinusInfinity, c.end};
+      for (int64_t at = 0; at < size; ++at)
+        ranking_of(part, r).heap[at] = {kMinusInfinity, *c.ends.at<int64_t>(0)};
     }
     const Range multiplied = c.logits ? Range{} : rows;
     const Product product = input_product(c, multiplied, scratch, list);
@@ -138,15 +195,13 @@ inline void top_tokens_of_rows(const Call& c) {
       for (int64_t r = rows.begin; r < rows.end; ++r) {
         float* own = logits[r - rows.begin];
         if (c.logits) load_row(row_of(c.logits, c.dtype, list[r]) + some.begin, some.size(), own);
-        ranking_of(part, r).add(own, some, c.allowed ? c.allowed.at<uint8_t>(list[r]) : nullptr,
-                                c.end);
+        ranking_of(part, r).add(own, some, Choices(c, list[r]));
       }
     });
   });
   for (int64_t r = 0; r < count; ++r) {
     for (int64_t part = 1; part < tasks.parts; ++part) ranking_of(0, r).merge(ranking_of(part, r));
-    ranking_of(0, r).write(c.top_scores.at<float>(list[r]), c.top_tokens.at<int64_t>(list[r]),
-                           c.end);
+    ranking_of(0, r).write(c, Choices(c, list[r]));
   }
 }
 

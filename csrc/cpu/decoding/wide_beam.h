@@ -1,6 +1,6 @@
 // `top_tokens` for a wide beam, where the best W tokens of each of W rows would be W times too
 // many. Given the beams' totals, a row lists only the tokens that may be among its sentence's best
-// W. The list has no order, and stops at its first -inf.
+// W, or else its own best. The list has no order, and stops at its first -inf.
 #pragma once
 
 #include "cpu/decoding/top_tokens.h"
@@ -23,7 +23,7 @@ struct Extension {
 class Extensions : Best<Extension> {
  public:
   Extensions(const Call& c, Scratch& scratch)
-      : Best{scratch.take<Extension>(c.candidates - 1), c.candidates - 1},
+      : Best{scratch.take<Extension>(c.candidates - c.end_count), c.candidates - c.end_count},
         c_(c),
         listed_(scratch.take<int64_t>(c.width)) {
     restart();
@@ -31,30 +31,26 @@ class Extensions : Best<Extension> {
 
   // logits has room for four more vectors.
   void add_row(int64_t r, float* logits) {
-    Ranked unbeatable{-kMinusInfinity, 0};
-    Ranking sums{{&unbeatable, 1}};
-    for_each_block({0, c_.outputs},
-                   [&](Range some) { sums.add(logits + some.begin, some, nullptr, c_.end); });
-    const float largest = sums.largest, log_sum = sums.log_of_exps();
-    float* scores = c_.top_scores.at<float>(r);
-    scores[0] = kMinusInfinity, scores[size] = sums.end_logit - largest - log_sum;
-    c_.top_tokens.at<int64_t>(r)[size] = c_.end;
+    const Choices row(c_, r);
+    const Normaliser score_of = write_best_and_ends(c_, row, logits);
+    if (size > 1) row.scores[1] = kMinusInfinity;
     listed_[r % c_.width] = 0;
 
     const double before = c_.totals.at<double>(r / c_.width)[r % c_.width];
     if (!(before > kMinusInfinity)) return;
     const auto least_logit = [&] {
-      const double score = heap[0].total - before, offset = double{largest} + log_sum;
+      const double score = heap[0].total - before,
+                   offset = double{score_of.largest} + score_of.log_sum;
       // The margin covers the rounding of a score.
-      return static_cast<float>(score + offset - 1e-5 * (1 - score + __builtin_fabs(offset)));
+      return static_cast<float>(score + offset -
+                                1e-5 * (1 + __builtin_fabs(score) + __builtin_fabs(offset)));
     };
-    const uint8_t* allowed = c_.allowed ? c_.allowed.at<uint8_t>(r) : nullptr;
     float least = least_logit();
     for (int64_t at = 0; at < c_.outputs; at += kLanes) {
       for (uint32_t lanes = lanes_above(load(logits + at), least); lanes; lanes &= lanes - 1) {
         const int64_t token = at + __builtin_ctz(lanes);
-        const float score = logits[token] - largest - log_sum;
-        if (before + score > heap[0].total && token != c_.end && (!allowed || allowed[token])) {
+        const float score = score_of(logits[token]);
+        if (before + score > heap[0].total && row.ranks(token)) {
           replace_worst({before + score, score, r, token});
           least = least_logit();
         }
@@ -105,10 +101,6 @@ inline void top_tokens_of_sentences(const Call& c) {
       }
     }
   });
-}
-
-inline void top_tokens(const Call& c) {
-  c.totals ? top_tokens_of_sentences(c) : top_tokens_of_rows(c);
 }
 
 }  // namespace attnfast::cpu::ATTNFAST_ISA

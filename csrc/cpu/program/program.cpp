@@ -128,10 +128,11 @@ decoding::Call read_decoding(Reader& reader, const decoding::Options& options,
   decoding::CallBuilder builder(options);
   reader.operands([&](auto name, const auto& view) { builder.add(name, view); });
   decoding::Call call = builder.call();
-  call.epilogue = epilogue == "tanh"      ? Epilogue::kTanh
-                  : epilogue == "sigmoid" ? Epilogue::kSigmoid
-                  : epilogue == "relu"    ? Epilogue::kRelu
-                                          : Epilogue::kNone;
+  call.epilogue = epilogue == "tanh"          ? Epilogue::kTanh
+                  : epilogue == "sigmoid"     ? Epilogue::kSigmoid
+                  : epilogue == "relu"        ? Epilogue::kRelu
+                  : epilogue == "log_softmax" ? Epilogue::kLogSoftmax
+                                              : Epilogue::kNone;
   require(epilogue.empty() || call.epilogue != Epilogue::kNone, "an activation that it knows");
   return call;
 }
@@ -173,21 +174,18 @@ Program::Program(std::string_view instruction_set, std::string_view code,
     } else {
       decoding::Call call = read_decoding(reader, options, function);
       if (kernel == "advance") search_ = call;
+      if (kernel == "record") room_in_trails_ = lesser(room_in_trails_, call.length);
       calls_.emplace_back(
           [this, &build, name = std::string(kernel), call, first = options.step]() mutable {
-            call.step = first + steps_;
+            call.step = first + steps_, call.repeat = steps_;
             decoding::run(*build.decoding, name, call);
-            for (int64_t b = 0; call.trail && call.moves && b < call.batch; ++b) {
-              std::copy_n(call.moves.at<int64_t>(b), call.width, call.trail.at<int64_t>(steps_, b));
-            }
           });
     }
   }
 }
 
 Progress Program::run(int64_t steps, int64_t least_width) {
-  require(!search_ || !search_->trail || steps <= search_->length,
-          "a trail with room for its steps");
+  require(steps <= room_in_trails_, "trails with room for its steps");
   bool met_bad_index = false;
   with_team([&] {
     const auto deadline = std::chrono::steady_clock::now() + kTimeSlice;

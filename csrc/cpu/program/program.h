@@ -36,7 +36,7 @@ class Program {
 
   std::vector<std::function<void()>> calls_;
   std::optional<decoding::Call> search_;  // the call of `advance`
-  int64_t steps_ = 0;
+  int64_t steps_ = 0, room_in_trails_ = INT64_MAX;
 };
 
 }  // namespace attnfast::cpu::program
