@@ -9,7 +9,7 @@ from typing import Any
 
 from attnfast.cli import common
 from attnfast.rnnsearch.lines import file_lines, stream_lines
-from attnfast.rnnsearch.search import check_search
+from attnfast.rnnsearch.search import check_search, generator_of
 from attnfast.rnnsearch.translator import Candidate, Unknowns
 from attnfast.support.errors import InputError
 from attnfast.support.extras import require
@@ -41,19 +41,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         help="the most tokens in a translation (default: twice its source's, plus 10)",
     )
+    parser.add_argument(
+        "--prefix", default="", metavar="TEXT", help="begin every translation with this text"
+    )
+    _add_sampling(parser)
     common.add_encoding(parser)
     common.add_device(parser)
     common.add_int8(parser)
 
 
+def _add_sampling(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("sampling", "draw translations at random, and do not search")
+    for name, kind, default, meaning in (
+        ("temperature", float, 0.0, "above 0, sample; 1 is the model's own distribution"),
+        ("top-k", int, 0, "draw among the N likeliest tokens (default: 0, which keeps all)"),
+        ("top-p", float, 1.0, "draw among the likeliest that add up to X (default: 1)"),
+        ("seed", int, None, "the same seed and input give the same samples"),
+    ):
+        metavar = "N" if kind is int else "X"
+        group.add_argument(f"--{name}", type=kind, default=default, metavar=metavar, help=meaning)
+
+
 def run(options: argparse.Namespace) -> None:
-    search = common.search_options(options) | {
+    search: dict[str, Any] = common.search_options(options) | {
         "n_best": 1 if options.n_best is None else options.n_best,
         "no_repeat_ngram": options.no_repeat_ngram,
         "max_length": options.max_length,
+        "temperature": options.temperature,
+        "top_k": options.top_k,
+        "top_p": options.top_p,
     }
     check_search(**search)
+    # One generator for all lines, however they arrive.
+    search |= {"prefix": options.prefix, "seed": generator_of(options.seed)}
     translator = common.load_translator(options.model, options)
+    translator.candidates([], **search)  # refuses a bad prefix before any line is typed
     unknowns = Unknowns(translator)
     waiting: list[str] = []
 

@@ -1,4 +1,4 @@
-"""Beam search with an RNNsearch, through `attnfast.generate`."""
+"""Beam search with an RNNsearch, on the search of `attnfast.generate`."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -10,6 +10,8 @@ from torch import Tensor
 
 from attnfast.decoding import generation
 from attnfast.decoding.rules import MAX_BEAM
+from attnfast.decoding.search import Search
+from attnfast.decoding.stepper import Stepper
 from attnfast.decoding.trail import NotANumberError
 from attnfast.rnnsearch.config import END, PAD, START, check_integer, check_number
 from attnfast.rnnsearch.model import RNNsearch, pad
@@ -39,16 +41,41 @@ def check_search(
     no_repeat_ngram: int = 0,
     min_length: int = 0,
     max_length: int | None = None,
+    temperature: float = 0.0,
+    top_k: int = 0,
+    top_p: float = 1.0,
 ) -> None:
     check_integer("beam", beam, maximum=MAX_BEAM)
     check_number("length_penalty", length_penalty, maximum=10)
-    check_integer("n_best", n_best)
-    if n_best > beam:
+    check_number("temperature", temperature)
+    check_integer("n_best", n_best, maximum=MAX_BEAM)
+    if n_best > beam and not temperature:
         raise InputError(f"{argument('n_best')} must be at most the beam, {beam}, got {n_best}")
     check_integer("no_repeat_ngram", no_repeat_ngram, minimum=0)
     check_integer("min_length", min_length, minimum=0)
     if max_length is not None:
         check_integer("max_length", max_length, minimum=min_length)
+    check_integer("top_k", top_k, minimum=0)
+    check_number("top_p", top_p, maximum=1)
+    if top_p == 0:
+        raise InputError(f"{argument('top_p')} must be above 0, and 1 keeps every token, got 0")
+    if not temperature and (top_k or top_p < 1):
+        raise InputError(
+            f"{argument('top_k' if top_k else 'top_p')} is for sampling: "
+            f"give {argument('temperature')} above 0, such as 1"
+        )
+
+
+def check_has_alignments(model: RNNsearch) -> None:
+    if model.attention is None:
+        raise InputError(f"a model trained with {argument('attention')} none has no alignments")
+
+
+def generator_of(seed: int | torch.Generator | None) -> torch.Generator | None:
+    if seed is None or isinstance(seed, torch.Generator):
+        return seed
+    check_integer("seed", seed, minimum=0, maximum=2**63 - 1)
+    return torch.Generator().manual_seed(seed)
 
 
 def beam_search(
@@ -67,8 +94,8 @@ def beam_search(
     plus 10.
     """
     check_search(beam, length_penalty, min_length=min_length, max_length=max_length)
-    if need_alignments and model.attention is None:
-        raise InputError(f"a model trained with {argument('attention')} none has no alignments")
+    if need_alignments:
+        check_has_alignments(model)
     size = model.config.source_vocabulary
     for number, tokens in enumerate(sources):
         if len(tokens) == 0 or not PAD < min(tokens) <= max(tokens) < size:
@@ -78,14 +105,17 @@ def beam_search(
         model.config.check_source_length(len(tokens), f"sources[{number}]")
     if len(sources) == 0:
         return []
-    ranked = search(
-        model, sources, max_length, min_length, beam=beam, length_penalty=length_penalty
-    )
-    best = [hypotheses[0] for hypotheses in ranked]
-    if not need_alignments:
-        return [Hypothesis(one.tokens, one.score) for one in best]
-    alignments = _alignments(model, sources, [one.tokens for one in best])
-    return [Hypothesis(*one[:2], rows) for one, rows in zip(best, alignments, strict=True)]
+    options: dict[str, Any] = {"beam": beam, "length_penalty": length_penalty}
+    ranked = search(model, sources, max_length, min_length, need_alignments, **options)
+    # The copy is a plain tensor, where the search's was made in inference mode.
+    return [
+        Hypothesis(
+            best.tokens,
+            best.score,
+            best.outputs[:, : len(source)].clone() if need_alignments else None,
+        )
+        for (best,), source in zip(ranked, sources, strict=True)
+    ]
 
 
 def search(
@@ -93,18 +123,22 @@ def search(
     sources: Sequence[Sequence[int]],
     max_length: int | None = None,
     min_length: int = 0,
+    need_alignments: bool = False,
+    prefix: Sequence[Sequence[int]] | None = None,
     **options: Any,
 ) -> list[list[generation.Hypothesis]]:
-    """`generate`, with its options, on sources that have been checked."""
-    limits = [max(2 * len(tokens) + 10, min_length) for tokens in sources]
+    """`generate`, with its options or `Search`'s seeds, on sources that have been checked."""
+    pairs = zip(sources, prefix or [()] * len(sources), strict=True)
+    limits = [max(2 * len(source) + 10 + len(forced), min_length) for source, forced in pairs]
     options |= {
         "min_length": min_length,
         "max_length": limits if max_length is None else max_length,
+        "prefix": prefix,
     }
     try:
         with _evaluating(model), torch.inference_mode():
-            step, state, output = decoder_of(model, sources)
-            ranked = generation.generate(step, state, output, **TOKENS, **options)
+            running = Search(*decoder_of(model, sources, need_alignments), **TOKENS | options)
+            ranked = generation.run_search(running, Stepper(running, cuda_graph=None))
     except NotANumberError:
         ranked = [[]]
     if not all(ranked):
@@ -112,17 +146,19 @@ def search(
     return ranked
 
 
-def decoder_of(model: RNNsearch, sources: Sequence[Sequence[int]]) -> tuple[Any, Any, Any]:
+def decoder_of(
+    model: RNNsearch, sources: Sequence[Sequence[int]], need_weights: bool = False
+) -> tuple[Any, Any, Any]:
     """The step, the state and the output layer for `generate`. This runs the encoder."""
     source = pad(sources, model.device)
     # A graph serves one shape, so on a GPU a few lengths stand for all.
     multiple = 16 if source.is_cuda and model.config.attention != "location" else 1
     memory, first = model.encode(source, multiple)
 
-    def step(tokens: Tensor, state: Any) -> tuple[Tensor, Any]:
+    def step(tokens: Tensor, state: Any) -> tuple[Tensor, Any, Tensor | None]:
         cells, memory = state
-        cells, features, _ = model.step(model.embed(tokens), cells, memory)
-        return model.summarise(features), (cells, memory)
+        cells, features, weights = model.step(model.embed(tokens), cells, memory, need_weights)
+        return model.summarise(features), (cells, memory), weights
 
     return step, (first, memory), model.output
 
@@ -137,21 +173,3 @@ def _evaluating(model: RNNsearch) -> Iterator[None]:
     finally:
         for module in training:
             module.training = True
-
-
-@torch.no_grad()
-def _alignments(
-    model: RNNsearch, sources: Sequence[Sequence[int]], translations: Sequence[Sequence[int]]
-) -> list[Tensor]:
-    """The attention along each translation, which is read once more for it."""
-    previous = pad([[START, *tokens] for tokens in translations], model.device)
-    with _evaluating(model):
-        (memory, state), rows = model.encode(pad(sources, model.device)), []
-        for word in model.embed(previous).unbind(1):
-            state, _, weights = model.step(word, state, memory, need_weights=True)
-            assert weights is not None
-            rows.append(weights)
-    return [
-        weights[: len(tokens) + 1, : len(source)].clone()
-        for weights, source, tokens in zip(torch.stack(rows, 1), sources, translations, strict=True)
-    ]

@@ -6,16 +6,25 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
+from attnfast.decoding.sampling import draw_seeds
+from attnfast.decoding.trail import Hypothesis
 from attnfast.rnnsearch.alignment import MAX_TOKENS, Alignment
 from attnfast.rnnsearch.batching import fill_batches
 from attnfast.rnnsearch.config import usable_device
 from attnfast.rnnsearch.folder import load_model
 from attnfast.rnnsearch.model import RNNsearch
-from attnfast.rnnsearch.search import beam_search, check_search, search
+from attnfast.rnnsearch.search import (
+    TOKENS,
+    check_has_alignments,
+    check_search,
+    generator_of,
+    search,
+)
 from attnfast.rnnsearch.text import clean, clean_sentence
 from attnfast.rnnsearch.vocabulary import Vocabulary
-from attnfast.support.errors import InputError
+from attnfast.support.errors import InputError, argument
 from attnfast.support.saving import FilePath
 
 # These bound a batch's memory: its encoder states, and the scores of its beams' next tokens.
@@ -49,14 +58,30 @@ class Translator:
         length_penalty: float = 1.0,
         no_repeat_ngram: int = 0,
         max_length: int | None = None,
+        prefix: str | Iterable[str] = "",
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | torch.Generator | None = None,
     ) -> list[str]:
-        """Return one line of text for each sentence, in order. An empty one stays empty."""
+        """Return one line of text for each sentence, in order. An empty one stays empty.
+
+        Args:
+            prefix: the text that every translation begins with, or one for each sentence.
+            temperature: above 0, sample among the tokens that top_k and top_p leave.
+            seed: with it, a sample depends only on its sentence and that one's place in the list.
+        """
         ranked = self.candidates(
             sentences,
             beam=beam,
             length_penalty=length_penalty,
             no_repeat_ngram=no_repeat_ngram,
             max_length=max_length,
+            prefix=prefix,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            seed=seed,
         )
         return [candidates[0].text for candidates in ranked]
 
@@ -69,6 +94,11 @@ class Translator:
         length_penalty: float = 1.0,
         no_repeat_ngram: int = 0,
         max_length: int | None = None,
+        prefix: str | Iterable[str] = "",
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | torch.Generator | None = None,
     ) -> list[list[Candidate]]:
         """As `translate`, with up to n_best translations of each sentence, best first."""
         if isinstance(sentences, str):
@@ -81,18 +111,29 @@ class Translator:
             "length_penalty": length_penalty,
             "no_repeat_ngram": no_repeat_ngram,
             "max_length": max_length,
+            "temperature": temperature,
+            "top_k": top_k,
+            "top_p": top_p,
         }
         check_search(**options)
+        generator = generator_of(seed)
         sources = [
             self._encode(clean_sentence(sentence, f"sentences[{number}]"))
             for number, sentence in enumerate(sentences)
         ]
+        prefixes = self._prefixes(prefix, len(sources), max_length)
+        # They are drawn in the sentences' own order, so that batches make no difference.
+        seeds = draw_seeds(len(sources), generator) if temperature else None
         order = [index for index, tokens in enumerate(sources) if len(tokens) > 1]
         order.sort(key=lambda index: len(sources[index]))
-        sizes = [max(len(tokens), _BATCH_TOKENS * beam // _BATCH_BEAMS) for tokens in sources]
+        width = n_best if temperature else beam
+        sizes = [max(len(tokens), _BATCH_TOKENS * width // _BATCH_BEAMS) for tokens in sources]
         ranked = [[Candidate("", 0.0, False)] for _ in sources]
         for batch in fill_batches(order, sizes, _BATCH_TOKENS):
-            searched = search(self.model, [sources[index] for index in batch], **options)
+            own = [[each[index] for index in batch] for each in (sources, prefixes)]
+            searched = self._search(
+                own[0], own[1], None if seeds is None else seeds[batch], **options
+            )
             for index, hypotheses in zip(batch, searched, strict=True):
                 ranked[index] = [Candidate(self.target.decode(x[0]), *x[1:]) for x in hypotheses]
         return ranked
@@ -105,16 +146,59 @@ class Translator:
             raise InputError(
                 f"a heat map needs a sentence of 1 to {MAX_TOKENS} tokens, got {len(pieces):,}"
             )
-        (hypothesis,) = beam_search(
-            self.model,
-            [self._encode(sentence)],
-            beam=beam,
-            length_penalty=length_penalty,
-            need_alignments=True,
-        )
-        assert hypothesis.alignment is not None
-        translated = self.target.pieces(hypothesis.tokens)
-        return Alignment.from_pieces(pieces, translated, hypothesis.alignment)
+        check_search(beam, length_penalty)
+        check_has_alignments(self.model)
+        source = self._encode(sentence)
+        options: dict[str, Any] = {"beam": beam, "length_penalty": length_penalty}
+        ((best,),) = self._search([source], [[]], None, need_alignments=True, **options)
+        weights = best.outputs[:, : len(source)]
+        return Alignment.from_pieces(pieces, self.target.pieces(best.tokens), weights)
+
+    def _search(
+        self,
+        sources: list[list[int]],
+        prefixes: list[list[int]],
+        seeds: Tensor | None,
+        **options: Any,
+    ) -> list[list[Hypothesis]]:
+        """No translation is empty, unless max_length is 0."""
+        if options.get("max_length") == 0:
+            return search(self.model, sources, seeds=seeds, **options)
+        prefix, options["min_length"] = prefixes if any(prefixes) else None, 1
+        ranked = search(self.model, sources, prefix=prefix, seeds=seeds, **options)
+        # A token may be a mere space, as before a digit. Where one was all there is, do without.
+        blank = self.target.blank_tokens
+        for at, hypotheses in enumerate(ranked):
+            if any(blank.issuperset(x.tokens) for x in hypotheses):
+                options["forbidden"] = (*TOKENS["forbidden"], *blank)
+                own = None if seeds is None else seeds[at : at + 1]
+                (ranked[at],) = search(self.model, sources[at : at + 1], seeds=own, **options)
+        return ranked
+
+    def _prefixes(
+        self, prefix: str | Iterable[str], count: int, max_length: int | None
+    ) -> list[list[int]]:
+        if isinstance(prefix, str) or not isinstance(prefix, Iterable):
+            return [self._encode_prefix(prefix, argument("prefix"), max_length)] * count
+        if len(each := list(prefix)) != count:
+            raise InputError(
+                f"prefix must be one string, or one for each of the {count:,} sentences, "
+                f"got {len(each):,}"
+            )
+        return [self._encode_prefix(x, f"prefix[{at}]", max_length) for at, x in enumerate(each)]
+
+    def _encode_prefix(self, text: str, name: str, max_length: int | None) -> list[int]:
+        if not (text := clean_sentence(text, name)):
+            return []
+        if unknown := self.target.unknown(text):
+            raise InputError(f"{name} holds {unknown[0][:20]!r}, which this model cannot write")
+        tokens = self.target.encode(text)[:-1]
+        if max_length is not None and len(tokens) > max_length:
+            raise InputError(
+                f"{name} must have at most {max_length:,} tokens, which is "
+                f"{argument('max_length')}, got {len(tokens):,}"
+            )
+        return tokens
 
     def _encode(self, sentence: str) -> list[int]:
         tokens = self.source.encode(sentence)

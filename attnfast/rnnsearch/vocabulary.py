@@ -1,5 +1,6 @@
 """SentencePiece vocabularies: text to token ids and back."""
 
+import functools
 import io
 from collections.abc import Sequence
 
@@ -83,6 +84,12 @@ class Vocabulary:
 
     def __len__(self) -> int:
         return int(self._processor.get_piece_size())
+
+    @functools.cached_property
+    def blank_tokens(self) -> frozenset[int]:
+        """Those that are written as nothing but a space."""
+        pieces = enumerate(self.pieces(range(len(self))))
+        return frozenset([token for token, piece in pieces if not written(piece).strip()])
 
     def encode(self, sentence: str) -> list[int]:
         """Return the sentence's token ids, followed by END."""

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from attnfast.cli import translate
+from attnfast.rnnsearch import Translator
 from tests.rnnsearch import toy
 
 TEXT = b"red cat sees old pupil\n\ncat sees cat\n"
@@ -59,8 +60,49 @@ def test_a_long_file_shows_progress_on_a_terminal(attnfast, monkeypatch, lines, 
         (["--max-length", 10**12], "--max-length"),
         (["--no-repeat-ngram", -1], "--no-repeat-ngram"),
         (["--no-repeat-ngram", 10**12], "--no-repeat-ngram"),
+        (["--temperature", -1], "--temperature must be a number of at least 0, got -1"),
+        (["--temperature", "nan"], "--temperature"),
+        (["--temperature", 1, "--n-best", 1001], "--n-best must be an integer from 1 to 1,000"),
+        (["--temperature", 1, "--top-k", -1], "--top-k"),
+        (["--temperature", 1, "--top-p", 0], "--top-p must be above 0"),
+        (["--temperature", 1, "--top-p", 90], "--top-p must be a number from 0 to 1"),
+        (["--top-k", 5], "--top-k is for sampling: give --temperature above 0"),
+        (["--seed", 2**64], "--seed must be an integer from 0"),
+        (["--prefix", "chat 猫"], "--prefix holds '猫', which this model cannot write"),
+        (["--prefix", "chat voit chat", "--max-length", 2], "--prefix must have at most 2 tokens"),
+        (["--prefix", "\udcff"], "--prefix is not valid Unicode"),
     ],
 )
 def test_a_bad_option_is_one_line(attnfast, options, message):
     result = attnfast("translate", toy.FORMAT_1, *options, stdin=TEXT)
     assert result.status == 1 and message in result.err and result.err.count("\n") == 1
+
+
+def test_every_translation_begins_with_the_prefix(attnfast):
+    result = attnfast("translate", toy.FORMAT_1, "--prefix", " élève  voit ", stdin=TEXT)
+    first, empty, last = result.out.splitlines()
+    assert first.startswith("élève voit") and last.startswith("élève voit") and not empty
+
+
+def test_a_seed_gives_the_same_samples_however_the_lines_arrive(attnfast, monkeypatch):
+    def sample(*seed):
+        options = "--temperature", 4, "--top-k", 20, "--top-p", 0.99, "--n-best", 7, *seed
+        return [
+            x.split("\t")[::2]
+            for x in attnfast("translate", toy.FORMAT_1, *options, stdin=TEXT * 2).out.splitlines()
+        ]
+
+    together = sample("--seed", 0)
+    monkeypatch.setattr(translate, "_LINES_AT_ONCE", 1)
+    assert together == sample("--seed", 0) != sample("--seed", 1)
+    assert sample() != sample()
+    options = {"temperature": 4, "top_k": 20, "top_p": 0.99, "n_best": 7, "seed": 0}
+    ranked = Translator.load(toy.FORMAT_1).candidates((TEXT * 2).decode().splitlines(), **options)
+    assert [x.text for each in ranked for x in each] == [text for _, text in together]
+    assert ranked[0] != ranked[3] and len(ranked[0]) == 7  # the same line, drawn again
+
+
+def test_a_translation_that_ends_at_the_limit_is_not_reported(attnfast):
+    tokens = len(Translator.load(toy.FORMAT_1).target.encode("chat voit chat")) - 1
+    result = attnfast("translate", toy.FORMAT_1, "--max-length", tokens, stdin=b"cat sees cat")
+    assert result == (0, "chat voit chat\n", "")

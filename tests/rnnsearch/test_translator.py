@@ -5,6 +5,7 @@ from matplotlib.image import imread
 
 import attnfast
 from attnfast.rnnsearch import Alignment, InputError, Translator, evaluate
+from attnfast.rnnsearch.config import END
 from tests.rnnsearch import toy
 
 
@@ -98,3 +99,38 @@ def test_a_quantized_model_translates_and_aligns(translator):
     sources, targets = zip(*toy.pairs(30, seed=3), strict=True)
     assert small.translate(sources) == list(targets)
     assert small.align(sources[0]).translation == targets[0]
+
+
+def test_each_sentence_keeps_its_own_prefix_across_batches(translator):
+    sentences, prefixes = ["red cat sees old pupil", "", "cat sees cat"], ["élève", "chat", ""]
+    first, *others = translator.translate(sentences, prefix=prefixes)
+    assert first.startswith("élève") and others == ["", "chat voit chat"]
+    (long,) = translator.translate(["cat"], prefix="chat " * 40)
+    assert long.startswith("chat " * 39 + "chat")
+    with pytest.raises(InputError, match="one for each of the 3 sentences, got 2"):
+        translator.translate(sentences, prefix=prefixes[:2])
+    with pytest.raises(InputError, match=r"prefix\[1\] must be a string, got int"):
+        translator.translate(sentences, prefix=["", 4, ""])
+
+
+@pytest.mark.parametrize("options", [{}, {"beam": 1}, {"temperature": 1}], ids=str)
+@pytest.mark.parametrize("favours_a_space", [False, True])
+def test_words_get_words(options, favours_a_space):
+    translator = Translator.load(toy.FORMAT_1)
+    (space,) = translator.target.blank_tokens
+    with torch.no_grad():
+        translator.model.output.bias[END] += 200
+        translator.model.output.bias[space] += 100 * favours_a_space
+    first, empty, last = translator.translate(["cat", " ", "red cat"], length_penalty=0, **options)
+    assert first and last and not empty
+    assert translator.align("cat", length_penalty=0).translation
+    assert translator.translate(["cat"], max_length=0) == [""]
+
+
+def test_aligning_runs_the_model_once(translator):
+    calls = []
+    with translator.model.attention.register_forward_hook(lambda *_: calls.append(1)):
+        translator.translate(["red cat sees old pupil"])
+        steps = len(calls)
+        alignment = translator.align("red cat sees old pupil")
+    assert len(calls) == 2 * steps and not alignment.weights.is_inference()
