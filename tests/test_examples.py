@@ -2,9 +2,18 @@
 
 import re
 
+import pytest
 import torch
 
-from examples import convex_hull, sort_sets, transformer_scores
+from examples import (
+    caption_maps,
+    convex_hull,
+    pointer_tours,
+    sort_sets,
+    speech_with_lm,
+    transformer_scores,
+)
+from tests.engine.common import native_steps
 
 
 def test_convex_hull(cpu, tmp_path, capsys):
@@ -31,3 +40,63 @@ def test_sort_sets(cpu, capsys):
 def test_transformer_scores(cpu, capsys):
     transformer_scores.main(["--steps", "2", "--seeds", "1"])
     assert len(re.findall(r"^ +(?:16|128) .*%$", capsys.readouterr().out, re.MULTILINE)) == 6
+
+
+def plain_search(
+    model, one, start, end, max_length, beam, n_best=1, length_penalty=1, log_softmax=True
+):
+    """(score, tokens, outputs) of one input's best, with a call of the step for each hypothesis."""
+    output = getattr(model, "output", lambda x: x)
+    living, finished = [(0.0, [start], model.first_state(one[None]), [])], []
+    for length in range(max_length + 1):
+        candidates = []
+        for total, tokens, state, outputs in living:
+            features, state, *own = model.step(torch.tensor(tokens[-1:]), state)
+            scores = output(features)[0].log_softmax(-1) if log_softmax else output(features)[0]
+            for token, score in enumerate(scores.tolist()):
+                if score > -torch.inf and (token == end or length < max_length):
+                    candidates.append((total + score, [*tokens, token], state, outputs + own))
+        taken = sorted(candidates, key=lambda x: -x[0])[: beam - len(finished)]
+        living = [x for x in taken if x[1][-1] != end]
+        for total, tokens, _, outputs in taken:
+            if tokens[-1] == end:
+                finished.append((total / (length + 1) ** length_penalty, tokens[1:-1], outputs))
+    return sorted(finished, key=lambda x: -x[0])[:n_best]
+
+
+INPUTS = {
+    caption_maps: lambda: caption_maps.pictures(4)[0],
+    speech_with_lm: lambda: speech_with_lm.spoken(speech_with_lm.SPELLINGS[:4]),
+    pointer_tours: lambda: torch.rand(3, pointer_tours.CITIES, 2),
+}
+
+
+@pytest.mark.parametrize("example", INPUTS, ids=lambda x: x.__name__)
+def test_a_search_equals_one_in_plain_python(cpu, request, example):
+    model, inputs = example.train(20), INPUTS[example]()
+    model.weight = 0.5  # of the language model, where there is one
+    with torch.no_grad():
+        expected = [plain_search(model, one, **example.SEARCH) for one in inputs]
+    as_written = model.search(inputs)
+    request.getfixturevalue("captures_at_once")
+    for actual in (as_written, model.search(inputs)):
+        for own, other in zip(actual, expected, strict=True):
+            assert [x.tokens for x in own] == [tokens for _, tokens, _ in other]
+            assert [x.score for x in own] == pytest.approx([x[0] for x in other], abs=1e-4)
+            torch.testing.assert_close(
+                own[0].outputs, torch.cat(other[0][2]) if other[0][2] else None
+            )
+    assert native_steps(cpu) > 1
+
+
+@pytest.mark.parametrize(
+    ("example", "line", "count"),
+    [
+        (caption_maps, "coloured:", 3),
+        (speech_with_lm, "% of the words right", 3),
+        (pointer_tours, "mean length", 2),
+    ],
+)
+def test_a_search_prints_its_results(cpu, capsys, example, line, count):
+    example.main(["--steps", "2"])
+    assert capsys.readouterr().out.count(line) == count
