@@ -29,7 +29,7 @@ def _taken_apart(nest: Any) -> tuple[Any, Sequence[Any]] | None:
         return tuple(nest), list(nest.values())
     if isinstance(nest, dict):
         return _dict_subclass_taken_apart(nest)
-    if not hasattr(type(nest), "__dataclass_fields__") or is_memory(nest):
+    if nest is None or is_memory(nest) or not dataclasses.is_dataclass(type(nest)):
         return None
     attributes = {x.name: getattr(nest, x.name) for x in dataclasses.fields(nest)}
     attributes.update(getattr(nest, "__dict__", {}).items())

@@ -1,5 +1,6 @@
 """The options that each sentence of a search has for itself, checked."""
 
+from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
 
 from attnfast.decoding.rules import Rules, first_of, integer, is_several, tokens
@@ -43,6 +44,8 @@ def _one_or_each(name: str, given: Any, count: int) -> list[Any]:
 
 
 def _each(demand: str, given: Any, count: int) -> list[Any]:
+    if isinstance(given, Set | Mapping):
+        raise TypeError(f"{demand} for each sentence, in order, got a {type(given).__name__}")
     if len(each := first_of(given, count)) != count:
         got = len(given) if hasattr(given, "__len__") else "another number"
         raise ValueError(f"{demand} for each of the state's {count} sentences, got {got}")

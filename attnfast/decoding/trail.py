@@ -58,20 +58,18 @@ class Trail:
 
     def note_step(self, beams: Beams, stepped: tuple[int, ...], outputs: Any) -> None:
         keep: Any = Tensor.tolist if self._is_native else Tensor.clone
-        self._note([keep(beams.moves)], [keep(beams.totals)], stepped)
+        first = self._outputs.rows
+        self._steps.append((keep(beams.moves), keep(beams.totals), self.rows, first, stepped[1]))
         self._outputs.note(outputs, stepped)
 
     def note_steps(
         self, moves: Tensor, totals: Tensor, stepped: tuple[int, ...], outputs: Any
     ) -> None:
         """Each tensor is on the CPU, and has the steps as its first dimension."""
-        self._note(moves.tolist(), totals.tolist(), stepped)
-        self._outputs.note(outputs, stepped, len(moves))
-
-    def _note(self, moves: list[Any], totals: list[Any], stepped: tuple[int, ...]) -> None:
         firsts = itertools.count(self._outputs.rows, stepped[0] * stepped[1])
-        rows, beams = itertools.repeat(self.rows), itertools.repeat(stepped[1])
-        self._steps += zip(moves, totals, rows, firsts, beams, strict=False)
+        steps = zip(moves.tolist(), totals.tolist(), firsts, strict=False)
+        self._steps += [(a, b, self.rows, first, stepped[1]) for a, b, first in steps]
+        self._outputs.note(outputs, stepped, len(moves))
 
     def drop_finished(self, beams: Beams, widths: Sequence[int]) -> list[int]:
         """Returns the rows that go on."""

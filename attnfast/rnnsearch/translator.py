@@ -125,14 +125,17 @@ class Translator:
         # They are drawn in the sentences' own order, so that batches make no difference.
         seeds = draw_seeds(len(sources), generator) if temperature else None
         order = [index for index, tokens in enumerate(sources) if len(tokens) > 1]
-        order.sort(key=lambda index: len(sources[index]))
+        lengths = [max(map(len, both)) for both in zip(sources, prefixes, strict=True)]
+        order.sort(key=lengths.__getitem__)
         width = n_best if temperature else beam
-        sizes = [max(len(tokens), _BATCH_TOKENS * width // _BATCH_BEAMS) for tokens in sources]
+        sizes = [max(length, _BATCH_TOKENS * width // _BATCH_BEAMS) for length in lengths]
         ranked = [[Candidate("", 0.0, False)] for _ in sources]
         for batch in fill_batches(order, sizes, _BATCH_TOKENS):
-            own = [[each[index] for index in batch] for each in (sources, prefixes)]
             searched = self._search(
-                own[0], own[1], None if seeds is None else seeds[batch], **options
+                [sources[index] for index in batch],
+                [prefixes[index] for index in batch],
+                None if seeds is None else seeds[batch],
+                **options,
             )
             for index, hypotheses in zip(batch, searched, strict=True):
                 ranked[index] = [Candidate(self.target.decode(x[0]), *x[1:]) for x in hypotheses]
@@ -166,13 +169,17 @@ class Translator:
             return search(self.model, sources, seeds=seeds, **options)
         prefix, options["min_length"] = prefixes if any(prefixes) else None, 1
         ranked = search(self.model, sources, prefix=prefix, seeds=seeds, **options)
-        # A token may be a mere space, as before a digit. Where one was all there is, do without.
+        # A token may be a mere space, as before a digit. A search without it replaces any
+        # hypothesis that has nothing else.
         blank = self.target.blank_tokens
         for at, hypotheses in enumerate(ranked):
-            if any(blank.issuperset(x.tokens) for x in hypotheses):
+            if (kept := [x for x in hypotheses if not blank.issuperset(x.tokens)]) != hypotheses:
                 options["forbidden"] = (*TOKENS["forbidden"], *blank)
                 own = None if seeds is None else seeds[at : at + 1]
-                (ranked[at],) = search(self.model, sources[at : at + 1], seeds=own, **options)
+                (others,) = search(self.model, sources[at : at + 1], seeds=own, **options)
+                known = [x.tokens for x in kept] if seeds is None else []  # samples may repeat
+                kept += [x for x in others if x.tokens not in known]
+                ranked[at] = sorted(kept[: len(hypotheses)], key=lambda x: -x.score)
         return ranked
 
     def _prefixes(

@@ -204,6 +204,7 @@ def test_logits_that_are_no_numbers_name_their_sentence(backend, bad):
         ({"forbidden": 3}, "forbidden must be a list"),
         ({"start": [1]}, "start must be one integer, or one for each of the state's 2 sen.*got 1"),
         ({"start": [1, -1]}, "start must be from 0"),
+        ({"start": {1, 2}}, "for each sentence, in order, got a set"),
         ({"start": "1"}, "start must be an integer, got '1'"),
         ({"end": []}, "end must hold at least one token"),
         ({"end": [0, 5]}, "end must be among the output's 5 tokens, got 5"),

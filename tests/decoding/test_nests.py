@@ -166,3 +166,26 @@ def test_a_dataclass_with_select_is_a_memory():
 def test_a_field_that_is_no_tensor_is_named():
     with pytest.raises(TypeError, match=r"state\[0\]\.b must be a tensor.*dataclass.*got int"):
         attnfast.generate(print, [Plain(torch.ones(2), 3)], print, start=1, end=0, max_length=3)
+
+
+@pytest.mark.parametrize(
+    "makers",
+    [
+        [lambda x, key=key: {key: x} for key in ("a", "b", 7)],
+        [
+            lambda x, kind=kind: kind(x, None)
+            for kind in (Named, collections.namedtuple("Other", "c d"))
+        ],
+        [lambda x, key=key: {Named(key, key): x} for key in (1, 2)],
+    ],
+    ids=["a key", "a class", "a key that the step makes"],
+)
+def test_a_capture_never_gives_another_search_its_nest_of_outputs(captures_at_once, makers):
+    for make in [x for x in makers for _ in range(2)]:  # the second search captures its first step
+
+        def step(tokens, x, make=make):
+            return x, x, make(x)
+
+        options = {"start": 1, "end": 0, "min_length": 3, "max_length": 3}
+        ((best,),) = attnfast.generate(step, torch.ones(1, 2), nn.Identity(), **options)
+        assert repr(best.outputs) == repr(make(torch.ones(4, 2)))

@@ -123,6 +123,10 @@ def test_words_get_words(options, favours_a_space):
         translator.model.output.bias[space] += 100 * favours_a_space
     first, empty, last = translator.translate(["cat", " ", "red cat"], length_penalty=0, **options)
     assert first and last and not empty
+    (ranked,) = translator.candidates(
+        ["cat"], length_penalty=0, **options | {"beam": 4, "n_best": 4}
+    )
+    assert len(ranked) == 4 and all(x.text for x in ranked)
     assert translator.align("cat", length_penalty=0).translation
     assert translator.translate(["cat"], max_length=0) == [""]
 

@@ -111,10 +111,11 @@ struct Bracket {
 // The others lose their weight. Returns the largest gap that is left.
 inline float cut_tail(const Weighted& all, double goal) {
   Bracket bracket;
-  // Most cuts fall between these two gaps, which saves the rounds that would find their exponent.
-  for (const float gap : {0.25f, 64.0f}) bracket.split(bit_cast<int32_t>(gap), all, 0, goal);
+  // Most cuts fall between two of these gaps, which saves rounds that would find their exponent.
+  constexpr float kLikely[] = {1, 8, 0.125f, 64, 0.015625f};
+  for (const float gap : kLikely) bracket.split(bit_cast<int32_t>(gap), all, 0, goal);
   // The last rounds read only the few tokens that are still in question.
-  while (!bracket.is_closed() && bracket.within.count - bracket.below.count > all.count / 16) {
+  while (!bracket.is_closed() && bracket.within.count - bracket.below.count > all.count / 10) {
     bracket.halve(all, 0, goal);
   }
   Scratch scratch;
