@@ -12,6 +12,7 @@ TOPICS = {
     "Whole decoders in attnfast.fused": "fused: ",
     "Plain steps in attnfast.generate": "generate: ",
     "The translator": "RNNsearch",
+    "Options of a search": "option: ",
     "Reading text": "reading",
     "Under the compile backend": "d2l",
     "Many queries": "(train|long),",
@@ -66,6 +67,7 @@ def _cells(row, contender):
     others = {name: s for name, s in row.seconds.items() if not name.startswith("fused")}
     one_thread = others.pop("one-thread", None)
     unmasked = others.pop("unmasked", None)
+    without = others.pop("without", None)
     peers = {name: s for name, s in others.items() if name not in LIMITS}
     best = min(peers, key=peers.get) if set(peers) - {"eager"} else None
     limit = next((name for name in others if name in LIMITS), None)
@@ -80,6 +82,7 @@ def _cells(row, contender):
         "Time over limit": f"{times(own / others[limit])} {LIMITS[limit]}" if limit else "",
         "Over one thread": times(one_thread / own) if one_thread else "",
         "Over no mask": times(unmasked / own) if unmasked else "",
+        "Time added": f"{own / without - 1:+.0%}" if without else "",
         "Captures, s": f"{captures:.1f}" if captures else "",
         "Calls to repay": repaid if captures else "",
         "Extra MB": ", ".join(f"{name} {size:,.0f}" for name, size in row.megabytes.items()),

@@ -9,8 +9,9 @@ from torch import nn
 import attnfast
 from attnfast.core import products
 from attnfast.rnnsearch import PRESETS, RNNsearch, beam_search
-from attnfast.rnnsearch.config import END
-from benchmarks import translator_peers
+from attnfast.rnnsearch.config import END, START
+from attnfast.rnnsearch.search import search
+from benchmarks import contenders, translator_peers
 
 BEAM = 5
 # Sentences, and the tokens of each source and each translation.
@@ -75,6 +76,42 @@ def test_beam_decoding(captures_at_once, measure, contender, device, workload, i
         run = on_peer(contender)
     name = f"RNNsearch, {workload}, {'int8' if int8 else 'float32'}"
     measure(name, run, on_peer("eager"), tolerance=1e-2 if int8 else 1e-4)
+
+
+SAMPLES = {"temperature": 0.8, "n_best": BEAM, "seeds": torch.tensor([0])}
+OPTIONS = {
+    "a prefix of 4": {"prefix": [[5, 6, 7, 8]]},
+    "a start for each, 4 ends": {"start": [START], "end": [END, 5, 6, 7]},
+    "log_softmax=False": {"log_softmax": False},
+    "attention as outputs": {"need_alignments": True},
+    "5 samples": SAMPLES,
+    "5 samples, top_k=40": SAMPLES | {"top_k": 40},
+    "5 samples, top_p=0.9": SAMPLES | {"top_p": 0.9},
+    "5 samples, both cuts": SAMPLES | {"top_k": 40, "top_p": 0.9},
+}
+
+
+@pytest.mark.against("without")
+@pytest.mark.parametrize("int8", [False, True], ids=["float32", "int8"])
+@pytest.mark.parametrize("option", OPTIONS)
+def test_an_option(captures_at_once, enter, contender, device, option, int8):
+    """Beside the same sentence's plain search, which has as many rows at each step."""
+    if device.type != "cpu" and int8:
+        pytest.skip("it is for CPUs")
+    model = attnfast.quantize(untrained(device)) if int8 else untrained(device)
+    options = {"beam": BEAM} | ({} if contender == "without" else OPTIONS[option])
+
+    def run():
+        (ranked,) = search(model, [list(range(100, 116))], 16, 16, **options)
+        return [torch.tensor([x.score for x in ranked])]
+
+    with contenders.setting_of(contender):
+        run()  # a first search captures all steps but its first
+        results = run()
+    # Rounding may change a draw.
+    tolerance = 1e-2 if int8 or "temperature" in options else 1e-4
+    contenders.check(results, attnfast.use_backend("reference")(run)(), tolerance)
+    enter(f"option: {option}, {'int8' if int8 else 'float32'}", run, passes=2)
 
 
 @pytest.mark.against("eager")
