@@ -68,6 +68,7 @@ def test_a_ratio_has_two_digits(ratio, shown):
     assert tables.times(ratio) == shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("verbose", [[], ["-v"]])
 def test_a_run_prints_a_table_a_topic_and_the_plugins_own_on_request(verbose, monkeypatch):
     monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # it would turn timing off

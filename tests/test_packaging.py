@@ -73,6 +73,7 @@ def test_a_wheel_from_the_sdist_with_cuda_off(repository, tmp_path):
         assert expected in run(sys.executable, "-S", "-c", program, cwd=repository, PYTHONPATH=path)
 
 
+@pytest.mark.slow
 def test_from_git_without_a_compiler(repository, tmp_path):
     absent = {"CXX": "/no/such/compiler", "CUDACXX": "/no/such/nvcc"}
     report = install_and_use(f"git+file://{repository}", tmp_path, **absent)

@@ -13,6 +13,7 @@ import attnfast as package
 from attnfast.rnnsearch import Translator
 from tests.rnnsearch import toy
 
+pytestmark = pytest.mark.slow
 TRAIN = "train --source text.en --target text.fr --embedding 8 --hidden 8 --maxout 8 --epochs 2"
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": str(Path(package.__file__).parents[1]),
