@@ -192,10 +192,13 @@ def test_draws_equal_their_definition(
     ids=str,
 )
 def test_the_search_equals_its_definition(target, options):
-    chain = Chain(0, sentences=3, words=70)
+    chain = Chain(0, sentences=3, words=300)
     options = options | {"n_best": 3, "max_length": [3, 9, 6], "min_length": 1, "end": [0, 69]}
     options |= {"prefix": [[], [5, 8, 8], [7]]}
     actual = chain.generate(**options)
     with attnfast.use_backend("reference"):
-        assert_equal(actual, chain.generate(**options))
+        expected = chain.generate(**options)
+    assert_equal(actual, expected)
+    for own, others in zip(actual, expected, strict=True):
+        assert own == [(x.tokens, pytest.approx(x.score, abs=1e-5), x.truncated) for x in others]
     assert target.kernels_run == {"gather", "allow_tokens", "top_tokens", "advance"}
