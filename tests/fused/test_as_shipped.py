@@ -189,5 +189,5 @@ def test_float64_runs_as_written(captured):
     model = Decoder().double()
     expected = infer(model)
     with attnfast.fused(model) as report:
-        torch.testing.assert_close(infer(model), expected, rtol=1e-12, atol=1e-12)
+        torch.testing.assert_close(infer(model), expected, rtol=0, atol=0)
     assert "no fused kernel serves torch.float64" in str(report)
