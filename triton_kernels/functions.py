@@ -6,6 +6,8 @@ import triton.language as tl
 from attnfast.triton_kernels.primitives import as_mask, dot, reciprocal
 
 INFINITY = tl.constexpr(float("inf"))
+# As in attnfast/decoding/beams.py.
+SLOTS_IN_A_NUMBER, NO_TOKEN = tl.constexpr(1 << 16), tl.constexpr(-1)
 
 # tanh(q + k) may come from exp(2q) and exp(2k) while the largest |q| or |k| is in range.
 # The absolute error of 1e-7 is too much if all of them are below the floor.
@@ -66,6 +68,24 @@ def aligned(multiple: tl.tensor, ALIGN: tl.constexpr) -> tl.tensor:
 def magnitude(x: tl.tensor) -> tl.tensor:
     """|x|, and infinity for NaN, which a maximum would lose."""
     return tl.where(x == x, tl.abs(x), INFINITY)
+
+
+@triton.jit
+def finite_shift(peak: tl.tensor) -> tl.tensor:
+    """What to subtract before exp, in a row that may have had no finite score so far."""
+    return tl.where(peak == -INFINITY, 0.0, peak)
+
+
+@triton.jit
+def without_nan(scores: tl.tensor) -> tl.tensor:
+    """NaN stays out of a peak, and spoils its row through the total."""
+    return tl.where(scores == scores, scores, -INFINITY)
+
+
+@triton.jit
+def as_float64(bits: tl.tensor) -> tl.tensor:
+    """Triton would round an argument that is a float to float32, so it comes as its bits."""
+    return bits.to(tl.int64).to(tl.float64, bitcast=True)
 
 
 @triton.jit

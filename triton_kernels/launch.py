@@ -1,50 +1,17 @@
-"""The host's side: tiles, scratch tensors and launches. Nothing here waits for the device."""
+"""The host's side of attention: tiles, scratch tensors and launches."""
 
 import functools
 import math
-from typing import Any, NamedTuple
 
 import torch
-import triton
 
 from attnfast.triton_kernels import backward, factored, low_rank, scores, sums, tiles
-from attnfast.triton_kernels.plan import Launch, Plan, Pointer, Tensors
-from attnfast.triton_kernels.primitives import INTERPRETED
+from attnfast.triton_kernels.plan import Pointer, Tensors
+from attnfast.triton_kernels.planner import Planner, ceil_div
 from attnfast.triton_kernels.tiles import Tile
 
 # Indices along one axis are 32-bit, with room for a tile past the end.
 LONGEST_AXIS = 2**30
-_REGISTERS = 65536  # of a multiprocessor
-
-
-class Chip(NamedTuple):
-    is_rocm: bool
-    warp_size: int
-    multiprocessors: int
-
-    def most_programs(self, threads: int) -> int:
-        # ROCm counts a grid's threads in 32 bits.
-        return (2**32 - 1) // threads if self.is_rocm else 2**31 - 1
-
-    def options(self, threads: int) -> dict[str, int]:
-        # One stage: a load that the compiler moved to an earlier turn could pass a barrier.
-        options = {"num_warps": threads // self.warp_size, "num_stages": 1}
-        options["enable_fp_fusion"] = True  # multiply and add at once, whatever Triton's default is
-        # Left to itself, ptxas spills to fit more programs on a multiprocessor than the two asked.
-        return (
-            options if self.is_rocm else options | {"maxnreg": min(255, _REGISTERS // 2 // threads)}
-        )
-
-
-@functools.cache
-def _chip(driver: Any, _: torch.device) -> Chip:
-    target = driver.get_current_target()
-    properties = driver.utils.get_device_properties(driver.get_current_device())
-    return Chip(target.backend == "hip", target.warp_size, properties["multiprocessor_count"])
-
-
-def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _alignment(*sizes_and_strides: int) -> int:
@@ -52,7 +19,7 @@ def _alignment(*sizes_and_strides: int) -> int:
     return 8 if math.gcd(8, *sizes_and_strides) == 8 else 1
 
 
-class Call:
+class Call(Planner):
     """Plans one call of the kernel contract in docs/architecture.md, on the current device."""
 
     def __init__(
@@ -66,30 +33,28 @@ class Call:
         if max(sizes[1:]) > LONGEST_AXIS:
             raise ValueError(f"n, m, H and Dv must be at most {LONGEST_AXIS}, got {sizes[1:]}")
         self.batch, self.queries, self.keys, self.width, self.value_width = sizes
-        self.activation, self.slope, self.tensors = activation, float(slope), tensors
-        device, self.dtype = tensors["query"].device, tensors["query"].dtype
+        super().__init__(tensors)
+        self.activation, self.slope, self.dtype = activation, float(slope), tensors["query"].dtype
         self.has_bias = "key_bias" in tensors
         self.features = tensors["key_features"].shape[3] if "key_features" in tensors else 0
         # A key term differs for every pair, so nothing can be factored out.
         self.factors = self.queries > tiles.MOST_BEAMS and not (self.has_bias or self.features)
-        self.chip = None if INTERPRETED else _chip(triton.runtime.driver.active, device)
         self.programs = programs_per_multiprocessor * (
             self.chip.multiprocessors if self.chip else 1
         )
-        self.plan = Plan(device)
 
     def scores(self) -> None:
         self._factor()
-        self._score(0, self.batch * _ceil_div(self.queries, self._scoring_tile().rows))
+        self._score(0, self.batch * ceil_div(self.queries, self._scoring_tile().rows))
 
     def attend(self) -> None:
         tile = tiles.SUMS[(self.queries > 1) + (self.queries > tiles.MOST_BEAMS)]
-        all_tiles = band = self.batch * _ceil_div(self.queries, tile.rows)
+        all_tiles = band = self.batch * ceil_div(self.queries, tile.rows)
         rows = self.batch * self.queries
         if self.factors and "weights" not in self.tensors:  # memory must then be linear in n + m
             band = min(band, max(1, tiles.BAND_SCORES // (tile.rows * self.keys)))
         self._scratch("scores", min(rows, band * tile.rows), self.keys)
-        blocks = _ceil_div(max(self.value_width, 1), tile.columns)
+        blocks = ceil_div(max(self.value_width, 1), tile.columns)
         splits, split_tiles = self._split_keys(band * blocks, tile)
         if splits > 1:
             self._scratch("partials", rows, splits, self.value_width)
@@ -101,7 +66,7 @@ class Call:
             if self.factors:
                 self._score(first, count)
             else:
-                self._score(0, self.batch * _ceil_div(self.queries, self._scoring_tile().rows))
+                self._score(0, self.batch * ceil_div(self.queries, self._scoring_tile().rows))
             self._launch(
                 sums.weighted_sum,
                 tile,
@@ -131,17 +96,17 @@ class Call:
         return {"context": Pointer("context", self.dtype), **floats}
 
     def _band(self, first_tile: int, tile: Tile) -> dict[str, int]:
-        batch, within = divmod(first_tile, _ceil_div(self.queries, tile.rows))
+        batch, within = divmod(first_tile, ceil_div(self.queries, tile.rows))
         return {"first_tile": first_tile, "first_row": batch * self.queries + within * tile.rows}
 
     def _merge(self, splits: int) -> None:
         rows, tile = self.batch * self.queries, tiles.MERGE[splits <= 4]
         columns = max(self.value_width, self.keys if "weights" in self.tensors else 1)
-        blocks = _ceil_div(columns, tile.columns)
+        blocks = ceil_div(columns, tile.columns)
         self._launch(
             sums.merge,
             tile,
-            _ceil_div(rows, tile.rows) * blocks,
+            ceil_div(rows, tile.rows) * blocks,
             scores=Pointer("scores", torch.float32),
             **self._results(),
             rows=rows,
@@ -163,7 +128,7 @@ class Call:
         tile = self._backward_tile(self.queries)
         if "grad_score_vector" in self.tensors and self.queries > tile.rows:
             parts = self._scratch(
-                "parts", self.batch, _ceil_div(self.queries, tile.rows), self.width
+                "parts", self.batch, ceil_div(self.queries, tile.rows), self.width
             )
         self._activation_backward("query", "key", parts)
         if parts is not grad_vector:
@@ -182,7 +147,7 @@ class Call:
         self._launch(
             backward.weights_backward,
             tile,
-            self.batch * _ceil_div(self.queries, tile.rows) * _ceil_div(self.keys, tile.columns),
+            self.batch * ceil_div(self.queries, tile.rows) * ceil_div(self.keys, tile.columns),
             value=Pointer("value", self.dtype),
             grad_context=Pointer("grad_context", self.dtype),
             weights=weights,
@@ -203,7 +168,7 @@ class Call:
         self._launch(
             backward.softmax_backward,
             tile,
-            _ceil_div(rows, tile.rows),
+            ceil_div(rows, tile.rows),
             weights=weights,
             gradient=gradient,
             rows=rows,
@@ -229,7 +194,7 @@ class Call:
         self._launch(
             scores.score,
             tile,
-            query_tiles * _ceil_div(self.keys, tile.depth),
+            query_tiles * ceil_div(self.keys, tile.depth),
             query=Pointer("query", self.dtype),
             key=Pointer("key", self.dtype),
             score_vector=Pointer("score_vector", torch.float32),
@@ -259,10 +224,10 @@ class Call:
 
     def _split_keys(self, programs: int, tile: Tile) -> tuple[int, int]:
         """The splits, and the tiles in each, where so many programs would take all the keys."""
-        key_tiles = _ceil_div(self.keys, tile.depth)
-        for_accuracy = min(_ceil_div(key_tiles, tiles.LONGEST_RUN), tiles.MOST_SPLITS_FOR_THAT)
-        split_tiles = _ceil_div(key_tiles, max(for_accuracy, self.programs // programs, 1))
-        return _ceil_div(key_tiles, split_tiles), split_tiles
+        key_tiles = ceil_div(self.keys, tile.depth)
+        for_accuracy = min(ceil_div(key_tiles, tiles.LONGEST_RUN), tiles.MOST_SPLITS_FOR_THAT)
+        split_tiles = ceil_div(key_tiles, max(for_accuracy, self.programs // programs, 1))
+        return ceil_div(key_tiles, split_tiles), split_tiles
 
     def _low_rank_arguments(self) -> dict[str, object]:
         return {
@@ -320,8 +285,8 @@ class Call:
         if not self.factors:
             return
         tile = tiles.FACTOR
-        all_tiles = _ceil_div(self.queries, tile.rows) + _ceil_div(self.keys, tile.rows)
-        chunks = _ceil_div(self.width, tile.columns)
+        all_tiles = ceil_div(self.queries, tile.rows) + ceil_div(self.keys, tile.rows)
+        chunks = ceil_div(self.width, tile.columns)
         records = self._scratch("records", self.batch, all_tiles, chunks, factored.RECORD.value)
         strides = {
             **self._strides("query", "query_batch", "query_row"),
@@ -330,7 +295,7 @@ class Call:
         self._launch(
             factored.factor,
             tile,
-            self.batch * all_tiles * _ceil_div(chunks, tile.depth),
+            self.batch * all_tiles * ceil_div(chunks, tile.depth),
             query=Pointer("query", self.dtype),
             key=Pointer("key", self.dtype),
             score_vector=Pointer("score_vector", torch.float32),
@@ -362,7 +327,7 @@ class Call:
         self._launch(
             backward.activation_backward,
             tile,
-            self.batch * _ceil_div(owns, tile.rows) * _ceil_div(self.width, tile.columns),
+            self.batch * ceil_div(owns, tile.rows) * ceil_div(self.width, tile.columns),
             own=Pointer(own, self.dtype),
             other=Pointer(other, self.dtype),
             score_vector=Pointer("score_vector", torch.float32),
@@ -385,27 +350,6 @@ class Call:
             OTHERS=tile.depth,
             UNITS=tile.columns,
         )
-
-    def _launch(self, kernel: Any, tile: Tile, programs: int, /, **arguments: object) -> None:
-        options = {}
-        if self.chip is not None:
-            most, options = self.chip.most_programs(tile.threads), self.chip.options(tile.threads)
-            if programs > most:
-                raise ValueError(
-                    f"a batch of {self.batch} needs {programs} programs at these sizes, and a GPU "
-                    f"launches at most {most}; split the batch"
-                )
-        self.plan.steps.append(Launch(kernel, programs, arguments, options))
-
-    def _strides(self, name: str, *parameters: str) -> dict[str, int]:
-        """The tensor's first strides, under the names of a kernel's parameters."""
-        tensor = self.tensors.get(name)
-        strides = (0,) * len(parameters) if tensor is None else tensor.stride()
-        return dict(zip(parameters, strides, strict=False))
-
-    def _scratch(self, name: str, *shape: int) -> Pointer:
-        self.plan.scratch[name] = shape
-        return Pointer(name, torch.float32)
 
 
 def _add_up_shares(tensors: Tensors, queries: int) -> None:

@@ -61,7 +61,7 @@ class Launch:
 class Plan:
     def __init__(self, device: torch.device) -> None:
         self.device = device
-        self.scratch: dict[str, tuple[int, ...]] = {}  # float32 tensors, by name
+        self.scratch: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}
         self.steps: list[Callable[[Tensors, torch.device, int], object]] = []
 
     def then(self, work: Callable[[Tensors], object]) -> None:
@@ -70,10 +70,10 @@ class Plan:
 
     def run(self, given: Tensors, stream: int) -> None:
         tensors = given.copy()
-        for name, shape in self.scratch.items():
-            tensors[name] = self.allocate(shape)
+        for name, kind in self.scratch.items():
+            tensors[name] = self.allocate(*kind)
         for step in self.steps:
             step(tensors, self.device, stream)
 
-    def allocate(self, shape: tuple[int, ...]) -> Tensor:
-        return _null(self.device, torch.float32).new_empty(shape)
+    def allocate(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        return _null(self.device, dtype).new_empty(shape)

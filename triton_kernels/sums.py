@@ -3,20 +3,15 @@
 import triton
 import triton.language as tl
 
-from attnfast.triton_kernels.functions import INFINITY, aligned, place_tile, present
+from attnfast.triton_kernels.functions import (
+    INFINITY,
+    aligned,
+    finite_shift,
+    place_tile,
+    present,
+    without_nan,
+)
 from attnfast.triton_kernels.primitives import as_mask, dot, kernel, span
-
-
-@triton.jit
-def _finite_shift(peak: tl.tensor) -> tl.tensor:
-    """What to subtract before exp, in a row that may have had no allowed key so far."""
-    return tl.where(peak == -INFINITY, 0.0, peak)
-
-
-@triton.jit
-def _without_nan(scores: tl.tensor) -> tl.tensor:
-    """NaN stays out of a peak, and spoils its row through the total."""
-    return tl.where(scores == scores, scores, -INFINITY)
 
 
 @triton.jit
@@ -41,12 +36,12 @@ def _sum_for_one(
         own = tl.load(scores + j, j < last, -INFINITY)
         kept = tl.load(dropout + j, as_mask(has_dropout) & (j < last), 1.0)
         values = tl.load(value + aligned(j * value_row, ALIGN), (own != -INFINITY) & inside, 0.0)
-        higher = tl.maximum(peaks, _without_nan(own))
-        shares, rescale = tl.exp(own - _finite_shift(higher)), tl.exp(peaks - _finite_shift(higher))
+        higher = tl.maximum(peaks, without_nan(own))
+        shares, rescale = tl.exp(own - finite_shift(higher)), tl.exp(peaks - finite_shift(higher))
         peaks, totals = higher, totals * rescale + shares
         sums = sums * rescale + shares * kept * values.to(tl.float32)
     peak = tl.max(peaks, 0)[:, None]
-    rescale = tl.exp(peaks - _finite_shift(peak))
+    rescale = tl.exp(peaks - finite_shift(peak))
     return peak, tl.sum(totals * rescale, 0)[:, None], tl.sum(sums * rescale, 0)[None, :]
 
 
@@ -77,8 +72,8 @@ def _sum_for_many(
         if tl.max(is_key.to(tl.int32)) != 0:
             rows = value + aligned(j * value_row, ALIGN)[:, None]
             values = tl.load(rows, is_key[:, None] & inside, 0.0)
-            higher = tl.maximum(peak, tl.max(_without_nan(own), 1)[:, None])
-            shift = _finite_shift(higher)
+            higher = tl.maximum(peak, tl.max(without_nan(own), 1)[:, None])
+            shift = finite_shift(higher)
             shares, rescale = tl.exp(own - shift), tl.exp(peak - shift)
             peak, total = higher, total * rescale + tl.sum(shares, 1)[:, None]
             sums = sums * rescale + dot((shares * kept).to(values.dtype), values)
@@ -166,7 +161,7 @@ def weighted_sum(
         for start in span(block * KEYS, tl.where(present(weights), keys, 0), blocks * KEYS):
             j = start + tl.arange(0, KEYS)[None, :]
             own = tl.load(scores + (row - first_row) * keys + j, is_query & (j < keys), -INFINITY)
-            shares = tl.where(own == -INFINITY, 0.0, tl.exp(own - _finite_shift(peak)) / total)
+            shares = tl.where(own == -INFINITY, 0.0, tl.exp(own - finite_shift(peak)) / total)
             tl.store(weights + row * keys + j, shares, is_query & (j < keys))
 
 
@@ -198,7 +193,7 @@ def merge(
         split = start + tl.arange(0, SPLITS)[None, :]
         pair = statistics + (row * splits + split) * 2
         peaks = tl.maximum(peaks, tl.load(pair, is_row & (split < splits), -INFINITY))
-    shift = _finite_shift(tl.max(peaks, 1))[:, None]
+    shift = finite_shift(tl.max(peaks, 1))[:, None]
 
     totals = tl.zeros((ROWS, SPLITS), tl.float32)
     sums = tl.zeros((ROWS, SPLITS, COLUMNS), tl.float32)

@@ -45,3 +45,18 @@ WEIGHTS_BACKWARD = (Tile(128, 1, 256, 16), Tile(128, 16, 64, 32))
 SOFTMAX_BACKWARD = (Tile(128, 1, 1, 512), Tile(128, 8, 1, 128))
 # Rows that get a gradient, rows that they meet, and units of H.
 ACTIVATION_BACKWARD = (Tile(128, 1, 32, 64), Tile(128, 8, 4, 64))
+
+# ---- The rest of a decoder's step ----
+
+# A product of more rows is cuBLAS's, and a search with more slots or ends is torch's.
+MOST_ROWS, MOST_SLOTS = 16, 32
+# Rows, inputs and outputs: for one row, for a few, and for a product that is skipped while fresh.
+PRODUCT = (Tile(128, 1, 512, 8), Tile(128, 8, 128, 8), Tile(128, 64, 32, 64))
+# Rows, inputs and tokens.
+SHORTLIST = Tile(128, MOST_ROWS, 64, 64)
+# One row, nothing, and its tokens or words.
+RANK, DRAW, COPY = Tile(256, 1, 1, 2048), Tile(256, 1, 1, 1024), Tile(256, 1, 1, 2048)
+# Slots, nothing, and the words of a state: for a narrow search and for a wide one.
+ADVANCE = (Tile(128, 8, 1, 512), Tile(128, MOST_SLOTS, 1, 64))
+# The states that it has arguments for, and the bytes of a sentence's that are worth moving there.
+MOST_MOVED, MOST_MOVED_BYTES = 4, 1 << 17

@@ -6,6 +6,7 @@ import importlib
 import threading
 import warnings
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -57,6 +58,21 @@ def for_decoding(device_type: str) -> Backend | None:
         if forced.name in (None, name) and load(name).operations and not load(name).unavailable():
             return loaded[name]
     return None
+
+
+def triton_for(device: torch.device) -> Any:
+    """The backend for all of a GPU's step but attention, or None where torch must do that."""
+    if forced.name == "triton" or (device.type == "cuda" and forced.name != "reference"):
+        return _if_it_serves(load("triton"), device)
+    return None
+
+
+@functools.lru_cache(64)
+def _if_it_serves(backend: Backend, device: torch.device) -> Backend | None:
+    reason = backend.unavailable() or backend.supports(device)
+    if reason and device.type == "cuda":
+        _warn_once(f"triton, for products and the search: {reason}")
+    return None if reason else backend
 
 
 @contextlib.contextmanager

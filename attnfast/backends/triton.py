@@ -2,12 +2,13 @@
 
 import importlib.util
 import os
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 
-from attnfast.backends.base import Backend, Kernel, Problem
+from attnfast.backends.base import Backend, Kernel, Options, Problem
 from attnfast.core import torch_internals
 from attnfast.core.operands import Tensors, with_all_axes
 from attnfast.triton_kernels.tiles import PROGRAMS_PER_MULTIPROCESSOR
@@ -25,6 +26,18 @@ class TritonBackend(Backend):
     kernels = ("scores", "attend", "scores_backward", "attend_backward")
     activations = ("tanh", "relu", "leaky_relu")
     optional_operands = ("live", "mask", "dropout", "key_bias", "key_features", "key_projection")
+    operations = frozenset(
+        [
+            "linear",
+            "linear_with_next",
+            "maxout",
+            "cell",
+            "embed",
+            "refresh",
+            "top_tokens",
+            "advance",
+        ]
+    )
 
     def __init__(self, interpreted: bool) -> None:
         self.interpreted = interpreted
@@ -65,47 +78,70 @@ class TritonBackend(Backend):
         return None
 
     def run(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
+        self._in_stream(self.launch, tensors["query"], kernel, problem, tensors)
+
+    def run_decoding(
+        self,
+        kernel: str,
+        options: Options,
+        tensors: Tensors,
+        function: str = "",
+        factor: float = 1.0,
+    ) -> None:
+        """The function follows a product, as in a Program's calls, and the factor a lookup."""
+        first = next(iter(tensors.values()))
+        self._in_stream(self.launch_decoding, first, kernel, (options, function, factor), tensors)
+
+    def launch(self, kernel: Kernel, problem: Problem, tensors: Tensors, stream: int) -> None:
+        setting = problem, self.blocks_per_multiprocessor
+        self._plan(_attention_call, kernel, setting, tensors).run(tensors, stream)
+
+    def launch_decoding(self, kernel: str, setting: Any, tensors: Tensors, stream: int) -> None:
+        self._plan(_decoding_call, kernel, setting, tensors).run(tensors, stream)
+
+    def _in_stream(self, launch: Callable[..., None], first: torch.Tensor, *call: Any) -> None:
         if not self.interpreted:
             # Triton launches on the current device, in its current stream.
-            index = tensors["query"].get_device()
+            index = first.get_device()
             if index == torch.cuda.current_device():
-                self.launch(kernel, problem, tensors, torch_internals.current_cuda_stream(index))
+                launch(*call, torch_internals.current_cuda_stream(index))
             else:
                 with torch.cuda.device(index):
-                    self.run(kernel, problem, tensors)
-        elif problem.dtype == torch.bfloat16:
+                    self._in_stream(launch, first, *call)
+        elif first.dtype == torch.bfloat16:
             raise RuntimeError(
                 "Triton's interpreter computes bfloat16 wrongly; debug in float32 or float16"
             )
         else:
             # NumPy would warn of the infinities in lanes whose results are discarded.
             with np.errstate(all="ignore"):
-                self.launch(kernel, problem, tensors, 0)
+                launch(*call, 0)
 
-    def launch(self, kernel: Kernel, problem: Problem, tensors: Tensors, stream: int) -> None:
+    def _plan(self, new_call: Any, kernel: str, setting: Any, tensors: Tensors) -> Any:
         # All that a plan, or the choice of a compiled kernel, depends on.
-        key: list[Any] = [
-            kernel,
-            problem,
-            tensors["query"].device,
-            self.blocks_per_multiprocessor,
-        ]
+        key: list[Any] = [kernel, setting, next(iter(tensors.values())).device]
         for name, x in tensors.items():
             key += name, x.shape, x.stride(), x.dtype, x.data_ptr() % 16 == 0
         plan = self._plans.get(signature := tuple(key))
         if plan is None:
             if len(self._plans) >= _MOST_PLANS:
                 self._plans.clear()
-            plan = self._plans[signature] = self._plan(kernel, problem, tensors)
-        plan.run(tensors, stream)
+            getattr(call := new_call(tensors, *setting), kernel)()
+            plan = self._plans[signature] = call.plan
+        return plan
 
-    def _plan(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> Any:
-        from attnfast.triton_kernels.launch import Call
 
-        setting = problem.activation, problem.negative_slope
-        call = Call(problem[:5], *setting, with_all_axes(tensors), self.blocks_per_multiprocessor)
-        getattr(call, kernel)()
-        return call.plan
+def _attention_call(tensors: Tensors, problem: Problem, programs: int) -> Any:
+    from attnfast.triton_kernels.launch import Call
+
+    setting = problem.activation, problem.negative_slope
+    return Call(problem[:5], *setting, with_all_axes(tensors), programs)
+
+
+def _decoding_call(tensors: Tensors, *setting: Any) -> Any:
+    from attnfast.triton_kernels.launch_decoding import DecodingCall
+
+    return DecodingCall(tensors, *setting)
 
 
 def create() -> TritonBackend:

@@ -10,6 +10,7 @@ import torch
 import attnfast
 from attnfast import accuracy, backends
 from attnfast.core.operands import DTYPES, INPUTS
+from attnfast.triton_kernels.tiles import MOST_MOVED
 
 GRADIENTS = {f"grad_{name}" for name in INPUTS}
 OUTPUTS = {
@@ -27,10 +28,13 @@ OUTPUTS = {
     "sequence": {"states"},
     "top_tokens": {"top_scores", "top_tokens"},
     "allow_tokens": {"allowed"},
-    "advance": {"tokens", "origins", "moves"},
+    "advance": {"tokens", "origins", "moves", *[f"target_{at}" for at in range(MOST_MOVED)]},
+    "linear_with_next": {"output"},
+    "embed": {"picked"},
+    "refresh": set(),
 }
-# What the search's kernel both reads and writes.
-UPDATED = {"widths", "totals", "new_paths"}
+# What kernels both read and write.
+UPDATED = {"widths", "totals", "new_paths", "clocks", "trail", "copy", "stale"}
 UPDATED |= {f"best_{x}" for x in ("scores", "totals", "places", "endings")}
 
 
@@ -53,20 +57,20 @@ class Target:
     slow: bool = False
     marks: tuple = ()
     # (kernel, problem, tensors) of each call in the current test
-    calls: list = dataclasses.field(default_factory=list)
+    calls: list = dataclasses.field(default_factory=list, repr=False)
 
     @contextlib.contextmanager
     def running(self):
         running = dataclasses.replace(self, calls=[])
 
         def watched(real_run):
-            def run(kernel, problem, tensors):
+            def run(kernel, problem, tensors, *more, **options):
                 # An element that a kernel leaves unwritten then shows.
-                for name in OUTPUTS[kernel]:
+                for name in () if "stale" in tensors else OUTPUTS[kernel]:
                     if (output := tensors.get(name)) is not None:
                         output.fill_(torch.nan if output.is_floating_point() else -1)
                 running.calls.append((kernel, problem, dict(tensors)))
-                real_run(kernel, problem, tensors)
+                real_run(kernel, problem, tensors, *more, **options)
 
             return run
 

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from attnfast.backends import triton
-from tests.targets.base import OUTPUTS, Target, missing
+from tests.targets.base import OUTPUTS, UPDATED, Target, missing
 from tests.triton import worker
 
 
@@ -20,8 +20,15 @@ class Interpreted(triton.TritonBackend):
         return None
 
     def run(self, kernel, problem, tensors):
+        self._send("launch", kernel, problem, tensors, {*OUTPUTS[kernel], "key_sums"})
+
+    def run_decoding(self, kernel, options, tensors, function="", factor=1.0):
+        setting = options, function, factor
+        self._send("launch_decoding", kernel, setting, tensors, OUTPUTS[kernel] | UPDATED)
+
+    def _send(self, method, kernel, setting, tensors, outputs):
         sent = {name: x.detach() for name, x in tensors.items() if x is not None}
-        arguments = kernel, problem, sent, {*OUTPUTS[kernel], "key_sums"}, self.programs
+        arguments = method, kernel, setting, sent, outputs, self.programs
         for name, output in worker.call(worker.__name__, "run_kernel", *arguments).items():
             tensors[name].data.copy_(output)
 

@@ -123,6 +123,8 @@ def _mend_bfloat16(builder):
 
 def _blur(handle, operand, ulps):
     """Up to this many units in the last place off, as a function of the operand."""
+    if handle.dtype.scalar != tl.float32:
+        return handle
     bits = handle.data.view(np.int32)
     noise = (operand.data.view(np.uint32) * np.uint32(2654435761) >> 16) % (2 * ulps + 1)
     # Powers of two are exact on hardware too.

@@ -58,7 +58,7 @@ def call(module, function, *arguments):
     return result
 
 
-def run_kernel(kernel, problem, tensors, outputs, programs):
+def run_kernel(method, kernel, setting, tensors, outputs, programs):
     """Return the outputs of one call, having checked that it changed no input."""
     from attnfast.backends.triton import TritonBackend
     from attnfast.triton_kernels import tiles
@@ -67,7 +67,7 @@ def run_kernel(kernel, problem, tensors, outputs, programs):
     backend = TritonBackend(interpreted=True)
     backend.blocks_per_multiprocessor = programs
     with mock.patch.object(tiles, "BAND_SCORES", 1000):  # so that small inputs have several bands
-        backend.launch(kernel, problem, tensors, 0)
+        getattr(backend, method)(kernel, setting, tensors, 0)
     for name, before in inputs.items():
         torch.testing.assert_close(tensors[name], before, rtol=0, atol=0, equal_nan=True, msg=name)
     return {name: x for name, x in tensors.items() if name in outputs}
@@ -84,7 +84,9 @@ def _serve():
     sanitiser.install()
     # Scratch that is read before it is written then shows in the results.
     allocate = Plan.allocate
-    Plan.allocate = lambda *arguments: allocate(*arguments).fill_(torch.nan)
+    Plan.allocate = lambda plan, shape, dtype: allocate(plan, shape, dtype).fill_(
+        torch.nan if dtype.is_floating_point else torch.iinfo(dtype).max
+    )
     while requests.peek(1):
         module, function, arguments = pickle.load(requests)
         try:
