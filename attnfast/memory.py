@@ -333,4 +333,4 @@ def _check_index(
         for row in index.tolist():
             if not 0 <= row < size:
                 raise IndexError(f"index must hold rows from 0 to {size - 1}, got {row}")
-    return index.to(device)
+    return index.to(device, non_blocking=device.type == "cuda" and not index.is_pinned())

@@ -60,6 +60,17 @@ class Steps:
     def headline(self):
         yield self._timing("headline")
 
+    def translator(self):
+        chosen = "beam_decoding and float32 and " + (
+            "one and (fused or eager)" if self.rehearse else "not compile"
+        )
+        saved = ["--benchmark-json", self.out / "translator.json"]
+        options = ["-k", chosen, "--benchmark-only", *self.device, *saved]
+        yield [*PYTEST, "benchmarks/test_translator.py", *options]
+
+    def targets(self):
+        yield [*PYTHON, "benchmarks.gpu_targets", self.out]
+
     def tests(self):
         chosen = ["tests/conformance/test_memory.py", "-k", "cpu-best"]
         workers = ["-n", "auto", "--maxprocesses", "12", "--dist", "worksteal"]
@@ -67,7 +78,7 @@ class Steps:
 
     def decoders(self):
         files = ["benchmarks/test_translator.py", "benchmarks/test_fused.py"]
-        chosen = ["-k", "server or (one and float32 and (fused or eager))"] * self.rehearse
+        chosen = ["-k", "server" if self.rehearse else "not beam_decoding"]
         saved = ["--benchmark-json", self.out / "decoders.json"]
         yield [*PYTEST, *files, *chosen, "--benchmark-only", *self.device, *saved]
 
@@ -94,7 +105,17 @@ class Steps:
         return [*PYTHON, "benchmarks.gpu_timing", kind, self.out / f"{kind}.json", *self.device]
 
 
-NAMES = ("check", "headline", "tests", "decoders", "sweep", "profile", "sanitise")
+NAMES = (
+    "check",
+    "headline",
+    "translator",
+    "targets",
+    "tests",
+    "decoders",
+    "sweep",
+    "profile",
+    "sanitise",
+)
 
 
 def _in_toolkit(program):

@@ -45,13 +45,15 @@ def products_alone(model, int8, rows, steps):
     return run
 
 
-@pytest.mark.against("eager", "compile", "onnxruntime", "products")
+@pytest.mark.against("eager", "compile", "reduce-overhead", "onnxruntime", "products")
 @pytest.mark.parametrize("int8", [False, True], ids=["float32", "int8"])
 @pytest.mark.parametrize("workload", WORKLOADS)
 @torch.no_grad()
 def test_beam_decoding(captures_at_once, measure, contender, device, workload, int8):
     if device.type != "cpu" and (int8 or contender == "onnxruntime"):
         pytest.skip("it is for CPUs")
+    if device.type == "cpu" and contender == "reduce-overhead":
+        pytest.skip("it is for GPUs")
     if int8 and contender == "compile":
         pytest.skip("it has no int8 form, and is timed in float32")
     (count, length), model = WORKLOADS[workload], untrained(device)

@@ -1,6 +1,6 @@
 """RNNsearch's step without attnfast's kernels: eager, compiled, and in ONNX Runtime.
 
-Each gets `generate`'s native search on its logits, which is faster than any search in Python.
+Each gets `generate`'s search kernels on its logits, which are faster than any search in Python.
 """
 
 import copy
@@ -100,9 +100,22 @@ def decoder(peer, model, int8):
         network, threads = Step(model), torch.get_num_threads()
         if peer == "compile":
             network = torch.compile(network, dynamic=False, options={"freezing": True})
+        elif peer == "reduce-overhead":
+            network = torch.compile(network, dynamic=False, mode=peer)
+    fixed = {}
+
+    def in_place(name, tensor):
+        """Or each replay of its graph would first copy the keys and the values."""
+        if peer != "reduce-overhead":
+            return tensor
+        if name not in fixed:
+            torch._dynamo.mark_static_address(fixed.setdefault(name, torch.empty_like(tensor)))
+        return fixed[name].copy_(tensor)
 
     def step(tokens, state):
         hidden, source = state
+        if fixed:
+            torch.compiler.cudagraph_mark_step_begin()
         logits, hidden = network(tokens, hidden, source.keys, source.values)
         return logits, (hidden, source)
 
@@ -111,7 +124,10 @@ def decoder(peer, model, int8):
         words = model.source_embedding(sources) * model.config.embedding**0.5
         values = model.encoder(words)[0].contiguous()
         first = model.first_state(values[:, 0, model.config.hidden :]).tanh()
-        state = first, Source(model.attention.key_proj(values), values)
+        state = (
+            first,
+            Source(in_place("keys", model.attention.key_proj(values)), in_place("values", values)),
+        )
         with on_threads(threads):
             # As `generate` does, but it would capture the step, and so time attnfast again.
             search = Search(step, state, lambda x: x, **TOKENS, **options)

@@ -1,4 +1,4 @@
-.PHONY: gpu rehearse-gpu machine-code test-variants
+.PHONY: gpu rehearse-gpu cuda-mock test-mock bench-mock machine-code test-variants
 
 # `make gpu` installs nothing: it uses $(VENV) if that exists, else the environment in use.
 GPU_PYTHON ?= $(if $(wildcard $(PYTHON)),$(PYTHON),$(BASE_PYTHON))
@@ -12,6 +12,18 @@ rehearse-gpu: $(VENV)/.dev
 	rm -rf build/bare && mkdir -p build/bare
 	git ls-files -z | xargs -0 cp -P --parents -t build/bare
 	cd build/bare && $(abspath $(PYTHON)) -m benchmarks.on_gpu --rehearse --out ../rehearsal
+
+# The host's side of all that runs on a GPU, on the mock of tests/cuda_mock/.
+ON_MOCK := -m tests.cuda_mock
+MOCK_TESTS := tests/cuda_mock tests/pytorch/test_torch_internals.py::test_pools_and_devices
+cuda-mock: $(VENV)/.dev
+	$(PYTHON) $(ON_MOCK) --build
+
+test-mock: cuda-mock
+	OMP_NUM_THREADS=1 $(PYTHON) $(ON_MOCK) -m pytest $(WORKERS) $(MOCK_TESTS)
+
+bench-mock: cuda-mock
+	$(PYTHON) $(ON_MOCK) -m benchmarks.on_mock
 
 machine-code: $(VENV)/.dev
 	ATTNFAST_ALL_VARIANTS=1 $(PYTHON) -m benchmarks.machine_code

@@ -10,9 +10,10 @@ TORCH_TESTS := tests/library tests/layers tests/pytorch tests/released tests/fus
 
 test-torches: test-oldest test-newest
 
-test-oldest test-newest: test-%: .venv-%/.installed
+test-oldest test-newest: test-%: .venv-%/.installed cuda-mock
 	PATH=$(abspath .venv-$*)/bin:$$PATH OMP_NUM_THREADS=1 \
 		.venv-$*/bin/python -m pytest $(WORKERS) -m "not slow" $(TORCH_TESTS)
+	OMP_NUM_THREADS=1 .venv-$*/bin/python $(ON_MOCK) -m pytest $(WORKERS) $(MOCK_TESTS)
 
 # Delete the folder to get a newer torch.
 .venv-%/.installed: tests/requirements-hosts.txt | $(VENV)/.dev

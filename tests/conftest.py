@@ -10,6 +10,7 @@ from attnfast.core import products
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.engine import cache
 from attnfast.engine.calls import site
+from attnfast.engine.gpu import buckets
 from tests.fused.generated import let_small_problems_count
 
 pytest.register_assert_rewrite("tests.targets")
@@ -50,6 +51,7 @@ def _no_step_has_run(monkeypatch):
     """Or whether a step is captured would depend on the tests that ran before."""
     monkeypatch.setattr(cache, "_of_code", weakref.WeakKeyDictionary())
     monkeypatch.setattr(site, "_of_code", weakref.WeakKeyDictionary())
+    monkeypatch.setattr(buckets, "_kept", {})
     monkeypatch.setattr(cache.Captures, "has_loaded_dynamo", False)
 
 

@@ -57,6 +57,10 @@ def _check(backend: str, device: torch.device) -> list[str]:
             failures += [f"{backend}, {device}, {case.name}, {_name(dtype)}: {f}" for f in faults]
         # Row by row, so that a crash shows where it happened.
         print(_row(backend, str(device), case.name, *cells), flush=True)
+    if backend == "triton":
+        faults = selftest.search_faults(device)
+        failures += [f"{backend}, {device}, a search: {fault}" for fault in faults]
+        print(_row(backend, str(device), "a search", "FAIL" if faults else "pass"), flush=True)
     return failures
 
 

@@ -2,13 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from attnfast import accuracy
 from attnfast.backends import use_backend
+from attnfast.decoding.generation import generate
+from attnfast.decoding.trail import Hypothesis
 from attnfast.functional import additive_attention, additive_scores
 from attnfast.memory import prepare
 
@@ -82,5 +84,45 @@ def faults(case: Case, backend: str, device: torch.device, dtype: torch.dtype) -
             moved = {name: x.to(device, dtype) for name, x in inputs.items()}
             return accuracy.violations(case.function, moved)
     except Exception as error:  # whatever it is belongs in the report
-        last_line = str(error).strip().rpartition("\n")[2]
-        return [f"{type(error).__name__}: {last_line}"]
+        return [_described(error)]
+
+
+def search_faults(device: torch.device) -> list[str]:
+    """Of a beam search and of samples in float32, on Triton's kernels and on a GPU as a graph."""
+    torch.manual_seed(0)
+    layers = nn.ModuleList([nn.Embedding(70, 8), nn.GRUCell(16, 8), nn.Linear(8, 70)])
+    first, found = torch.randn(2, 8), []
+    try:
+        for options in ({"beam": 3}, {"temperature": 1, "top_k": 9, "top_p": 0.9}):
+            with use_backend("reference"):
+                expected = _search(layers.cpu(), first, **options)
+            with use_backend("triton"):
+                own = options | {"cuda_graph": device.type == "cuda"}
+                # The second makes its first step on the graph too.
+                searches = [_search(layers.to(device), first.to(device), **own) for _ in range(2)]
+            for actual in searches:
+                if [x.tokens for x in actual] != [x.tokens for x in expected] or any(
+                    abs(a.score - b.score) > 1e-4 for a, b in zip(actual, expected, strict=True)
+                ):
+                    found.append(f"{options} gave {actual}, and not {expected}")
+    except Exception as error:
+        found.append(_described(error))
+    return found
+
+
+def _search(layers: nn.ModuleList, first: Tensor, **options: Any) -> list[Hypothesis]:
+    embed, cell, output = layers
+
+    def step(tokens: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
+        rows = torch.cat([embed(tokens) * 1.5, hidden.tanh()], -1).flatten(0, 1)
+        hidden = cell(rows, hidden.flatten(0, 1)).view_as(hidden)
+        return 4 * hidden, hidden
+
+    options |= {"n_best": 2, "generator": torch.Generator().manual_seed(0)}
+    ranked = generate(step, first, output, start=1, end=0, max_length=4, **options)
+    return [hypothesis for own in ranked for hypothesis in own]
+
+
+def _described(error: Exception) -> str:
+    last_line = str(error).strip().rpartition("\n")[2]
+    return f"{type(error).__name__}: {last_line}"

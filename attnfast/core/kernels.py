@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from attnfast import backends
-from attnfast.backends.base import NO_OPTIONS, Options
+from attnfast.backends.base import NO_OPTIONS, Backend, Options
 from attnfast.core import torch_internals
 from attnfast.core.operands import DTYPES, Tensors
 from attnfast.core.routing import DIRECT, route_of
@@ -27,8 +27,10 @@ def can_read(first: Tensor, *others: Tensor | None) -> bool:
     return first.numel() > 0
 
 
-def launch(kernel: str, tensors: Tensors, options: Options = NO_OPTIONS) -> None:
-    run = backends.loaded["cpu"].run_decoding
+def launch(
+    kernel: str, tensors: Tensors, options: Options = NO_OPTIONS, backend: Backend | None = None
+) -> None:
+    run = (backend or backends.loaded["cpu"]).run_decoding
     if torch_internals.is_profiling():
         with torch.profiler.record_function(f"attnfast {kernel} kernel"):
             run(kernel, options, tensors)

@@ -5,8 +5,10 @@ these, and that no other module has one.
 """
 
 import contextlib
+import functools
 import operator
 import sys
+import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -144,6 +146,45 @@ def native_library() -> str:
 def current_cuda_stream(device_index: int) -> int:
     """torch.cuda.current_stream would build a Stream, which costs as much as a launch."""
     return torch._C._cuda_getCurrentRawStream(device_index)
+
+
+def current_cuda_device() -> int:
+    return torch._C._cuda_getDevice()
+
+
+def begin_allocating_from(device_index: int, pool: Any) -> None:
+    """In this thread. Each call holds the pool until one of `release_pool`."""
+    torch._C._cuda_beginAllocateCurrentThreadToPool(device_index, pool)
+
+
+def end_allocating_from(device_index: int, pool: Any) -> None:
+    torch._C._cuda_endAllocateToPool(device_index, pool)
+
+
+def release_pool(device_index: int, pool: Any) -> None:
+    torch._C._cuda_releasePool(device_index, pool)
+
+
+_delay = threading.RLock()
+
+
+@contextlib.contextmanager
+def delaying_device_waits() -> Iterator[None]:
+    """One thread at a time is inside. Another's `torch.cuda.synchronize()` begins after that."""
+
+    def delayed(wait: Callable[..., None], *arguments: Any) -> None:
+        with _delay:
+            wait(*arguments)
+
+    with _delay:
+        waits = {
+            x: vars(torch._C)[x] for x in ("_cuda_synchronize", "_accelerator_synchronizeDevice")
+        }
+        try:
+            vars(torch._C).update({x: functools.partial(delayed, waits[x]) for x in waits})
+            yield
+        finally:
+            vars(torch._C).update(waits)
 
 
 def fused_gates(from_input: Tensor, from_hidden: Tensor, state: Sequence[Tensor]) -> Any:

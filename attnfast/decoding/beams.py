@@ -9,6 +9,7 @@ from torch import Tensor
 from attnfast.core.operands import Tensors
 from attnfast.decoding.rules import Rules
 from attnfast.decoding.sentences import Sentences
+from attnfast.decoding.transfers import uploaded
 
 # A token or a step shares a number with a slot: number * SLOTS + slot.
 SLOTS = 1 << 16
@@ -30,12 +31,18 @@ class Beams(NamedTuple):
     best_endings: Tensor  # (B, n_best) twice its end or NO_TOKEN, plus 1 if it was cut
     prefixes: Tensor | None  # (B, room) forced tokens, and then NO_TOKEN
     seeds: Tensor | None  # (B,) from which all of a sentence's draws follow
+    clocks: Tensor | None  # (B,) the steps made so far. The CPU's kernels are told that
 
     @classmethod
     def start(
-        cls, sentences: Sentences, rules: Rules, seeds: Tensor | None, device: torch.device
+        cls,
+        sentences: Sentences,
+        rules: Rules,
+        seeds: Tensor | None,
+        device: torch.device,
+        has_clocks: bool,
     ) -> "Beams":
-        # NumPy sets up small arrays several times faster than torch does.
+        """As NumPy's arrays, for a search on this device. It sets them up faster than torch."""
         count = len(sentences.limits)
         shape, kept = (count, rules.width), (2, count, rules.n_best)
         # float32 would blur the differences between long hypotheses. MPS has nothing wider.
@@ -47,10 +54,20 @@ class Beams(NamedTuple):
         slots = np.zeros((3, *shape), np.int64)  # tokens, origins and moves
         slots[0].T[:], slots[1].T[:] = sentences.starts, np.arange(count)
         arrays = *sizes, totals, *slots, *best, *np.zeros(kept, np.int64)
-        tensors = *map(torch.from_numpy, arrays), _padded(sentences.prefixes), seeds
+        clocks, prefixes = np.zeros(count, np.int64), _padded(sentences.prefixes)
+        own = None if seeds is None else seeds.numpy(), clocks if has_clocks else None
+        return cls._make([*arrays, prefixes, *own])
+
+    def on(self, device: torch.device) -> "Beams":
+        """NumPy's arrays as tensors."""
+        tensors = [x if x is None else torch.from_numpy(x) for x in self]
         if device.type != "cpu":
-            return cls._make([x if x is None else x.to(device) for x in tensors])
-        return cls._make(tensors)
+            tensors = [x if x is None else uploaded(x, device) for x in tensors]
+        return Beams._make(tensors)
+
+    def now(self, steps: int) -> int | Tensor:
+        """As a tensor if it has clocks, so that the same operators serve every step."""
+        return steps if self.clocks is None else self.clocks[0]
 
     def of_sentences(self, rows: Tensor) -> "Beams":
         return Beams._make([x if x is None else x.index_select(0, rows) for x in self])
@@ -63,7 +80,7 @@ class Beams(NamedTuple):
         return {name: x for name, x in zip(self._fields, self, strict=True) if x is not None}
 
 
-def _padded(prefixes: list[list[int]] | None) -> Tensor | None:
+def _padded(prefixes: list[list[int]] | None) -> np.ndarray | None:
     """To a power of two, so that a graph's shapes repeat."""
     if prefixes is None:
         return None
@@ -71,4 +88,4 @@ def _padded(prefixes: list[list[int]] | None) -> Tensor | None:
     padded = np.full((len(prefixes), room), NO_TOKEN, np.int64)
     for row, prefix in zip(padded, prefixes, strict=True):
         row[: len(prefix)] = prefix
-    return torch.from_numpy(padded)
+    return padded

@@ -1,7 +1,7 @@
 """From a step's choices to the next beams, and to the hypotheses that finish.
 
 As in the search of Bahdanau, Cho and Bengio (2015), a sentence's beam narrows as hypotheses finish.
-csrc/cpu/decoding/advance.cpp does in one call what `advance_in_torch` defines.
+Each backend's kernel `advance` does in one call what `advance_in_torch` defines.
 """
 
 import math
@@ -10,18 +10,36 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from attnfast.backends.base import Backend
 from attnfast.core import kernels
+from attnfast.core.operands import Tensors
 from attnfast.decoding.beams import NO_TOKEN, SLOTS, Beams
 from attnfast.decoding.choices import Choices
 from attnfast.decoding.rules import Rules
 
-OPERANDS = (*Beams._fields[:-2], "choice_scores", "choice_tokens", "ends")
+OPERANDS = (*Beams._fields[:-3], "choice_scores", "choice_tokens", "ends")
 _NEVER = -math.inf
 
 
-def advance_natively(beams: Beams, choices: Choices, ends: Tensor, rules: Rules, step: int) -> None:
-    tensors = dict(zip(OPERANDS, (*beams[:-2], *choices, ends), strict=True))
-    kernels.launch("advance", tensors, rules.kernel_options(step))
+def advance(
+    beams: Beams,
+    choices: Choices,
+    ends: Tensor,
+    rules: Rules,
+    step: int,
+    backend: Backend | None,
+    more: Tensors | None = None,
+) -> None:
+    """On the backend's kernel, which may take more operands, or else in torch."""
+    if backend is None:
+        assert beams.clocks is not None
+        advance_in_torch(beams, choices, rules, beams.clocks[0])
+        beams.clocks.add_(1)
+        return
+    tensors = dict(zip(OPERANDS, (*beams[:-3], *choices, ends), strict=True))
+    if beams.clocks is not None:
+        tensors, step = {**tensors, "clocks": beams.clocks, **(more or {})}, 0
+    kernels.launch("advance", tensors, rules.kernel_options(step), backend)
 
 
 class _Taken(NamedTuple):

@@ -7,13 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from attnfast.backends.base import Backend
 from attnfast.core import kernels, products
-from attnfast.core.operands import Tensors
+from attnfast.core.operands import DTYPES, Tensors
 from attnfast.core.parts import is_unobserved, weights_of
+from attnfast.core.routing import DIRECT, route_of
 from attnfast.decoding import sampling
 from attnfast.decoding.beams import Beams
 from attnfast.decoding.int8 import Int8Linear
 from attnfast.decoding.rules import Rules
+from attnfast.decoding.transfers import uploaded
 
 # Given the vocabulary's size: a mask of the tokens that may come next, or None if all may.
 Allowed = Callable[[int], Tensor | None]
@@ -35,34 +38,35 @@ class Choices(NamedTuple):
 
 
 class Chooser:
-    """Makes the choices at each step of one search. They last until the next step.
+    """Makes the choices at each step of one search. They last until the next step."""
 
-    A step that is a tensor is never given to a kernel.
-    """
-
-    def __init__(self, rules: Rules, device: torch.device) -> None:
-        self._rules, self.ends = rules, torch.tensor(rules.ends, device=device)
+    def __init__(self, rules: Rules, device: torch.device, backend: Backend | None) -> None:
+        """Without a backend, it works in torch."""
+        self._rules, self._backend = rules, backend
+        self.ends = uploaded(torch.tensor(rules.ends, device="cpu"), device)
         self._choices: Choices | None = None
 
+    @property
+    def nbytes(self) -> int:
+        return sum([x.nbytes for x in (self.ends, *(self._choices or ()))])
+
     def from_features(
-        self, features: Tensor, output: Any, beams: Beams, allowed: Allowed, step: int | Tensor
+        self, features: Tensor, output: Any, beams: Beams, allowed: Allowed, step: int
     ) -> Choices:
-        if isinstance(step, int) and (product := _product_of(output, features)):
+        if beams.clocks is None and (product := _product_of(output, features)):
             operands, vocabulary = product
             operands["input"] = features.contiguous()
-            return self._on_kernel(operands, features.shape[1], beams, allowed(vocabulary), step)
+            return self.on_kernel(operands, features.shape[1], beams, allowed(vocabulary), step)
         logits = output(features)
         check_logits(logits, features)
         return self.from_logits(logits, beams, allowed, step)
 
-    def from_logits(
-        self, logits: Tensor, beams: Beams, allowed: Allowed, step: int | Tensor
-    ) -> Choices:
+    def from_logits(self, logits: Tensor, beams: Beams, allowed: Allowed, step: int) -> Choices:
         mask = allowed(logits.shape[-1])
-        if isinstance(step, int) and kernels.can_read(logits):
-            operands = {"logits": logits.contiguous()}
-            return self._on_kernel(operands, logits.shape[1], beams, mask, step)
-        return self._in_torch(logits, beams, mask, step)
+        if self._backend is not None and _is_plain(logits, self.ends.device):
+            operands = {"logits": logits.contiguous().flatten(0, 1)}
+            return self.on_kernel(operands, logits.shape[1], beams, mask, step)
+        return self._in_torch(logits, beams, mask, beams.now(step))
 
     def room_for(self, stepped: int, totals: Tensor) -> Choices:
         batch, width = totals.shape
@@ -77,9 +81,16 @@ class Chooser:
         """By `living` the kernel only skips vacant slots. By `totals` it ranks beams together."""
         return "totals" if width >= WIDE_BEAM and not self._rules.samples else "living"
 
-    def _on_kernel(
-        self, operands: Tensors, stepped: int, beams: Beams, mask: Tensor | None, step: int
+    def on_kernel(
+        self,
+        operands: Tensors,
+        stepped: int,
+        beams: Beams,
+        mask: Tensor | None,
+        step: int,
+        function: str = "",
     ) -> Choices:
+        """operands has the logits, or the output layer and its input. A function follows that."""
         totals, operands["ends"] = beams.totals, self.ends
         choices = operands["top_scores"], operands["top_tokens"] = self.room_for(stepped, totals)
         if mask is not None:
@@ -88,7 +99,12 @@ class Chooser:
             operands["seeds"] = beams.seeds
         width = totals.shape[1]
         operands[self.name_of_totals(width)] = totals if stepped == width else totals[:, :stepped]
-        kernels.launch("top_tokens", operands, self._rules.kernel_options(step))
+        if beams.clocks is None:
+            kernels.launch("top_tokens", operands, self._rules.kernel_options(step))
+        else:
+            triton: Any = self._backend
+            operands["clocks"] = beams.clocks
+            triton.run_decoding("top_tokens", self._rules.kernel_options(0), operands, function)
         return choices
 
     def _in_torch(
@@ -119,6 +135,11 @@ class Chooser:
                 tokens = functional.pad(tokens, (0, missing), value=rules.ends[0])
         tokens = torch.cat([tokens, ends.expand_as(of_ends)], -1)
         return Choices(torch.cat([best, of_ends], -1), tokens)
+
+
+def _is_plain(logits: Tensor, device: torch.device) -> bool:
+    is_dense = route_of(logits) is DIRECT and logits.layout is torch.strided
+    return is_dense and logits.dtype in DTYPES and logits.device == device and logits.numel() > 0
 
 
 def _product_of(layer: Any, features: Tensor) -> tuple[Tensors, int] | None:

@@ -33,7 +33,7 @@ class Constraints(NamedTuple):
     ) -> Tensor | None:
         """A mask that broadcasts to (B, beams, vocabulary). It adds these tokens to the paths.
 
-        Off the kernels the step is a tensor, so that the same operators serve every step.
+        Off the CPU's kernels the step is a tensor, so that the same operators serve every step.
         """
         if not self.differ_by_beam:
             return self.permitted
@@ -59,9 +59,13 @@ class Constraints(NamedTuple):
         return allowed
 
 
+def room_for(tokens: int) -> int:
+    """It doubles, so that a long output is not copied again for each token."""
+    return max(LEAST_ROOM, 1 << (tokens - 1).bit_length())
+
+
 def with_room(paths: Tensor, tokens: int) -> Tensor:
-    """Room doubles, so that a long output is not copied again for each token."""
-    room = max(LEAST_ROOM, 1 << (tokens - 1).bit_length())
+    room = room_for(tokens)
     return paths if paths.shape[-1] >= room else functional.pad(paths, (0, room - paths.shape[-1]))
 
 

@@ -99,16 +99,20 @@ def generate(
 def run_search(
     search: Search, stepper: Stepper, after_advance: Callable[[], object] | None = None
 ) -> list[list[Hypothesis]]:
-    while search.steps_left > 0:
-        stepper.advance()
-        if after_advance is not None:
-            after_advance()
-        if search.is_native or search.steps % SYNC_INTERVAL == 0:
-            widths = search.beams.widths.tolist()
-            if not any(widths):
-                break
-            if not stepper.is_replaying:
-                search.shrink(widths)
-    hypotheses = search.trail.hypotheses(search.beams)
-    stepper.release()
-    return hypotheses
+    """after_advance follows each token."""
+    try:
+        while search.steps_left > 0:
+            until_sync = SYNC_INTERVAL - search.steps % SYNC_INTERVAL
+            if after_advance is None:
+                stepper.advance(search.steps_left if search.is_native else until_sync)
+            else:
+                stepper.advance(1)
+                after_advance()
+            if search.steps_left and (search.is_native or search.steps % SYNC_INTERVAL == 0):
+                widths = search.beams.widths.tolist()
+                if not any(widths):
+                    break
+                stepper.shrink(widths)
+    finally:
+        stepper.close()
+    return search.trail.hypotheses(search.beams)

@@ -26,6 +26,8 @@ _GUARD_INTERVAL = 32
 class Loop(ABC):
     """The search is aligned, and the match is for its next step."""
 
+    follows_the_batch = True  # whether it ends when a sentence leaves or the beams narrow
+
     def __init__(self, search: Search, match: Match) -> None:
         self.search, self._beams = search, search.beams
         self._match, self._checked_at = match, search.steps
@@ -48,8 +50,11 @@ class Loop(ABC):
         return self._match.still_holds()
 
     @abstractmethod
-    def advance(self) -> None:
-        """If it raises StepFailed, the search is aligned for the step that failed."""
+    def advance(self, most: int) -> None:
+        """By up to this many tokens. After a StepFailed, the step that failed is the next."""
+
+    def close(self, is_last: bool) -> None:  # noqa: B027
+        """Leave the search as it must be to go on without this loop, or to end."""
 
 
 def start(search: Search, match: Match) -> Loop:
@@ -70,7 +75,7 @@ class TorchLoop(Loop):
         self._interpreter = match.capture.interpreter
         self._frame = self._interpreter.start(match.inputs, match.symbols)
 
-    def advance(self) -> None:
+    def advance(self, most: int) -> None:
         search = self.search
         search.align()
         given = [search.tokens.contiguous(), *nests.tensors_in(search.state)]
@@ -114,9 +119,9 @@ class NativeLoop(Loop):
         paths = self._arrays.get("paths")
         return self.search.steps_left if paths is None else paths.shape[-1] + 1 - self.search.steps
 
-    def advance(self) -> None:
+    def advance(self, most: int) -> None:
         search = self.search
-        steps = min(len(self._trails[0]), search.steps_left, self._room_in_paths)
+        steps = min(len(self._trails[0]), search.steps_left, self._room_in_paths, most)
         options = search.rules.kernel_options(search.steps)
         try:
             made = self._runner.run(options, steps, search.least_width)
@@ -172,7 +177,7 @@ class NativeLoop(Loop):
 
 def _with_search(program: Program, backend: Backend, form: _Form) -> NativeProgram:
     """Each step ends with the calls that `Search` would make after it."""
-    program, ranking = _ranked(program)
+    program, ranking = without_ranking(program)
     has_paths, calls = "paths" in form.constraints, []
     if has_paths or "prefixes" in form.constraints:
         names = _named("allowed", *form.constraints, *["new_paths"] * has_paths)
@@ -206,7 +211,7 @@ def _as_table(view: View) -> View:
     return view.laid_out((product(view.shape[:2]), product(view.shape[2:])))
 
 
-def _ranked(program: Program) -> tuple[Program, Call]:
+def without_ranking(program: Program) -> tuple[Program, Call]:
     """The step without what the ranking does itself, and the call that does that."""
     logits, step, epilogue = program.results[0], list(program.step), ""
     states = {view.buffer for view in program.results[1:]}

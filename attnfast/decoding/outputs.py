@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from attnfast.decoding import nests
+from attnfast.decoding.transfers import uploaded
 
 
 class Outputs:
@@ -51,7 +52,7 @@ class Outputs:
         rows = torch.tensor([row for path in paths for row in path], device="cpu")
         pieces = []
         for parts in self._parts:
-            chosen = torch.cat(parts).index_select(0, rows.to(parts[0].device))
+            chosen = torch.cat(parts).index_select(0, uploaded(rows, parts[0].device))
             pieces.append([x.clone() for x in chosen.split(list(map(len, paths)))])
         return [nests.filled(self.outline, [x[at] for x in pieces]) for at in range(len(paths))]
 

@@ -1,7 +1,7 @@
-"""Draws tokens at random. csrc/cpu/decoding/sampling.h does in one call what `draw` defines.
+"""Draws tokens at random. A kernel does in one call what `draw` defines.
 
 A generator gives each sentence one seed, and each draw is a hash of that seed, the step and the
-slot. So no generator is needed in a native loop or a graph, and padding a batch changes nothing.
+slot. So no generator is needed in a native loop or a graph.
 """
 
 import torch

@@ -1,5 +1,6 @@
 """A running beam search, one token at a time."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,17 +8,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnfast import backends
+from attnfast.backends.base import Backend
 from attnfast.core import kernels
 from attnfast.core.routing import DIRECT, route_of
-from attnfast.decoding import nests, state
+from attnfast.decoding import bookkeeping, nests, state
 from attnfast.decoding.beams import Beams
-from attnfast.decoding.bookkeeping import advance_in_torch, advance_natively
 from attnfast.decoding.choices import Choices, Chooser
 from attnfast.decoding.constraints import LEAST_ROOM, Constraints, with_room
 from attnfast.decoding.rules import Rules
 from attnfast.decoding.sampling import draw_seeds
 from attnfast.decoding.sentences import Sentences
 from attnfast.decoding.trail import Trail
+from attnfast.decoding.transfers import uploaded
+from attnfast.triton_kernels.tiles import MOST_SLOTS
 
 Step = Callable[[Tensor, Any], tuple[Tensor, Any] | tuple[Tensor, Any, Any]]
 
@@ -45,31 +49,57 @@ class Search:
         self.step, self.output, self.rules = step, output, Rules.checked(**options)
         count, self.device = state.sentences_in(first)
         self.sentences = Sentences.checked(count, self.rules, start, max_length, prefix)
-        if self.rules.samples and seeds is None:
-            seeds = draw_seeds(count, generator)
+        self._seeds = (
+            draw_seeds(count, generator) if self.rules.samples and seeds is None else seeds
+        )
         self.is_native = self.device.type == "cpu" and route_of() is DIRECT and kernels.are_usable()
-        self.beams = Beams.start(self.sentences, self.rules, seeds, self.device)
-        self.trail, self.chooser = Trail(count, self.is_native), Chooser(self.rules, self.device)
+        self.backend = backends.loaded["cpu"] if self.is_native else self._triton()
+        self.trail = Trail(count, self.is_native)
         # The state, its (B, beams), and whether each of its rows has moved to its beam's slot yet.
         self.state, self.stepped, self.is_aligned = state.with_beams(first), (count, 1), False
         # The places of those of its tensors that are the same for all beams of a sentence.
         self.shared: frozenset[int] = frozenset()
         self.steps, self.last_step = 0, max(self.sentences.limits, default=-1)
-        self.paths: Tensor | None = None
-        if 0 < self.rules.no_repeat_ngram <= self.last_step:
-            self.paths = self.beams.moves.new_zeros(count, 1, LEAST_ROOM)
-        # `steps`, on the device. Native code has no need of it.
-        self.clock = None if self.is_native else self.beams.moves.new_zeros(())
+        self.has_paths = 0 < self.rules.no_repeat_ngram <= self.last_step
         self._vocabulary: int | None = None
-        self.permitted: Tensor | None = None  # (vocabulary,), unless nothing is forbidden
 
     @property
     def steps_left(self) -> int:
         return self.last_step + 1 - self.steps
 
-    @property
-    def now(self) -> int | Tensor:
-        return self.steps if self.clock is None else self.clock
+    # A graph has its own of the next four, so they are made only when they are needed.
+
+    @functools.cached_property
+    def beams(self) -> Beams:
+        return self.first_beams().on(self.device)
+
+    @functools.cached_property
+    def chooser(self) -> Chooser:
+        return Chooser(self.rules, self.device, self.backend)
+
+    @functools.cached_property
+    def paths(self) -> Tensor | None:
+        shape = len(self.sentences.limits), 1, LEAST_ROOM
+        return self.beams.moves.new_zeros(shape) if self.has_paths else None
+
+    @functools.cached_property
+    def permitted(self) -> Tensor | None:
+        """(vocabulary,), unless nothing is forbidden. It comes after `check_vocabulary`."""
+        if not self.rules.forbidden:
+            return None
+        assert self._vocabulary is not None
+        permitted = np.ones(self._vocabulary, bool)
+        permitted[list(self.rules.forbidden)] = False
+        return uploaded(torch.from_numpy(permitted), self.device)
+
+    def first_beams(self, are_all_stepped: bool = False) -> Beams:
+        """As NumPy's arrays. A first step usually has one beam for each sentence."""
+        beams = Beams.start(
+            self.sentences, self.rules, self._seeds, self.device, not self.is_native
+        )
+        if are_all_stepped and self.rules.samples:
+            beams.totals[:] = 0
+        return beams
 
     @property
     def constraints(self) -> Constraints:
@@ -112,43 +142,37 @@ class Search:
 
     def choose(self, features: Tensor) -> Choices:
         return self.chooser.from_features(
-            features, self.output, self.beams, self._allowed, self.now
+            features, self.output, self.beams, self._allowed, self.steps
         )
 
     def choose_from_logits(self, logits: Tensor) -> Choices:
-        return self.chooser.from_logits(logits, self.beams, self._allowed, self.now)
+        return self.chooser.from_logits(logits, self.beams, self._allowed, self.steps)
 
     def conclude(
         self, choices: Choices, new_state: Any, shared: frozenset[int], outputs: Any
     ) -> None:
         """Extend every beam by a token."""
-        self.keep_books(choices)
+        ends = self.chooser.ends
+        bookkeeping.advance(self.beams, choices, ends, self.rules, self.steps, self.backend)
         self.trail.note_step(self.beams, self.stepped, outputs)
         self.move_on(1, new_state, shared)
-
-    def keep_books(self, choices: Choices) -> None:
-        """The part of `conclude` that is all on the device."""
-        if self.clock is None:
-            advance_natively(self.beams, choices, self.chooser.ends, self.rules, self.steps)
-        else:
-            advance_in_torch(self.beams, choices, self.rules, self.clock)
-            self.clock += 1
 
     def move_on(self, steps: int, new_state: Any, shared: frozenset[int]) -> None:
         self.steps += steps
         self.state, self.shared, self.is_aligned = new_state, shared, False
 
+    def can_shrink(self, widths: list[int]) -> bool:
+        return 0 in widths or max(widths) < self.least_width
+
     def shrink(self, widths: list[int]) -> None:
         """Drop the sentences that have finished, and the slots that no sentence needs."""
         if 0 in widths:
-            self.keep(self.trail.drop_finished(self.beams, widths))
+            rows = self.trail.drop_finished(self.beams, widths)
+            index = uploaded(torch.tensor(rows, device="cpu"), self.device)
+            self.beams = self.beams.of_sentences(index)
+            self.state = state.of_sentences(self.state, rows)
         if max(widths) < self.least_width:
             self.beams = self.beams.narrowed(max(widths))
-
-    def keep(self, rows: list[int]) -> None:
-        """Go on with these of the current sentences."""
-        self.beams = self.beams.of_sentences(torch.tensor(rows, device=self.device))
-        self.state = state.of_sentences(self.state, rows)
 
     def check_vocabulary(self, vocabulary: int) -> None:
         if vocabulary == self._vocabulary:
@@ -168,14 +192,15 @@ class Search:
                     f"{name} must be among the output's {vocabulary} tokens, got {token}"
                 )
         self._vocabulary = vocabulary
-        if self.rules.forbidden:
-            permitted = np.ones(vocabulary, bool)
-            permitted[list(self.rules.forbidden)] = False
-            self.permitted = torch.from_numpy(permitted).to(self.device)
 
     def _allowed(self, vocabulary: int) -> Tensor | None:
         self.check_vocabulary(vocabulary)
-        return self.constraints.allowed(self.tokens, self.rules, self.now, vocabulary)
+        now = self.beams.now(self.steps)
+        return self.constraints.allowed(self.tokens, self.rules, now, vocabulary)
+
+    def _triton(self) -> Backend | None:
+        fits = max(self.rules.width, len(self.rules.ends)) <= MOST_SLOTS
+        return backends.triton_for(self.device) if fits and route_of() is DIRECT else None
 
 
 def checked(returned: Any, stepped: tuple[int, ...]) -> tuple[Tensor, Any, Any]:

@@ -1,19 +1,23 @@
 """Decides what makes a search's next tokens: the step as written, or a loop over its Program."""
 
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from attnfast import backends
-from attnfast.decoding import graphs, nests
+from attnfast.decoding import nests
 from attnfast.decoding.choices import check_logits
 from attnfast.decoding.search import Search, Step, checked
-from attnfast.engine import cache
+from attnfast.engine import cache, gpu
 from attnfast.engine.refusal import Refusal, StepFailed, refuse
 
 if TYPE_CHECKING:
     from attnfast.decoding.loops import Loop
+
+# In elements. With fewer, a GPU waits for the host, which runs the step as written sooner.
+SMALLEST_STATE_WITHOUT_A_GRAPH = 1 << 22
 
 
 def _token(given: list[Tensor], outline: Any, step: Step, output: Any) -> list[Tensor]:
@@ -49,45 +53,57 @@ def _check_rows(tensor: Tensor, tokens: Tensor) -> None:
 
 class Stepper:
     def __init__(self, search: Search, cuda_graph: bool | None, compiles: bool = True) -> None:
-        """Unless it compiles, a step runs as written or as a graph."""
-        can_capture = graphs.can_capture_on(search.device)
-        if cuda_graph and not can_capture:
+        """Unless it compiles, a step runs as written or, if cuda_graph is True, as a graph."""
+        if cuda_graph and not gpu.has_graphs(search.device):
             raise ValueError(f"cuda_graph=True needs a state on a CUDA device, got {search.device}")
         self._search, self._captures = search, cache.captures_of(search.step)
-        self._wants_graph, self._needs_graph = can_capture and cuda_graph is not False, cuda_graph
         self._compiles = compiles and backends.forced.name != "reference"
+        self._needs_graph = bool(cuda_graph)
+        by_default = cuda_graph is None and self._compiles and gpu.has_graphs(search.device)
+        self._wants_graph = self._needs_graph or by_default
         self._others_are_served = bool(self._captures.kept) and not self._captures.has_missed
         self._captures.has_missed = False
         self._loop: Loop | None = None
-        self._replayer: graphs.Replayer | None = None
 
-    @property
-    def is_replaying(self) -> bool:
-        return self._replayer is not None
-
-    def advance(self) -> None:
-        """By one token or, in a native loop, by many."""
+    def advance(self, most: int) -> None:
+        """By one token or, in a loop, by up to this many."""
         search, before = self._search, self._search.steps
         try:
-            if self._wants_graph and search.steps == 1:
-                self._start_graph()
-            if not self._replayer and not (self._loop and self._loop.goes_on()):
-                self._loop = self._start_loop()
-            (self._replayer or self._loop or search).advance()
+            if not (self._loop and self._loop.goes_on()):
+                self.close(is_last=False)
+                self._loop = self._start_graph() if self._wants_graph else self._start_loop()
+            self._loop.advance(most) if self._loop else search.advance()
         except StepFailed as failure:
             # As written, it raises the error that its author would see, or catches it.
             self._captures.note(str(failure))
-            self._loop, self._replayer, self._compiles = None, None, False
+            self.close(is_last=False)
+            self._compiles = self._wants_graph = False
+        except Refusal as refusal:
+            if self._needs_graph:
+                raise ValueError(f"cuda_graph=True, but this step is no graph: {refusal}") from None
+            cache.log.info("the step at %s is no CUDA graph: %s", self._captures.place, refusal)
+            self.close(is_last=False)
+            self._wants_graph = False
         self._captures.steps += search.steps - before
 
-    def release(self) -> None:
-        if self._replayer is not None:
-            self._replayer.release()
+    def shrink(self, widths: list[int]) -> None:
+        if self._search.can_shrink(widths) and (not self._loop or self._loop.follows_the_batch):
+            self.close(is_last=False)
+            self._search.shrink(widths)
+
+    def close(self, is_last: bool = True) -> None:
+        loop, self._loop = self._loop, None
+        if loop is not None:
+            loop.close(is_last)
 
     def _start_loop(self) -> "Loop | None":
         search, captures = self._search, self._captures
         if not self._compiles or not (captures.kept or captures.is_due):
             return None
+        if gpu.has_graphs(search.device):
+            state = nests.tensors_in(search.state)
+            if sum([x.numel() for x in state]) < SMALLEST_STATE_WITHOUT_A_GRAPH:
+                return None
         # A first step has one beam, and perhaps another state. It is captured after the others.
         match = self._match(captures.is_due and (search.steps > 0 or self._others_are_served))
         if match is None:
@@ -97,28 +113,48 @@ class Stepper:
 
         return loops.start(search, match)
 
-    def _start_graph(self) -> None:
+    def _start_graph(self) -> "Loop | None":
         search, captures = self._search, self._captures
-        self._wants_graph = False
-        if not (self._needs_graph or captures.kept or captures.is_due):
-            return
-        graphs.pad(search)
-        try:
-            if (match := self._match(self._needs_graph or captures.is_due)) is None:
-                raise Refusal(captures.refusal or "it is not captured yet")
-            self._replayer = graphs.Replayer(search, match, bool(self._needs_graph))
-        except Refusal as refusal:
-            if self._needs_graph:
-                raise ValueError(f"cuda_graph=True, but this step is no graph: {refusal}") from None
-            cache.log.info("the step at %s is no CUDA graph: %s", captures.place, refusal)
+        if search.steps == 0:
+            return self._start_at_first_step() if captures.kept else None
+        is_needed = self._needs_graph and search.steps == 1
+        if not (is_needed or captures.kept or captures.is_due):
+            return None
+        if (match := self._match(is_needed or captures.is_due)) is None:
+            if is_needed:
+                raise Refusal(captures.refusal or "its state differs between a sentence's beams")
+            return None
+        from attnfast.decoding.graph_loop import GraphLoop
+
+        return GraphLoop(search, match)
+
+    def _start_at_first_step(self) -> "Loop | None":
+        """On the graph of the later steps, if their guards hold for a first one with all beams."""
+        from attnfast.decoding.graph_loop import GraphLoop
+        from attnfast.decoding.search_bucket import form_of
+
+        search = self._search
+        shape, state = (search.stepped[0], search.rules.width), nests.tensors_in(search.state)
+        tokens = torch.empty(shape, dtype=torch.int64, device=search.device)
+        given = [tokens, *[x.new_empty(shape + x.shape[2:]) for x in state]]
+        match = self._captures.match(_token, given, self._context(), capture=False)
+        # A graph takes it for granted that each token is one of the output's.
+        if match is None or max(search.sentences.starts) >= match.result_shapes[0][-1]:
+            return None
+        with contextlib.suppress(Refusal):  # the next step will meet it again, if it lasts
+            if not form_of(search, match).interpreter.draws:
+                return GraphLoop(search, match)
+        return None
+
+    def _context(self) -> tuple[Any, ...]:
+        return nests.outline_of(self._search.state), self._search.step, self._search.output
 
     def _match(self, may_capture: bool) -> cache.Match | None:
         search = self._search
         search.align()
         tokens = search.tokens.clone(memory_format=torch.contiguous_format)
         given = [tokens, *nests.tensors_in(search.state)]
-        context = nests.outline_of(search.state), search.step, search.output
-        match = self._captures.match(_token, given, context, may_capture)
+        match = self._captures.match(_token, given, self._context(), may_capture)
         if match is None:
             return None
         # A Program reads one beam's copy of what it never changes. Other code may have changed it.

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from attnfast.decoding.beams import NO_TOKEN, SLOTS, Beams
 from attnfast.decoding.outputs import Outputs
+from attnfast.decoding.transfers import downloaded
 
 _Best = tuple[float, float, int, int]  # a score, a total, a place and an ending, as in `Beams`
 
@@ -55,6 +56,8 @@ class Trail:
         self._steps: list[tuple[Any, Any, dict[int, int], int, int]] = []
         self._outputs = Outputs()
         self._best: list[Iterable[_Best]] = [()] * sentences
+        # The beams as they were when sentences left, with those sentences' rows.
+        self._unread: list[tuple[Beams, dict[int, int]]] = []
 
     def note_step(self, beams: Beams, stepped: tuple[int, ...], outputs: Any) -> None:
         keep: Any = Tensor.tolist if self._is_native else Tensor.clone
@@ -62,10 +65,8 @@ class Trail:
         self._steps.append((keep(beams.moves), keep(beams.totals), self.rows, first, stepped[1]))
         self._outputs.note(outputs, stepped)
 
-    def note_steps(
-        self, moves: Tensor, totals: Tensor, stepped: tuple[int, ...], outputs: Any
-    ) -> None:
-        """Each tensor is on the CPU, and has the steps as its first dimension."""
+    def note_steps(self, moves: Any, totals: Any, stepped: tuple[int, ...], outputs: Any) -> None:
+        """The first two are arrays on the host. Each has the steps as its first dimension."""
         firsts = itertools.count(self._outputs.rows, stepped[0] * stepped[1])
         steps = zip(moves.tolist(), totals.tolist(), firsts, strict=False)
         self._steps += [(a, b, self.rows, first, stepped[1]) for a, b, first in steps]
@@ -73,23 +74,37 @@ class Trail:
 
     def drop_finished(self, beams: Beams, widths: Sequence[int]) -> list[int]:
         """Returns the rows that go on."""
-        self._note_best(beams, {s: row for s, row in self.rows.items() if not widths[row]})
+        self._unread.append((beams, {s: row for s, row in self.rows.items() if not widths[row]}))
+        if self._is_native:
+            self._read_arrays()
         going = {sentence: row for sentence, row in self.rows.items() if widths[row]}
         self.rows = {sentence: row for row, sentence in enumerate(going)}
         return list(going.values())
 
-    def _note_best(self, beams: Beams, rows: dict[int, int]) -> None:
-        arrays = beams.best_scores, beams.best_totals, beams.best_places, beams.best_endings
-        scores, *others = [x.tolist() for x in arrays]
-        for sentence, row in rows.items():
-            if math.isnan(scores[row][0]):
-                raise NotANumberError(f"the logits of sentence {sentence} hold NaN or +inf")
-            self._best[sentence] = zip(scores[row], *[x[row] for x in others], strict=True)
+    def _read_arrays(self) -> None:
+        """Off the CPU's kernels, with the steps that are still tensors."""
+        arrays = [
+            array
+            for x, _ in self._unread
+            for array in (x.best_scores, x.best_totals, x.best_places, x.best_endings)
+        ]
+        steps = () if self._is_native else enumerate(self._steps)
+        places = [at for at, step in steps if isinstance(step[0], Tensor)]
+        arrays += [x for at in places for x in self._steps[at][:2]]
+        lists = iter([x.tolist() for x in (arrays if self._is_native else downloaded(arrays))])
+        for _, rows in self._unread:
+            scores, *others = itertools.islice(lists, 4)
+            for sentence, row in rows.items():
+                if math.isnan(scores[row][0]):
+                    raise NotANumberError(f"the logits of sentence {sentence} hold NaN or +inf")
+                self._best[sentence] = zip(scores[row], *[x[row] for x in others], strict=True)
+        self._unread.clear()
+        for at in places:
+            self._steps[at] = next(lists), next(lists), *self._steps[at][2:]
 
     def hypotheses(self, beams: Beams) -> list[list[Hypothesis]]:
-        self._note_best(beams, self.rows)
-        if not self._is_native:
-            self._steps = [(x[0].tolist(), x[1].tolist(), *x[2:]) for x in self._steps]
+        self._unread.append((beams, self.rows))
+        self._read_arrays()
         paths: list[list[int]] = []
         ranked = [
             [self._read(sentence, x, paths) for x in best if x[0] > -math.inf]

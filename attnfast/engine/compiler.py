@@ -16,6 +16,7 @@ from attnfast.engine.passes.attention.replay import example
 from attnfast.engine.passes.attention.step import fuse_step
 from attnfast.engine.passes.buffers import plan_buffers
 from attnfast.engine.passes.concatenations import join_concatenations
+from attnfast.engine.passes.embeddings import join_scaled_embeddings
 from attnfast.engine.passes.invariants import hoist_invariants
 from attnfast.engine.passes.products import merge_products
 from attnfast.engine.passes.shared_beams import share_beams
@@ -27,7 +28,8 @@ from attnfast.engine.sizes import SizeTable
 def optimise(program: Program, changing: set[int]) -> Program:
     """changing has the inputs that may differ from step to step."""
     program = hoist_invariants(drop_unused(merge_duplicates(program)), changing)
-    return merge_products(join_activations(drop_unused(join_concatenations(program))))
+    program = drop_unused(join_scaled_embeddings(join_concatenations(program)))
+    return merge_products(join_activations(program))
 
 
 @dataclass(eq=False)

@@ -9,16 +9,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from attnfast.core.torch_internals import edited_arguments, tree_leaves
 from attnfast.engine.program import Operation
+
+# A user may have wrapped one of torch's functions, and a Program has that wrapper's work already.
+aten = torch.ops.aten
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
     "relu": torch.relu,
-    "maxout": lambda x: torch.maximum(*x.chunk(2, -1)),
+    "maxout": lambda x: aten.maximum.default(*x.chunk(2, -1)),
 }
 # In place of "weight" and "hidden_weight", a quantized layer has the others of these.
 _INT8 = ("weight_int8", "scales", "bias", "hidden_weight_int8", "hidden_scales", "hidden_bias")
@@ -28,7 +30,7 @@ NewResult = Callable[[], Tensor]
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(list(parts), -1)
+    return parts[0] if len(parts) == 1 else aten.cat.default(list(parts), -1)
 
 
 def linear(parts: Sequence[Tensor], layers: Sequence[dict[str, Any]]) -> list[Tensor]:
@@ -36,7 +38,7 @@ def linear(parts: Sequence[Tensor], layers: Sequence[dict[str, Any]]) -> list[Te
     rows, results = _joined(parts), []
     for layer in layers:
         if "weight" in layer:
-            result = functional.linear(rows, layer["weight"], layer.get("bias"))
+            result = aten.linear.default(rows, layer["weight"], layer.get("bias"))
         else:
             result = torch.ops.attnfast.int8_linear(rows, *map(layer.get, _INT8[:3]))
         results.append(
@@ -51,8 +53,12 @@ def cell(parts: Sequence[Tensor], state: Sequence[Tensor], weights: dict[str, An
         return torch.ops.attnfast.int8_cell(_joined(parts), state, *map(weights.get, _INT8))
     floats = [weights.get(name) for name in ("weight", "hidden_weight", "bias", "hidden_bias")]
     if len(state) == 1:
-        return torch.gru_cell(_joined(parts), state[0], *floats)  # type: ignore[arg-type]
-    return torch.lstm_cell(_joined(parts), list(state), *floats)  # type: ignore[arg-type]
+        return aten.gru_cell.default(_joined(parts), state[0], *floats)
+    return aten.lstm_cell.default(_joined(parts), list(state), *floats)
+
+
+def scaled_embedding(weight: Tensor, indices: Tensor, factor: float) -> Tensor:
+    return aten.embedding.default(weight, indices) * factor
 
 
 def copy(new: NewResult, source: Tensor) -> Tensor:
@@ -82,15 +88,23 @@ def canonical(operation: Operation) -> Operation:
     return Operation("cell", {**arguments, "weights": weights}, operation.results)
 
 
+def _operator(name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), torch.ops)
+
+
+def tags_of(name: str) -> Sequence[torch.Tag]:
+    return _operator(name).tags if "." in name else ()
+
+
 @functools.cache
 def function_of(name: str) -> Callable[[NewResult, dict[str, Any]], list[Tensor]]:
     """From an operation's arguments to its results, which may have any strides."""
     if name in ("copy", "update"):
         into_new: Any = copy if name == "copy" else update
         return lambda new, arguments: [into_new(new, **arguments)]
-    function: Any = {"linear": linear, "cell": cell}.get(name)
+    function: Any = {"linear": linear, "cell": cell, "scaled_embedding": scaled_embedding}.get(name)
     if function is None:
-        function = functools.reduce(getattr, name.split("."), torch.ops)
+        function = _operator(name)
         if edited_arguments(function):
             return lambda new, given: [function(**given | {"self": copy(new, given["self"])})]
 

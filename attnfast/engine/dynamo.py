@@ -20,6 +20,7 @@ from torch import Tensor, fx
 from torch._dynamo import config, convert_frame, exc, guards, utils
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
+from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -346,12 +347,20 @@ def _restore(counters: Any, saved: Any) -> None:
     counters.update(saved)
 
 
+def _with_function_modes() -> contextlib.AbstractContextManager[Any]:
+    """Or the tracer would miss a default device. Older torches do so themselves."""
+    wrapper = convert_frame.preserve_global_state(lambda: None)
+    is_done = "torch_function_mode_stack_state_mgr" in wrapper.__code__.co_names
+    return contextlib.nullcontext() if is_done else torch_function_mode_stack_state_mgr
+
+
 def _trace(code: types.CodeType, local: dict[str, Any]) -> Trace:
     # Dynamo leaves names among a frame's globals, so each capture gets its own.
     frame = types.FunctionType(code, dict(globals()))
     random_state = random.getstate()
     try:
-        captured = convert_frame.fullgraph_capture(frame, tuple(local.values()))
+        with _with_function_modes():
+            captured = convert_frame.fullgraph_capture(frame, tuple(local.values()))
     except exc.TorchDynamoException as error:
         if isinstance(cause := error.__cause__ or error.__context__, Refusal):
             raise cause from None

@@ -15,6 +15,16 @@ from attnfast.engine.refusal import StepFailed
 from attnfast.engine.sizes import SizeTable
 
 
+def span_of(tensor: Tensor) -> Tensor:
+    """Its memory from its first element to its last, which is what a Program's buffer is."""
+    return tensor.as_strided([_extent(tensor.shape, tensor.stride())], [1])
+
+
+def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+    reaches = [(size - 1) * step for size, step in zip(shape, strides, strict=True)]
+    return 0 if 0 in shape else sum(reaches) + 1
+
+
 class Frame:
     """A Program's buffers and sizes, for one set of inputs."""
 
@@ -31,6 +41,9 @@ class Frame:
 
     def layout(self, view: View) -> tuple[list[int], list[int]]:
         return list(map(self.size, view.shape)), list(map(self.size, view.strides))
+
+    def extent(self, view: View) -> int:
+        return _extent(*self.layout(view))
 
     def tensor(self, view: View) -> Tensor:
         buffer = self.buffers[view.buffer]
@@ -73,10 +86,13 @@ class Interpreter:
     def __init__(self, program: Program) -> None:
         self.program, self._table = program, table_of(program)
 
+    def frame(self, inputs: Sequence[Tensor], symbols: Sequence[int]) -> Frame:
+        return Frame(self.program, self._table, inputs, symbols)
+
     def start(self, inputs: Sequence[Tensor], symbols: Sequence[int]) -> Frame:
         """Do what is done once."""
-        frame = Frame(self.program, self._table, inputs, symbols)
-        self._run(frame, self.program.once)
+        frame = self.frame(inputs, symbols)
+        self.run(frame, self.program.once)
         frame.buffers = {x: frame.buffers[x] for x in self.lasting}
         return frame
 
@@ -90,16 +106,30 @@ class Interpreter:
     def step(self, frame: Frame, given: Sequence[Tensor]) -> list[Tensor]:
         """The results are plain tensors that no later step touches."""
         frame.buffers.update(enumerate(given))
-        self._run(frame, self.program.step)
+        self.run(frame, self.program.step)
         return [frame.tensor(view) for view in self.program.results]
 
-    def _run(self, frame: Frame, operations: Sequence[Operation]) -> None:
+    def evaluate(self, frame: Frame, operation: Operation) -> Sequence[Tensor]:
+        return frame.evaluate(operation, frame.arguments(operation))
+
+    def run(self, frame: Frame, operations: Sequence[Operation]) -> None:
         with without_autocast(self.program):
             for operation in operations:
-                results = frame.evaluate(operation, frame.arguments(operation))
+                results = self.evaluate(frame, operation)
                 for view, result in zip(operation.results, results, strict=True):
                     shape, strides = frame.layout(view)
+                    if list(result.shape) != shape:
+                        self._check_is_unread(operation, view)
+                        continue
                     pairs = zip(shape, strides, result.stride(), strict=True)
                     if any(size > 1 and wanted != got for size, wanted, got in pairs):
                         result = frame.new(view).copy_(result)
                     frame.buffers[view.buffer] = result
+
+    def _check_is_unread(self, writer: Operation, view: View) -> None:
+        """Torch 2.11 foretells a wrong shape for the cell state of a bidirectional LSTM."""
+        operations = [*self.program.once, *self.program.step]
+        later = operations[[x is writer for x in operations].index(True) + 1 :]
+        uses = [view.buffer in x.reads for x in later if view.buffer in x.reads | x.writes]
+        if uses[0] if uses else any(x.buffer == view.buffer for x in self.program.results):
+            raise StepFailed(f"{writer.kind} gave another shape than torch had foretold")

@@ -36,7 +36,7 @@ def calls_for(operation: Operation) -> list[Call] | None:
     views = [*views_in(operation.arguments), *operation.results]
     if operation.kind == "attend" and not operation.arguments["need_weights"]:
         views.pop()  # an empty tensor stands for them
-    if operation.kind not in _CALLS or any(x.device.type != "cpu" or 0 in x.shape for x in views):
+    if operation.kind not in _CALLS or any(0 in x.shape for x in views):
         return None
     try:
         return _CALLS[operation.kind](operation, *operation.arguments.values())

@@ -17,7 +17,7 @@ from attnfast.engine import bytecode
 from attnfast.engine.bytecode import Stretch
 from attnfast.engine.interpreter import Frame, table_of, without_autocast
 from attnfast.engine.kernel_calls import Call, Scalar, calls_for
-from attnfast.engine.program import Operation, Program, View
+from attnfast.engine.program import Operation, Program, View, views_in
 from attnfast.engine.refusal import StepFailed
 from attnfast.engine.sizes import SizeTable
 
@@ -44,7 +44,8 @@ class NativeProgram:
     ) -> list[Stretch | Operation]:
         work: list[Any] = []
         for operation in operations:
-            calls = calls_for(operation)
+            views = *views_in(operation.arguments), *operation.results
+            calls = calls_for(operation) if all(x.device.type == "cpu" for x in views) else None
             is_served = calls and all(call.kernel in backend.operations for call in calls)
             work += calls if calls and is_served else [operation]
         parts: list[Stretch | Operation] = []

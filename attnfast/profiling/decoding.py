@@ -120,7 +120,7 @@ class Decoding:
     def _step_times(self, steps: int) -> list[float]:
         """Time whole steps, with no ranges to slow them."""
         device = self.model.device
-        # The first step has one beam, and a graph is captured in the next.
+        # The first step has one beam, or else is a graph. At the latest the next records one.
         untimed = 2 if self.cuda_graph else 1
         moments: list[Moment] = []
         with use_backend(self.backend):

@@ -74,6 +74,11 @@ class _Offline(triton_backend.TritonBackend):
     def run(self, kernel: Any, problem: Any, tensors: Any) -> None:
         self.launch(kernel, problem, tensors, 0)
 
+    def run_decoding(
+        self, kernel: str, options: Any, tensors: Any, function: str = "", factor: float = 1.0
+    ) -> None:
+        self.launch_decoding(kernel, (options, function, factor), tensors, 0)
+
 
 @contextlib.contextmanager
 def compiling_for(chip: str, listing: bool = True) -> Iterator[list[Launch]]:

@@ -9,7 +9,7 @@ import triton
 
 from attnfast.support.tables import table
 from attnfast.triton_kernels import factored
-from benchmarks.machine_code import offline, sass
+from benchmarks.machine_code import offline, sass, steps
 
 MOST_INSTRUCTIONS, MOST_SPECIAL = 4.11, 0.5
 # What one thread computes in one turn of the loop.
@@ -34,7 +34,7 @@ def _title(launch: offline.Launch) -> str:
 
 def report() -> list[str]:
     variants = {}
-    for case in offline.cases("sm_90"):
+    for case in (*offline.cases("sm_90"), *steps.cases("sm_90")):
         with offline.compiling_for("sm_90") as launches:
             case.run()
         for launch in launches:

@@ -8,6 +8,10 @@ import torch
 import attnfast
 from attnfast import backends
 from attnfast.cli import main, selftest
+from tests.targets import triton
+from tests.targets.base import fixture_over
+
+target = fixture_over(triton.TARGETS[:1])
 
 
 def check_cpu(capsys):
@@ -48,3 +52,18 @@ def test_checking_nothing_is_a_failure(capsys):
     with mock.patch.object(backends.load("cpu"), "unavailable", return_value="it was not built"):
         status, out = check_cpu(capsys)
     assert status == 1 and "cpu is not checked: it was not built" in out
+
+
+@pytest.mark.slow
+def test_a_search_passes_unless_a_kernel_is_slightly_wrong(target):
+    backend, device = backends.load("triton"), torch.device("cpu")
+    assert selftest.search_faults(device) == []
+    real_run = backend.run_decoding
+
+    def run(kernel, options, tensors, *more):
+        real_run(kernel, options, tensors, *more)
+        if kernel == "top_tokens":
+            tensors["top_scores"].mul_(1.001)
+
+    with mock.patch.object(backend, "run_decoding", run):
+        assert len(selftest.search_faults(device)) == 4

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import attnfast
+from attnfast import backends
 from attnfast.decoding.beams import Beams
 from attnfast.decoding.choices import WIDE_BEAM, Chooser
 from attnfast.decoding.rules import Rules
@@ -21,11 +22,12 @@ from tests.targets.base import fixture_over
 target = fixture_over(cpu.TARGETS)
 
 
-def choices_of(features, output, totals, allowed, step=0, **options):
-    """A step that is a tensor gives the definition, in torch."""
-    seeds = torch.arange(len(totals)) * 7919
-    beams = Beams._make([None] * len(Beams._fields))._replace(totals=totals, seeds=seeds)
-    chooser = Chooser(Rules.checked(**options), totals.device)
+def choices_of(features, output, totals, allowed, step=0, in_torch=False, **options):
+    seeds, clocks = torch.arange(len(totals)) * 7919, torch.tensor([step]) if in_torch else None
+    beams = Beams._make([None] * len(Beams._fields))
+    beams = beams._replace(totals=totals, seeds=seeds, clocks=clocks)
+    backend = None if in_torch else backends.load("cpu")
+    chooser = Chooser(Rules.checked(**options), totals.device, backend)
     return chooser.from_features(features, output, beams, lambda _: allowed, step)
 
 
@@ -174,7 +176,7 @@ def test_draws_equal_their_definition(
     options |= {"end": [1, 0], "min_length": 4 * log_softmax}
     output = layer if fused else lambda x: layer(x)
     actual = choices_of(features, output, totals, allowed, 3, **options)
-    expected = choices_of(features, output, totals, allowed, torch.tensor(3), **options)
+    expected = choices_of(features, output, totals, allowed, 3, in_torch=True, **options)
     torch.testing.assert_close(actual.scores, expected.scores, atol=1e-5, rtol=1e-5)
     exists = expected.scores > -math.inf
     assert torch.equal(actual.tokens[exists], expected.tokens[exists])

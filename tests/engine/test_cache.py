@@ -14,9 +14,11 @@ from torch import nn
 from torch._dynamo import config, utils
 from torch._dynamo.testing import CompileCounter
 
+import attnfast
 from attnfast.core import torch_internals
 from attnfast.engine import cache, compiler, dynamo
 from attnfast.engine.refusal import Refusal
+from attnfast.profiling.plain_decoder import PlainDecoder
 from tests.decoding import toy
 from tests.engine.common import check_search, native_steps, search
 
@@ -179,3 +181,16 @@ def test_other_threads_run_and_ctrl_c_is_answered(cpu, captures_at_once):
         signal.signal(signal.SIGINT, previous)
     check_search(step, first, layer, **ONE)
     assert native_steps(cpu) >= 10
+
+
+@torch.no_grad()
+def test_a_step_is_captured_under_a_default_device(cpu, captures_at_once, small_problems_count):
+    decoder, model = toy.Decoder(), PlainDecoder(8, 9)
+    given = torch.randn(2, 4, 8), torch.randint(9, (2, 6))
+    expected = model(*given)
+    with torch.device("cpu"):
+        check_search(decoder.step, decoder.first_state(toy.sources(3)), decoder.output)
+        assert native_steps(cpu) > 1
+        with attnfast.fused(model) as report:
+            torch.testing.assert_close(model(*given), expected)
+    assert "tanh scores" in str(report)

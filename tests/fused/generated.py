@@ -11,8 +11,9 @@ from torch import nn
 from torch.nn import functional
 
 import attnfast
-from attnfast import accuracy
-from attnfast.engine.calls import attention, compiler, hoisting, site
+from attnfast import accuracy, backends
+from attnfast.engine import gpu
+from attnfast.engine.calls import attention, costs, hoisting, site
 
 BATCH, KEYS, WIDTH, VALUES, STATE, STEPS = 3, 12, 10, 7, 6, 6
 
@@ -49,8 +50,16 @@ PLACES = ["values", "keys", "query", "sum", "activation", "scores", "weights", "
 def let_small_problems_count(setattr):
     setattr(attention, "SMALLEST_FUSED_IN_TRAINING", 0)
     setattr(hoisting, "SMALLEST_HOISTED_IN_TRAINING", 0)
-    setattr(compiler, "SMALLEST_WORK", 0)
+    setattr(costs, "SMALLEST_WORK", 0)
     setattr(site, "SMALLEST_LAYER", 0)
+
+
+def run_as_on_a_gpu(setattr):
+    """On a CPU, the graph's runner works directly and records nothing."""
+    setattr(backends, "for_decoding", lambda _: None)
+    setattr(gpu, "has_graphs", lambda _: True)
+    setattr(costs, "SMALLEST_WORK_ON_A_GPU", 0)
+    setattr(costs, "FEWEST_OPERATORS_OF_A_GRAPH", 0)
 
 
 def nothing(decoder, place, tensor):

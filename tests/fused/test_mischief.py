@@ -12,7 +12,6 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import attnfast
-from attnfast import backends
 from tests.fused.generated import (
     PLACES,
     STEPS,
@@ -21,6 +20,7 @@ from tests.fused.generated import (
     in_a_thread,
     infer,
     infer_strictly,
+    run_as_on_a_gpu,
     spellings,
     train,
 )
@@ -213,7 +213,7 @@ def test_any_mischief_inside_any_step(spelling, name, place, data):
 )
 def test_any_mischief_between_steps(monkeypatch, like_a_gpu, name, steps, data):
     if like_a_gpu:
-        monkeypatch.setattr(backends, "for_decoding", lambda _: None)
+        run_as_on_a_gpu(monkeypatch.setattr)
     model = Decoder()
     model.between = between(name, steps)
     report = check(model, data.draw(st.sampled_from(runs_for(name))))

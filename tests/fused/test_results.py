@@ -81,23 +81,24 @@ def describe(tensors):
     return [x.detach().clone() for x in tensors], facts
 
 
+def results_of(rest, block, trains):
+    torch.manual_seed(0)
+    step, keys, seen, last = Step(rest), torch.randn(3, 5, 8), [], []
+    with block(step) as report, torch.set_grad_enabled(trains):
+        for _ in range(6):
+            results = step(state := torch.randn(3, 8), keys)
+            values, facts = describe([state, step.total, *results, *last])
+            seen.append((values, (facts, state._version > 0)))
+            for result in (last := results):  # no later call may see this
+                result.detach().data[(0,) * result.dim() if result.numel() else ...] += 1
+    return *zip(*seen, strict=True), str(report)
+
+
 @pytest.mark.parametrize("name", RESTS)
 @pytest.mark.parametrize("trains", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_results_are_like_eagers(cpu, name, trains):
-    def run(block):
-        torch.manual_seed(0)
-        step, keys, seen, last = Step(RESTS[name]), torch.randn(3, 5, 8), [], []
-        with block(step) as report, torch.set_grad_enabled(trains):
-            for _ in range(6):
-                results = step(state := torch.randn(3, 8), keys)
-                values, facts = describe([state, step.total, *results, *last])
-                seen.append((values, (facts, state._version > 0)))
-                for result in (last := results):  # no later call may see this
-                    result.detach().data[(0,) * result.dim() if result.numel() else ...] += 1
-        return *zip(*seen, strict=True), str(report)
-
-    *expected, _ = run(contextlib.nullcontext)
-    *actual, report = run(attnfast.fused)
+    *expected, _ = results_of(RESTS[name], contextlib.nullcontext, trains)
+    *actual, report = results_of(RESTS[name], attnfast.fused, trains)
     torch.testing.assert_close(actual[0], expected[0])
     assert actual[1] == expected[1]
     assert "tanh scores" in report and "passed over" not in report
@@ -179,7 +180,7 @@ WRITES = {
 }
 
 
-@pytest.mark.parametrize("like_a_gpu", [False, True])
+@pytest.mark.parametrize("in_torch", [False, True])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 @given(
     st.lists(
@@ -189,9 +190,9 @@ WRITES = {
     ),
     st.lists(st.integers(2, 4), min_size=8, max_size=8),
 )
-def test_a_projection_is_never_stale(monkeypatch, like_a_gpu, mode, edits, rows):
+def test_a_projection_is_never_stale(monkeypatch, in_torch, mode, edits, rows):
     """As a graphed encoder writes: at the same address, and with the same version."""
-    if like_a_gpu:
+    if in_torch:
         monkeypatch.setattr(backends, "for_decoding", lambda _: None)
     step = Step(lambda _, __, context, ___: context)
     with mode(), attnfast.fused(step) as report:

@@ -23,6 +23,7 @@ from tests.fused.generated import (
     infer,
     infer_strictly,
     loss_of,
+    run_as_on_a_gpu,
     spellings,
     train,
 )
@@ -59,7 +60,7 @@ def test_each_spelling_is_found(cpu, spelling, run):
 def test_any_mixture_of_spellings(spelling, run, like_a_gpu, seed):
     with pytest.MonkeyPatch.context() as patch:
         if like_a_gpu:
-            patch.setattr(backends, "for_decoding", lambda _: None)
+            run_as_on_a_gpu(patch.setattr)
         assert " scores" in assert_as_eager(Decoder(spelling, seed), run)
 
 

@@ -8,8 +8,11 @@ import torch
 
 import attnfast
 from attnfast.cli import main
+from attnfast.engine.calls import costs
 from attnfast.profiling.decoding import PARTS
 from attnfast.rnnsearch import ModelConfig, RNNsearch, TrainingConfig, train
+from benchmarks import plain_steps
+from tests.cuda_mock.decoders import Loop
 from tests.integrations import decoders, models
 from tests.rnnsearch import toy
 
@@ -25,6 +28,7 @@ from tests.rnnsearch import toy
 )
 def test_the_fused_block(gpu, monkeypatch, make):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(costs, "SMALLEST_WORK_ON_A_GPU", 0)
     with torch.device(gpu.device):
         case = models.Case(make(), "", lambda x: x(), lambda x: x())
     for run in (models.trained, models.searched):
@@ -32,6 +36,20 @@ def test_the_fused_block(gpu, monkeypatch, make):
         with attnfast.fused(case.model) as report:
             models.assert_same(run(case, case.model), expected, tolerance=1e-3)
         assert " scores" in str(report)
+
+
+@torch.no_grad()
+def test_a_graph_never_reuses_a_stale_projection(gpu, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model = Loop(plain_steps.Slanext()).to(gpu.device)
+    inputs = gpu.randn(8, 256, 512), gpu.tensor(torch.randint(50, (9, 8)))
+    with attnfast.fused(model) as report:
+        for edited in (inputs[0], inputs[0][7, 255], model.decoder.of_keys.weight):
+            edited.data.neg_()
+            with attnfast.use_backend("reference"):
+                expected = model(*inputs)
+            torch.testing.assert_close(model(*inputs), expected, atol=1e-4, rtol=1e-4)
+    assert "hoisted" in str(report) and "one graph" in str(report)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])

@@ -1,8 +1,10 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
 import attnfast
-from attnfast.decoding import graphs
+from attnfast.engine.gpu import buckets
 from attnfast.rnnsearch import beam_search
 from attnfast.rnnsearch.config import ATTENTIONS
 from tests.decoding.chains import Chain, assert_equal
@@ -51,15 +53,54 @@ def test_every_option_gives_what_it_gives_on_the_cpu(gpu, own, cuda_graph):
 def test_the_translator_captures_one_graph_for_like_batches(
     gpu, captures_at_once, monkeypatch, attention
 ):
-    captures, capture = [], graphs.capture
-    monkeypatch.setattr(graphs, "capture", lambda *x: captures.append(1) or capture(*x))
-    monkeypatch.setattr(graphs, "_kept", type(graphs._kept)())
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     on_cpu, on_gpu = make_model(1, attention), make_model(1, attention).to(gpu.device)
     gpu.calls.append("the dot-product scores need no kernel")
-    for batch in ([[4, 5, 6], [7], [8, 9]], [[5, 5, 5], [6], [7], [9, 8]]):
+    for batch in ([[4, 5, 6], [7], [8, 9]], [[5, 5, 5], [6], [9, 8]]):
         with attnfast.use_backend("reference"):
             expected = beam_search(on_cpu, batch, min_length=9)
         actual = beam_search(on_gpu, batch, min_length=9)
         assert [x.tokens for x in actual] == [x.tokens for x in expected]
-    assert len(captures) == 1
+    assert [bool(x.step.graph) for x in buckets._kept.values()] == [True]
+
+
+def test_a_graph_draws_the_numbers_that_the_step_would(gpu):
+    gpu.calls.append("this step has no attention")
+    table, first = gpu.randn(64, 64), gpu.randn(3, 64)
+
+    def step(tokens, state):
+        return (state := torch.nn.functional.dropout(state + table[tokens]).tanh()), state
+
+    def search(cuda_graph):
+        torch.manual_seed(1)
+        options = {"start": 1, "end": 0, "cuda_graph": cuda_graph} | OPTIONS
+        return attnfast.generate(step, first, lambda x: x + table[0], **options)
+
+    expected = search(False)
+    for _ in range(2):
+        assert_same(search(True), expected)
+
+
+def test_threads_search_in_their_own_streams_while_one_trains(gpu, captures_at_once):
+    decoder = Decoder(device=gpu.device)
+    batches = [sources(2 + seed % 5, 3 + seed % 3, seed, gpu.device) for seed in range(30)]
+    expected = [decoder.generate(batch, cuda_graph=False, **OPTIONS) for batch in batches]
+    streams = [torch.cuda.default_stream(), torch.cuda.Stream()]
+    torch.cuda.synchronize()
+
+    def search(at):
+        with torch.cuda.stream(streams[at % 2]):
+            return decoder.generate(batches[at], **OPTIONS)
+
+    def train():
+        weight = gpu.randn(64, 64).requires_grad_()
+        for _ in range(200):
+            torch.nn.functional.dropout(weight @ weight).sum().backward()
+            torch.cuda.synchronize()
+
+    with ThreadPoolExecutor(4) as pool:
+        training = pool.submit(train)
+        for found, wanted in zip(pool.map(search, range(30)), expected, strict=True):
+            assert_same(found, wanted)
+        training.result()
+    assert any(x.step.graph for x in buckets._kept.values())

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from benchmarks import on_gpu
+from benchmarks import gpu_targets, on_gpu
 
 
 @pytest.fixture
@@ -43,3 +43,21 @@ def test_without_a_gpu_it_fails(monkeypatch, tmp_path, capsys):
 def test_both_gpu_backends_must_pass_the_check(tmp_path):
     commands = list(on_gpu.Steps(tmp_path, rehearse=False).check())
     assert [command[-1] for command in commands] == ["cuda", "triton"]
+
+
+def test_each_target_is_set_beside_its_figure(tmp_path):
+    def entry(contender, seconds):
+        group, info = "RNNsearch, 400 tokens, float32", {"contender": contender}
+        return {"group": group, "extra_info": info, "stats": {"median": seconds}}
+
+    timed = [entry("fused", 1), entry("eager", 9), entry("reduce-overhead", 1.5)]
+    step = {"workload": "step, float32", "contender": "fused", "share of copy rate": 0.9}
+    machine = {"attnfast": {"device": "H", "threads": 2, "torch": "2"}}
+    for name, results in {
+        "translator": {"machine_info": machine, "benchmarks": timed},
+        "headline": {"card": "H", "microseconds": [step]},
+    }.items():
+        (tmp_path / f"{name}.json").write_text(json.dumps(results))
+    gpu_targets.main(tmp_path)
+    verdicts = [x.split()[-1] for x in (tmp_path / "targets.txt").read_text().splitlines()[2:]]
+    assert verdicts == ["measured", "measured", "met", "MISSED", "met", "measured"]

@@ -2,6 +2,7 @@
 
 import ast
 import ctypes
+from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
@@ -263,6 +264,26 @@ def test_fused_gates(states):
         return
     new = internals.fused_gates(*products.cuda(), state.cuda())
     torch.testing.assert_close([x.cpu() for x in new], list(apply_gates(*products, tuple(state))))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU, or the mock of one")
+def test_pools_and_devices():
+    device, pool = internals.current_cuda_device(), torch.cuda.graph_pool_handle()
+    assert device == torch.cuda.current_device()
+    internals.begin_allocating_from(device, pool)
+    torch.empty(1, device="cuda")
+    internals.end_allocating_from(device, pool)
+    for is_held in (True, False):
+        torch.cuda.empty_cache()
+        assert any(x["segment_pool_id"] == pool for x in torch.cuda.memory_snapshot()) == is_held
+        if is_held:
+            internals.release_pool(device, pool)
+
+    with ThreadPoolExecutor(1) as other:
+        with internals.delaying_device_waits():
+            waiting = other.submit(torch.cuda.synchronize)
+            assert not wait([waiting], 0.05).done
+        waiting.result()
 
 
 def test_function_modes():

@@ -54,4 +54,4 @@ def test_the_interpreter_needs_no_patch():
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert done.stdout.split().count("pass") == 2 * len(selftest.CASES)
+    assert done.stdout.split().count("pass") == 2 * len(selftest.CASES) + 1  # and a search

@@ -12,6 +12,7 @@ from attnfast.backends.base import problem_of
 from attnfast.core.operands import Setting
 
 pytest.importorskip("triton")
+from benchmarks.machine_code import steps
 from benchmarks.machine_code.offline import CHIPS, cases
 
 KERNELS = {"score", "weighted_sum", "weights_backward", "softmax_backward"}
@@ -35,12 +36,29 @@ def test_every_kernel_compiles(offline, monkeypatch, chip, case):
     factored = {"factor"} if case.queries > 16 and not case.bias else set()
     last = "low_rank_backward" if case.features else "activation_backward"
     assert {launch.name for launch in launches} - {"merge"} == KERNELS | factored | {last}
+    assert_fit(launches, chip)
+
+
+@pytest.mark.parametrize(
+    ("chip", "case"), [(chip, case) for chip in CHIPS for case in steps.cases(chip)], ids=str
+)
+@pytest.mark.slow
+def test_every_kernel_of_a_step_compiles(offline, monkeypatch, chip, case):
+    monkeypatch.setenv("TRITON_DEFAULT_FP_FUSION", "0")
+    with offline.compiling_for(chip) as launches:
+        case.run()
+    assert {launch.name for launch in launches} == steps.KERNELS
+    assert_fit(launches, chip)
+
+
+def assert_fit(launches, chip):
     target, shared_bytes = CHIPS[chip]
-    for _, _, _, compiled in launches:
+    for name, _, _, compiled in launches:
         assert compiled.metadata.target == target and compiled.kernel
         assert compiled.metadata.shared <= shared_bytes and compiled.metadata.enable_fp_fusion
         code = compiled.asm["ttir"]
-        assert "tt.atomic" not in code and not uses_tf32(code)
+        # All programs of `refresh` may set one flag to 1, in any order.
+        assert ("tt.atomic" in code) == (name == "refresh") and not uses_tf32(code)
         # A branch that gives a mask compiles on most days only: see `functions.narrowed`.
         assert not re.search(r"scf\.if .* -> .*xi1>", code)
 

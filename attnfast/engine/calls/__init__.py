@@ -2,10 +2,13 @@
 
     site        when to capture a method, and which capture serves a call
     compiler    the whole pipeline, in one function:
+      costs           says what is too small to gain
       attention       fuses the scores and the weighted sum
       hoisting        splits off `once`, such as the projection of the keys
-      native_runner   runs the rest as a Program: on a CPU, without gradients
-      torch_runner    runs it on autograd functions otherwise
+      lowered         makes a Program of a call without gradients, for:
+        native_runner   on a CPU
+        graph_runner    on a GPU, which checks `once` on the device
+      torch_runner    runs any other call on autograd functions
     remembering       keeps the results of `once`, while its inputs keep their bytes
     sharing           lets many steps differentiate through those results
     state             what a run may keep, and what it reports

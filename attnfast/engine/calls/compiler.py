@@ -2,7 +2,6 @@
 
 import dis
 import itertools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import CodeType
@@ -12,12 +11,11 @@ import torch
 from torch import Tensor, fx, nn
 
 from attnfast import backends
-from attnfast.core import products
-from attnfast.core.operands import DTYPES
-from attnfast.engine import dynamo
-from attnfast.engine.calls import graphs
+from attnfast.engine import dynamo, gpu
+from attnfast.engine.calls import costs, graphs
 from attnfast.engine.calls.attention import OPERATORS, drop_needless_copies, fuse_call
-from attnfast.engine.calls.hoisting import PRODUCTS, Once, split_once, work_of
+from attnfast.engine.calls.graph_runner import GraphRunner
+from attnfast.engine.calls.hoisting import Once, lasting_inputs, split_once
 from attnfast.engine.calls.native_runner import ProgramRunner
 from attnfast.engine.calls.remembering import recall
 from attnfast.engine.calls.state import FUSED, ON_KERNELS, PASSED_OVER, Note, State
@@ -26,13 +24,6 @@ from attnfast.engine.guards import Guards
 from attnfast.engine.lowering import check_is_plain
 from attnfast.engine.passes.attention.replay import example, name_of, tensors_of
 from attnfast.engine.refusal import NothingToGain, Refusal, StepFailed, is_users, log
-
-# A served call costs about 0.1 ms. This many multiply-adds or operators repay that, as does a cell.
-SMALLEST_WORK, FEWEST_OPERATORS = 1 << 19, 16
-_WORK_OF_AN_ELEMENT = 8
-# Where in their arguments these have their first weight.
-_WEIGHTS = {"linear": 1, "int8_linear": 1, "gru_cell": 2, "lstm_cell": 2, "int8_cell": 2}
-_WEIGHTS |= {"gru": 2, "lstm": 2}
 
 
 @dataclass(eq=False)
@@ -44,7 +35,7 @@ class CallCapture:
     setting: tuple[Any, ...]
     read_symbols: Callable[[Sequence[Any]], tuple[int, ...]]
     once: Once | None
-    runner: ProgramRunner | TorchRunner
+    runner: ProgramRunner | GraphRunner | TorchRunner
     trains: bool
     edited: list[int]  # the arguments of the graph that it edits in place
     notes: list[Note]
@@ -97,38 +88,70 @@ def compile_call(local: dict[str, Any], again: Sequence[Tensor]) -> CallCapture:
         trace.fix_bound_sizes()
         trains = _settle_modes(graph)
         _check(graph, trace.arguments, trains)
-        if _is_small(graph):
+        if costs.is_small(graph):
             raise NothingToGain("it is too small to gain")
+        device = _gpu_of(graph)
+        if device and trains:
+            costs.check_keeps_a_gpu_busy(graph, "it records gradients")
         symbols, read_symbols = graphs.symbol_reader(graph)
         edited = graphs.edited_storages(graph)
 
+        is_short = costs.is_short(graph)
         notes = fuse_call(graph, trains)
         pairs = zip(inputs, trace.arguments, strict=True)
         repeated = [node for node, x in pairs if any(x is y for y in again)]
         reachable = edited | graphs.storages([*inputs, *graphs.results(graph)])
         drop_needless_copies(graph, reachable if trains else edited)
-        once = split_once(graph, symbols, repeated, trains)
-
-        gains = once is not None or any(note.kind == FUSED for note in notes)
-        on_kernels = [] if trains else _products_of_few_rows(graph)
-        runner: Any = (
-            _program_runner(graph, symbols) if not trains and (gains or on_kernels) else None
-        )
+        once, runner = None, None
+        if device and not trains:
+            runner = _graph_runner(graph, symbols, repeated, device, is_short)
+            notes += [Note(ON_KERNELS, "", "one graph")] if runner else []
         if runner is None:
-            runner = TorchRunner(graph, trains)
-            gains |= runner.gains
-        else:
-            notes += [Note(ON_KERNELS, part, what) for part, what, _ in on_kernels]
-            is_large = sum(size for _, _, size in on_kernels) >= SMALLEST_WORK // 2
-            gains |= is_large or len(on_kernels) > 2 or "cell" in [x[1] for x in on_kernels]
-        if not gains:
-            misses = [note.what for note in notes if note.kind == PASSED_OVER]
-            raise NothingToGain(misses[0] if misses else "nothing in it would gain")
+            once = split_once(graph, symbols, repeated, trains)
+            runner = _runner_with(once, graph, symbols, trains, notes)
         places = [at for at, x in enumerate(inputs) if not edited.isdisjoint(graphs.storages([x]))]
         if not any("stride" in x.co_names and is_users(x.co_filename) for x in trace.codes):
             trace.free_unused_strides()
         common = Guards(trace, local), trace.replay, _setting(), read_symbols
         return CallCapture(*common, once, runner, trains, places, notes)
+
+
+def _runner_with(
+    once: Once | None, graph: fx.Graph, symbols: Sequence[Any], trains: bool, notes: list[Note]
+) -> Any:
+    gains = once is not None or any(note.kind == FUSED for note in notes)
+    on_kernels = [] if trains else costs.products_of_few_rows(graph)
+    runner: Any = _program_runner(graph, symbols) if not trains and (gains or on_kernels) else None
+    if runner is None:
+        runner = TorchRunner(graph, trains)
+        gains |= runner.gains
+    else:
+        notes += [Note(ON_KERNELS, part, what) for part, what, _ in on_kernels]
+        is_large = sum(size for _, _, size in on_kernels) >= costs.SMALLEST_WORK // 2
+        gains |= is_large or len(on_kernels) > 2 or "cell" in [x[1] for x in on_kernels]
+    if not gains:
+        misses = [note.what for note in notes if note.kind == PASSED_OVER]
+        raise NothingToGain(misses[0] if misses else "nothing in it would gain")
+    return runner
+
+
+def _graph_runner(
+    graph: fx.Graph, symbols: Sequence[Any], repeated: list[fx.Node], device: Any, is_short: bool
+) -> Any:
+    try:
+        runner = GraphRunner(graph, symbols, lasting_inputs(graph, repeated, False), device)
+    except Refusal as refusal:
+        costs.check_keeps_a_gpu_busy(graph, str(refusal))
+        return None
+    if is_short:
+        costs.check_short_graph_pays(graph, runner.call.program)
+    return runner
+
+
+def _gpu_of(graph: fx.Graph) -> torch.device | None:
+    return next(
+        (x.device for y in graph.nodes for x in tensors_of(y) if gpu.has_graphs(x.device)), None
+    )
 
 
 def _settle_modes(graph: fx.Graph) -> bool:
@@ -174,34 +197,6 @@ def _check_catches_nothing(codes: Sequence[CodeType]) -> None:
         names = [x.opname for x in dis.get_instructions(code)]
         if "CHECK_EXC_MATCH" in names or ("PUSH_EXC_INFO", "POP_TOP") in itertools.pairwise(names):
             raise Refusal("it catches exceptions", f"{code.co_filename}:{code.co_firstlineno}")
-
-
-def _is_small(graph: fx.Graph) -> bool:
-    computed = [x for x in graph.nodes if x.op != "placeholder" and tensors_of(x)]
-    if len(computed) >= FEWEST_OPERATORS or any(_WEIGHTS.get(name_of(x)) == 2 for x in computed):
-        return False
-    work = 0
-    for node in filter(graphs.is_tensor, computed):
-        sizes = [graphs.seen(x).numel() for x in node.all_input_nodes if graphs.is_tensor(x)]
-        work += sum(sizes) + graphs.seen(node).numel() * _WORK_OF_AN_ELEMENT
-        if name_of(node) in PRODUCTS:
-            work += work_of(node)
-    return work < SMALLEST_WORK
-
-
-def _products_of_few_rows(graph: fx.Graph) -> list[tuple[str, str, int]]:
-    """For each, the name of its module, what it is, and the size of its first weight."""
-    found = []
-    for node in graph.nodes:
-        if (place := _WEIGHTS.get(name_of(node))) is None or len(node.args) <= place:
-            continue
-        rows, weight = node.args[0], node.args[place]
-        weight = weight[0] if isinstance(weight, list | tuple) else weight
-        count = math.prod(graphs.seen(rows).shape[:-1])
-        if count <= products.MOST_ROWS_IN_TRAINING and example(rows).dtype in DTYPES:
-            what = "product" if place == 1 else "cell"
-            found.append((graphs.part_of(weight), what, graphs.seen(weight).numel()))
-    return found
 
 
 def _program_runner(graph: fx.Graph, symbols: Sequence[Any]) -> ProgramRunner | None:

@@ -62,11 +62,7 @@ def split_once(
     """The graph takes the results of `once` as further arguments. repeated came last time too."""
     exposed = graphs.edited_storages(graph) | graphs.storages(graphs.results(graph))
     keys = _keys_of_attention(graph, trains)
-    lasting = {*repeated, *[x for key in keys for x in _sources_of(key)]}
-    lasting |= {x for x in graphs.placeholders(graph) if _is_weight(x)}
-    steady = _steady(
-        graph, {x for x in lasting if exposed.isdisjoint(graphs.storages([x]))}, exposed
-    )
+    steady = _steady(graph, lasting_inputs(graph, repeated, trains), exposed)
 
     behind_keys = graphs.ancestors(keys, lambda _: True)
     products = [x for x in graph.nodes if x in steady and name_of(x) in PRODUCTS and x.users]
@@ -90,6 +86,17 @@ def split_once(
     return _extract(graph, [x for x in graph.nodes if x in moved], symbols, exposed, notes, trains)
 
 
+def lasting_inputs(graph: fx.Graph, repeated: Collection[fx.Node], trains: bool) -> set[fx.Node]:
+    """Those that are likely to come again. One that is edited or returned is the call's own."""
+    exposed = graphs.edited_storages(graph) | graphs.storages(graphs.results(graph))
+    lasting = {
+        *repeated,
+        *[x for key in _keys_of_attention(graph, trains) for x in _sources_of(key)],
+    }
+    lasting |= {x for x in graphs.placeholders(graph) if is_weight(x)}
+    return {x for x in lasting if exposed.isdisjoint(graphs.storages([x]))}
+
+
 def _keys_of_attention(graph: fx.Graph, trains: bool) -> list[fx.Node]:
     """With gradients the values too."""
     functions = (fused_scores, *OPERATORS, *([weighted_sum] if trains else []))
@@ -108,7 +115,7 @@ def _comes_from_int8(node: fx.Node) -> bool:
     return any(example(x).dtype == torch.int8 for x in sources)
 
 
-def _is_weight(node: fx.Node) -> bool:
+def is_weight(node: fx.Node) -> bool:
     return isinstance(example(node), torch.nn.Parameter) or "._buffers[" in node.meta["source"]
 
 

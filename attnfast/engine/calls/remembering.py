@@ -13,6 +13,7 @@ from attnfast import backends
 from attnfast.engine.calls.hoisting import Once
 from attnfast.engine.calls.sharing import Attachment, Computation
 from attnfast.engine.calls.state import State
+from attnfast.engine.interpreter import span_of
 
 
 class Remembered:
@@ -29,7 +30,7 @@ class Remembered:
     ) -> None:
         self._has_rows, self._fixed, self.attachment = once.has_rows, fixed, None
         self.rows = self.all_rows = rows
-        self._copies = [_span(x.detach()).clone().as_strided(x.shape, x.stride()) for x in inputs]
+        self._copies = [span_of(x.detach()).clone().as_strided(x.shape, x.stride()) for x in inputs]
         self._same_bytes = comparison_for(inputs)
         if trains:
             needs = [x.requires_grad for x in inputs]
@@ -77,12 +78,6 @@ def recall(
     return known
 
 
-def _span(tensor: Tensor) -> Tensor:
-    """Its memory, from its first element to its last."""
-    reaches = [(size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)]
-    return tensor.as_strided((sum(reaches) + 1 if tensor.numel() else 0,), (1,))
-
-
 def comparison_for(tensors: list[Tensor]) -> Callable[[list[Tensor], list[Tensor]], bool]:
     """Of such tensors with copies, which have their strides and may have more rows."""
     backend: Any = backends.for_decoding("cpu")
@@ -94,6 +89,6 @@ def same_bytes_in_torch(tensors: list[Tensor], copies: list[Tensor]) -> bool:
     """It compares on the device, and waits for one flag."""
     differs: Any = False
     for tensor, copy in zip(tensors, copies, strict=True):
-        own, kept = (_span(x.detach()).view(torch.uint8) for x in (tensor, copy))
+        own, kept = (span_of(x.detach()).view(torch.uint8) for x in (tensor, copy))
         differs = (own != kept[: len(own)]).any() | differs
     return not differs

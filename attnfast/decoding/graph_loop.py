@@ -1,0 +1,158 @@
+"""A loop that replays a search's whole token as a CUDA graph, which later searches use again.
+
+A graph holds addresses and numbers, and runs no Python. It is made of the step's Program, whose
+guards prove that the step needs none. The search moves into its bucket's tensors, and out again.
+"""
+
+import contextlib
+import itertools
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnfast.decoding import nests
+from attnfast.decoding.beams import Beams
+from attnfast.decoding.constraints import room_for, with_room
+from attnfast.decoding.loops import Loop
+from attnfast.decoding.search import Search
+from attnfast.decoding.search_bucket import Form, SearchBucket, form_of
+from attnfast.engine.cache import Match
+from attnfast.engine.gpu import buckets
+from attnfast.engine.gpu.stages import obstacle_in
+from attnfast.engine.interpreter import Frame
+from attnfast.engine.refusal import Refusal
+
+_LONGEST_PATH = 4096  # under a graph, each step looks for n-grams in the longest possible output
+_HOST = torch.device("cpu")
+
+
+class GraphLoop(Loop):
+    """It may raise a `Refusal`, and the search is then as it was.
+
+    It can also make a search's first step, as one with all beams, of which only one is living. The
+    match is then for a state that has them all, but whose tensors need hold nothing.
+    """
+
+    def __init__(self, search: Search, match: Match) -> None:
+        if search.has_paths and search.last_step > _LONGEST_PATH:
+            raise Refusal(f"no_repeat_ngram needs a max_length of at most {_LONGEST_PATH:,}")
+        if not match.keeps_its_state():
+            raise Refusal("its state changes in shape or in dtype")
+        form = form_of(search, match)
+        search.check_vocabulary(match.result_shapes[0][-1])
+        # An alias keeps its memory, even if another thread gives a weight new data meanwhile.
+        self._weights = {at: match.inputs[at].detach() for at in form.weights}
+        beams = search.beams if search.steps else search.first_beams(are_all_stepped=True)
+        self._bucket = bucket = self._take_bucket(search, match, form, beams)
+        self._first_unread, self._symbols = search.steps, match.symbols
+        try:
+            self._load(search, match, beams)
+        except BaseException:
+            bucket.in_use.release()
+            raise
+        search.beams, search.stepped = bucket.beams, (len(beams.limits), beams.tokens.shape[1])
+        super().__init__(search, match)
+        # With other rows than as written, it would draw other random numbers.
+        self.follows_the_batch = bool(form.interpreter.draws)
+
+    def _take_bucket(self, search: Search, match: Match, form: Form, beams: Beams) -> SearchBucket:
+        key = (
+            form.interpreter,
+            buckets.setting_of(search.device),
+            search.rules,
+            *match.symbols,
+            beams.prefixes is not None and beams.prefixes.shape[1],
+            search.has_paths and room_for(search.last_step),
+            *map(Tensor.data_ptr, self._weights.values()),
+        )
+        for searches in itertools.count():  # that other threads are running on such a bucket
+            bucket: Any = buckets.find((searches, key))
+            if bucket is None:
+                break
+            if bucket.in_use.acquire(blocking=False):
+                return bucket
+        bucket = buckets.made(
+            lambda: SearchBucket(search, match, form, beams if search.steps else beams.on(_HOST))
+        )
+        bucket.in_use.acquire()
+        bucket.keep((searches, key), self._weights.values())
+        return bucket
+
+    def _load(self, search: Search, match: Match, beams: Beams) -> None:
+        bucket, state = self._bucket, nests.tensors_in(search.state)
+        if search.steps:
+            for fixed, array in zip(bucket.beams, beams, strict=True):
+                if fixed is not None and array is not None:
+                    fixed.copy_(array)
+        else:
+            bucket.upload(beams)
+        if (paths := bucket.constraints.paths) is not None:
+            paths.zero_()
+            if search.steps and search.paths is not None:
+                paths.copy_(with_room(search.paths, search.last_step))
+        for at in bucket.form.copied:
+            if at <= len(state):
+                bucket.buffers[at].copy_(state[at - 1])
+            else:
+                bucket.buffers[at].copy_(buckets.memory_of(match.inputs[at]))
+        once = bucket.form.interpreter.program.once
+        if bucket.once.graph is not None:
+            bucket.once.graph.replay()
+        elif once:
+            bucket.run_once(self._frame())
+            if not obstacle_in(once, search.device):
+                with contextlib.suppress(Refusal):  # it then runs directly for each search
+                    bucket.once.record(lambda: bucket.run_once(self._frame()))
+
+    def _frame(self) -> Frame:
+        frame = self._bucket.form.interpreter.frame((), self._symbols)
+        frame.buffers |= self._weights | self._bucket.buffers
+        return frame
+
+    def advance(self, most: int) -> None:
+        """After a `Refusal`, it has made one token."""
+        search, bucket, room = self.search, self._bucket, len(self._bucket.trail)
+        if search.steps % room == 0 and search.steps > self._first_unread:
+            self._read()
+        if (graph := bucket.step.graph) is None:
+            bucket.draws.run()
+            bucket.run_token(self._frame())  # which also loads its kernels
+            search.steps += 1
+            return bucket.step.record(lambda: bucket.run_token(self._frame()))
+        for _ in range(min(most, search.steps_left, room - search.steps % room)):
+            if self.follows_the_batch:
+                bucket.draws.run()
+            graph.replay()
+            search.steps += 1
+
+    def close(self, is_last: bool) -> None:
+        search, bucket = self.search, self._bucket
+        try:
+            beams = self._read()
+            if is_last:
+                search.beams = beams
+                return
+            search.beams = Beams._make([x if x is None else x.clone() for x in bucket.beams])
+            origins = search.beams.origins  # the state's rows have moved already
+            origins.copy_(torch.arange(origins.numel(), device=search.device).view_as(origins))
+            state = [bucket.buffers[at].clone() for at in range(1, len(self.program.given))]
+            search.move_on(0, nests.filled(self.outline, state), self.shared)
+            if bucket.constraints.paths is not None:
+                search.paths = bucket.constraints.paths.clone()
+        finally:
+            bucket.in_use.release()
+
+    def _read(self) -> Beams:
+        """Gives the search's trail the steps that it lacks."""
+        search, bucket = self.search, self._bucket
+        first = self._first_unread % len(bucket.trail)
+        last = first + search.steps - self._first_unread
+        beams, trail = bucket.download(last)
+        if last > first:
+            outputs = nests.filled(self.outline_of_outputs, [x[first:last] for x in bucket.outputs])
+            totals = trail[first:, 1].view(np.float64)
+            search.trail.note_steps(trail[first:, 0], totals, search.stepped, outputs)
+        self._first_unread = search.steps
+        return beams

@@ -1,0 +1,170 @@
+"""The fixed tensors of the searches of one shape, and the work of a token on them."""
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from attnfast.backends.triton import TritonBackend
+from attnfast.decoding import bookkeeping
+from attnfast.decoding.beams import Beams
+from attnfast.decoding.choices import Choices, Chooser
+from attnfast.decoding.constraints import Constraints, room_for
+from attnfast.decoding.loops import without_ranking
+from attnfast.decoding.search import Search
+from attnfast.engine.cache import Match
+from attnfast.engine.gpu import buckets
+from attnfast.engine.gpu.interpreter import KernelInterpreter, operands_of
+from attnfast.engine.gpu.stages import Draws, staged
+from attnfast.engine.interpreter import Frame, span_of
+from attnfast.engine.kernel_calls import Call
+from attnfast.engine.program import Operation
+from attnfast.triton_kernels.tiles import MOST_MOVED, MOST_MOVED_BYTES, MOST_ROWS
+
+# The trail holds the latest steps, within both of these unless it would hold fewer than eight.
+_TRAIL_STEPS, _TRAIL_BYTES = 512, 1 << 20
+_BEST = slice(Beams._fields.index("best_scores"), Beams._fields.index("best_endings") + 1)
+
+
+class Form(NamedTuple):
+    """What the graphs of one capture have in common, whatever their sizes."""
+
+    interpreter: KernelInterpreter
+    step: tuple[Operation, ...]  # without the output layer, if there is a ranking
+    ranking: Call | None
+    weights: list[int]  # the inputs that are read where they lie
+    copied: list[int]  # those that a memory or the state brings
+
+
+def form_of(search: Search, match: Match) -> Form:
+    capture, vocabulary = match.capture, match.result_shapes[0][-1]
+    backend: Any = search.backend if isinstance(search.backend, TritonBackend) else None
+    rows = match.inputs[0].numel()
+    fuses = backend is not None and rows <= MOST_ROWS and not search.rules.samples
+    if (key := ("graph", backend, fuses, vocabulary)) not in capture.derived:
+        interpreter = KernelInterpreter(staged(capture.program, search.device), backend, vocabulary)
+        program = interpreter.program
+        shorter, ranking = without_ranking(program)
+        fuses = fuses and "weight" in ranking.operands and not match.has_empty_tensors
+        of_memories, given = capture.inputs_in_context(0), len(program.given)
+        weights = [at for at in range(given, len(program.inputs)) if at not in of_memories]
+        capture.derived[key] = Form(
+            interpreter,
+            (shorter if fuses else program).step,
+            ranking if fuses else None,
+            weights,
+            [*range(1, given), *of_memories],
+        )
+    return capture.derived[key]
+
+
+class SearchBucket(buckets.Bucket):
+    """The beams and the trail lie in one array, which one copy loads and one brings back."""
+
+    def __init__(self, search: Search, match: Match, form: Form, beams: Beams) -> None:
+        super().__init__(search.device)
+        self.form, self.rules, self.backend = form, search.rules, form.interpreter.backend
+        program, shape = form.interpreter.program, beams.tokens.shape
+        dtypes = [x.dtype for x in program.outputs]
+        outputs = list(zip(match.result_shapes[len(program.given) :], dtypes, strict=True))
+        each = 16 * shape.numel() + sum([math.prod(a) * b.itemsize for a, b in outputs])
+        room = min(max(_TRAIL_BYTES // each, 8), _TRAIL_STEPS)
+        self.outputs = [self.new((room, *size), dtype) for size, dtype in outputs]
+
+        sizes = [0 if x is None else x.numel() for x in beams]
+        self.starts = [0, *itertools.accumulate(sizes)]
+        self.packed = self.new([self.starts[-1] + room * 2 * shape.numel()], torch.int64)
+        *arrays, trail = self.packed.tensor_split(self.starts[1:])
+        self.head, self.trail = self.packed[: self.starts[-1]], trail.view(room, 2, *shape)
+        pairs = zip(arrays, beams, strict=True)
+        self.beams = Beams._make(
+            [b if b is None else a.view(b.dtype).view(b.shape) for a, b in pairs]
+        )
+
+        self.vocabulary, paths = match.result_shapes[0][-1], None
+        if search.has_paths:
+            paths = self.new((*shape, room_for(search.last_step)), torch.int64)
+        self.constraints = Constraints(search.permitted, paths, self.beams.prefixes)
+        self.chooser = Chooser(self.rules, self.device, self.backend)
+        self.chooser.room_for(shape[1], self.beams.totals)
+        self.nbytes += self.chooser.nbytes + self.vocabulary * (search.permitted is not None)
+
+        self.buffers = {at: self.new_for(match.inputs[at]) for at in form.copied}
+        self.buffers[0] = self.beams.tokens
+        frame = form.interpreter.frame((), match.symbols)
+        lasting = form.interpreter.lasting
+        self.hoisted = [y for x in program.once for y in x.results if y.buffer in lasting]
+        for view in self.hoisted:
+            self.buffers[view.buffer] = self.new([frame.extent(view)], view.dtype, view.device)
+        self.draws = Draws(form.interpreter.draws, frame, self)
+        self.buffers |= self.draws.buffers
+
+    def run_once(self, frame: Frame) -> None:
+        self.form.interpreter.run(frame, self.form.interpreter.program.once)
+        for view in self.hoisted:
+            fixed = self.buffers[view.buffer]
+            fixed.copy_(span_of(frame.buffers[view.buffer]))
+
+    def run_token(self, frame: Frame) -> None:
+        """If the step raises, nothing has changed."""
+        interpreter, beams = self.form.interpreter, self.beams
+        program, given = interpreter.program, len(interpreter.program.given)
+        interpreter.run(frame, self.form.step)
+        choices = self._choose(frame)
+        assert beams.clocks is not None
+        place = beams.clocks[:1] % len(self.trail) if self.outputs or not self.backend else None
+        for trail, view in zip(self.outputs, program.outputs, strict=True):
+            trail.index_copy_(0, place, frame.tensor(view)[None])  # type: ignore[arg-type]
+        changed = [at for at in range(1, given) if at not in program.invariant]
+        moved = [(frame.tensor(program.results[at]), self.buffers[at]) for at in changed]
+        if (paths := self.constraints.paths) is not None:
+            moved.append((paths.clone(), paths))
+        tables = [[x.view(beams.tokens.numel(), -1) for x in xs] for xs in moved if xs[0].numel()]
+        more = {"trail": self.trail, **self._moved_by_the_kernel(tables)} if self.backend else {}
+        bookkeeping.advance(beams, choices, self.chooser.ends, self.rules, 0, self.backend, more)
+        if not self.backend:
+            noted = torch.stack([beams.moves, beams.totals.view(torch.int64)])
+            self.trail.index_copy_(0, place, noted[None])  # type: ignore[arg-type]
+        for new, fixed in tables:
+            torch.index_select(new, 0, beams.origins.view(-1), out=fixed)
+
+    def _choose(self, frame: Frame) -> Choices:
+        beams, ranking = self.beams, self.form.ranking
+        mask = self.constraints.allowed(beams.tokens, self.rules, beams.now(0), self.vocabulary)
+        if ranking is None:
+            logits = frame.tensor(self.form.interpreter.program.results[0])
+            return self.chooser.from_logits(logits, beams, lambda _: mask, 0)
+        operands = operands_of(ranking, frame)
+        return self.chooser.on_kernel(
+            operands, beams.tokens.shape[1], beams, mask, 0, ranking.function
+        )
+
+    def _moved_by_the_kernel(self, tables: list[list[Tensor]]) -> dict[str, Tensor]:
+        """It takes from the list those that one program for each sentence moves soon enough."""
+        operands: dict[str, Tensor] = {}
+        left = MOST_MOVED_BYTES // self.beams.tokens.shape[1]
+        for at, (new, fixed) in reversed(list(enumerate(tables))):
+            size, count = new[0].nbytes, len(operands) // 2
+            is_in_words = size % 4 == 0 and new.data_ptr() % 4 == 0
+            if is_in_words and size <= left and count < MOST_MOVED:
+                operands[f"source_{count}"] = new.view(-1).view(torch.int32).view(len(new), -1)
+                operands[f"target_{count}"] = fixed.view(-1).view(torch.int32).view(len(new), -1)
+                left -= size
+                del tables[at]
+        return operands
+
+    def upload(self, beams: Any) -> None:
+        arrays = [x.ravel().view(np.int64) for x in beams if x is not None]
+        self.head.copy_(torch.from_numpy(np.concatenate(arrays)), non_blocking=True)
+
+    def download(self, steps: int) -> tuple[Beams, Any]:
+        """The beams with their finished hypotheses in NumPy's arrays, and the trail's start."""
+        beams, end = self.beams, self.starts[-1]
+        host = self.packed[: end + steps * 2 * beams.tokens.numel()].to("cpu", copy=True).numpy()
+        best = host[self.starts[_BEST.start] : self.starts[_BEST.stop]]
+        best = best.reshape(4, *beams.best_scores.shape)
+        arrays = *beams[: _BEST.start], *best[:2].view(np.float64), *best[2:], *beams[_BEST.stop :]
+        return Beams._make(arrays), host[end:].reshape(steps, 2, *beams.tokens.shape)

@@ -1,0 +1,13 @@
+"""Runs a Program as a CUDA graph, for `generate` and for `fused`.
+
+stages       which Programs can be a graph, and what they must draw before each replay
+interpreter  runs products and cells on Triton's kernels
+buckets      the fixed tensors and the graphs of each shape, within a bound
+recording    from work to a graph, without harm to the process if that fails
+"""
+
+import torch
+
+
+def has_graphs(device: torch.device) -> bool:
+    return device.type == "cuda"

@@ -1,0 +1,114 @@
+"""Launches and host time of decoding on a GPU, on the mock of its runtime: `make bench-mock`.
+
+A real driver adds some microseconds to each launch, which counts against whoever launches more.
+"""
+
+import contextlib
+import statistics
+import sys
+import time
+from unittest import mock
+
+import torch
+
+import attnfast
+from attnfast.decoding.beams import SLOTS
+from attnfast.decoding.search import Search
+from attnfast.engine import cache
+from attnfast.engine.gpu import buckets, recording
+from attnfast.profiling.instruments import device_name
+from attnfast.support.tables import table
+from benchmarks import plain_steps
+from tests.cuda_mock import decoders, machine
+from tests.cuda_mock.decoders import TOKEN_COUNT, log_of, token_replays
+
+TURNS, STEPS = 40, 30
+
+
+def microseconds(runs, repeats):
+    """The median of each, taken in turns. Each is (a setting, a function)."""
+    times = [[] for _ in runs]
+    with machine.unlogged():
+        for _ in range(TURNS):
+            for own, (setting, run) in zip(times, runs, strict=True):
+                with setting():
+                    run()
+                    start = time.perf_counter()
+                    for _ in range(repeats):
+                        run()
+                    own.append((time.perf_counter() - start) / repeats * 1e6)
+    return list(map(statistics.median, times))
+
+
+def with_results(first_beams):
+    """The mock finds no hypothesis, so each sentence starts with one that takes every step."""
+
+    def planted(*given, **options):
+        beams = first_beams(*given, **options)
+        beams.best_scores[:], beams.best_places[:] = 0, (TOKEN_COUNT - 1) * SLOTS
+        return beams
+
+    return planted
+
+
+@torch.no_grad()
+def searches():
+    translator = decoders.Translator()
+    workloads = {
+        "translator, 1 sentence": (translator.searcher(1), 10, 500),
+        "translator, 64 sentences": (translator.searcher(64), 14, None),
+        "tutorial, greedy": (decoders.tutorial(beam=1), 12, 500),
+        "tutorial, beam 5": (decoders.tutorial(beam=5), 12, 500),
+    }
+    rows = [("Search", "Launches a token", "Target", "Host, us a search", "Target")]
+    for name, (search, most, longest) in workloads.items():
+        search()
+        launches = token_replays(log_of(search))[0]
+        for bucket in buckets._kept.values():
+            bucket.trail.copy_(torch.zeros_like(bucket.trail, device="cpu"))
+        with mock.patch.object(Search, "first_beams", with_results(Search.first_beams)):
+            assert len(search()[0][0].tokens) == TOKEN_COUNT - 1
+            (taken,) = microseconds([(without_replays, search)], 10)
+        rows.append((name, launches, most, round(taken), longest or ""))
+    return rows
+
+
+def without_replays():
+    return mock.patch.object(recording.Graph, "replay", lambda _: None)
+
+
+def steps():
+    rows = [("Step in fused", "Host, us", "Eager", "Share of eager's", "Target")]
+    for name, kind, batch in [
+        ("tutorial", plain_steps.Tutorial, 1),
+        ("SLANeXt", plain_steps.Slanext, 8),
+        ("SLANeXt", plain_steps.Slanext, 64),
+        ("SLANeXt", plain_steps.Slanext, 256),
+    ]:
+        for trains in (False, True):
+            model = decoders.Loop(kind()).cuda()
+            inputs = decoders.inputs_of(model, batch, STEPS)
+
+            def run(model=model, inputs=inputs, trains=trains):
+                with torch.set_grad_enabled(trains):
+                    logits = model(*inputs)
+                return logits.sum().backward() if trains else None
+
+            settings = lambda model=model: attnfast.fused(model), contextlib.nullcontext
+            fused, eager = (x / STEPS for x in microseconds([(x, run) for x in settings], 2))
+            title = f"{name}, batch {batch}, {'training' if trains else 'inference'}"
+            rows.append((title, round(fused), round(eager), round(fused / eager, 2), 1))
+    return rows
+
+
+def main():
+    if not machine.IS_LOADED:
+        sys.exit("this needs the mock of the CUDA runtime: run `make bench-mock`")
+    cache.STEPS_BEFORE_FIRST_CAPTURE = cache.STEPS_BEFORE_CAPTURE = 1
+    print(f"{device_name(torch.device('cpu'))}, torch {torch.__version__}; no GPU was timed\n")
+    for measure in (searches, steps):
+        print(table(measure(), left=1), end="\n\n", flush=True)
+
+
+if __name__ == "__main__":
+    main()
