@@ -45,8 +45,8 @@ $(VENV)/.installed: $(BUILD_INPUTS) | $(PYTHON)
 
 # The libraries whose decoders are tested pin old versions of much else, hence --no-deps.
 $(VENV)/.dev: $(BUILD_INPUTS) tests/requirements-hosts.txt | $(PYTHON)
-	ATTNFAST_STRICT=1 $(PYTHON) -m pip install -e ".[dev]"
-	$(PYTHON) -m pip install --no-deps -r tests/requirements-hosts.txt
+	ATTNFAST_STRICT=1 $(PYTHON) -m pip install --no-compile -e ".[dev]"
+	$(PYTHON) -m pip install --no-compile --no-deps -r tests/requirements-hosts.txt
 	mkdir -p build
 	touch $@ $(VENV)/.installed
 

@@ -11,7 +11,7 @@ from attnfast.cli import main, selftest
 from tests.targets import triton
 from tests.targets.base import fixture_over
 
-target = fixture_over(triton.TARGETS[:1])
+target = fixture_over([triton.SLOW_INTERPRETER])
 
 
 def check_cpu(capsys):
@@ -54,7 +54,6 @@ def test_checking_nothing_is_a_failure(capsys):
     assert status == 1 and "cpu is not checked: it was not built" in out
 
 
-@pytest.mark.slow
 def test_a_search_passes_unless_a_kernel_is_slightly_wrong(target):
     backend, device = backends.load("triton"), torch.device("cpu")
     assert selftest.search_faults(device) == []

@@ -1,4 +1,5 @@
 import contextlib
+import dataclasses
 import importlib.util
 
 import pytest
@@ -62,3 +63,5 @@ TARGETS = [
     interpreter(programs=3),
     Target("triton-gpu", "triton", _on_gpu, device="cuda", marks=(pytest.mark.gpu,)),
 ]
+# For a test that is not about attention, which `make test` does without.
+SLOW_INTERPRETER = dataclasses.replace(TARGETS[0], marks=(pytest.mark.slow,))
