@@ -76,6 +76,20 @@ def test_a_graph_that_finds_no_memory(monkeypatch):
     assert log_of(tutorial()).kernels.count("advance") == TOKEN_COUNT
 
 
+def test_other_allocators_get_no_graph(monkeypatch):
+    search = tutorial()
+    with monkeypatch.context() as patch:
+        patch.setattr(torch.cuda, "get_allocator_backend", lambda: "cudaMallocAsync")
+        logs = [log_of(search)]
+    torch.cuda.memory.caching_allocator_enable(False)
+    try:
+        logs.append(log_of(search))
+    finally:
+        torch.cuda.memory.caching_allocator_enable(True)
+    for log in logs:
+        assert log.kernels.count("advance") == TOKEN_COUNT and not log("capture")
+
+
 class Recurrent(nn.Module):
     def __init__(self, network):
         super().__init__()

@@ -56,8 +56,17 @@ class Pool:
         finally:
             torch_internals.end_allocating_from(self.device, self.id)
             torch_internals.release_pool(self.device, self.id)
-            segments = torch.cuda.memory_snapshot(self.id, include_traces=False)
-            self.nbytes = sum([x["total_size"] for x in segments])
+            self.nbytes = sum(map(len, self._segments()))
+
+    def is_obeyed(self) -> bool:
+        """Without its cache, torch would free a graph's memory at once."""
+        with self.in_use():
+            probe = torch.empty(1, device=torch.device("cuda", self.device))
+        return any(probe.data_ptr() in segment for segment in self._segments())
+
+    def _segments(self) -> list[range]:
+        segments = torch.cuda.memory_snapshot(self.id, include_traces=False)
+        return [range(x["address"], x["address"] + x["total_size"]) for x in segments]
 
 
 class Graph:
@@ -88,10 +97,11 @@ class _Recorder:
         self._pool: Callable[[], Pool | None] = lambda: None
 
     def record(self, work: Callable[[], None]) -> Graph:
+        if not self._workspaces.is_obeyed():
+            raise RuntimeError("torch's caching allocator is not in use")
         self._use_cublas()  # which makes this thread's handle
         with self._captured(self._use_cublas, self._workspaces):
-            if not self._workspaces.nbytes:
-                raise RuntimeError("torch's allocator has no private pools")
+            pass  # so that the workspace lies in that pool, and no kernel has touched it
         pool = self._pool() or Pool(self._device)
         self._pool = weakref.ref(pool)
         with self._captured(work, pool) as graph:
@@ -125,6 +135,8 @@ def record(work: Callable[[], None], device: torch.device) -> Graph:
 
     After a `Refusal`, all is as it was.
     """
+    if (allocator := torch.cuda.get_allocator_backend()) != "native":
+        raise Refusal(f"torch's allocator is {allocator}, which has no private pools")
     try:
         # A wait for the whole device is an error during any capture, in whichever thread.
         with torch_internals.delaying_device_waits(), torch.cuda.device(device):

@@ -225,6 +225,7 @@ cudaError_t cudaGetDriverEntryPointByVersion(const char* name, void** function, 
 // ---- Memory ----
 
 cudaError_t cudaMalloc(void** address, size_t bytes) {
+  if (!bytes) return *address = nullptr, cudaSuccess;
   Lock lock;
   constexpr int kUntouched = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   *address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, kUntouched, -1, 0);
