@@ -91,7 +91,7 @@ class Trail:
         steps = () if self._is_native else enumerate(self._steps)
         places = [at for at, step in steps if isinstance(step[0], Tensor)]
         arrays += [x for at in places for x in self._steps[at][:2]]
-        lists = iter([x.tolist() for x in (arrays if self._is_native else downloaded(arrays))])
+        lists = iter([x.tolist() for x in downloaded(arrays)])
         for _, rows in self._unread:
             scores, *others = itertools.islice(lists, 4)
             for sentence, row in rows.items():

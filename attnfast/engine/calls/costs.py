@@ -26,8 +26,12 @@ _WEIGHTS = {"linear": 1, "int8_linear": 1, "gru_cell": 2, "lstm_cell": 2, "int8_
 _WEIGHTS |= {"gru": 2, "lstm": 2}
 
 
+def _computed(graph: fx.Graph) -> list[fx.Node]:
+    return [x for x in graph.nodes if x.op != "placeholder" and tensors_of(x)]
+
+
 def is_small(graph: fx.Graph) -> bool:
-    computed = [x for x in graph.nodes if x.op != "placeholder" and tensors_of(x)]
+    computed = _computed(graph)
     if len(computed) >= FEWEST_OPERATORS or any(_WEIGHTS.get(name_of(x)) == 2 for x in computed):
         return False
     return _work_of(graph, _WORK_OF_AN_ELEMENT) < SMALLEST_WORK
@@ -36,7 +40,7 @@ def is_small(graph: fx.Graph) -> bool:
 def _work_of(graph: fx.Graph, of_an_element: int) -> int:
     """In multiply-adds."""
     work = 0
-    for node in [x for x in graph.nodes if x.op != "placeholder" and graphs.is_tensor(x)]:
+    for node in filter(graphs.is_tensor, _computed(graph)):
         sizes = [graphs.seen(x).numel() for x in node.all_input_nodes if graphs.is_tensor(x)]
         work += sum(sizes) + graphs.seen(node).numel() * of_an_element
         if name_of(node) in PRODUCTS:
@@ -60,7 +64,7 @@ def products_of_few_rows(graph: fx.Graph) -> list[tuple[str, str, int]]:
 
 
 def is_short(graph: fx.Graph) -> bool:
-    computed = [x for x in graph.nodes if x.op != "placeholder" and tensors_of(x)]
+    computed = _computed(graph)
     return sum([2 ** _WEIGHTS.get(name_of(x), 0) for x in computed]) < FEWEST_OPERATORS_OF_A_GRAPH
 
 
