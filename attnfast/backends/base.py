@@ -90,6 +90,7 @@ class Backend(ABC):
     optional_operands: tuple[str, ...]
     # The kernels that `run_decoding` and `run_program` serve. Torch does the work of all others.
     operations: frozenset[str] = frozenset()
+    is_intel = False  # it runs on a CPU of that maker
 
     @abstractmethod
     def unavailable(self) -> str | None:

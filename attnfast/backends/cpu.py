@@ -32,7 +32,7 @@ class CpuBackend(Backend):
         [
             *("attend", "scores", "cache_keys"),
             *("linear", "linear_with_next", "maxout", "cell", "sequence", "gather", "strided"),
-            *("linear_backward", "cell_backward"),
+            *("linear_backward", "cell_backward", "linear_tanh", "int8_lookup"),
             *("top_tokens", "allow_tokens", "advance", "record"),
         ]
     )
@@ -91,4 +91,6 @@ def create() -> CpuBackend:
     if chosen not in supported:
         reason = f"ATTNFAST_CPU_ISA is {chosen!r}, but this CPU runs {', '.join(supported)}"
         return CpuBackend(None, "", reason)
-    return CpuBackend(module, chosen)
+    backend = CpuBackend(module, chosen)
+    backend.is_intel = module.is_intel()
+    return backend

@@ -1,4 +1,4 @@
-"""Torch's GRU and LSTM cells with their gates fused, for one step or for whole sequences.
+"""Torch's GRU and LSTM cells with their gates fused.
 
 A state is a tuple: the hidden state and, in an LSTM, the cell state, each `(..., units)`.
 """
@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from attnfast.backends.base import Options
+from attnfast.backends.base import NO_OPTIONS, Options
 from attnfast.core import kernels, products, torch_internals
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.operands import Tensors
@@ -33,13 +33,15 @@ def apply_gates(from_input: Tensor, from_hidden: Tensor, state: State) -> State:
     return (fresh + (update + own[1]).sigmoid() * (state[0] - fresh),)
 
 
-def step(tensors: Tensors, state: State) -> State:
+def step(
+    tensors: Tensors, state: State, kernel: str = "cell", options: Options = NO_OPTIONS
+) -> State:
     """Run the kernel. tensors has the input and the float or int8 weights, and gets the rest."""
     tensors["hidden"] = hidden = state[0].contiguous()
     tensors["new_hidden"] = torch.empty_like(hidden)
     if len(state) == 2:
         tensors["cell"], tensors["new_cell"] = state[1].contiguous(), torch.empty_like(hidden)
-    kernels.launch("cell", tensors)
+    kernels.launch(kernel, tensors, options)
     return (
         (tensors["new_hidden"], tensors["new_cell"])
         if len(state) == 2
@@ -162,38 +164,3 @@ def _gradients_in_torch(
     wanted = [x for x, needed in zip(inputs, needs, strict=True) if needed]
     gradients = iter(torch.autograd.grad(new, wanted, grad_state, create_graph=differentiable))
     return tuple([next(gradients) if needed else None for needed in needs])
-
-
-def run_network(network: Any, rows: Tensor, lengths: Tensor) -> Tensor | None:
-    """The states of a batch-first `nn.GRU` or `nn.LSTM` on `(B, T, inputs)`, with zeros as padding.
-
-    None unless the kernels serve it, which they do only without gradients and dropout.
-    """
-    plain = is_unobserved(network, nn.GRU) or (
-        is_unobserved(network, nn.LSTM) and not network.proj_size
-    )
-    if not plain or (network.training and network.dropout) or torch.is_autocast_enabled("cpu"):
-        return None
-    directions = ("", "_reverse") if network.bidirectional else ("",)
-    suffixes = [
-        f"_l{layer}{direction}" for layer in range(network.num_layers) for direction in directions
-    ]
-    parts = [[getattr(network, name + end, None) for name in WEIGHT_NAMES] for end in suffixes]
-    weights = [weight for part in parts for weight in part if weight is not None]
-    if not kernels.can_read(rows, *weights) or needs_gradient(rows, *weights):
-        return None
-    if not all(weight.is_contiguous() for weight in weights):
-        return None
-    units = network.hidden_size
-    for first in range(0, len(parts), len(directions)):
-        states = rows.new_empty(*rows.shape[:2], len(directions) * units)
-        for direction, own in enumerate(states.split(units, -1)):
-            weight, hidden_weight, bias, hidden_bias = parts[first + direction]
-            assert weight is not None and hidden_weight is not None
-            tensors = {"input_gates": products.linear(rows, weight, bias), "states": own}
-            tensors |= operands_of(hidden_weight, hidden_bias, "hidden_")
-            kernels.launch(
-                "sequence", {**tensors, "lengths": lengths}, Options(reverse=direction == 1)
-            )
-        rows = states
-    return rows

@@ -14,6 +14,11 @@ def are_usable() -> bool:
     return backends.for_decoding("cpu") is not None
 
 
+def is_intel() -> bool:
+    """Only where the kernels are usable."""
+    return backends.loaded["cpu"].is_intel
+
+
 def can_read(first: Tensor, *others: Tensor | None) -> bool:
     """Whether these are plain CPU tensors that hold something, in one dtype that kernels have."""
     if route_of(first, *others) is not DIRECT or first.dtype not in DTYPES or not are_usable():

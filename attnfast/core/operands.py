@@ -12,6 +12,9 @@ from torch import Tensor
 
 ACTIVATIONS = ("tanh", "relu", "leaky_relu")
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
+# What a quantized layer gives the decoding kernels in place of "weight" and "bias".
+INT8_WEIGHT = ("weight_int8", "scales", "balance", "bias")
+HIDDEN_INT8_WEIGHT = tuple([f"hidden_{name}" for name in INT8_WEIGHT])
 
 
 class Role(enum.Enum):

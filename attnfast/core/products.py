@@ -18,6 +18,9 @@ MOST_ROWS, MOST_ROWS_IN_TRAINING = 512, 64
 SMALLEST_WEIGHT, SMALLEST_WEIGHT_IN_TRAINING = 1 << 13, 1 << 18
 # Each result ends in a sum over a vector's lanes, which short rows do not repay.
 SHORTEST_OF_MANY_ROWS = 128
+# Torch's BLAS is tuned for Intel's CPUs. There it takes many rows, and one float32 row with a
+# weight that is larger than the caches.
+MOST_ROWS_ON_INTEL, LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL = 128, 1 << 22
 
 
 def fits(rows: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -56,6 +59,10 @@ def path_for(
     count, size = rows.numel() // rows.shape[-1], sum([weight.numel() for _, weight in weights])
     if not serves or (count > 16 and rows.shape[-1] < SHORTEST_OF_MANY_ROWS):
         return path
+    if kernels.is_intel():
+        streams = count == 1 and size > LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL
+        if count > MOST_ROWS_ON_INTEL or (streams and rows.dtype is torch.float32):
+            return path
     if trains and not path.defers:
         pays = count <= MOST_ROWS_IN_TRAINING and size >= SMALLEST_WEIGHT_IN_TRAINING
     else:
@@ -70,10 +77,10 @@ def operands_of(weight: Tensor, bias: Tensor | None, prefix: str = "") -> Tensor
     return operands
 
 
-def multiply(rows: Tensor, weight: Tensors, outputs: int) -> Tensor:
+def multiply(rows: Tensor, weight: Tensors, outputs: int, kernel: str = "linear") -> Tensor:
     """Run the kernel, on the operands of a float or an int8 weight."""
     output = rows.new_empty(*rows.shape[:-1], outputs)
-    kernels.launch("linear", {"input": rows.contiguous(), "output": output, **weight})
+    kernels.launch(kernel, {"input": rows.contiguous(), "output": output, **weight})
     return output
 
 

@@ -27,6 +27,9 @@ Step = Callable[[Tensor, Any], tuple[Tensor, Any] | tuple[Tensor, Any, Any]]
 
 # A few rows cost a kernel no more than one does, and each new shape costs time.
 _FREE_ROWS = 6
+# With fewer queries the CPU's kernels take another form of tanh for large inputs. A sentence's last
+# bits would then depend on how far its batch has narrowed, and int8 magnifies them.
+_FEWEST_SLOTS = 4
 
 
 class Search:
@@ -116,7 +119,7 @@ class Search:
     def least_width(self) -> int:
         """The beams are narrowed once no sentence has this many."""
         batch, slots = self.beams.tokens.shape
-        return slots if batch * slots > _FREE_ROWS else 0
+        return slots if batch * slots > _FREE_ROWS and slots > _FEWEST_SLOTS else 0
 
     def advance(self) -> None:
         self.align()
@@ -172,7 +175,7 @@ class Search:
             self.beams = self.beams.of_sentences(index)
             self.state = state.of_sentences(self.state, rows)
         if max(widths) < self.least_width:
-            self.beams = self.beams.narrowed(max(widths))
+            self.beams = self.beams.narrowed(max(*widths, _FEWEST_SLOTS))
 
     def check_vocabulary(self, vocabulary: int) -> None:
         if vocabulary == self._vocabulary:

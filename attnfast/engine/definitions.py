@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfast.core.operands import HIDDEN_INT8_WEIGHT, INT8_WEIGHT
 from attnfast.core.torch_internals import edited_arguments, tree_leaves
 from attnfast.engine.program import Operation
 
@@ -22,8 +23,6 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "relu": torch.relu,
     "maxout": lambda x: aten.maximum.default(*x.chunk(2, -1)),
 }
-# In place of "weight" and "hidden_weight", a quantized layer has the others of these.
-_INT8 = ("weight_int8", "scales", "bias", "hidden_weight_int8", "hidden_scales", "hidden_bias")
 
 # Gives an empty tensor that is laid out as the operation's first result.
 NewResult = Callable[[], Tensor]
@@ -40,7 +39,7 @@ def linear(parts: Sequence[Tensor], layers: Sequence[dict[str, Any]]) -> list[Te
         if "weight" in layer:
             result = aten.linear.default(rows, layer["weight"], layer.get("bias"))
         else:
-            result = torch.ops.attnfast.int8_linear(rows, *map(layer.get, _INT8[:3]))
+            result = torch.ops.attnfast.int8_linear(rows, *map(layer.get, INT8_WEIGHT))
         results.append(
             ACTIVATIONS[layer["activation"]](result) if "activation" in layer else result
         )
@@ -50,7 +49,8 @@ def linear(parts: Sequence[Tensor], layers: Sequence[dict[str, Any]]) -> list[Te
 def cell(parts: Sequence[Tensor], state: Sequence[Tensor], weights: dict[str, Any]) -> Any:
     """A GRU's step or, with a second state, an LSTM's."""
     if "weight" not in weights:
-        return torch.ops.attnfast.int8_cell(_joined(parts), state, *map(weights.get, _INT8))
+        rounded = map(weights.get, INT8_WEIGHT + HIDDEN_INT8_WEIGHT)
+        return torch.ops.attnfast.int8_cell(_joined(parts), state, *rounded)
     floats = [weights.get(name) for name in ("weight", "hidden_weight", "bias", "hidden_bias")]
     if len(state) == 1:
         return aten.gru_cell.default(_joined(parts), state[0], *floats)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
-from attnfast.core.operands import DTYPES, KINDS
+from attnfast.core.operands import DTYPES, INT8_WEIGHT, KINDS
 from attnfast.engine.program import Operation, View, product, simplified, views_in
 
 _PARTS = ("input", "input_2", "input_3")
@@ -101,6 +101,14 @@ def _embedding(operation: Operation, table: View, picks: View, *_: Any) -> list[
     picks = picks.laid_out((1, product(picks.shape)))
     operands = {"table": table, "picks": picks, "picked": operation.results[0]}
     return [Call("gather", _with_dense_rows(operands))]
+
+
+def _int8_lookup(operation: Operation, picks: View, *_: Any) -> list[Call]:
+    (result,) = operation.results
+    _require(picks.dtype == torch.int64 and picks.is_contiguous and result.dtype in DTYPES)
+    operands = {name: operation.arguments[name] for name in INT8_WEIGHT[:-1]}
+    operands |= {"picks": picks.laid_out((1, product(picks.shape))), "embedded": result}
+    return [Call("int8_lookup", _with_dense_rows(operands))]
 
 
 def _index(operation: Operation, table: View, indices: Sequence[View | None]) -> list[Call]:
@@ -237,6 +245,7 @@ _CALLS: dict[str, Callable[..., list[Call]]] = {
     "linear": _linear,
     "cell": _cell,
     "embedding": _embedding,
+    "int8_lookup": _int8_lookup,
     "index": _index,
     "bmm": _bmm,
     **dict.fromkeys(["attend", "scores", "cache_keys"], _attention),

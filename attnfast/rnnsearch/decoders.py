@@ -11,8 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfast.core import kernels
 from attnfast.core.cells import call_cell
-from attnfast.core.products import call_linear
+from attnfast.core.parts import is_unobserved
+from attnfast.core.products import call_linear, multiply
+from attnfast.core.routing import needs_gradient
+from attnfast.decoding.int8 import Int8Linear
 
 # From the bottom up, each layer's hidden state and, in an LSTM, its cell state. Luong's decoder
 # adds its last attentional vector.
@@ -64,6 +68,14 @@ class BahdanauDecoder(Decoder):
         return self.model.drop(torch.maximum(*halves))  # t_i
 
 
+def _tanh_of_linear(layer: Any, rows: Tensor) -> Tensor:
+    """In int8 with the tanh of a captured step, since rounding magnifies its last bit."""
+    is_int8 = type(layer) is Int8Linear and is_unobserved(layer, Int8Linear)
+    if is_int8 and kernels.can_read(rows) and not needs_gradient(rows):
+        return multiply(rows, layer.operands(rows.dtype), layer.out_features, "linear_tanh")
+    return call_linear(layer, rows).tanh()
+
+
 class LuongDecoder(Decoder):
     """Luong, Pham and Manning (2015): update first, with input feeding, then attend."""
 
@@ -74,7 +86,7 @@ class LuongDecoder(Decoder):
         cells = self._update(torch.cat([word, attentional], -1), cells)  # h_t
         context, weights = attend(self._top(cells))  # c_t
         both = torch.cat([context, self._top(cells)], -1)
-        attentional = self.model.drop(call_linear(self.model.attentional, both).tanh())
+        attentional = self.model.drop(_tanh_of_linear(self.model.attentional, both))
         return [*cells, attentional], attentional, weights
 
     def summarise(self, features: Tensor) -> Tensor:

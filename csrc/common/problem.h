@@ -87,6 +87,7 @@ struct Problem : Shape {
 #define ATTNFAST_MEMBER(name, axes, element) Operand name;
   ATTNFAST_OPERANDS(ATTNFAST_MEMBER)
 #undef ATTNFAST_MEMBER
+  bool avoids_division;  // for a CPU that is slow at it
 };
 
 struct OperandKind {

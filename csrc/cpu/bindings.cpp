@@ -26,6 +26,7 @@ cpu::decoding::Options options_of(const py::tuple& given) {
 PYBIND11_MODULE(_cpu, module) {
   module.doc() = "The CPU kernels. Private.";
   module.def("instruction_sets", &cpu::instruction_sets);
+  module.def("is_intel", &cpu::is_intel);
   module.def("cache_width", [](int64_t width) { return cpu::cache_width(width); });
   module.def("use_thread_pool", [](uintptr_t parallel_for, uintptr_t thread_count) {
     cpu::use_thread_pool({reinterpret_cast<decltype(cpu::ThreadPool::parallel_for)>(parallel_for),

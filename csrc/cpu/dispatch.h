@@ -29,6 +29,7 @@ struct Build {
   const Kernels* kernels;
   const decoding::Kernels* decoding;
   const program::Kernels* tensors;
+  Features features;
 };
 
 const Build& build_named(std::string_view instruction_set);
@@ -37,7 +38,9 @@ Kernels::Kernel find_kernel(const Kernels& kernels, std::string_view name);
 // Those that this CPU runs, slowest first.
 std::vector<std::string> instruction_sets();
 
-void run(std::string_view instruction_set, std::string_view kernel, const Problem& problem);
-void run(std::string_view instruction_set, std::string_view kernel, const decoding::Call& call);
+bool is_intel();
+
+void run(std::string_view instruction_set, std::string_view kernel, Problem problem);
+void run(std::string_view instruction_set, std::string_view kernel, decoding::Call call);
 
 }  // namespace attnfast::cpu

@@ -72,6 +72,36 @@ ATTNFAST_INLINE Vec tanh(Vec x) {
   return one[0];
 }
 
+// Two ways to divide. add(n, d, sum) is sum + n / d.
+struct Division {
+  static ATTNFAST_INLINE Vec divide(Vec n, Vec d) { return n / d; }
+  static ATTNFAST_INLINE Vec add(Vec n, Vec d, Vec sum) { return sum + n / d; }
+};
+
+#if ATTNFAST_LANES == 16
+// An estimate of 14 bits and one step of Newton's method, for a d whose reciprocal is a normal
+// number. On Intel's CPUs that takes 3 cycles, and a division 11.
+struct Reciprocal {
+  static ATTNFAST_INLINE Vec estimate(Vec d) {
+#ifdef ATTNFAST_EMULATE_AVX512  // it lacks the instruction
+    return Vec(Bits(1.0f / d) & ~0x1ffu);
+#else
+    return _mm512_rcp14_ps(d);
+#endif
+  }
+  static ATTNFAST_INLINE Vec divide(Vec n, Vec d) {
+    const Vec r = estimate(d), rough = n * r;
+    return fma(fma(-d, rough, n), r, rough);
+  }
+  static ATTNFAST_INLINE Vec add(Vec n, Vec d, Vec sum) {
+    const Vec r = estimate(d);
+    return fma(n * r, fma(-d, r, splat(2.0f)), sum);
+  }
+};
+#else
+using Reciprocal = Division;
+#endif
+
 // A form turns keys into activation(query + key), and takes a gradient back given that value.
 struct DirectTanh {
   template <int kCount>
@@ -87,10 +117,11 @@ struct DirectTanh {
 // Takes a = exp(-2q) and e = exp(2k). Multiplying the top and the bottom of
 // tanh(q + k) = (exp(2q + 2k) - 1) / (exp(2q + 2k) + 1) by a gives (e - a) / (e + a), in which no
 // exponential belongs to a pair. The subtraction makes its error absolute: see common/factored.h.
+template <typename Divider>
 struct FactoredTanh : DirectTanh {
   template <int kCount>
   ATTNFAST_INLINE void values(Vec query, const Vec (&keys)[kCount], Vec (&to)[kCount]) const {
-    for (int c = 0; c < kCount; ++c) to[c] = (keys[c] - query) / (keys[c] + query);
+    for (int c = 0; c < kCount; ++c) to[c] = Divider::divide(keys[c] - query, keys[c] + query);
   }
 };
 

@@ -65,7 +65,7 @@ struct Factors {
 // Each u / d lies between 0 and w. Where the w have one sign their sum grows with the width, and
 // subtracting all the halves at the end would leave a small score with a large sum's rounding. So
 // they are subtracted on the way, a stretch at a time, which keeps the sums near zero.
-template <typename Denominator, typename Next>
+template <typename Divider, typename Denominator, typename Next>
 ATTNFAST_INLINE Four factored_scores(Denominator d, const Factors& f, const TileRows& keys,
                                      int64_t shared, int64_t width, const Next next) {
   Vec sums[kTile];
@@ -85,14 +85,14 @@ ATTNFAST_INLINE Four factored_scores(Denominator d, const Factors& f, const Tile
         const Vec n01 = fma(u[0], d1, u[1] * d0), d01 = d0 * d1;
         const Vec d2 = d(a[2], load(e + 2 * kLanes)), d3 = d(a[3], load(e + 3 * kLanes));
         const Vec n23 = fma(u[2], d3, u[3] * d2), d23 = d2 * d3;
-        sums[c] += fma(n01, d23, n23 * d01) / (d01 * d23);
+        sums[c] = Divider::add(fma(n01, d23, n23 * d01), d01 * d23, sums[c]);
       }
     }
     for (int c = 0; c < kTile; ++c) sums[c] -= load(centre);
   }
   for (; h < width; h += kLanes) {
     const Vec a = load(f.exps + h), u = load(f.numerators + h), half = load(f.halves + h);
-    for (int c = 0; c < kTile; ++c) sums[c] += u / d(a, load(keys[c] + h)) - half;
+    for (int c = 0; c < kTile; ++c) sums[c] += Divider::divide(u, d(a, load(keys[c] + h))) - half;
   }
   return sum_each(sums);
 }
@@ -201,8 +201,11 @@ class Scorer {
       sums = score_widely(r);
     } else if (can_factor(largest)) {
       const float* exps = factors_ + r * stride_;
-      sums = factored_scores(Usual{}, {exps, exps + width_, halves_, centres_}, tile_.exps(),
-                             can_share_division(largest) ? shared_ : 0, width_, next);
+      const Factors f{exps, exps + width_, halves_, centres_};
+      const int64_t shared = can_share_division(largest) ? shared_ : 0;
+      sums = kLanes == 16 && p_.avoids_division
+                 ? factored_scores<Reciprocal>(Usual{}, f, tile_.exps(), shared, width_, next)
+                 : factored_scores<Division>(Usual{}, f, tile_.exps(), shared, width_, next);
     } else {
       return score_directly(r);
     }
@@ -220,8 +223,8 @@ class Scorer {
       read_row(query(i), p_.width, [=](int64_t h, Vec q) { store(to + h, exp(q * 0.5f)); });
     }
     has_wide_factors_ = true;
-    return factored_scores(Wide{}, {wide_factors_[r], scaled_, halves_, centres_},
-                           tile_.wide_exps(), shared_, width_, NothingAhead{});
+    return factored_scores<Division>(Wide{}, {wide_factors_[r], scaled_, halves_, centres_},
+                                     tile_.wide_exps(), shared_, width_, NothingAhead{});
   }
 
   __attribute__((noinline)) Four score_directly(int64_t r) {

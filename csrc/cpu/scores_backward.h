@@ -45,7 +45,8 @@ inline void backward_tile(Form form, const float* packed, const TileRows& keys, 
           const Vec gradient = splat(sums.gradients[i * kTile + c]);
           Vec value = values[c];
           // A masked query or key may hold NaN, and only the direct forms can meet it.
-          if constexpr (!std::is_same_v<Form, FactoredTanh>) {
+          if constexpr (!std::is_same_v<Form, FactoredTanh<Division>> &&
+                        !std::is_same_v<Form, FactoredTanh<Reciprocal>>) {
             value = gradient == 0.0f ? Vec{} : value;
           }
           const Vec grad_input = form.chain_rule(gradient, q, k[c], value);
@@ -190,7 +191,8 @@ class Slab {
       const Tile next = tile_.ahead(keys + kTile);
       if (may_factor_ && can_factor(larger(magnitude_, tile_.magnitude()))) {
         squares_ += squares;
-        run_form(FactoredTanh{}, exps_, tile_.exps(), next);
+        p_.avoids_division ? run_form(FactoredTanh<Reciprocal>{}, exps_, tile_.exps(), next)
+                           : run_form(FactoredTanh<Division>{}, exps_, tile_.exps(), next);
       } else {
         with_direct_form(p_, [&](auto form) { run_form(form, plain_, tile_.plain(), next); });
       }

@@ -2,12 +2,16 @@
 // cannot say is written per instruction set. ATTNFAST_ISA names the build's namespace.
 #pragma once
 
+#include <utility>
+
 #include "common/problem.h"
 
 #if defined(ATTNFAST_EMULATE_AVX512)
 #define SIMDE_ENABLE_NATIVE_ALIASES
 #include <simde/x86/avx512.h>
 #include <simde/x86/f16c.h>
+#undef _mm512_madd_epi16  // version 0.7.4 gives this alias the wrong arguments
+#define _mm512_madd_epi16 simde_mm512_madd_epi16
 #elif defined(__x86_64__)
 #include <immintrin.h>
 #elif defined(__aarch64__)
@@ -181,6 +185,38 @@ ATTNFAST_INLINE Four sum_each(const Vec (&x)[4]) {
 ATTNFAST_INLINE float sum(Vec x) {
   const Four four = fold(x);
   return (four[0] + four[1]) + (four[2] + four[3]);
+}
+
+ATTNFAST_INLINE int32_t sum(Ints x) {
+  int32_t total = 0;
+  for (int lane = 0; lane < kLanes; ++lane) total += x[lane];
+  return total;
+}
+
+// The lanes of a and b in turns, from lane kFirst of each on.
+template <int kFirst, int... kLane>
+ATTNFAST_INLINE Vec interleave(Vec a, Vec b, std::integer_sequence<int, kLane...>) {
+#ifdef __clang__
+  return __builtin_shufflevector(a, b, (kFirst + kLane / 2 + kLane % 2 * kLanes)...);
+#else
+  return __builtin_shuffle(a, b, Ints{(kFirst + kLane / 2 + kLane % 2 * kLanes)...});
+#endif
+}
+
+// Each round moves one bit of a number's row into its column, and one back.
+ATTNFAST_INLINE void transpose(Vec (&rows)[kLanes]) {
+  constexpr std::make_integer_sequence<int, kLanes> kAll;
+#pragma GCC unroll 4
+  for (int round = 1; round < kLanes; round *= 2) {
+    Vec next[kLanes];
+#pragma GCC unroll 8
+    for (int r = 0; r < kLanes / 2; ++r) {
+      next[2 * r] = interleave<0>(rows[r], rows[r + kLanes / 2], kAll);
+      next[2 * r + 1] = interleave<kLanes / 2>(rows[r], rows[r + kLanes / 2], kAll);
+    }
+#pragma GCC unroll 16
+    for (int r = 0; r < kLanes; ++r) rows[r] = next[r];
+  }
 }
 
 // Whether a comparison of two Fours holds in any lane.

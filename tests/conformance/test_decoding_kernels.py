@@ -10,18 +10,18 @@ from torch import nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import attnfast
-from attnfast import accuracy
-from attnfast.core import cells, kernels, products
+from attnfast import accuracy, backends
+from attnfast.core import cells, kernels, products, sequences
 from attnfast.core.operands import DTYPES
 from attnfast.engine import definitions
 from tests.engine.operations import run_natively
 from tests.targets import cpu
 from tests.targets.base import fixture_over
 
-target = fixture_over(cpu.TARGETS)
+target = fixture_over(cpu.TARGETS + cpu.FOR_PRODUCTS)
 quick = settings(max_examples=12)
 dtypes = st.sampled_from(DTYPES)
-counts = st.sampled_from([1, 2, 3, 5, 6, 7, 13, 26])
+counts = st.sampled_from([1, 2, 3, 5, 6, 7, 13, 16, 26, 29, 40, 50])
 sizes = st.sampled_from([1, 3, 4, 15, 16, 17, 33, 64, 70, 130, 300])
 each_cell = pytest.mark.parametrize("kind", [nn.GRUCell, nn.LSTMCell])
 pytestmark = pytest.mark.usefixtures("any_size_pays")
@@ -49,6 +49,9 @@ def assert_accurate(module, run, *inputs):
 @given(counts, sizes, sizes, dtypes, st.booleans())
 @example(110, 700, 600, torch.float32, True)  # several bands of rows, and threads
 @example(2, 2100, 520, torch.bfloat16, False)
+@example(175, 330, 300, torch.bfloat16, True)  # whole tiles, and a part of one, on every side
+@example(40, 301, 35, torch.bfloat16, True)  # no pairs
+@example(70, 600, 21, torch.float16, True)
 def test_linear(target, rows, inputs, outputs, dtype, has_bias):
     given = {
         "rows": target.randn(rows, inputs, dtype=dtype),
@@ -110,7 +113,7 @@ def test_whole_sequences(target, kind, lengths, units, dtype, deep):
     lengths = torch.tensor(lengths)
 
     def run(network, rows):
-        if (states := cells.run_network(network, rows, lengths)) is not None:
+        if (states := sequences.run_network(network, rows, lengths)) is not None:
             return states
         packed = pack_padded_sequence(rows, lengths, batch_first=True, enforce_sorted=False)
         return pad_packed_sequence(network(packed)[0], batch_first=True)[0]
@@ -160,6 +163,61 @@ def test_int8(target, kind, rows, inputs, outputs, dtype, bias):
     assert_as_defined(module, target.randn(rows, inputs, dtype=dtype), *others)
 
 
+@quick
+@given(counts, sizes, sizes, st.sampled_from([1, 30, 1000]))
+@example(175, 330, 300, 100)
+@example(17, 70_000, 20, 1000)  # two runs of sums
+@torch.no_grad()
+def test_int8_has_the_definitions_bits(target, rows, inputs, outputs, outlier):
+    """So they are the same on every CPU, and in any batch. Half the rows have a large feature."""
+    layer, x = attnfast.quantize(nn.Linear(inputs, outputs + 1)), target.randn(rows, inputs)
+    x[::2, 0] *= outlier
+    result = layer(x)
+    assert torch.equal(result, torch.cat([layer(part) for part in x.split(11)]))
+    with attnfast.use_backend("reference"):
+        exactly = {"rtol": 0, "atol": 0} if inputs <= 1 << 16 else {}
+        torch.testing.assert_close(result, layer(x), **exactly)
+
+
+@pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])
+@quick
+@given(st.lists(st.integers(1, 4), min_size=1, max_size=20), sizes)
+@torch.no_grad()
+def test_an_int8_sequence_is_its_steps(target, kind, lengths, units):
+    network, x = attnfast.quantize(kind(9, units)), target.randn(4, len(lengths), 9)
+    packed = pack_padded_sequence(x, lengths, enforce_sorted=False)
+    states, state = pad_packed_sequence(network(packed)[0])[0], None
+    for t, expected in enumerate(states):
+        stepped, state = network(x[t : t + 1], state)
+        assert torch.equal(stepped[0] * (t < torch.tensor(lengths))[:, None], expected)
+    assert {"sequence", "cell"} <= target.kernels_run
+
+
+@quick
+@given(counts, sizes, sizes, dtypes)
+def test_int8_lookup(target, rows, entries, width, dtype):
+    table, layer = nn.Embedding(entries, width).to(dtype), nn.Linear(width, entries).to(dtype)
+    layer.weight = table.weight
+    table = attnfast.quantize(nn.Sequential(table, layer))[0]
+    indices = torch.randint(entries, (2, rows))
+    assert torch.equal(assert_as_defined(table, indices), table.weight[indices])
+    assert target.kernels_run == {"int8_lookup"}
+
+
+@pytest.mark.parametrize(("precision", "fewest"), [("int8", 16), ("bfloat16", 6)])
+@torch.no_grad()
+def test_amx_takes_many_rows(target, precision, fewest):
+    remote = backends.loaded["cpu"].module
+    if target.name != "cpu-amx-emulated" or remote.count_amx_products() < 0:
+        target.skip("only the emulator counts instructions")
+    layer = nn.Linear(64, 32).bfloat16()
+    layer = attnfast.quantize(layer) if precision == "int8" else layer
+    for rows in (fewest - 1, fewest):
+        before = remote.count_amx_products()
+        products.call_linear(layer, target.randn(rows, 64, dtype=torch.bfloat16))
+        assert (remote.count_amx_products() > before) == (rows == fewest)
+
+
 @torch.no_grad()
 def test_int8_maxout(target):
     layer, features = attnfast.quantize(nn.Linear(50, 600)), target.randn(2, 3, 50)
@@ -172,20 +230,23 @@ def test_int8_never_saturates(target, inputs):
     """Every product is as large as can be. The longest sums would overflow 32 bits."""
     signs = torch.ones(4, inputs)
     signs[1], signs[2, ::2], signs[3, inputs // 2 :] = -1, -1, -1
+    rows = signs.repeat(4, 1)  # enough for AMX
     layer = nn.Linear(inputs, 4, bias=False).requires_grad_(False)
     layer.weight.copy_(signs)
     for scale in (1e-30, 1, 1e30):
-        result = attnfast.quantize(layer)(scale * signs)
-        torch.testing.assert_close(result / scale / inputs, signs @ signs.T / inputs)
+        result = attnfast.quantize(layer)(scale * rows)
+        torch.testing.assert_close(result / scale / inputs, rows @ signs.T / inputs)
 
 
 @pytest.mark.parametrize("int8", [False, True])
 @pytest.mark.parametrize("place", ["input", "weight"])
+@pytest.mark.parametrize(("count", "width"), [(7, 21), (45, 22)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @torch.no_grad()
-def test_nan_shows_in_its_own_row_or_column(target, int8, place):
-    layer, rows = nn.Linear(21, 40), target.randn(7, 21)
+def test_nan_shows_in_its_own_row_or_column(target, int8, place, count, width, dtype):
+    layer, rows = nn.Linear(width, 40).to(dtype), target.randn(count, width, dtype=dtype)
     (rows if place == "input" else layer.weight)[3, 20] = math.nan
-    expected = layer(rows).isnan()
+    expected = rows.isnan().any(1)[:, None] | layer.weight.isnan().any(1)
     layer = attnfast.quantize(layer) if int8 else layer
     assert torch.equal(product(layer, [rows]).isnan(), expected)
     assert torch.equal(product(layer, [rows], "maxout").isnan(), expected[:, :20])

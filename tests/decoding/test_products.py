@@ -1,6 +1,7 @@
 """When a kernel stands in for a layer. tests/conformance has what the kernels compute."""
 
 import functools
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from torch import nn
 from torch.nn.utils import prune
 
 import attnfast
+from attnfast import backends
+from attnfast.backends import cpu as cpu_backend
 from attnfast.core import cells, kernels, products
 
 
@@ -17,6 +20,33 @@ def test_torch_takes_over_for_many_rows(cpu):
     for rows in (products.MOST_ROWS, products.MOST_ROWS + 1):
         products.linear(torch.randn(rows, 256), weight)
     assert len(cpu.calls) == 1
+
+
+@pytest.mark.parametrize(
+    ("rows", "outputs", "dtype", "on_intel"),
+    [
+        (products.MOST_ROWS_ON_INTEL, 256, torch.bfloat16, True),
+        (products.MOST_ROWS_ON_INTEL + 1, 256, torch.float32, False),
+        (1, products.LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL // 256, torch.float32, True),
+        (1, products.LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL // 256 + 1, torch.float32, False),
+        (2, products.LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL // 256 + 1, torch.float32, True),
+        (1, products.LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL // 256 + 1, torch.bfloat16, True),
+    ],
+)
+def test_torch_takes_over_sooner_on_intel(cpu, monkeypatch, rows, outputs, dtype, on_intel):
+    given = torch.ones(rows, 256, dtype=dtype), torch.ones(outputs, 256, dtype=dtype)
+    for is_intel in (False, True):
+        monkeypatch.setattr(backends.loaded["cpu"], "is_intel", is_intel)
+        before = len(cpu.calls)
+        products.linear(*given)
+        assert len(cpu.calls) - before == (on_intel or not is_intel)
+
+
+def test_the_maker_and_the_instructions_are_the_cpus_own():
+    about, module = Path("/proc/cpuinfo").read_text(), cpu_backend.create().module
+    assert cpu_backend.create().is_intel == ("GenuineIntel" in about)
+    assert ("avx512" in module.instruction_sets()) == (" avx512bw" in about)
+    assert " amx_int8" in about or "amx" not in module.instruction_sets()
 
 
 def observe(layer, observer, calls, monkeypatch, request):
@@ -76,6 +106,8 @@ TABLE = {"table": torch.ones(5, 4), "picked": torch.ones(2, 4)}
         ("cell", {}, "states and weights that fit"),
         ("gather", {**TABLE, "picks": torch.tensor([[0, 5]])}, "outside"),
         ("gather", {**TABLE, "picked": torch.ones(2, 4).half()}, "picked has the wrong dtype"),
+        ("sequence", {}, "input gates, their places"),
+        ("int8_lookup", {}, "an int8 weight"),
         ("no such kernel", {}, "a name that it knows"),
     ],
 )

@@ -154,11 +154,38 @@ def test_a_quantized_model(cpu):
         torch.testing.assert_close(infer(model), expected)
     assert "fused: step: tanh scores" in str(report)
     assert "hoisted: attention.of_keys" in str(report) and "program" in cpu.kernels_run
-    with attnfast.fused(model) as report, pytest.raises(RuntimeError, match="is for inference"):
-        loss_of(model()).backward()
-    assert "passed over: step: a quantized model is only served under torch.no_grad()" in str(
-        report
-    )
+
+
+class Recurrent(nn.Module):
+    """As the tutorial's, with a table that is tied to its output."""
+
+    def __init__(self, read):
+        super().__init__()
+        self.table, self.gru, self.out = nn.Embedding(9, 8), nn.GRU(8, 8), nn.Linear(8, 9)
+        self.out.weight, self.read = self.table.weight, read
+
+    def step(self, tokens, hidden):
+        x, hidden = self.gru(self.table(tokens), hidden.to(self.gru.weight_hh_l0.dtype))
+        return x @ self.out.weight.T if self.read else self.out(x), hidden
+
+    def forward(self, hidden):
+        steps = []
+        for token in range(8):
+            logits, hidden = self.step(torch.full((1, 3), token), hidden)
+            steps.append(logits)
+        return torch.stack(steps)
+
+
+@pytest.mark.parametrize("read", [False, True])
+def test_a_quantized_network_is_served_with_gradients_on(cpu, read):
+    model, hidden = attnfast.quantize(Recurrent(read)), torch.randn(1, 3, 8)
+    expected = model(hidden)
+    with attnfast.fused(model) as report:
+        torch.testing.assert_close(model(hidden), expected)
+    assert ("passed over: step: it reads a quantized layer's weight" in str(report)) == read
+    assert read or any(b"int8_lookup" in x[1] for x in cpu.calls if x[0] == "program")
+    with attnfast.fused(model), pytest.raises(RuntimeError, match="is for inference"):
+        model(hidden.requires_grad_()).sum().backward()
 
 
 def test_a_problem_that_grows_is_captured_anew(monkeypatch):

@@ -1,5 +1,6 @@
 #include <thread>
 
+#include "amx_emulator.h"
 #include "cpu/dispatch.h"
 #include "cpu/program/program.h"
 #include "cpu/runtime.h"
@@ -82,6 +83,13 @@ int main() {
       serve_decoding(variant, kernel.substr(decoding.size()));
     } else if (kernel == "program") {
       serve_program(variant);
+#ifdef ATTNFAST_EMULATE_AMX
+    } else if (kernel == "count AMX products") {
+      const Described given;
+      const int64_t count = testing::amx::count_products();
+      std::memcpy(given.tensors.back().data(), &count, sizeof count);
+      testing::send_back(given.tensors);
+#endif
     } else {
       testing::serve_attention([&](const Problem& problem) { cpu::run(variant, kernel, problem); });
     }

@@ -10,6 +10,7 @@ import attnfast
 from attnfast.rnnsearch import InputError, ModelConfig, RNNsearch, beam_search
 from attnfast.rnnsearch.config import ATTENTIONS, END, START
 from attnfast.rnnsearch.model import pad
+from attnfast.rnnsearch.search import search
 
 quick = settings(max_examples=12)
 seeds = st.integers(0, 1000)
@@ -119,6 +120,24 @@ def test_every_model_decodes_on_the_kernels_as_it_does_in_torch(
     with attnfast.use_backend("reference"):
         for one, other in zip(fused, beam_search(model, sources, **options), strict=True):
             assert_same(one, other)
+
+
+@pytest.mark.parametrize("attention", ATTENTIONS)
+def test_int8_gives_a_sentence_the_same_alone_and_in_any_batch(cpu, attention):
+    """Its weights are large enough to saturate tanh, and its vocabulary is shared by threads."""
+    torch.manual_seed(0)
+    model = RNNsearch(ModelConfig(70, 900, 64, 96, 64, attention, locations=20)).eval()
+    for parameter in model.requires_grad_(False).parameters():
+        parameter *= 8
+    model.output.bias[END] += 9
+    model, sources = attnfast.quantize(model), [[4 + at] * (1 + at % 7) for at in range(24)]
+    options = {"max_length": 8, "beam": 5, "n_best": 2}
+    together = search(model, sources, prefix=[x[:1] for x in sources], **options)
+    for source, ranked in zip(sources, together, strict=True):
+        (alone,) = search(model, [source], prefix=[source[:1]], **options)
+        assert [x.tokens for x in alone] == [x.tokens for x in ranked]
+        if attention in ("additive", "concat", "none"):  # torch computes the others
+            assert [x.token_scores for x in alone] == [x.token_scores for x in ranked]
 
 
 def test_beams_share_one_memory_and_finished_sentences_leave_it():

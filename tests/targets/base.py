@@ -19,13 +19,15 @@ OUTPUTS = {
     "scores_backward": GRADIENTS,
     "attend_backward": {"grad_scores", *GRADIENTS},
     "cache_keys": {"key_cache"},
-    "linear": {"output"},
+    "linear": {"output", "float_output"},
+    "linear_tanh": {"output"},
     "maxout": {"maxima"},
     "gather": {"picked"},
     "linear_backward": {"grad_input"},
     "cell": {"new_hidden", "new_cell", "gates"},
     "cell_backward": {f"grad_{x}" for x in ("input", "hidden", "cell", "gates", "hidden_gates")},
-    "sequence": {"states"},
+    "sequence": {"new_hidden", "new_cell"},
+    "int8_lookup": {"embedded"},
     "top_tokens": {"top_scores", "top_tokens"},
     "allow_tokens": {"allowed"},
     "advance": {"tokens", "origins", "moves", *[f"target_{at}" for at in range(MOST_MOVED)]},
@@ -34,7 +36,7 @@ OUTPUTS = {
     "refresh": set(),
 }
 # What kernels both read and write.
-UPDATED = {"widths", "totals", "new_paths", "clocks", "trail", "copy", "stale"}
+UPDATED = {"widths", "totals", "new_paths", "clocks", "trail", "copy", "stale", "states"}
 UPDATED |= {f"best_{x}" for x in ("scores", "totals", "places", "endings")}
 
 

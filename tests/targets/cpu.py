@@ -91,6 +91,11 @@ if ON_X86:
     TARGETS += [
         _target("sse2", _native, "sse2"),
         _target("avx2", _native, "avx2"),
-        _target("avx512-simde", _remote, _avx512, "avx512"),
+        _target("avx512bw", _native, "avx512bw"),
+        _target("amx-emulated", _remote, _avx512, "amx"),
         _target("neon-qemu", _remote, _neon, "neon"),
     ]
+# These differ from others of the targets only in their products.
+FOR_PRODUCTS = [
+    _target(f"{name}-simde", _remote, _avx512, name) for name in ("avx512", "avx512bw") if ON_X86
+]

@@ -97,6 +97,12 @@ class Remote:
         self._call(head, tensors, _described, tensors)
         return int(progress[0]), bool(progress[1])
 
+    def count_amx_products(self):
+        """Those that were emulated so far, or -1 on a CPU that has AMX."""
+        tensors = {"count": torch.zeros(1, dtype=torch.int64)}
+        self._call(_text("amx") + _text("count AMX products"), tensors, _described, tensors)
+        return int(tensors["count"])
+
     def _call(self, head, tensors, layout, written):
         sent = {name: ctypes.string_at(x.data_ptr(), _span(x)) for name, x in tensors.items()}
         request = [head, struct.pack("q", len(tensors))]

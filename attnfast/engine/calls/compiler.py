@@ -87,6 +87,8 @@ def compile_call(local: dict[str, Any], again: Sequence[Tensor]) -> CallCapture:
         _check_catches_nothing(trace.codes)
         trace.fix_bound_sizes()
         trains = _settle_modes(graph)
+        for node in [x for x in graph.nodes if name_of(x) == "int8_as_floats" and not x.users]:
+            graph.erase_node(node)  # it was read for its dtype or its device
         _check(graph, trace.arguments, trains)
         if costs.is_small(graph):
             raise NothingToGain("it is too small to gain")
@@ -185,8 +187,10 @@ def _check(graph: fx.Graph, arguments: Sequence[Any], trains: bool) -> None:
             check_is_plain(node)
         if trains and node.target in OPERATORS:
             raise Refusal("its attention is a layer of attnfast, which defers its own gradients")
-        if name_of(node).startswith("int8_") and torch.is_grad_enabled():
-            raise Refusal("a quantized model is only served under torch.no_grad()")
+        if name_of(node) == "int8_as_floats":
+            raise Refusal(
+                "it reads a quantized layer's weight, which it would rebuild at each call"
+            )
         if name_of(node) in ("requires_grad_", "detach_", "set_", "retain_grad"):
             raise Refusal(f"it calls {name_of(node)}")
 

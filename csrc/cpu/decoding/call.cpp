@@ -58,28 +58,36 @@ void require(bool holds, const char* what) {
 }
 
 // Whether a product of this many inputs has one weight: floats, or int8 of the right extent.
-bool has_weight(const Call& c, Operand floats, Operand int8, Operand scales, int64_t inputs,
+bool has_weight(const Call& c, Operand floats, Operand int8, bool has_factors, int64_t inputs,
                 int64_t lines) {
   if (floats) return !int8;
-  return int8 && scales && c.line == kLineBytes && (lines == 1 || int8.stride[1] == kLineBytes) &&
+  return int8 && has_factors && c.line == kLineBytes &&
+         (lines == 1 || int8.stride[1] == kLineBytes) &&
          c.output_lines == ceil_div(c.outputs, kLineOutputs) &&
          lines == ceil_div(inputs, kLineInputs);
 }
 
 bool has_product(const Call& c) {
-  return c.input && has_weight(c, c.weight, c.weight_int8, c.scales, c.inputs, c.input_lines);
+  return c.input &&
+         has_weight(c, c.weight, c.weight_int8, c.scales && c.balance, c.inputs, c.input_lines);
 }
 
 bool has_recurrence(const Call& c, bool lstm) {
   return c.outputs == (lstm ? 4 : 3) * c.units && (!c.gates || c.saved == 4 * c.units) &&
-         has_weight(c, c.hidden_weight, c.hidden_weight_int8, c.hidden_scales, c.units,
-                    c.unit_lines);
+         has_weight(c, c.hidden_weight, c.hidden_weight_int8, c.hidden_scales && c.hidden_balance,
+                    c.units, c.unit_lines);
 }
 
 using Launch = void (*)(const Kernels&, const Call&);
 
 const std::unordered_map<std::string_view, Launch> kLaunches = {
     {"linear", [](const Kernels& kernels, const Call& c) { run_linears(kernels, &c, 1); }},
+    {"linear_tanh",
+     [](const Kernels& kernels, const Call& c) {
+       Call squashed = c;
+       squashed.epilogue = Epilogue::kTanh;
+       run_linears(kernels, &squashed, 1);
+     }},
     {"maxout",
      [](const Kernels& kernels, const Call& c) {
        require(has_product(c) && c.maxima && c.outputs == 2 * c.units,
@@ -91,6 +99,14 @@ const std::unordered_map<std::string_view, Launch> kLaunches = {
        require(c.table && c.picks && c.picked && c.rows == c.batch * c.width,
                "a table, and room for each row that is picked");
        gather(c);
+     }},
+    {"int8_lookup",
+     [](const Kernels& kernels, const Call& c) {
+       require(has_weight(c, {}, c.weight_int8, c.scales && c.balance, c.inputs, c.input_lines) &&
+                   c.picks && c.embedded && c.rows == c.batch * c.width,
+               "an int8 weight, and room for each row that is picked");
+       Scratch scratch;
+       kernels.int8_lookup(c, checked_picks(c, c.outputs, scratch));
      }},
     {"record",
      [](const Kernels&, const Call& c) {
@@ -128,11 +144,13 @@ const std::unordered_map<std::string_view, Launch> kLaunches = {
      }},
     {"sequence",
      [](const Kernels& kernels, const Call& c) {
-       require(c.input_gates && c.lengths && c.states && has_recurrence(c, c.outputs > 3 * c.units),
-               "input gates, lengths, states and a weight that fits them");
-       for (int64_t b = 0; b < c.batch; ++b) {
-         const int64_t length = *c.lengths.at<int64_t>(b);
-         require(0 <= length && length <= c.length, "lengths within the sequences");
+       require(c.input_gates && c.places && c.states && c.hidden && c.new_hidden &&
+                   bool(c.cell) == bool(c.new_cell) && c.rows == c.batch &&
+                   has_recurrence(c, bool(c.cell)),
+               "input gates, their places, states and a weight that fits them");
+       for (int64_t at = 0; at < c.batch * c.length; ++at) {
+         const int64_t place = c.places.at<int64_t>(at / c.length)[at % c.length];
+         require(place < c.entries, "places within the sequences");
        }
        kernels.sequence(c);
      }},
@@ -225,7 +243,7 @@ void run(const Kernels& kernels, std::string_view kernel, const Call& call) {
 
 void run_linears(const Kernels& kernels, const Call* calls, int64_t count) {
   for (const Call* c = calls; c < calls + count; ++c) {
-    require(has_product(*c) && c->output && c->rows == calls->rows,
+    require(has_product(*c) && (c->output || c->float_output) && c->rows == calls->rows,
             "an input, a weight that fits it and an output");
     require(c->epilogue != Epilogue::kLogSoftmax, "an activation of single outputs");
   }

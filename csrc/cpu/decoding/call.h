@@ -4,6 +4,8 @@
 
 #include "common/dlpack.h"
 #include "common/problem.h"
+#include "cpu/features.h"
+#include "cpu/runtime.h"
 
 namespace attnfast::cpu::decoding {
 
@@ -52,8 +54,11 @@ constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs 
   X(weight, "NK", kInput)             \
   X(weight_int8, "PQL", kInt8)        \
   X(scales, "N", kFloat)              \
+  X(balance, "K", kFloat)             \
+  X(embedded, "RK", kInput)           \
   X(bias, "N", kInput)                \
   X(output, "RN", kInput)             \
+  X(float_output, "RN", kFloat)       \
   X(maxima, "RH", kInput)             \
   X(table, "SD", kAny)                \
   X(picks, "BW", kInt64)              \
@@ -64,13 +69,14 @@ constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs 
   X(hidden_weight, "NH", kInput)      \
   X(hidden_weight_int8, "PZL", kInt8) \
   X(hidden_scales, "N", kFloat)       \
+  X(hidden_balance, "H", kFloat)      \
   X(hidden_bias, "N", kInput)         \
   X(new_hidden, "RH", kInput)         \
   X(new_cell, "RH", kInput)           \
   X(gates, "RG", kFloat)              \
-  X(input_gates, "BTN", kInput)       \
-  X(lengths, "B", kInt64)             \
-  X(states, "BTH", kInput)            \
+  X(input_gates, "SN", kFloat)        \
+  X(places, "BT", kInt64)             \
+  X(states, "SH", kInput)             \
   X(grad_output, "RN", kInput)        \
   X(grad_new_hidden, "RH", kInput)    \
   X(grad_new_cell, "RH", kInput)      \
@@ -104,6 +110,7 @@ constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs 
   X(best_places, "BE", kInt64)
 
 struct Call : Options {
+  Features features;
   DType dtype;
   Epilogue epilogue;
   int64_t element_bytes;  // of the operands of kAny
@@ -133,10 +140,14 @@ struct Kernels {
   // Products that have the same input, in one round of tasks.
   void (*linears)(const Call* calls, int64_t count);
   Kernel maxout, linear_backward, cell, cell_backward, sequence, top_tokens;
+  void (*int8_lookup)(const Call&, const int64_t* picks);
 };
 
 void run(const Kernels& kernels, std::string_view kernel, const Call& call);
 void run_linears(const Kernels& kernels, const Call* calls, int64_t count);
+
+// A copy of the picks, so that none can change between its check and its use.
+const int64_t* checked_picks(const Call& call, int64_t entries, Scratch& scratch);
 
 // The search's bookkeeping, which has no use for vectors.
 void advance(const Call& call);

@@ -42,13 +42,13 @@ inline void update_units(const GateBlocks<Cell>& from_input, const GateBlocks<Ce
 
 template <typename Cell>
 inline void cell(const Call& c) {
-  const Tasks tasks(c.rows, c.inputs + c.units, c.units, Cell::kGates);
+  const Tasks tasks(c, c.rows, c.inputs + c.units, c.units, Cell::kGates);
   tasks.run([&](Range rows, Range part, int64_t, Scratch& scratch) {
     const auto old_state = [&](int64_t r, float* to) {
       load_row(row_of(c.hidden, c.dtype, r), c.units, to);
     };
     const Product of_input = input_product(c, rows, scratch);
-    const Product of_hidden(hidden_weight(c), c.dtype, rows, old_state, scratch);
+    const Product of_hidden(c, hidden_weight(c), rows, old_state, scratch);
     GateBlocks<Cell> from_input(rows.size(), scratch), from_hidden(rows.size(), scratch);
     const Rows state = take_zeros(2, kBlockOutputs, scratch);
     const Rows saved = c.gates ? take_rows(kSavedGates, kBlockOutputs, scratch) : Rows{};
@@ -71,49 +71,57 @@ inline void cell(const Call& c) {
   });
 }
 
-// A cell run over whole sequences from a state of zeros, given what their inputs add to the gates.
+// A cell run over whole sequences, given what their inputs add to the gates. `places` has the row
+// of each position in `input_gates` and in `states`, or -1 for padding.
 template <typename Cell>
 inline void run_sequence(const Call& c) {
   Scratch shared;
   // Each step reads all units of the last state while it writes its own, hence two.
-  Rows hidden = take_zeros(c.batch, c.units, shared), next = take_zeros(c.batch, c.units, shared);
+  const Rows hidden = take_zeros(c.batch, c.units, shared);
+  const Rows next = take_zeros(c.batch, c.units, shared);
   const Rows cells = take_zeros(c.batch, c.units, shared);
   int64_t* running = shared.take<int64_t>(c.batch);
+  for (int64_t b = 0; b < c.batch; ++b) {
+    load_row(row_of(c.hidden, c.dtype, b), c.units, hidden[b]);
+    if (c.cell) load_row(row_of(c.cell, c.dtype, b), c.units, cells[b]);
+  }
   for (int64_t step = 0; step < c.length; ++step) {
     const int64_t t = c.reverse ? c.length - 1 - step : step;
     int64_t count = 0;
     for (int64_t b = 0; b < c.batch; ++b) {
-      if (t < *c.lengths.at<int64_t>(b)) {
-        running[count++] = b;
-      } else {
-        clear_row(row_of(c.states, c.dtype, b, t), c.units);
-      }
+      if (c.places.at<int64_t>(b)[t] >= 0) running[count++] = b;
     }
     if (count == 0) continue;
     const auto last_state = [&](int64_t r, float* to) {
       load_row({reinterpret_cast<char*>(hidden[running[r]]), DType::kFloat32}, c.units, to);
     };
-    const Tasks tasks(count, c.units, c.units, Cell::kGates);
+    const Tasks tasks(c, count, c.units, c.units, Cell::kGates);
     tasks.run([&](Range rows, Range part, int64_t, Scratch& scratch) {
-      const Product of_hidden(hidden_weight(c), c.dtype, rows, last_state, scratch);
+      const Product of_hidden(c, hidden_weight(c), rows, last_state, scratch);
       GateBlocks<Cell> from_input(rows.size(), scratch), from_hidden(rows.size(), scratch);
       for_each_block(part, [&](Range units) {
         from_hidden.compute(of_hidden, units, c.units);
         for (int64_t r = 0; r < rows.size(); ++r) {
-          const int64_t b = running[rows.begin + r];
+          const int64_t b = running[rows.begin + r], place = c.places.at<int64_t>(b)[t];
           for (int g = 0; g < Cell::kGates; ++g) {
-            const Row given = row_of(c.input_gates, c.dtype, b, t) + (g * c.units + units.begin);
+            const Row given =
+                row_of(c.input_gates, DType::kFloat32, place) + (g * c.units + units.begin);
             load_row(given, units.size(), from_input.gates[g][r]);
           }
           float* own = next[b] + units.begin;
           memcpy(own, hidden[b] + units.begin, units.size() * sizeof(float));
           update_units(from_input, from_hidden, r, units.size(), own, cells[b] + units.begin, {});
-          store_row(own, units.size(), row_of(c.states, c.dtype, b, t) + units.begin);
+          store_row(own, units.size(), row_of(c.states, c.dtype, place) + units.begin);
         }
       });
     });
-    const Rows done = next;
-    next = hidden, hidden = done;
+    for (int64_t r = 0; r < count; ++r) {
+      memcpy(hidden[running[r]], next[running[r]], c.units * sizeof(float));
+    }
+  }
+  for (int64_t b = 0; b < c.batch; ++b) {
+    store_row(hidden[b], c.units, row_of(c.new_hidden, c.dtype, b));
+    if (c.cell) store_row(cells[b], c.units, row_of(c.new_cell, c.dtype, b));
   }
 }
 

@@ -1,9 +1,10 @@
-// Rows times a float weight, which is read where it lies: a copy could go stale, and packing one
-// gains little. Vector lanes run along the inputs, so each result ends in a sum over the lanes.
+// A few rows times a float weight, which is read where it lies: a copy could go stale. Vector lanes
+// run along the inputs, so each result ends in a sum over the lanes.
 #pragma once
 
 #include <type_traits>
 
+#include "cpu/extensions.h"
 #include "cpu/partition.h"
 #include "cpu/small_product.h"
 
@@ -15,6 +16,32 @@ constexpr int kFloatRows = 6;
 #else
 constexpr int kFloatRows = kLanes == 8 ? 3 : 2;
 #endif
+
+// A form says what a column of the weight holds, and multiplies vectors of columns.
+template <DType kStored>
+struct Floats {
+  static constexpr DType kType = kStored;
+  static ATTNFAST_INLINE Vec add(Vec x, Vec w, Vec sums) { return fma(x, w, sums); }
+};
+
+#if ATTNFAST_LANES == 16
+// Two numbers to a column, which moves as a float32 would.
+struct BFloat16Pairs {
+  static constexpr DType kType = DType::kFloat32;
+  static ATTNFAST_INLINE Vec add(Vec x, Vec w, Vec sums) { return add_bfloat16_pairs(x, w, sums); }
+};
+#endif
+
+struct FloatWeight {
+  char* data;
+  int64_t stride;  // in bytes
+  int64_t columns;
+
+  ATTNFAST_INLINE char* row(int64_t n) const { return data + n * stride; }
+  ATTNFAST_INLINE ReadAhead rows_ahead(int64_t first, int64_t count) const {
+    return {row(first), row(first + count)};
+  }
+};
 
 // What a row holds beyond its whole vectors, with zeros in the other lanes. It never reads past the
 // row's end: where it can, it takes the last lanes of a vector that ends there.
@@ -37,7 +64,7 @@ inline void move_tail(float* row, int64_t count) {
 }
 
 // to (kRows, 4) += inputs @ weights.T. Meanwhile it fetches the rows that lie `ahead` bytes on.
-template <int kRows, DType kType>
+template <int kRows, typename Form, DType kType = Form::kType>
 ATTNFAST_INLINE void add_float_tile(Rows to, Rows inputs, const Tile& weights, int64_t count,
                                     int64_t ahead) {
   Vec sums[kRows][kTile];
@@ -54,7 +81,7 @@ ATTNFAST_INLINE void add_float_tile(Rows to, Rows inputs, const Tile& weights, i
     for (int c = 0; c < kTile; ++c) {
       Vec w = weight_of(c);
       keep_in_register(w);
-      for (int r = 0; r < kRows; ++r) sums[r][c] = fma(x[r], w, sums[r][c]);
+      for (int r = 0; r < kRows; ++r) sums[r][c] = Form::add(x[r], w, sums[r][c]);
     }
   };
   const char* rows[kTile];
@@ -67,7 +94,12 @@ ATTNFAST_INLINE void add_float_tile(Rows to, Rows inputs, const Tile& weights, i
   };
   constexpr int64_t kInLine = kType == DType::kFloat32 ? 16 : 32;
   while (ahead && at + kInLine <= count) {
-    for (int c = 0; c < kTile; ++c) __builtin_prefetch(rows[c] + ahead + at * size_of(kType));
+    // The next tile goes to L2, where it evicts no inputs. L1 gets only what is needed soon.
+    const int64_t bytes = count * size_of(kType), here = at * size_of(kType), soon = here + 768;
+    for (int c = 0; c < kTile; ++c) {
+      __builtin_prefetch(rows[c] + (soon < bytes ? soon : ahead + soon - bytes));
+      __builtin_prefetch(rows[c] + ahead + here, 0, 2);
+    }
 #pragma GCC unroll 2
     for (int64_t turn = 0; turn < kInLine / kLanes; ++turn) add_next();
   }
@@ -100,18 +132,16 @@ ATTNFAST_INLINE void for_each_row_tile(int64_t rows, const Use& use) {
 }
 
 // to (rows, outputs) += inputs @ weight[outputs].T. A row of `to` has room for a whole last tile.
-template <DType kType>
-inline void add_float_product(Rows to, Rows inputs, int64_t rows, const Operand& weight,
-                              Range outputs, int64_t count) {
-  const int64_t ahead = kTile * weight.stride[0] * size_of(kType);
+template <typename Form>
+inline void add_float_product(Rows to, Rows inputs, int64_t rows, const FloatWeight& weight,
+                              Range outputs, bool fetches = true) {
+  const int64_t ahead = fetches ? kTile * weight.stride : 0;
   for (int64_t n = outputs.begin; n < outputs.end; n += kTile) {
-    Tile tile{{}, kType};
-    for (int c = 0; c < kTile; ++c) {
-      tile.rows[c] = row_of(weight, kType, lesser(n + c, outputs.end - 1)).data;
-    }
+    Tile tile{{}, Form::kType};
+    for (int c = 0; c < kTile; ++c) tile.rows[c] = weight.row(lesser(n + c, outputs.end - 1));
     for_each_row_tile<kFloatRows>(rows, [&](int64_t r, auto size) {
-      add_float_tile<size, kType>(to.from(r, n - outputs.begin), inputs.from(r), tile, count,
-                                  r == 0 ? ahead : 0);
+      add_float_tile<size, Form>(to.from(r, n - outputs.begin), inputs.from(r), tile,
+                                 weight.columns, r == 0 ? ahead : 0);
     });
   }
 }

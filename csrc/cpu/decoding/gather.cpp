@@ -4,15 +4,18 @@
 
 namespace attnfast::cpu::decoding {
 
-void gather(const Call& c) {
-  Scratch scratch;
-  // Each pick is read once, so that it cannot change between its check and its use.
+const int64_t* checked_picks(const Call& c, int64_t entries, Scratch& scratch) {
   int64_t* picks = scratch.take<int64_t>(c.rows);
   for (int64_t r = 0; r < c.rows; ++r) {
     picks[r] = c.picks.at<int64_t>(r / c.width)[r % c.width];
-    if (picks[r] < 0 || picks[r] >= c.entries)
-      throw std::out_of_range("a pick is outside its table");
+    if (picks[r] < 0 || picks[r] >= entries) throw std::out_of_range("a pick is outside its table");
   }
+  return picks;
+}
+
+void gather(const Call& c) {
+  Scratch scratch;
+  const int64_t* picks = checked_picks(c, c.entries, scratch);
   const auto row_of = [&](const Operand& x, int64_t r) {
     return static_cast<char*>(x.data) + x.offset(r) * c.element_bytes;
   };

@@ -10,7 +10,7 @@ namespace attnfast::cpu::ATTNFAST_ISA {
 inline void input_gradient(const Operand& gradient, DType gradient_dtype, const Operand& weight,
                            const Call& c, int64_t inputs, Rows to) {
   constexpr int64_t kSlab = 16;
-  const Tasks tasks(c.rows, inputs, c.outputs);
+  const Tasks tasks(c, c.rows, inputs, c.outputs);
   Scratch shared;
   const Rows other_parts = take_rows((tasks.parts - 1) * c.rows, inputs, shared);
   const bool in_place = c.dtype == DType::kFloat32 && inputs == padded(inputs);

@@ -1,5 +1,6 @@
 // Compiled once for each instruction set, under the rule that cpu/kernels.cpp states.
 #include "cpu/decoding/cells.h"
+#include "cpu/decoding/int8_lookup.h"
 #include "cpu/decoding/sampling.h"
 #include "cpu/decoding/wide_beam.h"
 #include "cpu/program/elementwise.h"
@@ -26,7 +27,8 @@ const decoding::Kernels kDecodingKernels{linears,
                                          by_gates<cell<Gru>, cell<Lstm>>,
                                          by_gates<cell_backward<Gru>, cell_backward<Lstm>>,
                                          by_gates<sequence<Gru>, sequence<Lstm>>,
-                                         top_tokens};
+                                         top_tokens,
+                                         int8_lookup};
 
 extern const program::Kernels kTensorKernels;
 const program::Kernels kTensorKernels{elementwise, along_rows, matmul};

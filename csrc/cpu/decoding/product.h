@@ -2,7 +2,7 @@
 // cache for whatever comes next: a cell's gates, or the ranking of the logits.
 #pragma once
 
-#include "cpu/decoding/int8_tiles.h"
+#include "cpu/decoding/multipliers.h"
 #include "cpu/exact_functions.h"
 
 namespace attnfast::cpu::ATTNFAST_ISA {
@@ -14,16 +14,17 @@ constexpr int64_t kBlockOutputs = 256;
 constexpr int64_t kOutputUnit = kInt8Lines * kLineOutputs;
 
 struct Weight {
-  Operand floats, int8, scales, bias;
+  Operand floats, int8, scales, balance, bias;
   int64_t inputs;
 };
 
 ATTNFAST_INLINE Weight input_weight(const Call& c) {
-  return {c.weight, c.weight_int8, c.scales, c.bias, c.inputs};
+  return {c.weight, c.weight_int8, c.scales, c.balance, c.bias, c.inputs};
 }
 
 ATTNFAST_INLINE Weight hidden_weight(const Call& c) {
-  return {c.hidden_weight, c.hidden_weight_int8, c.hidden_scales, c.hidden_bias, c.units};
+  return {c.hidden_weight,  c.hidden_weight_int8, c.hidden_scales,
+          c.hidden_balance, c.hidden_bias,        c.units};
 }
 
 // An int8 block starts and ends with a whole tile, so it needs room on both sides.
@@ -35,16 +36,12 @@ class Product {
  public:
   // load(r, to) writes row r as floats and then zeros, for each r in `rows`.
   template <typename Load>
-  Product(const Weight& weight, DType dtype, Range rows, const Load& load, Scratch& scratch)
-      : w_(weight),
-        dtype_(dtype),
-        rows_(rows.size()),
-        floats_(take_rows(weight.int8 ? 1 : rows_, weight.inputs, scratch)) {
-    if (w_.int8) int8_ = Int8Rows(rows_, w_.inputs, scratch);
-    for (int64_t r = 0; r < rows_; ++r) {
-      float* row = floats_[w_.int8 ? 0 : r];
-      load(rows.begin + r, row);
-      w_.int8 ? int8_.set(r, row, w_.inputs) : move_tail(row, w_.inputs);
+  Product(const Call& c, const Weight& weight, Range rows, const Load& load, Scratch& scratch)
+      : w_(weight), dtype_(c.dtype), rows_(rows.size()) {
+    if (w_.int8) {
+      int8_ = Int8Multiplier(c.features, w_.balance, w_.inputs, rows, load, scratch);
+    } else {
+      floats_ = FloatMultiplier(c.features, w_.floats, dtype_, w_.inputs, rows, load, scratch);
     }
   }
 
@@ -62,12 +59,9 @@ class Product {
       clear(scales, room);
       memcpy(scales, static_cast<float*>(w_.scales.data) + first, count * sizeof(float));
       const Range lines{first / kLineOutputs, ceil_div(outputs.end, kLineOutputs)};
-      add_int8_product(block, int8_, {0, rows_}, w_.int8, lines, scales);
+      int8_.add(block, w_.int8, lines, scales);
     } else {
-      const auto add = dtype_ == DType::kFloat32   ? add_float_product<DType::kFloat32>
-                       : dtype_ == DType::kFloat16 ? add_float_product<DType::kFloat16>
-                                                   : add_float_product<DType::kBFloat16>;
-      add(block, floats_, rows_, w_.floats, outputs, w_.inputs);
+      floats_.add(block, outputs);
     }
     return block.from(0, outputs.begin - first);
   }
@@ -76,8 +70,8 @@ class Product {
   const Weight w_;
   const DType dtype_;
   const int64_t rows_;
-  const Rows floats_;
-  Int8Rows int8_{};
+  Int8Multiplier int8_{};
+  FloatMultiplier floats_{};
 };
 
 // With a list, `rows` are places in that list of the input's rows.
@@ -92,29 +86,40 @@ inline Product input_product(const Call& c, Range rows, Scratch& scratch,
     append(c.input, c.inputs_1), append(c.input_2, c.inputs_2), append(c.input_3, c.inputs_3);
     store(to, Vec{});
   };
-  return Product(input_weight(c), c.dtype, rows, load_parts, scratch);
+  return Product(c, input_weight(c), rows, load_parts, scratch);
 }
 
 // A task is a band of rows, small enough for L2, and a part of the outputs. With few rows each
 // thread takes one part, and so meets the same weights at every step.
 struct Tasks {
-  int64_t rows, outputs, threads, bands, parts;
+  int64_t rows, outputs, unit, threads, bands, parts;
 
-  Tasks(int64_t rows, int64_t inputs, int64_t outputs, int64_t gates = 1)
+  // Parts are cut at multiples of `unit`.
+  Tasks(const Call& c, int64_t rows, int64_t inputs, int64_t outputs, int64_t gates = 1,
+        int64_t unit = kOutputUnit)
       : rows(rows),
         outputs(outputs),
+        unit(unit),
         // Reading a weight costs about as much as using it for four rows.
         threads(threads_for((rows + 4) * inputs * outputs * gates / 8)),
-        bands(ceil_div(rows, lesser(96, greater(12, (1 << 16) / inputs)))),
-        parts(lesser(parts_to_balance(bands, threads), ceil_div(outputs, kOutputUnit))) {}
+        bands(ceil_div(rows, most_in_band(c, inputs))),
+        parts(lesser(parts_to_balance(bands, threads), ceil_div(outputs, unit))) {}
+
+  static int64_t most_in_band(const Call& c, int64_t inputs) {
+    // AMX would wait for a weight that it read once for every hundred rows. Its CPUs' L2 has 2 MB.
+    const bool is_narrow = c.weight_int8 || c.hidden_weight_int8 || c.dtype == DType::kBFloat16;
+    if (c.features.amx && is_narrow && inputs <= 4096) return 160;
+    constexpr int64_t kRows = kPanelsInTile * kLanes;
+    return lesser(96, greater(1, (1 << 16) / inputs / kRows) * kRows);
+  }
 
   // work(rows, outputs, part, scratch)
   template <typename Work>
   void run(const Work& work) const {
     for_each_task(bands * parts, threads, [&](int64_t task) {
       Scratch scratch;
-      work(piece(rows, kFloatRows, task / parts, bands),
-           piece(outputs, kOutputUnit, task % parts, parts), task % parts, scratch);
+      work(piece(rows, kLanes, task / parts, bands), piece(outputs, unit, task % parts, parts),
+           task % parts, scratch);
     });
   }
 };
@@ -144,8 +149,9 @@ inline void linear_part(const Call& c, Range rows, Range part) {
     const Rows results = product.compute(outputs, block);
     for (int64_t r = 0; r < rows.size(); ++r) {
       apply(c.epilogue, results[r], outputs.size());
-      const Row to = row_of(c.output, c.dtype, rows.begin + r) + outputs.begin;
-      store_row(results[r], outputs.size(), to);
+      const Row to = c.output ? row_of(c.output, c.dtype, rows.begin + r)
+                              : row_of(c.float_output, DType::kFloat32, rows.begin + r);
+      store_row(results[r], outputs.size(), to + outputs.begin);
     }
   });
 }
@@ -154,33 +160,36 @@ inline void linear_part(const Call& c, Range rows, Range part) {
 inline void linears(const Call* calls, int64_t count) {
   int64_t outputs = 0;
   for (int64_t at = 0; at < count; ++at) outputs += round_up(calls[at].outputs, kOutputUnit);
-  Tasks(calls->rows, calls->inputs, outputs).run([&](Range rows, Range part, int64_t, Scratch&) {
-    int64_t first = 0;
-    for (const Call* c = calls; c < calls + count; ++c) {
-      const Range own{greater(part.begin - first, 0), lesser(part.end - first, c->outputs)};
-      if (own.size() > 0) linear_part(*c, rows, own);
-      first += round_up(c->outputs, kOutputUnit);
-    }
-  });
+  Tasks(*calls, calls->rows, calls->inputs, outputs)
+      .run([&](Range rows, Range part, int64_t, Scratch&) {
+        int64_t first = 0;
+        for (const Call* c = calls; c < calls + count; ++c) {
+          const Range own{greater(part.begin - first, 0), lesser(part.end - first, c->outputs)};
+          if (own.size() > 0) linear_part(*c, rows, own);
+          first += round_up(c->outputs, kOutputUnit);
+        }
+      });
 }
 
 // The larger of output h and output H + h.
 inline void maxout(const Call& c) {
-  Tasks(c.rows, c.inputs, c.units, 2).run([&](Range rows, Range part, int64_t, Scratch& scratch) {
-    const Product product = input_product(c, rows, scratch);
-    const Rows blocks[] = {take_block(rows.size(), scratch), take_block(rows.size(), scratch)};
-    for_each_block(part, [&](Range units) {
-      const Rows first = product.compute(units, blocks[0]);
-      const Rows second = product.compute({c.units + units.begin, c.units + units.end}, blocks[1]);
-      for (int64_t r = 0; r < rows.size(); ++r) {
-        const Row to = row_of(c.maxima, c.dtype, rows.begin + r) + units.begin;
-        write_row(to, units.size(), [&](int64_t at) {
-          const Vec a = load(first[r] + at), b = load(second[r] + at);
-          return ((a > b) | (a != a)) ? a : b;  // NaN in either one shows
+  Tasks(c, c.rows, c.inputs, c.units, 2)
+      .run([&](Range rows, Range part, int64_t, Scratch& scratch) {
+        const Product product = input_product(c, rows, scratch);
+        const Rows blocks[] = {take_block(rows.size(), scratch), take_block(rows.size(), scratch)};
+        for_each_block(part, [&](Range units) {
+          const Rows first = product.compute(units, blocks[0]);
+          const Rows second =
+              product.compute({c.units + units.begin, c.units + units.end}, blocks[1]);
+          for (int64_t r = 0; r < rows.size(); ++r) {
+            const Row to = row_of(c.maxima, c.dtype, rows.begin + r) + units.begin;
+            write_row(to, units.size(), [&](int64_t at) {
+              const Vec a = load(first[r] + at), b = load(second[r] + at);
+              return ((a > b) | (a != a)) ? a : b;  // NaN in either one shows
+            });
+          }
         });
-      }
-    });
-  });
+      });
 }
 
 }  // namespace attnfast::cpu::ATTNFAST_ISA

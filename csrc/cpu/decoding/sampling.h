@@ -241,7 +241,7 @@ inline void sample_tokens(const Call& c) {
         }
       });
     };
-    if (!c.logits) Tasks(count, c.inputs, c.outputs).run(multiply);
+    if (!c.logits) Tasks(c, count, c.inputs, c.outputs).run(multiply);
     for_each_task(count, lesser(count, threads_for(16 * count * c.outputs)), [&](int64_t at) {
       const int64_t r = list[first + at];
       if (c.logits) load_row(row_of(c.logits, c.dtype, r), c.outputs, logits[at]);

@@ -82,7 +82,7 @@ struct Ranking : Best<Ranked> {
 
   void raise_largest(float to) {
     if (!(to > largest)) return;
-    exps *= __builtin_expf(largest - to);
+    exps *= __builtin_exp(double{largest} - to);
     largest = to;
   }
 
@@ -106,17 +106,20 @@ struct Ranking : Best<Ranked> {
         }
       }
     }
-    raise_largest(largest_lane(most));
+    // A block's sum rests on its own peak, and blocks are joined in doubles. So the scores do not
+    // depend on how threads shared the blocks, which depends on the batch.
+    const float peak = largest_lane(at_least(most, splat(-__FLT_MAX__)));
     Vec total{};
     for (int64_t at = 0; at < room; at += 4 * kLanes) {
       Vec x[4];
       for (int c = 0; c < 4; ++c) {
-        x[c] = at_least(load(logits + at + c * kLanes) - largest, splat(-80.0f));
+        x[c] = at_least(load(logits + at + c * kLanes) - peak, splat(-80.0f));
       }
       exp_each(x);
       total += (x[0] + x[1]) + (x[2] + x[3]);
     }
-    exps += sum(total);
+    raise_largest(peak);
+    exps += sum(total) * __builtin_exp(double{peak} - largest);
   }
 
   void merge(Ranking other) {
@@ -172,7 +175,7 @@ inline void top_tokens_of_rows(const Call& c) {
   int64_t* const list = shared.take<int64_t>(c.rows);
   const int64_t count = list_living_rows(c, list);
   if (count == 0) return;
-  const Tasks tasks(count, c.logits ? 16 : c.inputs, c.outputs);
+  const Tasks tasks(c, count, c.logits ? 16 : c.inputs, c.outputs, 1, kBlockOutputs);
   const int64_t size = c.candidates - c.end_count;
   // A thread's heaps lie together, a cache line away from the next thread's.
   const int64_t in_part = count * size + 4;

@@ -39,8 +39,8 @@ inline void multiply_part(const program::Call& c, int64_t b, Range rows, Range c
                 columns.size());
   } else {
     for (int64_t r = 0; r < rows.size(); ++r) move_tail(inputs[r], inner);
-    add_float_product<DType::kFloat32>(results, inputs, rows.size(), {matrix, {right.strides[3]}},
-                                       columns, inner);
+    const FloatWeight weight{reinterpret_cast<char*>(matrix), 4 * right.strides[3], inner};
+    add_float_product<Floats<DType::kFloat32>>(results, inputs, rows.size(), weight, columns);
   }
   for (int64_t r = 0; r < rows.size(); ++r) write_run(results[r], c.output, first_row + r, columns);
 }

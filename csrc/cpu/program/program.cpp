@@ -95,9 +95,10 @@ class Reader {
 };
 
 // The key comes first, then the query, then the value if there is one: they give the sizes.
-Problem read_problem(Reader& reader, std::string_view kernel, std::string_view activation,
-                     double negative_slope) {
+Problem read_problem(Reader& reader, Features features, std::string_view kernel,
+                     std::string_view activation, double negative_slope) {
   Problem p{};
+  p.avoids_division = features.slow_division;
   p.queries = 1, p.activation = activation_named(activation), p.negative_slope = negative_slope;
   ProblemBuilder builder(p, dlpack::kCpu);
   reader.operands([&](std::string_view name, const dlpack::View& view) {
@@ -122,12 +123,13 @@ Problem read_problem(Reader& reader, std::string_view kernel, std::string_view a
   return p;
 }
 
-decoding::Call read_decoding(Reader& reader, const decoding::Options& options,
+decoding::Call read_decoding(Reader& reader, Features features, const decoding::Options& options,
                              std::string_view epilogue) {
   using decoding::Epilogue;
   decoding::CallBuilder builder(options);
   reader.operands([&](auto name, const auto& view) { builder.add(name, view); });
   decoding::Call call = builder.call();
+  call.features = features;
   call.epilogue = epilogue == "tanh"          ? Epilogue::kTanh
                   : epilogue == "sigmoid"     ? Epilogue::kSigmoid
                   : epilogue == "relu"        ? Epilogue::kRelu
@@ -161,18 +163,18 @@ Program::Program(std::string_view instruction_set, std::string_view code,
         run(call);
       });
     } else if (kernel == "attend" || kernel == "scores" || kernel == "cache_keys") {
-      calls_.emplace_back(
-          [run = find_kernel(*build.kernels, kernel),
-           problem = read_problem(reader, kernel, function, negative_slope)] { run(problem); });
+      calls_.emplace_back([run = find_kernel(*build.kernels, kernel),
+                           problem = read_problem(reader, build.features, kernel, function,
+                                                  negative_slope)] { run(problem); });
     } else if (kernel == "linear" || kernel == "linear_with_next") {
-      products.push_back(read_decoding(reader, options, function));
+      products.push_back(read_decoding(reader, build.features, options, function));
       if (kernel != "linear") continue;
       calls_.emplace_back([&build, all = std::move(products)] {
         decoding::run_linears(*build.decoding, all.data(), all.size());
       });
       products.clear();
     } else {
-      decoding::Call call = read_decoding(reader, options, function);
+      decoding::Call call = read_decoding(reader, build.features, options, function);
       if (kernel == "advance") search_ = call;
       if (kernel == "record") room_in_trails_ = lesser(room_in_trails_, call.length);
       calls_.emplace_back(

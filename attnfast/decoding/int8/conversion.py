@@ -1,0 +1,141 @@
+"""Which modules of a model get int8 weights, and the copy that has them."""
+
+import copy
+import functools
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from attnfast.core import parts, torch_internals
+from attnfast.decoding.int8 import rounding
+from attnfast.decoding.int8.layers import Int8Cell, Int8Embedding, Int8Linear
+from attnfast.decoding.int8.networks import Int8GRU, Int8LSTM
+
+Model = TypeVar("Model", bound=nn.Module)
+
+# Below this, int8 gains less than leaving torch's fused operator loses.
+SMALLEST_WEIGHT_OF_AN_ENCODER_LAYER = 1 << 18
+_INT8_FORMS: dict[type, Any] = {
+    nn.Linear: Int8Linear,
+    nn.GRUCell: Int8Cell,
+    nn.LSTMCell: Int8Cell,
+    nn.GRU: Int8GRU,
+    nn.LSTM: Int8LSTM,
+    nn.Embedding: Int8Embedding,
+}
+
+
+def quantize(model: Model) -> Model:
+    """A copy of the model with int8 weights in its linear and recurrent layers, to run on a CPU.
+
+    The model itself is left alone. A layer that is a subclass, or has hooks other than those of
+    pruning and weight norms, is copied as it is. Tied weights stay tied.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
+    with torch.inference_mode(False), torch.no_grad():
+        chosen, tied_to_floats = _choose(list(model.modules()))
+        # deepcopy takes these in place of copies of its own.
+        stand_ins: dict[int, Any] = {}
+        for module in model.modules():
+            stand_ins |= _derived_tensors(module)
+        rounded: dict[Any, Any] = {}
+        for module in chosen:
+            source = _with_current_weights(module)
+            rounder = functools.partial(_round, source, rounded, stand_ins)
+            stand_ins[id(module)] = _form_of(module)(source, rounder)
+        small = copy.deepcopy(model, stand_ins)
+        for layer in tied_to_floats:
+            stand_ins[id(layer)].register_load_state_dict_pre_hook(_drop_stored_int8)
+        for module in small.modules():
+            _make_it_call_its_layers(module)
+        return small.cpu().eval().requires_grad_(False)
+
+
+def _form_of(module: nn.Module) -> Any:
+    form = _INT8_FORMS.get(parametrize.type_before_parametrizations(module))
+    has_more = form and (getattr(module, "proj_size", 0) or getattr(module, "max_norm", None))
+    is_fit = form and not has_more and parts.only_recomputes_weights(module)
+    return form if is_fit and _has_weights(module) else None
+
+
+def _choose(modules: list[nn.Module]) -> tuple[list[nn.Module], list[nn.Module]]:
+    """Those to round, and the linear layers that stay float because their weight must."""
+    forms = [(module, _form_of(module)) for module in modules]
+    floats = {key for module, form in forms if not form for key in _matrices_of(module)}
+    tied = [x for x, form in forms if form is Int8Linear and _matrices_of(x) & floats]
+    chosen = [x for x, form in forms if form not in (None, Int8Embedding)]
+    chosen = [x for x in chosen if not any(x is layer for layer in tied)]
+    # A lookup is no faster in int8, so a table is rounded only to stay tied.
+    in_int8 = {key for module in chosen for key in _matrices_of(module)}
+    chosen += [x for x, form in forms if form is Int8Embedding and _matrices_of(x) & in_int8]
+    return chosen, tied
+
+
+def _matrices_of(module: nn.Module) -> set[Any]:
+    own = torch_internals.own_parameters(module).values()
+    return {_identity(x) for x in own if type(x) is nn.Parameter and x.dim() == 2}
+
+
+def _identity(weight: Tensor) -> Any:
+    """The same for tied weights, which may be two parameters on one memory."""
+    if type(weight) not in (Tensor, nn.Parameter) or weight.layout != torch.strided:
+        return id(weight)
+    return weight.device, weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
+
+
+def _round(
+    module: nn.Module, rounded: dict[Any, Any], copies: dict[int, Any], name: str, bias_name: str
+) -> tuple[rounding.Rounded, nn.Parameter | None]:
+    weight, bias = getattr(module, name), getattr(module, bias_name, None)
+    # Each entry holds its original, whose address would otherwise go to another.
+    if (key := _identity(weight)) not in rounded:
+        rounded[key] = rounding.round_weight(weight), weight
+    if bias is not None and id(bias) not in rounded:
+        rounded[id(bias)] = bias
+        copies[id(bias)] = nn.Parameter(bias.detach().to("cpu", copy=True), False)
+    return rounded[key][0], None if bias is None else copies[id(bias)]
+
+
+def _make_it_call_its_layers(module: nn.Module) -> None:
+    """Torch's encoder layer would hand their weights, as floats, to a fused operator."""
+    if isinstance(module, nn.TransformerEncoderLayer):
+        layer: Any = getattr(module, "linear1", None)
+        size = layer.in_features * layer.out_features if isinstance(layer, Int8Linear) else 0
+        if size >= SMALLEST_WEIGHT_OF_AN_ENCODER_LAYER:
+            module.activation_relu_or_gelu = 0  # only that operator's conditions read it
+
+
+def _drop_stored_int8(layer: nn.Linear, state: Any, prefix: str, options: Any, *_: Any) -> None:
+    """Version 0.2.0 gave such a layer an int8 weight, beside the floats that it is tied to."""
+    if prefix + "weight_int8" not in state:
+        return
+    lines, scales = state.pop(prefix + "weight_int8"), state.pop(prefix + "scales").float()
+    state[prefix + "weight"] = layer.weight  # the other holder loads it
+    if options.get("assign_to_params_buffers"):  # which unties them
+        balance = scales.new_ones(layer.in_features)
+        state[prefix + "weight"] = rounding.as_floats(lines, scales, balance, layer.weight.dtype)
+
+
+def _has_weights(module: nn.Module) -> bool:
+    weights = list(module.parameters())
+    if any(weight.is_meta for weight in weights):
+        raise ValueError("model must have its weights, got some on the meta device")
+    return all(weight.numel() > 0 and weight.is_floating_point() for weight in weights)
+
+
+def _derived_tensors(module: nn.Module) -> dict[int, Tensor]:
+    """Pruning leaves results of autograd on a module, and deepcopy refuses those."""
+    derived = [x for x in vars(module).values() if isinstance(x, Tensor) and not x.is_leaf]
+    return {id(x): x.detach().clone() for x in derived}
+
+
+def _with_current_weights(module: nn.Module) -> nn.Module:
+    """A copy if they are derived, because spectral norm would move on in the original."""
+    if not (torch_internals.has_hooks(module) or parametrize.is_parametrized(module)):
+        return module
+    own = copy.deepcopy(module, _derived_tensors(module)).eval()
+    parts.recompute_weights(own)
+    return own

@@ -1,0 +1,106 @@
+"""`nn.GRU` and `nn.LSTM` with int8 weights. They are subclasses, since decoders ask which it is."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import PackedSequence
+
+from attnfast.core import sequences
+from attnfast.decoding.int8 import operators
+from attnfast.decoding.int8.layers import as_matrix, check_rows, checked_state, untrainable
+from attnfast.decoding.int8.storage import Int8Module, Rounder, Weight
+
+_OPTIONS = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "bidirectional")
+
+
+class _Network(Int8Module, nn.RNNBase):
+    float_kind: Any
+
+    def __init__(self, network: nn.GRU | nn.LSTM, rounder: Rounder) -> None:
+        options = {name: getattr(network, name) for name in _OPTIONS}
+        bare = self.float_kind(**options, device="meta")
+        for name, _ in list(bare.named_parameters()):
+            setattr(bare, name, None)  # torch keeps them in a list too
+            delattr(bare, name)
+        vars(self).update(bare.__getstate__(), dropout=network.dropout)
+        self.store_weights(rounder, network.weight_ih_l0.dtype)  # type: ignore[arg-type]
+
+    def weights(self) -> list[Weight]:
+        """The input's weight and the hidden one, for each layer and direction."""
+        return [
+            Weight(f"{end[1:]}_{side}", f"weight_{kind}{end}", f"bias_{kind}{end}")
+            for end in sequences.suffixes_of(self)
+            for side, kind in [("", "ih"), ("hidden_", "hh")]
+        ]
+
+    def __getattr__(self, name: str) -> Any:
+        for weight in self.weights() if name.startswith(("weight_", "bias_")) else ():
+            if name == weight.float_name:
+                return weight.as_floats(self)
+            if name == weight.bias_name and self.bias:
+                return getattr(self, weight.names[-1])
+        return super().__getattr__(name)
+
+    # Torch's own would build every weight as floats.
+    __getstate__ = nn.Module.__getstate__
+
+    def flatten_parameters(self) -> None:
+        """It is for cuDNN."""
+
+    def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
+        is_packed, is_lstm = isinstance(input, PackedSequence), self.mode == "LSTM"
+        given = input.data if is_packed else input
+        check_rows("input", given, self.input_size)
+        batch, places = self._places_of(input)
+        directions, weights = 1 + self.bidirectional, self.weights()
+        shape = (directions * self.num_layers, *batch, self.hidden_size)
+        state = checked_state(hx, is_lstm, given, shape)
+        rows, last, sources = as_matrix(given), [], [given, *state]
+        for layer in range(self.num_layers):
+            if layer and self.training:
+                rows = nn.functional.dropout(rows, self.dropout)
+            sides = []
+            for at in range(layer * directions, (layer + 1) * directions):
+                first, second = (weights[2 * at + x].tensors(self, rows.dtype) for x in (0, 1))
+                own = [as_matrix(x[at]) for x in state]
+                if places is None:
+                    new = operators.cell(rows, own, *first, *second)
+                    states = new[0]
+                else:
+                    reverse = at % directions == 1
+                    states, *new = operators.sequence(rows, places, own, reverse, *first, *second)
+                sides.append(states)
+                last.append(new)
+                sources += first[-1], second[-1]
+            rows = sides[0] if directions == 1 else torch.cat(sides, -1)
+        output = untrainable(rows.view(*given.shape[:-1], rows.shape[-1]), *sources)
+        ends = [untrainable(torch.stack(x).view(shape), *sources) for x in zip(*last, strict=True)]
+        if is_packed:
+            output = input._replace(data=output)
+        return output, tuple(ends) if is_lstm else ends[0]
+
+    def _places_of(self, input: Any) -> tuple[tuple[int, ...], Tensor | None]:
+        """The batch's shape, and the places for `sequences.run`: none for a single position."""
+        if isinstance(input, PackedSequence):
+            places = sequences.places_in_packed(input)
+            return (len(places),), places
+        is_batch_first = self.batch_first and input.dim() == 3
+        if input.dim() not in (2, 3) or input.shape[int(is_batch_first)] == 0:
+            raise ValueError(
+                f"input must have 2 or 3 dimensions, and a position, got shape {tuple(input.shape)}"
+            )
+        shape = tuple(input.shape[:-1])
+        batch = shape[:1] if is_batch_first else shape[1:]
+        if shape[int(is_batch_first)] == 1:
+            return batch, None
+        places = torch.arange(input.numel() // self.input_size, device="cpu").view(shape)
+        return batch, places if is_batch_first else places.view(shape[0], -1).T.contiguous()
+
+
+class Int8GRU(_Network, nn.GRU):
+    float_kind = nn.GRU
+
+
+class Int8LSTM(_Network, nn.LSTM):
+    float_kind = nn.LSTM

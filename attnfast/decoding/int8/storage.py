@@ -1,0 +1,155 @@
+"""How a module holds int8 weights: through casts, in stored files, and when they are read."""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor, nn
+
+from attnfast.core import torch_internals
+from attnfast.core.operands import INT8_WEIGHT
+from attnfast.core.parts import weights_of
+from attnfast.core.routing import DIRECT, route_of
+from attnfast.decoding.int8 import operators
+from attnfast.decoding.int8.rounding import Rounded
+
+# Gives what is stored for a float module's weight and bias of these names.
+Rounder = Callable[[str, str], tuple[Rounded, nn.Parameter | None]]
+
+
+class Weight:
+    """One int8 weight of a module, whose buffers and bias have this prefix."""
+
+    def __init__(self, prefix: str, float_name: str, bias_name: str, width: str = "") -> None:
+        self.names = tuple([prefix + name for name in INT8_WEIGHT])
+        self.float_name, self.bias_name = float_name, bias_name  # in torch's own module
+        self.width = width  # the attribute with its number of columns, which old pickles need
+
+    def store(self, module: nn.Module, rounder: Rounder) -> None:
+        rounded, bias = rounder(self.float_name, self.bias_name)
+        for name, tensor in zip(self.names, rounded, strict=False):
+            module.register_buffer(name, tensor)
+        module.register_parameter(self.names[-1], bias)
+
+    def tensors(self, module: nn.Module, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Any]:
+        """For rows of this dtype."""
+        if torch.compiler.is_compiling():
+            if torch_internals.is_exporting():
+                refuse_export()
+            lines, scales, balance, bias = [getattr(module, name) for name in self.names]
+        else:
+            if torch_internals.is_tracing():
+                refuse_export()
+            # A module is slow to find its own tensors, and a small product takes less.
+            buffers, own = (
+                torch_internals.own_buffers(module),
+                torch_internals.own_parameters(module),
+            )
+            first, second, third, last = self.names
+            lines, scales, balance = buffers[first], buffers[second], buffers[third]
+            bias = own[last] if last in own else getattr(module, last)
+        bias = None if bias is None else _as(bias, dtype)
+        return lines, _as(scales, torch.float32), _as(balance, torch.float32), bias
+
+    def as_floats(self, module: "Int8Module") -> Tensor:
+        """For a parent that reads the weight. It is built at the first read, and then kept."""
+        dtype = module.float_dtype()
+        lines, scales, balance, _ = self.tensors(module, dtype)
+        if route_of(lines) is not DIRECT or not lines.is_cpu:
+            return operators.as_floats(lines, scales, balance, dtype)
+        if (kept := _floats.get(id(lines))) is None:
+            weakref.finalize(lines, _floats.pop, id(lines), None)
+        elif kept[0].dtype is dtype and kept[1] == _marks(kept[0], lines, scales, balance):
+            return kept[0]
+        with torch.inference_mode(False):
+            floats = operators.as_floats(lines, scales, balance, dtype)
+        _floats[id(lines)] = floats, _marks(floats, lines, scales, balance)
+        return floats
+
+
+# By the id of the lines, so that tied layers share one.
+_floats: dict[int, tuple[Tensor, tuple[Any, ...]]] = {}
+
+
+def _marks(floats: Tensor, lines: Tensor, scales: Tensor, balance: Tensor) -> tuple[Any, ...]:
+    """Comparing the lines would take as long as a product, and new ones come with new factors."""
+    version = lines.is_inference() or torch_internals.edit_count(lines)
+    factors = scales.numpy().tobytes(), balance.numpy().tobytes()
+    return torch_internals.edit_count(floats), version, factors
+
+
+def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+
+
+def refuse_export(*_: Any) -> NoReturn:
+    raise RuntimeError(
+        "a quantized model cannot be exported, traced or scripted: other runtimes lack attnfast's "
+        "int8 kernels, and would run it several times slower than floats. Export the original "
+        "model, and quantize that with the runtime's own tool"
+    )
+
+
+class Int8Module(nn.Module):
+    dtype_example: Tensor
+    __prepare_scriptable__ = refuse_export
+
+    def weights(self) -> Sequence[Weight]:
+        raise NotImplementedError
+
+    def store_weights(self, rounder: Rounder, dtype: torch.dtype) -> None:
+        self.register_buffer("dtype_example", torch.empty(0, dtype=dtype, device="cpu"), False)
+        for weight in self.weights():
+            weight.store(self, rounder)
+
+    def float_dtype(self) -> torch.dtype:
+        """That of the original's weights, or of the last cast."""
+        return torch_internals.own_buffers(self)["dtype_example"].dtype
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        own = weights_of(self, *[name for weight in self.weights() for name in weight.names[:-1]])
+
+        def without_rounding(x: Tensor) -> Tensor:
+            new = fn(x)
+            return x.to(new.device) if new.dtype != x.dtype and any(x is y for y in own) else new
+
+        return nn.Module._apply(self, without_rounding, recurse)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """What version 0.2.0 stored has no balance, and a cell of it no dtype."""
+        nn.Module.__setstate__(self, state)
+        for weight in self.weights():
+            if not hasattr(self, weight.names[2]):
+                ones = torch.ones(getattr(self, weight.width), dtype=torch.float32, device="cpu")
+                self.register_buffer(weight.names[2], ones)
+        if not hasattr(self, "dtype_example"):
+            like = next(self.parameters(), torch.empty(0, dtype=torch.float32, device="cpu"))
+            self.register_buffer("dtype_example", like.new_empty(0), False)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if self.float_kind and prefix + self.weights()[0].float_name in state:
+            self._become_float(self.float_kind)
+        else:
+            for weight in self.weights():
+                if prefix + weight.names[0] in state and prefix + weight.names[2] not in state:
+                    state[prefix + weight.names[2]] = torch.ones_like(
+                        getattr(self, weight.names[2])
+                    )
+        nn.Module._load_from_state_dict(self, state, prefix, *rest)
+
+    # Version 0.2.0 left modules of this kind as they were, and what it stored keeps its floats.
+    float_kind: type[nn.Module] | None = None
+
+    def _become_float(self, kind: type[nn.Module]) -> None:
+        parameters = {}
+        for weight in self.weights():
+            parameters[weight.float_name] = nn.Parameter(weight.as_floats(self).clone(), False)
+            parameters[weight.bias_name] = getattr(self, weight.names[-1])
+        for name in ["dtype_example", *[x for weight in self.weights() for x in weight.names]]:
+            delattr(self, name)
+        self.__class__ = kind  # type: ignore[assignment]
+        for name, parameter in parameters.items():
+            if parameter is not None:
+                setattr(self, name, parameter)
+        self.__setstate__(dict(vars(self)))  # a recurrent layer then finds its weights
