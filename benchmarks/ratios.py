@@ -13,6 +13,7 @@ TOPICS = {
     "Plain steps in attnfast.generate": "generate: ",
     "The translator": "RNNsearch",
     "Options of a search": "option: ",
+    "Products and cells": "product: ",
     "Reading text": "reading",
     "Under the compile backend": "d2l",
     "Many queries": "(train|long),",
