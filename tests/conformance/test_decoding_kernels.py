@@ -233,7 +233,7 @@ def test_int8_never_saturates(target, inputs):
     rows = signs.repeat(4, 1)  # enough for AMX
     layer = nn.Linear(inputs, 4, bias=False).requires_grad_(False)
     layer.weight.copy_(signs)
-    for scale in (1e-30, 1, 1e30):
+    for scale in (1e-31, 1, 1e30):
         result = attnfast.quantize(layer)(scale * rows)
         torch.testing.assert_close(result / scale / inputs, rows @ signs.T / inputs)
 

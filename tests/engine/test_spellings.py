@@ -78,6 +78,8 @@ def test_products_merge_and_take_what_surrounds_them(cpu):
 def test_the_translator_takes_the_same_road(cpu, attention, seed, int8):
     model, batch = make_model(seed, attention), [[4, 5, 6], [7], [8, 9]]
     model = attnfast.quantize(model) if int8 else model
+    if int8 and attention not in ("additive", "concat", "none"):
+        batch = [[4, 5], [7, 6], [8, 9]]  # or each length would get a search of its own
     options = {"beam": 3, "min_length": 9, "max_length": 9}
     with as_written():
         expected = beam_search(model, batch, **options)

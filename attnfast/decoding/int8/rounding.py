@@ -16,7 +16,8 @@ Rounded = tuple[Tensor, Tensor, Tensor]
 def _scale_rows(rows: Tensor) -> tuple[Tensor, Tensor]:
     """Numbers from -127 to 127, and a scale for each row: NaN unless the row is finite."""
     largest = rows.abs().amax(-1, keepdim=True)
-    scaled = torch.where(largest.isfinite(), rows / largest * 127, 0).nan_to_num(0)
+    boost = torch.where(largest < 2.0**-100, 2.0**64, 1.0).float()  # or the factor would overflow
+    scaled = (rows * boost * (torch.full_like(largest, 127) / (largest * boost))).nan_to_num(0)
     return scaled, torch.where(largest.isfinite(), largest / 127, torch.nan)
 
 

@@ -68,43 +68,50 @@ struct Int8Rows {
   }
 
   // It overwrites `row`. One with NaN or an infinity becomes zeros with a scale of NaN.
-  void add(int64_t result, float* row, const Operand& balance, int64_t width) {
+  void add(int64_t result, float* row, const float* balance, int64_t width) {
     Largest largest;
-    read_row(row_of(balance, DType::kFloat32, 0), width, [&](int64_t at, Vec factor) {
-      const Vec x = load(row + at) * factor;
+    for (int64_t at = 0; at < width; at += kLanes) {
+      const Vec x = load(row + at) * load(balance + at);
       largest.add(x), store(row + at, x);
-    });
+    }
     const float size = bit_cast<float>(largest.get());
     const bool finite = largest.get() < magnitude_of(__builtin_inff());
     const float scale = finite ? size / 127 : __builtin_nanf("");
-    const auto scaled = [=](Vec x) { return finite && size > 0 ? x / size * 127.0f : Vec{}; };
-    if (append(result, scale, row, width, scaled)) return;
-    append(result, scale / kRemainderFactor, row, width,
-           [](Vec left) { return left * kRemainderFactor; });
+    if (!finite) clear(row, padded(width));
+    // 127 over a tiny size would overflow.
+    const float boost = size < 0x1p-100f ? 0x1p64f : 1;
+    const float factor = finite && size > 0 ? 127 / (size * boost) : 0;
+    const auto scaled = [=](int64_t at) { return load(row + at) * boost * factor; };
+    if (append(result, scale, width, scaled)) return;
+    append(result, scale / kRemainderFactor, width, [=](int64_t at) {
+      const Vec x = scaled(at);
+      return (x - (x + kRounder - kRounder)) * kRemainderFactor;
+    });
   }
 
  private:
-  // Rounds scaled(row), and leaves the remainders in `row`. Returns whether they are small enough.
+  static constexpr float kRounder =
+      0x1.8p23f;  // adding it leaves the nearest integer in the low bits
+
+  // Rounds scaled(position). Returns whether that loses little enough.
   template <typename Scaled>
-  ATTNFAST_INLINE bool append(int64_t result, float scale, float* row, int64_t width,
-                              const Scaled& scaled) {
+  ATTNFAST_INLINE bool append(int64_t result, float scale, int64_t width, const Scaled scaled) {
     const int64_t r = count++;
-    const bool apart = form == Signs::kApart;
+    const bool apart = kLanes == 8 || (kLanes == 16 && form == Signs::kApart);
     int32_t *const own = fours + r * stride, *const own_signs = signs + r * stride;
     scales[r] = scale, results[r] = result;
-    const Vec rounder = splat(0x1.8p23f);  // adding it leaves the nearest integer in the low bits
-    int64_t excess = 0;                    // of the squares, over the least that will do
+    int64_t excess = 0;  // of the squares, over the least that will do
     for (int64_t run = 0, at = 0; run < runs; ++run) {
       Ints total{}, squares{};
       for (const int64_t end = lesser(width, (run + 1) * kLinesInRun * kLineInputs); at < end;
            at += kLanes) {
-        const Vec x = scaled(load(row + at)), rounded = x + rounder - rounder;
-        const Ints whole = Ints(x + rounder) - Ints(rounder);
-        store(row + at, x - rounded);
-        if (apart) store_bytes(own_signs + at / kLineInputs, whole < 0);
-        store_bytes(own + at / kLineInputs, apart ? (whole < 0 ? -whole : whole) : whole);
+        const Vec x = scaled(at);
+        const Ints whole = Ints(x + kRounder) - Ints(splat(kRounder));
+        const uint64_t place = static_cast<uint64_t>(at) / kLineInputs;
+        if (apart) store_bytes(own_signs + place, whole < 0);
+        store_bytes(own + place, apart ? (whole < 0 ? -whole : whole) : whole);
         total += apart ? whole & (whole < 0) : whole;
-        squares += whole * whole - ((x != 0.0f) & kLeastMeanSquare);
+        squares += x != 0.0f ? whole * whole - kLeastMeanSquare : Ints{};
       }
       excess += sum(squares);
       starts[r * runs + run] = (apart ? -1 : form == Signs::kOffset ? -128 : 0) * sum(total);

@@ -21,10 +21,12 @@ class Int8Multiplier {
                  const Load& load, Scratch& scratch)
       : has_amx_(features.amx),
         x_(features.vnni ? Signs::kOffset : kSigns, rows.size(), width, scratch) {
-    float* row = take_rows(1, width, scratch).data;
+    const Rows spare = take_rows(2, width, scratch);
+    float* row = spare[0];
+    const float* factors = view_row(row_of(balance, DType::kFloat32, 0), width, spare[1]);
     for (int64_t r = 0; r < rows.size(); ++r) {
       load(rows.begin + r, row);
-      x_.add(r, row, balance, width);
+      x_.add(r, row, factors, width);
     }
   }
 
