@@ -134,6 +134,13 @@ def measure(enter, contender):
     return measure
 
 
+def _maker(device, cpu):
+    """It names the file that the results are published in."""
+    if device.type != "cpu":
+        return device.type
+    return {"GenuineIntel": "Intel", "AuthenticAMD": "AMD"}.get(cpu.get("vendor_id_raw"), "other")
+
+
 def pytest_benchmark_update_machine_info(config, machine_info):
     device = _device(config)
     machine_info.pop("node", None)
@@ -142,6 +149,7 @@ def pytest_benchmark_update_machine_info(config, machine_info):
         "torch": torch.__version__,
         "threads": torch.get_num_threads(),
         "device": device_name(device),
+        "maker": _maker(device, machine_info.get("cpu", {})),
     }
 
 

@@ -59,6 +59,13 @@ def short_name(workload):
     return re.sub(r"^\w+: ", "", workload)
 
 
+def gain(row):
+    """Over the best peer, or else over the limit."""
+    others = {x: s for x, s in row.seconds.items() if not x.startswith(("fused", "one-thread"))}
+    peers = [s for name, s in others.items() if name not in LIMITS] or others.values()
+    return min(peers, default=1) / row.seconds.get("fused", math.inf)
+
+
 def _milliseconds(seconds):
     return f"{seconds * 1e3:.3g}" if seconds < 0.1 else f"{seconds * 1e3:,.0f}"
 

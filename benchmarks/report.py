@@ -3,6 +3,9 @@
 A page marks a table with `<!-- benchmarks: PATTERN; COLUMN; ... -->` and `<!-- end -->`. The table
 has the workloads whose names match the pattern, and is left as it is if the results have none of
 them. Without columns it has all.
+
+Ratios differ severalfold between makers of CPUs, so each has a file of results and a table of its
+own. The README and the plots show each workload where it gains least.
 """
 
 import argparse
@@ -13,7 +16,7 @@ from pathlib import Path
 from benchmarks import plots, ratios
 
 DOCS = Path(__file__).parents[1] / "docs"
-PUBLISHED = Path(__file__).with_name("results.json")
+PUBLISHED = Path(__file__).with_name("results")
 MARKED = re.compile(r"(<!-- benchmarks: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
 
 
@@ -41,39 +44,61 @@ def pages(docs):
     return [*docs.glob("*.md"), *docs.parent.glob("README.md")]
 
 
-def fill_tables(text, rows, machine):
+def published():
+    """The machine and the rows of each maker."""
+    return {path.stem: read(path) for path in sorted(PUBLISHED.glob("*.json"))}
+
+
+def lowest(results):
+    """One set of results, with the row of each workload that has the least gain."""
+    machines, rows = [machine for machine, _ in results], {}
+    for _, own in results:
+        for name, row in own.items():
+            rows[name] = min(rows.get(name, row), row, key=ratios.gain)
+    devices = " and ".join([machine["device"] for machine in machines])
+    return machines[0] | {"device": "the lower of " * (len(machines) > 1) + devices}, rows
+
+
+def fill_tables(page, text, results):
+    results = [lowest(results)] if page.name == "README.md" else results
+
     def fill(match):
         opening, request, closing = match.groups()
         pattern, *columns = request.split("; ")
-        if pattern == "machine":
-            content = "{device}, {threads} threads, torch {torch}.".format(**machine)
-        elif chosen := {name: row for name, row in rows.items() if re.match(pattern, name)}:
-            content = ratios.table(chosen, columns)
-        else:
-            return match[0]
-        return f"{opening}{content}\n{closing}"
+        parts = []
+        for machine, rows in results:
+            if pattern == "machine":
+                parts.append("{device}, {threads} threads, torch {torch}.".format(**machine))
+            elif chosen := {name: row for name, row in rows.items() if re.match(pattern, name)}:
+                parts += [f"{machine['device']}:"] * (len(results) > 1)
+                parts.append(ratios.table(chosen, columns))
+        return opening + "\n\n".join(parts) + f"\n{closing}" if parts else match[0]
 
     return MARKED.sub(fill, text)
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "results", type=Path, nargs="?", default=PUBLISHED, help="what --benchmark-json wrote"
-    )
-    parser.add_argument("--publish", action="store_true", help=f"keep them as {PUBLISHED.name}")
+    parser.add_argument("results", type=Path, nargs="?", help="what --benchmark-json wrote")
+    parser.add_argument("--publish", action="store_true", help="keep them as their maker's")
     parser.add_argument("--docs", type=Path, default=DOCS)
     options = parser.parse_args(arguments)
-    try:
-        machine, rows = read(options.results)
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        parser.error(f"{options.results} is not a results file of these benchmarks: {error!r}")
-    if options.publish:
-        publish(options.results, PUBLISHED)
+    by_maker = published()
+    if options.results:
+        try:
+            machine, rows = read(options.results)
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            parser.error(f"{options.results} is not a results file of these benchmarks: {error!r}")
+        maker = machine.get("maker", "other").lower()
+        if options.publish:
+            publish(options.results, PUBLISHED / f"{maker}.json")
+        by_maker = published() if options.publish else {maker: (machine, rows)}
+    results = list(by_maker.values())
     for page in pages(options.docs):
         text = page.read_text(encoding="utf-8")
-        if (filled := fill_tables(text, rows, machine)) != text:
+        if (filled := fill_tables(page, text, results)) != text:
             page.write_text(filled, encoding="utf-8")
+    machine, rows = lowest(results)
     plots.time_by_length(rows, machine, options.docs / "images" / "time_by_length.png")
     plots.gain_by_decoder(rows, machine, options.docs / "images" / "gain_by_decoder.png")
 

@@ -1,4 +1,5 @@
 import json
+import re
 import subprocess
 import sys
 
@@ -9,7 +10,11 @@ from benchmarks import ratios, report
 
 
 def entry(group, contender, seconds):
-    return {"group": group, "extra_info": {"contender": contender}, "stats": {"median": seconds}}
+    return {
+        "group": group,
+        "extra_info": {"contender": contender},
+        "stats": {"median": seconds, "iqr": 0, "rounds": 1},
+    }
 
 
 def test_results_become_tables_and_a_plot(tmp_path):
@@ -36,14 +41,34 @@ def test_results_become_tables_and_a_plot(tmp_path):
 
 @pytest.mark.parametrize("page", report.pages(report.DOCS), ids=lambda page: page.name)
 def test_the_manual_shows_the_published_results(page):
-    machine, rows = report.read(report.PUBLISHED)
-    text = page.read_text(encoding="utf-8")
-    assert report.fill_tables(report.MARKED.sub(r"\1\3", text), rows, machine) == text
+    text, results = page.read_text(encoding="utf-8"), list(report.published().values())
+    assert report.fill_tables(page, report.MARKED.sub(r"\1\3", text), results) == text
 
 
-def test_published_results_read_like_the_whole_file(tmp_path):
-    report.publish(report.PUBLISHED, tmp_path / "again.json")
-    assert report.read(tmp_path / "again.json") == report.read(report.PUBLISHED)
+def test_each_maker_has_a_file_and_a_table_and_the_readme_has_the_lower(tmp_path, monkeypatch):
+    monkeypatch.setattr(report, "PUBLISHED", tmp_path / "results")
+    report.PUBLISHED.mkdir()
+    (docs := tmp_path / "docs").mkdir()
+    readme, page = tmp_path / "README.md", docs / "page.md"
+    for path in (readme, page):
+        path.write_text("<!-- benchmarks: step|beam; Over eager -->\n<!-- end -->\n")
+    for maker, gains in {"AMD": (9, 2), "Intel": (3, 5)}.items():
+        timed = [
+            entry(group, *x)
+            for group, gain in zip(("step", "beam"), gains, strict=True)
+            for x in [("fused", 1), ("eager", gain)]
+        ]
+        machine = {"attnfast": {"device": f"{maker} CPU", "maker": maker}}
+        (run := tmp_path / "run.json").write_text(
+            json.dumps({"machine_info": machine, "benchmarks": timed})
+        )
+        report.main([str(run), "--publish", "--docs", str(docs)])
+        assert report.read(report.PUBLISHED / f"{maker.lower()}.json") == report.read(run)
+    assert re.findall(r"\w+ CPU|\d\.0x", page.read_text()) == [
+        *("AMD CPU", "9.0x", "2.0x"),
+        *("Intel CPU", "3.0x", "5.0x"),
+    ]
+    assert re.findall(r"\d\.0x", readme.read_text()) == ["3.0x", "2.0x"]
 
 
 def test_eager_alone_is_no_best_peer():

@@ -70,6 +70,16 @@ def test_results_are_plain_and_a_backward_through_it_is_refused(kind):
 
 
 @pytest.mark.parametrize("kind", [nn.Linear, nn.GRUCell])
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_no_transform_gets_a_derivative_of_zero(kind):
+    small, rows = attnfast.quantize(kind(4, 4)), torch.randn(3, 4)
+    torch.testing.assert_close(torch.vmap(small)(rows), small(rows))
+    for transform in (torch.func.jacfwd, torch.func.jacrev):
+        with pytest.raises(RuntimeError, match="a quantized model is for inference"):
+            transform(small)(rows)
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, nn.GRUCell])
 def test_a_compiled_backward_is_refused_too(kind):
     small, rows = attnfast.quantize(kind(4, 4)), torch.randn(3, 4, requires_grad=True)
     result = torch.compile(lambda x: small(x) + x, backend="aot_eager", fullgraph=True)(rows)
@@ -188,8 +198,8 @@ def test_a_layer_that_is_tied_to_floats_stays_float():
     "export",
     [
         lambda model, x: torch.export.export(model, (x,), strict=False),
-        torch.jit.trace,
-        lambda model, _: torch.jit.script(model),
+        *([lambda model, x: torch.jit.trace(model, x)] * hasattr(torch.jit, "trace")),
+        *([lambda model, _: torch.jit.script(model)] * hasattr(torch.jit, "script")),
     ],
 )
 @pytest.mark.filterwarnings("ignore")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from attnfast.core import torch_internals
 from attnfast.core.cells import State
 from attnfast.core.operands import INT8_WEIGHT, Tensors
 from attnfast.core.routing import needs_gradient
@@ -53,20 +54,35 @@ class _NoGradient(torch.autograd.Function):
     """Passes a result on. A backward on its way to the number `sources` raises."""
 
     @staticmethod
-    def forward(ctx: Any, result: Tensor, sources: Tensor) -> Tensor:
+    def forward(result: Tensor, sources: Tensor) -> Tensor:
         return result.clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        """`torch.func` wants one."""
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor]:
         return None, operators.refuse_gradient(gradients[0])
 
 
+class _NoDerivative(_NoGradient):
+    """In forward mode too, which torch.compile would not trace."""
+
+    generate_vmap_rule = True
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Tensor) -> Tensor:
+        return operators.refuse_gradient(tangents[1])
+
+
 def untrainable(result: Tensor, *sources: Tensor | None) -> Tensor:
-    """The result is plain, unless a gradient would have to pass through it to one of these."""
-    if not needs_gradient(*sources):
+    """The result is plain, unless a derivative would have to pass through it to one of these."""
+    is_transformed = torch_internals.is_transformed()
+    if not (is_transformed or needs_gradient(*sources)):
         return result
-    wanting = [x.sum().to(result.dtype) for x in sources if x is not None and x.requires_grad]
-    return _NoGradient.apply(result.detach(), torch.stack(wanting).sum())
+    total = torch.stack([x.sum().to(result.dtype) for x in sources if x is not None]).sum()
+    return (_NoDerivative if is_transformed else _NoGradient).apply(result.detach(), total)
 
 
 def as_matrix(rows: Tensor) -> Tensor:
