@@ -93,15 +93,22 @@ ATTNFAST_INLINE void add_float_tile(Rows to, Rows inputs, const Tile& weights, i
     at += kLanes;
   };
   constexpr int64_t kInLine = kType == DType::kFloat32 ? 16 : 32;
+  // The next tile goes to L2, where it evicts no inputs. L1 gets only what is needed soon.
+  const int64_t bytes = count * size_of(kType);
   while (ahead && at + kInLine <= count) {
-    // The next tile goes to L2, where it evicts no inputs. L1 gets only what is needed soon.
-    const int64_t bytes = count * size_of(kType), here = at * size_of(kType), soon = here + 768;
+    const int64_t here = at * size_of(kType), near = here + 768;
+    // Without a branch, for which GCC would split the loop and spill the sums.
+    const int64_t soon = near + ((ahead - bytes) & (bytes - 1 - near) >> 63);
     for (int c = 0; c < kTile; ++c) {
-      __builtin_prefetch(rows[c] + (soon < bytes ? soon : ahead + soon - bytes));
+      __builtin_prefetch(rows[c] + soon);
       __builtin_prefetch(rows[c] + ahead + here, 0, 2);
     }
+    if constexpr (kInLine == kLanes) {
+      add_next();  // or GCC would unroll the outer loop in this one's place, and spill
+    } else {
 #pragma GCC unroll 2
-    for (int64_t turn = 0; turn < kInLine / kLanes; ++turn) add_next();
+      for (int64_t turn = 0; turn < kInLine / kLanes; ++turn) add_next();
+    }
   }
   while (at + kLanes <= count) add_next();
   if (at < count) {
