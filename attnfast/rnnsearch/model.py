@@ -18,6 +18,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.products import call_linear
 from attnfast.core.sequences import run_network
+from attnfast.decoding.int8.networks import Int8GRU, Int8LSTM
 from attnfast.layers import AdditiveAttention, LuongAttention
 from attnfast.memory import Memory
 from attnfast.rnnsearch.config import PAD, START, ModelConfig
@@ -183,8 +184,8 @@ class RNNsearch(nn.Module):
             states = run_network(self.encoder, words[:, : max(listed)], lengths)
             if states is not None:
                 return states
-            if words.is_cpu and min(listed) == words.shape[1]:
-                return self.encoder(words)[0]
+            if isinstance(self.encoder, Int8GRU | Int8LSTM) and min(listed) == words.shape[1]:
+                return self.encoder(words)[0]  # there is no padding to pack away
         packed = pack_padded_sequence(words, lengths, batch_first=True, enforce_sorted=False)
         with without_underflow(words.device.type):
             return pad_packed_sequence(self.encoder(packed)[0], batch_first=True)[0]
