@@ -4,6 +4,8 @@ import pickle
 
 import pytest
 import torch
+from torch import nn
+from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 
 import attnfast
@@ -27,11 +29,17 @@ def assigned(stored):
     return loaded(stored, assign=True)
 
 
+def assigned_on_meta(stored):
+    small = attnfast.quantize(int8.model()).to("meta")
+    small.load_state_dict(stored["state"], assign=True)
+    return small
+
+
 def loaded_twice(stored):
     return loaded({"state": loaded(stored).state_dict()})
 
 
-@pytest.mark.parametrize("load", [pickled, loaded, assigned, loaded_twice])
+@pytest.mark.parametrize("load", [pickled, loaded, assigned, assigned_on_meta, loaded_twice])
 @pytest.mark.parametrize("again", [lambda x: x, lambda x: pickle.loads(pickle.dumps(x))])
 def test_it_is_as_near_to_float_as_it_was(cpu, load, again):
     stored = torch.load(int8.PATH, weights_only=False)
@@ -43,3 +51,9 @@ def test_it_is_as_near_to_float_as_it_was(cpu, load, again):
         else:
             assert_close(result, then, msg=name)
     assert small.lstm_cell.weight_hh.shape == (24, 6)
+
+
+@pytest.mark.parametrize("derive", [prune.identity, parametrizations.weight_norm])
+def test_a_network_with_a_derived_weight_keeps_the_names_that_were_stored(derive):
+    derive(network := nn.GRU(3, 3), "weight_hh_l0")
+    assert_close(attnfast.quantize(network).state_dict(), network.state_dict())

@@ -56,9 +56,16 @@ def quantize(model: Model) -> Model:
 
 def _form_of(module: nn.Module) -> Any:
     form = _INT8_FORMS.get(parametrize.type_before_parametrizations(module))
-    has_more = form and (getattr(module, "proj_size", 0) or getattr(module, "max_norm", None))
-    is_fit = form and not has_more and parts.only_recomputes_weights(module)
-    return form if is_fit and _has_weights(module) else None
+    if not (form and parts.only_recomputes_weights(module) and _has_weights(module)):
+        return None
+    if getattr(module, "proj_size", 0) or getattr(module, "max_norm", None):
+        return None
+    # Version 0.2.0 stored such a module's floats, under names that only the module knows.
+    return None if form.float_kind and _has_derived_weights(module) else form
+
+
+def _has_derived_weights(module: nn.Module) -> bool:
+    return torch_internals.has_hooks(module) or parametrize.is_parametrized(module)
 
 
 def _choose(modules: list[nn.Module]) -> tuple[list[nn.Module], list[nn.Module]]:
@@ -134,7 +141,7 @@ def _derived_tensors(module: nn.Module) -> dict[int, Tensor]:
 
 def _with_current_weights(module: nn.Module) -> nn.Module:
     """A copy if they are derived, because spectral norm would move on in the original."""
-    if not (torch_internals.has_hooks(module) or parametrize.is_parametrized(module)):
+    if not _has_derived_weights(module):
         return module
     own = copy.deepcopy(module, _derived_tensors(module)).eval()
     parts.recompute_weights(own)

@@ -42,10 +42,8 @@ class Weight:
             if torch_internals.is_tracing():
                 refuse_export()
             # A module is slow to find its own tensors, and a small product takes less.
-            buffers, own = (
-                torch_internals.own_buffers(module),
-                torch_internals.own_parameters(module),
-            )
+            buffers = torch_internals.own_buffers(module)
+            own = torch_internals.own_parameters(module)
             first, second, third, last = self.names
             lines, scales, balance = buffers[first], buffers[second], buffers[third]
             bias = own[last] if last in own else getattr(module, last)
@@ -93,6 +91,8 @@ def refuse_export(*_: Any) -> NoReturn:
 
 class Int8Module(nn.Module):
     dtype_example: Tensor
+    # Version 0.2.0 left modules of this kind as they were, and what it stored keeps its floats.
+    float_kind: type[nn.Module] | None = None
     __prepare_scriptable__ = refuse_export
 
     def weights(self) -> Sequence[Weight]:
@@ -132,14 +132,10 @@ class Int8Module(nn.Module):
             self._become_float(self.float_kind)
         else:
             for weight in self.weights():
-                if prefix + weight.names[0] in state and prefix + weight.names[2] not in state:
-                    state[prefix + weight.names[2]] = torch.ones_like(
-                        getattr(self, weight.names[2])
-                    )
+                if prefix + weight.names[0] in state:
+                    like = getattr(self, weight.names[2])
+                    state.setdefault(prefix + weight.names[2], torch.ones_like(like, device="cpu"))
         nn.Module._load_from_state_dict(self, state, prefix, *rest)
-
-    # Version 0.2.0 left modules of this kind as they were, and what it stored keeps its floats.
-    float_kind: type[nn.Module] | None = None
 
     def _become_float(self, kind: type[nn.Module]) -> None:
         parameters = {}
