@@ -14,10 +14,10 @@ LAYERS = {"linear": (nn.Linear, 1536, 4096), "GRU cell": (nn.GRUCell, 1024, 1024
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "int8": torch.float32}
 
 
-def dynamic_int8(engine, weight, bias):
+def fbgemm_int8(weight, bias):
     """Torch's dynamic quantization, which like ours rounds the rows at each call."""
     scales = weight.abs().amax(1).double() / 127
-    before, torch.backends.quantized.engine = torch.backends.quantized.engine, engine
+    before, torch.backends.quantized.engine = torch.backends.quantized.engine, "fbgemm"
     with warnings.catch_warnings(action="ignore"):
         rounded = torch.quantize_per_channel(weight, scales, scales.long(), 0, torch.qint8)
         packed = torch.ops.quantized.linear_prepack(rounded, bias)
@@ -39,7 +39,7 @@ def onednn_int8(weight, bias, count):
 
 def peer_product(contender, precision, weight, bias, count):
     if precision == "int8" and contender == "eager":
-        return dynamic_int8("fbgemm", weight, bias)
+        return fbgemm_int8(weight, bias)
     if precision == "int8":
         return onednn_int8(weight, bias, count)
     packed = torch.ops.mkldnn._reorder_linear_weight(weight, count)

@@ -65,11 +65,8 @@ def run_network(network: Any, rows: Tensor, lengths: Tensor) -> Tensor | None:
         return None
     if not all(weight.is_contiguous() for weight in weights):
         return None
-    (batch, length, _), units, directions = (
-        rows.shape,
-        network.hidden_size,
-        1 + network.bidirectional,
-    )
+    batch, length, _ = rows.shape
+    units, directions = network.hidden_size, 1 + network.bidirectional
     places = torch.arange(batch * length, device="cpu").view(batch, length)
     places = places.masked_fill(places[0] >= lengths[:, None], -1)
     zeros = (rows.new_zeros(batch, units),) * (1 + is_lstm)

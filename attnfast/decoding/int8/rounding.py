@@ -7,7 +7,7 @@ from torch.nn import functional
 # A line of a stored weight, as csrc/cpu/decoding/call.h has it.
 _LINE_OUTPUTS, _LINE_INPUTS = 16, 4
 # csrc/cpu/decoding/int8_rows.h has the reasons for these.
-LEAST_MEAN_SQUARE, _REMAINDER_FACTOR = 208, 254
+_LEAST_MEAN_SQUARE, _REMAINDER_FACTOR = 208, 254
 
 # The weight is its whole numbers, times a scale for each row, times a balance for each column.
 Rounded = tuple[Tensor, Tensor, Tensor]
@@ -75,6 +75,6 @@ def multiply(
     whole = scaled.round()
     product = (whole.double() @ matrix).float() * (row_scales * scales)
     product = product if bias is None else product + bias.detach().float()
-    excess = (whole.double().square() - LEAST_MEAN_SQUARE * (scaled != 0)).sum(-1, keepdim=True)
+    excess = (whole.double().square() - _LEAST_MEAN_SQUARE * (scaled != 0)).sum(-1, keepdim=True)
     left = ((scaled - whole) * _REMAINDER_FACTOR).round() * (excess < 0)
     return product + (left.double() @ matrix).float() * (row_scales / _REMAINDER_FACTOR * scales)
