@@ -11,6 +11,7 @@ import sys
 from collections.abc import Sequence
 
 import attnfast
+from attnfast.cli.common import flag_of
 from attnfast.profiling.instruments import is_out_of_memory
 from attnfast.support.errors import InputError, spelling_arguments
 from attnfast.support.extras import MissingExtraError
@@ -49,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if sys.stdout is None and options.command != "train":
             raise InputError("standard output is closed")
-        with spelling_arguments(_flag):
+        with spelling_arguments(flag_of):
             return int(options.run(options) or 0)
     except KeyboardInterrupt as interrupt:
         message, status = str(interrupt) or "interrupted", 130
@@ -67,10 +68,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message, status = "out of memory: use a smaller model, batch or beam", 1
     print(f"attnfast {options.command}: {message}", file=sys.stderr)
     return status
-
-
-def _flag(argument: str) -> str:
-    return "--vocabulary" if argument.endswith("_vocabulary") else f"--{argument.replace('_', '-')}"
 
 
 def _drop_unwritable_output() -> None:

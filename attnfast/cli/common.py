@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import os
+import re
 import sys
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,9 +15,14 @@ from attnfast.rnnsearch.config import usable_device
 from attnfast.rnnsearch.folder import MODEL_FILES
 from attnfast.rnnsearch.text import Pair
 from attnfast.rnnsearch.translator import Unknowns
-from attnfast.support.errors import InputError, argument
+from attnfast.support.errors import InputError, argument, spelling_arguments
 from attnfast.support.pictures import check_picture
 from attnfast.support.saving import check_writable, is_stream
+
+
+def flag_of(name: str) -> str:
+    """The option that sets a Python argument."""
+    return "--vocabulary" if name.endswith("_vocabulary") else f"--{name.replace('_', '-')}"
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:
@@ -41,8 +47,13 @@ def load_translator(folder: Path, options: argparse.Namespace) -> Translator:
     return translator
 
 
-def add_encoding(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--encoding", help="of text that is not UTF-8 or UTF-16, such as cp1252")
+def add_encoding(parser: argparse.ArgumentParser, *kinds: str) -> None:
+    """Each of `kinds` of file also gets an option of its own."""
+    meaning = "of files without a byte order mark, such as cp1252 (default: utf-8)"
+    parser.add_argument("--encoding", metavar="NAME", help=meaning)
+    for kind in kinds:
+        meaning = f"of the {kind} files alone (default: --encoding)"
+        parser.add_argument(f"--{kind}-encoding", metavar="NAME", help=meaning)
 
 
 def add_search(parser: argparse.ArgumentParser) -> None:
@@ -70,16 +81,42 @@ def add_corpus(parser: argparse.ArgumentParser, title: str, prefix: str = "") ->
         ("pairs", "source<TAB>target on each line"),
     ):
         group.add_argument(f"--{prefix}{name}", type=Path, metavar="FILE", help=meaning)
+    group.add_argument(
+        f"--{prefix}columns",
+        metavar="N,M",
+        help=f"those of the source and the target in --{prefix}pairs, counted from 1"
+        + " (default: --columns)" * bool(prefix),
+    )
+
+
+def check_corpus_options(options: argparse.Namespace) -> None:
+    """Refuse an option that no file would heed."""
+    for name, files in (
+        ("source_encoding", ("source", "valid_source")),
+        ("target_encoding", ("target", "valid_target")),
+        ("vectors_encoding", ("source_vectors", "target_vectors")),
+        ("columns", ("pairs", "valid_pairs")),
+        ("valid_columns", ("valid_pairs",)),
+    ):
+        if vars(options).get(name) and not any(map(vars(options).get, files)):
+            raise InputError(f"{argument(name)} needs {argument(files[0])}")
 
 
 def read_corpus(options: argparse.Namespace, prefix: str = "") -> list[Pair]:
     """Read the files named by the options of `add_corpus`."""
     source, target, pairs = corpus_files(options, prefix)
     if source and target and not pairs:
-        return read_parallel(source, target, options.encoding)
-    if pairs and not (source or target):
-        return read_pairs(pairs, options.encoding)
-    raise InputError(f"give either --{prefix}source and --{prefix}target, or --{prefix}pairs")
+        sides = {name: getattr(options, name) for name in ("source_encoding", "target_encoding")}
+        return read_parallel(source, target, options.encoding, **sides)
+    if not pairs or source or target:
+        raise InputError(f"give either --{prefix}source and --{prefix}target, or --{prefix}pairs")
+    flag = f"--{prefix}columns"
+    given = getattr(options, f"{prefix}columns".replace("-", "_")) or options.columns
+    if given is not None and not re.fullmatch(r" *\d{1,9} *, *\d{1,9} *", given):
+        raise InputError(f"{flag} must be two numbers such as 2,3, got {given!r:.60}")
+    columns = None if given is None else tuple(map(int, given.split(",")))
+    with spelling_arguments(lambda name: flag if name == "columns" else flag_of(name)):
+        return read_pairs(pairs, options.encoding, columns=columns)
 
 
 def corpus_files(options: argparse.Namespace, prefix: str = "") -> list[Path | None]:

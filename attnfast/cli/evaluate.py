@@ -30,12 +30,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="width of each range of source lengths (default: 10)",
     )
     common.add_search(parser)
-    common.add_encoding(parser)
+    common.add_encoding(parser, "source", "target")
     common.add_device(parser)
     common.add_int8(parser)
 
 
 def run(options: argparse.Namespace) -> None:
+    common.check_corpus_options(options)
     pairs = common.read_corpus(options)
     names = [folder.resolve().name for folder in options.models]
     if len(set(names)) < len(names):

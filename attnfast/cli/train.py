@@ -52,7 +52,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="time between checkpoints within an epoch (default: 5)",
     )
     parser.add_argument("--quiet", action="store_true", help="show no progress")
-    common.add_encoding(parser)
+    common.add_encoding(parser, "source", "target", "vectors")
     common.add_device(parser)
 
     model = parser.add_argument_group("model", "the defaults are those of the laptop preset")
@@ -69,17 +69,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
             f"--{side}-vectors",
             type=Path,
             metavar="FILE",
-            help=f"start the {side} embeddings from a fastText .vec file; implies --words",
+            help=f"start the {side} embeddings from a fastText or GloVe file; implies --words",
         )
     _add_fields(model, _MODEL_OPTIONS, PRESETS["laptop"])
     _add_fields(parser.add_argument_group("training"), _TRAINING_OPTIONS, TrainingConfig())
 
 
 def run(options: argparse.Namespace) -> None:
+    common.check_corpus_options(options)
     sizes = _given(options, _MODEL_OPTIONS)
     if options.vocabulary is not None:
         sizes |= dict.fromkeys(("source_vocabulary", "target_vocabulary"), options.vocabulary)
-    source, target = open_vectors(options.source_vectors, options.target_vectors, options.encoding)
+    files = options.source_vectors, options.target_vectors
+    encoding = options.vectors_encoding or options.encoding
+    source, target = open_vectors(*files, encoding, "vectors_encoding")
     if vectors := source or target:
         sizes.setdefault("embedding", vectors.size)
     model = replace(PRESETS[options.preset], words=options.words, **sizes)

@@ -1,6 +1,7 @@
 """Translate a file or standard input, one line out for each line in."""
 
 import argparse
+import contextlib
 import io
 import sys
 from collections.abc import Callable, Iterable
@@ -8,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from attnfast.cli import common
-from attnfast.rnnsearch.lines import file_lines, stream_lines
+from attnfast.rnnsearch.lines import open_file, stream_lines
 from attnfast.rnnsearch.search import check_search, generator_of
 from attnfast.rnnsearch.translator import Candidate, Unknowns
 from attnfast.support.errors import InputError
@@ -86,33 +87,41 @@ def run(options: argparse.Namespace) -> None:
         bar.clear()
         _write(dict(enumerate(ranked, unknowns.lines + 1)), options.n_best is not None)
         unknowns.count(waiting)
-        if options.input == "-" and sys.stdin.isatty():
+        if stream.isatty():
             common.report_unknowns(unknowns, options)
         bar.update(len(waiting))
         waiting.clear()
 
-    lines = _read(options, before_waiting=answer)
-    with _progress_bar(len(lines) if isinstance(lines, list) else None) as bar:
-        for line in lines:
-            waiting.append(line)
-            if len(waiting) == _LINES_AT_ONCE:
-                answer()
-        answer()
+    with _open(options.input) as stream:
+        lines = _read(stream, options, before_waiting=answer)
+        with _progress_bar(len(lines) if isinstance(lines, list) else None, stream) as bar:
+            for line in lines:
+                waiting.append(line)
+                if len(waiting) == _LINES_AT_ONCE:
+                    answer()
+            answer()
     common.report_unknowns(unknowns, options)
 
 
-def _read(options: argparse.Namespace, before_waiting: Callable[[], None]) -> Iterable[str]:
-    """A file is read whole, so that a bad last line is refused now and not after an hour's work."""
-    if options.input != "-":
-        return list(file_lines(options.input, options.encoding))
+def _open(path: str) -> contextlib.AbstractContextManager[Any]:
+    if path != "-":
+        return open_file(path)
     if sys.stdin is None:
         raise InputError("standard input is closed: open it, or give --input")
-    if sys.stdin.isatty():
+    return contextlib.nullcontext(sys.stdin.buffer)
+
+
+def _read(
+    stream: Any, options: argparse.Namespace, before_waiting: Callable[[], None]
+) -> Iterable[str]:
+    """A file is read whole, so that a bad last line is refused now and not after an hour's work."""
+    name = "standard input" if options.input == "-" else options.input
+    if stream.isatty():
         print("Type one sentence a line; Ctrl-D ends.", file=sys.stderr)
-    elif sys.stdin.seekable():
-        return list(stream_lines(sys.stdin.buffer, "standard input", options.encoding))
-    pipe = io.BufferedReader(_Pipe(sys.stdin.buffer, before_waiting), _PIPE_BYTES)
-    return stream_lines(pipe, "standard input", options.encoding)
+    elif stream.seekable():
+        return list(stream_lines(stream, name, options.encoding))
+    pipe = io.BufferedReader(_Pipe(stream, before_waiting), _PIPE_BYTES)
+    return stream_lines(pipe, name, options.encoding, interactive=True)
 
 
 class _Pipe(io.RawIOBase):
@@ -134,8 +143,8 @@ class _Pipe(io.RawIOBase):
         return self._arrived.readinto(buffer)
 
 
-def _progress_bar(total: int | None) -> Any:
-    may_be_long = not sys.stdin.isatty() if total is None else total > _LINES_AT_ONCE
+def _progress_bar(total: int | None, stream: Any) -> Any:
+    may_be_long = not stream.isatty() if total is None else total > _LINES_AT_ONCE
     return require("tqdm").tqdm(
         total=total,
         unit=" lines",

@@ -4,8 +4,9 @@ from attnfast.rnnsearch.alignment import Alignment
 from attnfast.rnnsearch.config import PRESETS, ModelConfig, TrainingConfig
 from attnfast.rnnsearch.evaluation import Report, evaluate
 from attnfast.rnnsearch.model import RNNsearch
+from attnfast.rnnsearch.pairs import read_pairs
 from attnfast.rnnsearch.search import Hypothesis, beam_search
-from attnfast.rnnsearch.text import read_lines, read_pairs, read_parallel
+from attnfast.rnnsearch.text import read_lines, read_parallel
 from attnfast.rnnsearch.training import History, train
 from attnfast.rnnsearch.translator import Translator
 from attnfast.support.errors import InputError

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from attnfast.rnnsearch import plots
-from attnfast.rnnsearch.vocabulary import WORD_START, written
+from attnfast.rnnsearch.text import ZERO_WIDTH_SPACE
+from attnfast.rnnsearch.vocabulary import WORD_START, join_words, written
 from attnfast.support import pictures
 from attnfast.support.saving import FilePath
 
@@ -37,7 +38,7 @@ class Alignment:
 
     @property
     def translation(self) -> str:
-        return " ".join(self.target[:-1])
+        return join_words(self.target[:-1])
 
     def save_plot(self, path: FilePath) -> None:
         """Draw the heat map into a .png or .svg file."""
@@ -49,7 +50,8 @@ def _words(pieces: Sequence[str]) -> tuple[list[str], Tensor]:
     words: list[str] = []
     owners = []
     for piece in [*pieces, WORD_START + END_LABEL]:
-        if not words or (piece.startswith(WORD_START) and words[-1]):
+        starts_word = piece.startswith(WORD_START) and written(piece) != ZERO_WIDTH_SPACE
+        if not words or (starts_word and words[-1]) or words[-1].endswith(ZERO_WIDTH_SPACE):
             words.append("")
         # Unknown words in a row are one token.
         words[-1] += written(piece)

@@ -9,7 +9,7 @@ from typing import Any
 
 from attnfast.rnnsearch import plots
 from attnfast.rnnsearch.config import check_choice, check_integer
-from attnfast.rnnsearch.text import Pair, clean_pairs
+from attnfast.rnnsearch.text import Pair, as_saved, clean_pairs, count_words
 from attnfast.rnnsearch.translator import Translator, Unknowns
 from attnfast.support import pictures, tables
 from attnfast.support.errors import InputError, argument
@@ -87,8 +87,11 @@ def evaluate(
     if not isinstance(translators, Mapping) or not translators:
         raise InputError(f"translators must map names to Translators, got {translators!r:.60}")
     sacrebleu = require("sacrebleu")
+    pairs = list(pairs)
     given = clean_pairs(pairs, "pairs")
-    whole = sorted(filter(all, given), key=lambda pair: len(pair[0]))  # like lengths batch well
+    # sacreBLEU gets the references uncleaned, or its signature would promise other numbers.
+    whole = [(x[0], as_saved(pair[1])) for x, pair in zip(given, pairs, strict=True) if all(x)]
+    whole.sort(key=lambda pair: len(pair[0]))  # like lengths batch well
     if not whole:
         raise InputError("the test text has no pair with words on both sides")
     sources, references = zip(*whole, strict=True)
@@ -122,7 +125,7 @@ def evaluate(
         )
         return Scores(min_words, max_words, len(lines), bleu_scores, chrf_scores)
 
-    lengths = [len(source.split()) for source in sources]
+    lengths = list(map(count_words, sources))
     buckets: dict[int, list[int]] = {}
     for line, length in enumerate(lengths):
         buckets.setdefault(length - (length - 1) % bucket_words, []).append(line)
@@ -134,7 +137,7 @@ def evaluate(
 
 def _fitting_tokenizer(references: Sequence[str]) -> str:
     """BLEU counts runs of up to four words, and 13a finds words only at spaces."""
-    text = " ".join(references)
+    text = " ".join(word for reference in references for word in reference.split())
     words = text.count(" ") + 1
     characters = len(text) - words + 1
     han, other = (len(script.findall(text)) for script in (_HAN, _OTHER_UNSPACED))

@@ -1,34 +1,35 @@
 """Bytes to lines. Every file that a user gives the translator passes through here."""
 
 import codecs
-import gzip
+import importlib
 import io
 import itertools
-import shutil
-import tempfile
+import re
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from attnfast.support.errors import InputError, argument
+from attnfast.support.extras import require
 from attnfast.support.saving import FilePath
 
 MAX_CHARACTERS = 50_000
+UNDECODABLE = "\udc80"  # stands for bytes that are not text, until their line's number is known
+codecs.register_error("attnfast", lambda error: (UNDECODABLE, error.end))  # type: ignore[attr-defined]
+
 _MARKS = "\ufeff\x1a"  # of the byte order, and of the end of a DOS file
-# UTF-32 comes first because its little-endian mark starts with that of UTF-16.
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8-sig",
+_LONGEST = MAX_CHARACTERS + len("\ufeff\r\n")
+_SIGNATURES = {
+    "gzip": rb"\x1f\x8b",
+    "bzip2": rb"BZh[1-9](1AY&SY|\x17rE8P)",
+    "xz": rb"\xfd7zXZ\0",
+    "zstd": rb"\x28\xb5\x2f\xfd",
+    "7z": rb"7z\xbc\xaf",
+    "zip": rb"PK(\x03\x04|\x05\x06)",
+    "tar": rb"(?s).{257}ustar(\0|  \0)",
 }
-# No text holds NUL, so it can mark an undecodable byte until its line's number is known.
-codecs.register_error("attnfast-nul", lambda error: ("\0", error.end))  # type: ignore[attr-defined]
-
-
-class _NotText(InputError):
-    pass
+# Imported on use, since Python can be built without the last two.
+_DECOMPRESSORS = {"gzip": "gzip", "bzip2": "bz2", "xz": "lzma"}
 
 
 def check_length(line: str, where: str) -> None:
@@ -39,106 +40,134 @@ def check_length(line: str, where: str) -> None:
         )
 
 
-def file_lines(path: FilePath, encoding: str | None = None) -> Iterator[str]:
-    """Yield a file's lines, decoded but not cleaned."""
+def undecodable(where: str, encoding: str, option: str) -> InputError:
+    return InputError(
+        f"{where} is not {encoding} text: name the file's encoding with {argument(option)}, "
+        f"such as cp1252 or utf-16-le{_or_for_all_files(option)}"
+    )
+
+
+def open_file(path: FilePath) -> io.BufferedReader:
     try:
-        with open(path, "rb") as file:
-            if encoding is None or file.seekable():
-                yield from stream_lines(file, str(path), encoding)
-                return
-            with tempfile.TemporaryFile() as copy:  # choosing the encoding takes a pass of its own
-                shutil.copyfileobj(file, copy)
-                copy.seek(0)
-                yield from stream_lines(copy, str(path), encoding)
+        return open(path, "rb")
     except OSError as error:
         raise InputError(f"cannot read {path}: {error.strerror or error}") from None
 
 
-def stream_lines(stream: Any, name: str, encoding: str | None = None) -> Iterator[str]:
-    """Yield the lines of a buffered binary stream, each as soon as it has arrived."""
-    can_go_back = stream.seekable()  # a GzipFile says so even of a pipe
-    try:
-        if stream.peek(2).startswith(b"\x1f\x8b"):
-            stream = gzip.GzipFile(fileobj=stream, mode="rb")
-        yield from _lines(stream, name, _choose_encoding(stream, name, encoding, can_go_back))
-    except (EOFError, zlib.error, gzip.BadGzipFile) as error:
-        raise InputError(f"{name} is a damaged gzip file: {error}") from None
+def file_lines(path: FilePath, encoding: str | None = None, **options: Any) -> Iterator[str]:
+    """Yield a file's lines, decoded but not cleaned. The options are those of `stream_lines`."""
+    with open_file(path) as file:
+        yield from stream_lines(file, str(path), encoding, **options)
 
 
-def _choose_encoding(stream: Any, name: str, requested: str | None, can_go_back: bool) -> str:
-    """Prefer what the file shows of itself, since one encoding serves all of a run's files."""
-    try:
-        is_utf32 = b"\0\0\0" in "a".encode(requested or "utf-8")
-    except (LookupError, UnicodeError):
-        raise InputError(
-            f"unknown encoding {requested!r}: expected a name such as cp1252 or shift_jis"
-        ) from None
-    head = stream.peek(4096)
-    for mark, encoding in _BYTE_ORDER_MARKS.items():
-        if head.startswith(mark):
-            return encoding
-    # In UTF-16 without a mark, every other byte of Latin text is zero.
-    high, low = head[0::2].count(0), head[1::2].count(0)
-    if abs(high - low) > len(head) / 4 and not is_utf32:
-        return "utf-16-be" if high > low else "utf-16-le"
-    if requested is None:
-        return "utf-8"
-    whole = stream if can_go_back else io.BytesIO(head.rpartition(b"\n")[0])
-    start = whole.tell()
-    try:
-        is_utf8 = sum(not line.isascii() for line in _lines(whole, name, "utf-8")) > 0
-    except _NotText:
-        is_utf8 = False
-    whole.seek(start)
-    return "utf-8" if is_utf8 else requested
+def stream_lines(
+    stream: Any,
+    name: str,
+    encoding: str | None = None,
+    *,
+    option: str = "encoding",
+    strict: bool = True,
+    interactive: bool = False,
+) -> Iterator[str]:
+    """Yield the lines of a buffered binary stream.
 
-
-def _lines(stream: Any, name: str, encoding: str) -> Iterator[str]:
-    text = io.TextIOWrapper(stream, encoding, "attnfast-nul", newline="")
-    number, line = 1, ""
-    try:
-        # A piece ends at CR, LF or CRLF, and never at a form feed or a Unicode separator.
-        pieces = iter(lambda: text.readline(MAX_CHARACTERS + 2), "")
-        start, ends = _line_ends(pieces)
-        for piece in itertools.chain(start, pieces):
-            line += piece
-            if "\0" in piece:
-                raise UnicodeError
-            if len(line) > MAX_CHARACTERS:
-                check_length(line.removesuffix("\n").removesuffix("\r"), f"{name}, line {number}")
-            if piece.endswith(ends):
-                yield line.rstrip("\r\n")
-                number, line = number + 1, ""
-        if line.strip(_MARKS):
-            yield line
-    except UnicodeError:
-        raise _NotText(
-            f"{name}, line {number} is not {encoding} text: name the file's encoding "
-            f"with {argument('encoding')}, such as cp1252 or utf-16-le"
-        ) from None
-    finally:
-        if not stream.closed:
-            text.detach()  # or it would close the caller's stream
-
-
-def _line_ends(pieces: Iterator[str]) -> tuple[list[str], tuple[str, ...]]:
-    """Return the pieces that it took to see what ends a line, and those ends.
-
-    Corpora hold stray CRs, which would shift the pairing. So a CR ends a line only where no LF
-    comes between the first lines; an editor may have added one at the very end.
+    Args:
+        option: the argument that an error names for setting the encoding.
+        strict: refuse a line with UNDECODABLE in it.
+        interactive: never read past a line feed before its line has been yielded.
     """
-    start: list[str] = []
-    size, after_line_feed, text_after_return = 0, False, False
-    for piece in pieces:
-        if piece.strip().strip(_MARKS):
-            if after_line_feed:
-                return [*start, piece], ("\n",)
-            text_after_return = bool(start)
-        start.append(piece)
-        size += len(piece)
-        after_line_feed |= piece.endswith("\n")
-        if after_line_feed and not text_after_return:
-            return start, ("\n",)  # no text follows a CR, so a pipe need not wait for more
-        if size > MAX_CHARACTERS + 2:
-            break
-    return start, ("\n", "\r")
+    encoding = _codec_name(encoding)
+    kind, damage = None, (OSError, EOFError, zlib.error)
+    try:
+        if (kind := _format_of(stream)) in _DECOMPRESSORS:
+            module = importlib.import_module(_DECOMPRESSORS[kind])
+            stream, damage = module.open(stream), (*damage, getattr(module, "LZMAError", OSError))
+        if archive := _format_of(stream):
+            raise InputError(
+                f"{name} is a {archive} archive, not text: unpack it"
+                + ", or save a spreadsheet as tab-separated text" * (archive == "zip")
+            )
+        text = _decode(stream, encoding)
+        try:
+            for number, line in enumerate(_split(text, interactive), 1):
+                if "\0" in line:
+                    raise _has_nul(name, number, option)
+                if strict and UNDECODABLE in line:
+                    raise undecodable(f"{name}, line {number}", text.encoding, option)
+                if len(line) > MAX_CHARACTERS:
+                    check_length(line, f"{name}, line {number}")
+                yield line
+        finally:
+            if not stream.closed:
+                text.detach()  # or it would close the caller's stream
+    except UnicodeError:  # from a codec that takes no error handler
+        raise undecodable(name, encoding, option) from None
+    except damage as error:
+        if kind is None or (isinstance(error, OSError) and error.errno):
+            raise
+        raise InputError(f"{name} is a damaged {kind} file: {error}") from None
+
+
+def _format_of(stream: Any) -> str | None:
+    head = stream.peek(512)
+    return next((kind for kind, start in _SIGNATURES.items() if re.match(start, head)), None)
+
+
+def _codec_name(encoding: str | None) -> str:
+    """Names are Python's: the web's are fewer, and some mean another encoding."""
+    try:
+        "".encode(encoding or "utf-8")
+    except (LookupError, TypeError, ValueError):
+        raise InputError(
+            f"unknown encoding {encoding!r}: expected a name such as cp1252 or shift_jis"
+        ) from None
+    name = codecs.lookup(encoding or "utf-8").name
+    return "utf-16-le" if name == "utf-16" else name  # Python's own insists on a mark
+
+
+def _decode(stream: Any, encoding: str) -> io.TextIOWrapper:
+    """By the byte order mark if there is one, and else by `encoding`."""
+    webencodings = require("webencodings")
+    if not encoding.startswith("utf-32"):  # whose mark the web takes for that of UTF-16
+        named = webencodings.Encoding(encoding, codecs.lookup(encoding))
+        encoding = webencodings.decode(stream.peek(3)[:3], named, "ignore")[1].name
+    return io.TextIOWrapper(stream, encoding, "attnfast", newline="\n")
+
+
+def _split(text: io.TextIOWrapper, interactive: bool) -> Iterator[str]:
+    """Split at line feeds, and never at a form feed or a Unicode separator.
+
+    Corpora hold stray CRs, which would shift the pairing. So a CR ends a line only in a text that
+    has no LF between its first lines; an editor may have added one at the very end.
+    """
+    pieces = iter(lambda: text.readline(_LONGEST), "")
+    start = next(pieces, "").removeprefix("\ufeff")
+    splits_at_returns = not start.endswith("\n")
+    if not (splits_at_returns or interactive) and "\r" in start.rstrip():
+        following = text.read(_LONGEST)
+        splits_at_returns = not following.strip().strip(_MARKS)
+        start += following
+    split = re.compile("\n|\r(?=[^\n])" if splits_at_returns else "\n").split
+    rest = ""
+    for piece in itertools.chain([start], pieces):
+        *lines, rest = split(rest + piece)
+        for line in lines:
+            yield line.rstrip("\r")
+        if len(rest) > _LONGEST:
+            yield rest  # to be refused before any more is read
+    if rest.strip(_MARKS):
+        yield rest.rstrip("\r")
+
+
+def _has_nul(name: str, number: int, option: str) -> InputError:
+    message = f"{name}, line {number} has a NUL byte, so the file is binary or damaged"
+    if number <= 2:  # in a wide encoding, the first line feed has one
+        message += (
+            f", or is UTF-16 without a byte order mark, or UTF-32: those need {argument(option)}, "
+            f"such as utf-16-le or utf-16-be{_or_for_all_files(option)}"
+        )
+    return InputError(message)
+
+
+def _or_for_all_files(option: str) -> str:
+    return "" if option == "encoding" else f" ({argument('encoding')} names it for all files)"

@@ -17,7 +17,7 @@ from attnfast.rnnsearch.batching import Example, bucket, encode_pairs
 from attnfast.rnnsearch.config import ModelConfig, TrainingConfig, check_number
 from attnfast.rnnsearch.distributed import Workers, join_workers
 from attnfast.rnnsearch.folder import Blueprint
-from attnfast.rnnsearch.text import Pair, clean_pairs
+from attnfast.rnnsearch.text import Pair, clean_pairs, without_zero_width_spaces
 from attnfast.rnnsearch.trainer import Trainer, count_tokens
 from attnfast.rnnsearch.vectors import VectorFile, Vectors, open_vectors
 from attnfast.rnnsearch.vocabulary import Vocabulary
@@ -56,8 +56,8 @@ def train(
 ) -> History:
     """Train on (source, target) sentences, keeping the model of lowest validation loss in `out`.
 
-    `source_vectors` and `target_vectors` are fastText files to start the embeddings from; they make
-    the vocabularies whole words. `encoding` is for those files, if they are not Unicode.
+    `source_vectors` and `target_vectors` are fastText or GloVe files to start the embeddings from;
+    they make the vocabularies whole words. `encoding` is for those files, if they are not UTF-8.
 
     A checkpoint is saved after each epoch and every `save_minutes`. With `resume`, the same call
     goes on from it to the result of an unbroken run; only the number of epochs may differ.
@@ -101,6 +101,12 @@ def _learn_blueprint(pairs: list[Pair], config: ModelConfig) -> Blueprint:
     return Blueprint(config, source, target)
 
 
+def _checksum(*texts: list[Pair] | None) -> str:
+    """Format 1 leaves zero-width spaces out of it."""
+    joined = [text and [list(map(without_zero_width_spaces, x)) for x in text] for text in texts]
+    return hashlib.sha256(json.dumps(joined).encode()).hexdigest()
+
+
 class _Run:
     def __init__(
         self,
@@ -118,7 +124,7 @@ class _Run:
         self.out, self.settings, self.workers = out, settings, workers
         self.quiet = quiet or not workers.leads
         self.recipe = asdict(config) | asdict(settings)
-        self.text_checksum = hashlib.sha256(json.dumps([pairs, validation]).encode()).hexdigest()
+        self.text_checksum = _checksum(pairs, validation)
         self.owns_folder = resume and (out / folder.CHECKPOINT).exists()
         if resume and not self.owns_folder and (out / folder.WEIGHTS).exists():
             raise InputError(f"{out} has no {folder.CHECKPOINT}, so its training cannot be resumed")

@@ -1,15 +1,17 @@
-"""Start embeddings from fastText's `.vec` files: a header, then a word and its numbers a line."""
+"""Start embeddings from files of a word and its numbers a line: fastText's and GloVe's."""
 
+import itertools
 import re
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 from attnfast.rnnsearch.config import END
-from attnfast.rnnsearch.lines import file_lines
+from attnfast.rnnsearch.lines import UNDECODABLE, file_lines, undecodable
 from attnfast.rnnsearch.text import clean
 from attnfast.rnnsearch.vocabulary import Vocabulary, written
-from attnfast.support.errors import InputError
+from attnfast.support.errors import InputError, argument
 from attnfast.support.saving import FilePath
 
 # A spreadsheet saves the fields with tabs between them, and wraps a word that holds a quote.
@@ -17,20 +19,29 @@ _ENTRY = re.compile(r'"(?P<wrapped>(?:[^"\t]|"")*)"\t|(?P<word>[^ \t]*)')
 
 
 class VectorFile:
-    """An open file whose header has been read. It is read once, because it may be a pipe."""
+    """An open file whose first line has been read. It is read once, because it may be a pipe."""
 
-    def __init__(self, path: FilePath, encoding: str | None = None) -> None:
-        self.path = path
-        self._lines = enumerate(file_lines(path, encoding), 1)
+    def __init__(
+        self, path: FilePath, encoding: str | None = None, option: str = "encoding"
+    ) -> None:
+        """An error names `option` for setting the encoding."""
+        self.path, self._encoding, self._option = path, encoding or "utf-8", option
         self._vectors: dict[str, Tensor] = {}
-        header = next((clean(line) for _, line in self._lines if clean(line)), "")
-        fields = header.split()
-        if len(fields) != 2 or not all(field.isdecimal() and len(field) < 19 for field in fields):
+        self._cut_lines: list[int] = []
+        lines = enumerate(file_lines(path, encoding, option=option, strict=False), 1)
+        number, first = next(((number, line) for number, line in lines if clean(line)), (0, ""))
+        fields = clean(first).split()
+        if len(fields) == 2 and all(field.isdecimal() and len(field) < 19 for field in fields):
+            self.size = int(fields[1])
+            self._lines: Iterator[tuple[int, str]] = lines
+            return
+        self.size = len(_numbers(fields[1:]))  # GloVe's files have no header
+        self._lines = itertools.chain([(number, first)], lines)
+        if not self.size:
             raise InputError(
-                f"{path} is not a fastText .vec file: expected the numbers of words and of "
-                f"dimensions on its first line, got {header[:40]!r}"
+                f"{path} is not a fastText or GloVe file: expected the numbers of words and of "
+                f"dimensions on its first line, or a word and its vector, got {first[:40]!r}"
             )
-        self.size = int(fields[1])
 
     def check_size(self, embedding: int) -> None:
         if self.size != embedding:
@@ -47,16 +58,19 @@ class VectorFile:
             entry = _ENTRY.match(line)
             assert entry
             spelled = entry["word"] or (entry["wrapped"] or "").replace('""', '"')
+            if UNDECODABLE in line:
+                # Tools that count bytes cut words. Any other such byte shows another encoding.
+                if UNDECODABLE in spelled.strip(UNDECODABLE) + line[entry.end() :]:
+                    raise undecodable(f"{self.path}, line {number}", self._encoding, self._option)
+                self._cut_lines.append(number)
+                continue
             word = clean(spelled)
             if word not in wanted or word in self._vectors:
                 continue
             fields = line[entry.end() :].split()
             if spelled.split() != [spelled] or len(fields) > self.size:
                 continue  # its word holds a space, as no word of a vocabulary does
-            try:
-                vector = torch.tensor([float(field) for field in fields])
-            except ValueError:
-                vector = torch.empty(0)
+            vector = torch.tensor(_numbers(fields))
             if len(vector) != self.size or not vector.isfinite().all():
                 raise InputError(
                     f"{self.path}, line {number}: expected a word and {self.size} finite numbers"
@@ -74,26 +88,45 @@ class VectorFile:
         if not matched:
             raise InputError(
                 f"{self.path} has a vector of {self.size} numbers for none of the text's words: "
-                "is it their language?"
+                f"is it their language?{self._skipped()}"
             )
         rows = torch.stack(list(matched.values()))
         # One factor for all keeps their geometry, and gives them the scale of the rows left random.
         rows /= rows.square().sum(1).mean().sqrt().clamp(min=1e-12)
         table.weight.detach()[list(matched)] = rows.to(table.weight)
-        return f"{self.path}: vectors for {len(matched):,} of {len(words):,} words"
+        return f"{self.path}: vectors for {len(matched):,} of {len(words):,} words{self._skipped()}"
+
+    def _skipped(self) -> str:
+        if not self._cut_lines:
+            return ""
+        return (
+            f" (skipped {len(self._cut_lines):,} with a cut character, first at line "
+            f"{self._cut_lines[0]}; a file that is not {self._encoding} needs "
+            f"{argument(self._option)})"
+        )
 
 
 Vectors = FilePath | VectorFile | None
 
 
-def open_vectors(source: Vectors, target: Vectors, encoding: str | None) -> list[VectorFile | None]:
+def open_vectors(
+    source: Vectors, target: Vectors, encoding: str | None, option: str = "encoding"
+) -> list[VectorFile | None]:
     """A file that serves both sides is opened once."""
     opened = {
-        given: given if isinstance(given, VectorFile) else VectorFile(given, encoding)
+        given: given if isinstance(given, VectorFile) else VectorFile(given, encoding, option)
         for given in dict.fromkeys((source, target))
         if given
     }
     return [opened[given] if given else None for given in (source, target)]
+
+
+def _numbers(fields: list[str]) -> list[float]:
+    """Empty unless all are numbers."""
+    try:
+        return [float(field) for field in fields]
+    except ValueError:
+        return []
 
 
 def _words(vocabulary: Vocabulary) -> dict[int, str]:

@@ -2,9 +2,11 @@
 
 import functools
 import io
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 
 from attnfast.rnnsearch.config import END, PAD, START, UNKNOWN
+from attnfast.rnnsearch.text import ZERO_WIDTH_SPACE, without_zero_width_spaces
 from attnfast.support.errors import InputError, argument
 from attnfast.support.extras import require
 
@@ -14,7 +16,7 @@ WORD_START = "\u2581"
 _STRETCH = 2000
 # The trainer cuts the special tokens' names out of the text. It never sees a space, so these names
 # leave a literal <unk> or </s> alone. They also tell a vocabulary that keeps text as it is from
-# one that normalises it to NFKC, as those of attnfast 0.1 do.
+# one that normalises it to NFKC, as a stored one may.
 _SPECIAL_NAMES = {
     "pad_piece": "<padding token>",
     "unk_piece": "<unknown token>",
@@ -24,6 +26,14 @@ _SPECIAL_NAMES = {
 # SentencePiece keeps three characters for itself. Three that clean text never holds stand in.
 _RESERVED, _STAND_INS = f"{WORD_START}\u2585\0", "\u2028\u2029\x1c"
 _HIDE, _RESTORE = str.maketrans(_RESERVED, _STAND_INS), str.maketrans(_STAND_INS, _RESERVED)
+# A vocabulary of words splits at spaces alone, so there a zero-width one is a word of its own.
+_HIDE_AND_SPLIT = _HIDE | str.maketrans({ZERO_WIDTH_SPACE: f" {ZERO_WIDTH_SPACE} "})
+_WORD_BREAKS = re.compile(f" ?{ZERO_WIDTH_SPACE} ?")
+
+
+def join_words(words: Iterable[str]) -> str:
+    """With spaces, except beside one of zero width."""
+    return _WORD_BREAKS.sub(ZERO_WIDTH_SPACE, " ".join(words))
 
 
 def written(piece: str) -> str:
@@ -39,6 +49,13 @@ class Vocabulary:
         self._processor = require("sentencepiece").SentencePieceProcessor(model_proto=serialized)
         keeps_text = self.pieces([UNKNOWN]) == [_SPECIAL_NAMES["unk_piece"]]
         self._hide = _HIDE if keeps_text else {}
+        as_piece, as_word = (
+            self._processor.piece_to_id(start + ZERO_WIDTH_SPACE) != UNKNOWN
+            for start in ("", WORD_START)
+        )
+        self._knows_zero_width_spaces = as_piece or as_word
+        if as_word and not as_piece:
+            self._hide = _HIDE_AND_SPLIT
 
     @classmethod
     def learn(
@@ -49,7 +66,7 @@ class Vocabulary:
         An error calls the size by `name`.
         """
         model = io.BytesIO()
-        sentences = [sentence.translate(_HIDE) for sentence in sentences]
+        sentences = [x.translate(_HIDE_AND_SPLIT if words else _HIDE) for x in sentences]
         characters = set().union(*sentences) - {" "}
         stretches = (s[i : i + _STRETCH] for s in sentences for i in range(0, len(s), _STRETCH))
         try:
@@ -89,18 +106,19 @@ class Vocabulary:
     def blank_tokens(self) -> frozenset[int]:
         """Those that are written as nothing but a space."""
         pieces = enumerate(self.pieces(range(len(self))))
-        return frozenset([token for token, piece in pieces if not written(piece).strip()])
+        blank = f" {ZERO_WIDTH_SPACE}"
+        return frozenset([token for token, piece in pieces if not written(piece).strip(blank)])
 
     def encode(self, sentence: str) -> list[int]:
         """Return the sentence's token ids, followed by END."""
-        return [*self._processor.encode(sentence.translate(self._hide)), END]
+        return [*self._processor.encode(self._prepare(sentence)), END]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return " ".join(self._processor.decode(list(tokens)).translate(_RESTORE).split())
+        return join_words(self._processor.decode(list(tokens)).translate(_RESTORE).split())
 
     def split(self, sentence: str) -> list[str]:
         """Return the text of each token of `encode(sentence)` but END, unknown ones included."""
-        return list(self._processor.encode(sentence.translate(self._hide), out_type=str))
+        return list(self._processor.encode(self._prepare(sentence), out_type=str))
 
     def unknown(self, sentence: str) -> list[str]:
         """Return the stretches of a sentence that have no token."""
@@ -110,3 +128,8 @@ class Vocabulary:
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
         return [self._processor.id_to_piece(token) for token in tokens]
+
+    def _prepare(self, sentence: str) -> str:
+        if not self._knows_zero_width_spaces:
+            sentence = without_zero_width_spaces(sentence)
+        return sentence.translate(self._hide)

@@ -92,7 +92,7 @@ def test_a_closed_or_full_stream_gets_one_line(redirection, status, message):
 
 
 def test_the_demo_and_so_the_model_and_search_need_no_extra():
-    extras = ["sentencepiece", "sacrebleu", "safetensors", "matplotlib", "tqdm"]
+    extras = ["sentencepiece", "sacrebleu", "safetensors", "matplotlib", "tqdm", "webencodings"]
     result = python(
         "-c",
         f"import sys; sys.modules.update(dict.fromkeys({extras}));"

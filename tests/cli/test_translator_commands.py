@@ -1,15 +1,19 @@
 import gzip
 import io
 import json
+import os
 import re
 import shutil
 import sys
+import threading
+import unicodedata
 from pathlib import Path
 
 import pytest
+import sacrebleu
 
-from attnfast.cli import COMMANDS
-from attnfast.rnnsearch import Translator
+from attnfast.cli import COMMANDS, common
+from attnfast.rnnsearch import Translator, evaluate, read_parallel
 from attnfast.rnnsearch.trainer import Trainer
 from tests.rnnsearch import toy
 from tests.rnnsearch.pipes import Trickle, piped
@@ -51,6 +55,20 @@ def test_train_reports_and_saves_the_same_model_from_either_kind_of_file(attnfas
     assert attnfast("translate", "b", "--input", "text.en").out.count("\n") == 20
 
 
+def test_columns_and_encodings_give_the_model_of_clean_files(attnfast):
+    rows = "".join(f"1.25\t{target}\t{source}\n" for source, target in toy.pairs(20))
+    Path("scored").write_text(rows, encoding="cp1252")
+    Path("old.fr").write_text(Path("text.fr").read_text("utf-8"), encoding="mac_roman")
+    runs = {
+        "clean": " ".join(PARALLEL),
+        "columns": "--pairs scored --columns 3,2 --encoding cp1252",
+        "side": "--source text.en --target old.fr --target-encoding mac_roman",
+    }
+    for out, files in runs.items():
+        assert attnfast("train", *files.split(), *SMALL, "--out", out).status == 0
+    assert len({Path(out, "model.safetensors").read_bytes() for out in runs}) == 1
+
+
 def test_the_baseline_trains_and_translates_but_has_no_alignment(attnfast):
     options = ["--preset", "paper", "--attention", "none", "--vocabulary", 30, "--out", "m"]
     assert attnfast("train", *PARALLEL, *SMALL, *options).status == 0
@@ -79,7 +97,9 @@ def test_luongs_stacked_lstm_trains_from_word_vectors(attnfast):
 
 def test_vectors_come_from_a_pipe_in_the_given_encoding(attnfast):
     piped(Path("both.vec").absolute(), "2 3\ncafé 1 0 0\nélève 0 1 0\n".encode("cp1252"))
-    options = "--source-vectors both.vec --target-vectors both.vec --encoding cp1252 --out m"
+    options = (
+        "--source-vectors both.vec --target-vectors both.vec --vectors-encoding cp1252 --out m"
+    )
     result = attnfast("train", *PARALLEL, *SMALL[2:], *options.split())
     assert (result.status, result.err.count("both.vec: vectors for 1 of 11 words")) == (0, 2)
 
@@ -114,6 +134,33 @@ def test_perfect_output_scores_100_in_any_script(attnfast, monkeypatch, referenc
     assert (f"set --tokenize to {tokenizer}" in forced.err) == (tokenizer != "13a")
 
 
+@pytest.mark.parametrize("files", [PARALLEL, ["--pairs", "pairs"]])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda text: unicodedata.normalize("NFD", text),
+        lambda text: text.replace("ch", "c\u00adh"),
+        lambda text: text.replace(" v", "\u200bv").replace(" a", " \u200ba"),
+        lambda text: text.replace("\nch", "\n\ufeffch").replace(" ", "\xa0 "),
+    ],
+    ids=["decomposed", "soft hyphens", "zero-width spaces", "inner marks"],
+)
+def test_the_same_files_give_sacrebleus_own_numbers(attnfast, files, change):
+    saved = change(Path("text.fr").read_text("utf-8"))
+    sources, references = [source for source, _ in toy.pairs(20)], saved.splitlines()
+    Path("text.fr").write_text(saved, "utf-8")
+    Path("pairs").write_text("\n".join(map("{}\t{}".format, sources, references)), "utf-8")
+    texts = attnfast("translate", MODEL, "--input", "text.en").out.splitlines(), [references]
+    expected = sacrebleu.corpus_bleu(*texts).score, sacrebleu.corpus_chrf(*texts).score
+    assert max(expected) < 100
+
+    attnfast("evaluate", MODEL, *files, "--json", "scores")
+    printed = json.loads(Path("scores").read_text())["overall"]
+    assert (printed["bleu"]["format1"], printed["chrf"]["format1"]) == expected
+    report = evaluate({"m": Translator.load(MODEL)}, read_parallel("text.en", "text.fr"))
+    assert (report.overall.bleu["m"], report.overall.chrf["m"]) == expected
+
+
 def test_ctrl_c_says_how_to_go_on(attnfast, monkeypatch):
     update = Trainer.update
 
@@ -146,8 +193,10 @@ def test_translate_writes_one_line_for_each_line(attnfast, contents, options):
         assert attnfast("translate", MODEL, *options, stdin=stdin) == (0, TRANSLATION, "")
 
 
-def test_translate_answers_a_line_before_it_reads_the_next(attnfast, capsys):
-    lines, answers = [b"cat sees dog\n", b"\n", b"dog finds cat\n", b""], []
+@pytest.mark.parametrize("options", [[], ["--encoding", "cp1252"]])
+@pytest.mark.parametrize("first", [b"cat sees dog\n", b"cat\rsees\rdog\r\n", b"\n", b"\r\n"])
+def test_translate_answers_a_line_before_it_reads_the_next(attnfast, capsys, first, options):
+    lines, answers = [first, b"\n", b"dog finds cat\n", b""], []
 
     class Typist(io.RawIOBase):
         def readable(self):
@@ -157,8 +206,24 @@ def test_translate_answers_a_line_before_it_reads_the_next(attnfast, capsys):
             answers.append(capsys.readouterr().out)
             return io.BytesIO(lines.pop(0)).readinto(buffer)
 
-    assert attnfast("translate", MODEL, stdin=Typist()).status == 0
-    assert answers == ["", "chat voit chien\n", "\n", "chien trouve chat\n"]
+    assert attnfast("translate", MODEL, *options, stdin=Typist()).status == 0
+    expected = "chat voit chien\n" if first.strip() else "\n"
+    assert answers == ["", expected, "\n", "chien trouve chat\n"]
+
+
+def test_translate_answers_a_named_pipe_as_lines_arrive(attnfast, monkeypatch):
+    answered, waits = threading.Event(), []
+    monkeypatch.setattr(common, "write_lines", lambda lines: answered.set())
+    os.mkfifo("pipe")
+
+    def type_and_wait():
+        with open("pipe", "wb", buffering=0) as pipe:
+            pipe.write(b"cat\n")
+            waits.append(answered.wait(60))
+
+    threading.Thread(target=type_and_wait, daemon=True).start()
+    assert attnfast("translate", MODEL, "--input", "pipe").status == 0
+    assert waits == [True]
 
 
 def test_translate_takes_empty_input(attnfast):
@@ -196,10 +261,18 @@ def test_align_draws_the_words(attnfast):
         ("train --out m --source . --target text.fr", "cannot read ."),
         ("train --out m --source long --target text.fr", "long, line 601 is longer"),
         (
-            "train --out m --source text.en --target latin --encoding cp1252",
+            "train --out m --source text.en --target latin --target-encoding cp1252",
             "20 lines but latin has 2",
         ),
+        ("train --out m --source text.en --target latin", "encoding with --target-encoding,"),
         ("train --out m --pairs text.en", "no line with a tab"),
+        ("train --out m --pairs scored", "with --columns, such as 2,3"),
+        ("train --out m BOTH --valid-pairs scored", "with --valid-columns, such as 2,3"),
+        ("train --out m --pairs scored --columns 2-3", "--columns must be two numbers"),
+        ("train --out m --pairs scored --columns 0,1", "--columns must be two different"),
+        ("train --out m --pairs scored --columns 3,4", "asks for column 4"),
+        ("train --out m BOTH --columns 2,3", "--columns needs --pairs"),
+        ("evaluate MODEL --pairs scored --source-encoding gbk", "needs --source"),
         ("train --out text.en BOTH", "Not a directory"),
         ("train --out m BOTH --epochs 0", "--epochs must be"),
         ("train --out m BOTH --vocabulary 8", "raise --vocabulary"),
@@ -237,6 +310,7 @@ def test_a_mistake_gets_one_line_and_no_output(attnfast, arguments, message):
     Path("latin").write_bytes("cat\ncafé\n".encode("cp1252"))
     Path("long").write_text("cat\n" * 600 + "cat " * 20_000)
     Path("empty").touch()
+    Path("scored").write_text("1.2\tcat\tchat\n")
     words = arguments.replace("BOTH", " ".join(PARALLEL)).split()
     result = attnfast(*(MODEL if word == "MODEL" else word for word in words))
     assert (result.status, result.out, result.err.count("\n")) == (1, "", 1)
@@ -254,6 +328,7 @@ def test_a_model_too_large_for_memory_gets_a_message(attnfast):
     [
         ("matplotlib", ["train", *PARALLEL, "--out", "m"]),
         ("sentencepiece", ["translate", MODEL]),
+        ("webencodings", ["translate", MODEL]),
         ("safetensors", ["translate", MODEL]),
         ("sacrebleu", ["evaluate", MODEL, *PARALLEL]),
         ("matplotlib", ["align", MODEL, "cat"]),

@@ -1,14 +1,18 @@
+import bz2
 import codecs
-import csv
+import encodings.aliases
 import gzip
 import io
+import lzma
+import pickle
+import shutil
 import unicodedata
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from attnfast.rnnsearch import InputError, read_lines, read_pairs, read_parallel
+from attnfast.rnnsearch import InputError, read_lines, read_parallel
 from attnfast.rnnsearch.lines import MAX_CHARACTERS, stream_lines
 from attnfast.rnnsearch.text import clean
 from tests.rnnsearch.pipes import Trickle, piped
@@ -29,9 +33,9 @@ AS_SAVED = {
     "dos end mark": (TEXT.replace("\n", "\r\n") + "\x1a").encode(),
     "utf-16": TEXT.replace("\n", "\r\n").encode("utf-16"),
     "utf-16-be": codecs.BOM_UTF16_BE + TEXT.encode("utf-16-be"),
-    "utf-16-le without mark": TEXT.encode("utf-16-le"),
-    "utf-16-be without mark": TEXT.encode("utf-16-be"),
-    "utf-32": TEXT.encode("utf-32"),
+    "bzip2": bz2.compress(TEXT.encode()),
+    "xz": lzma.compress(TEXT.encode()),
+    "needless zero-width spaces": TEXT.replace(" ", "\u200b ").replace("\n", "\u200b\n").encode(),
     "gzip": gzip.compress(TEXT.encode()),
     "gzip of utf-16": gzip.compress(TEXT.encode("utf-16")),
     "gzip in two parts": gzip.compress(TEXT[:5].encode()) + gzip.compress(TEXT[5:].encode()),
@@ -44,15 +48,6 @@ AS_SAVED = {
 }
 
 
-@pytest.fixture
-def save(tmp_path):
-    def save(contents, name="text"):
-        (tmp_path / name).write_bytes(contents.encode() if isinstance(contents, str) else contents)
-        return tmp_path / name
-
-    return save
-
-
 @pytest.mark.parametrize("form", AS_SAVED)
 def test_text_as_people_save_it_reads_like_a_clean_file(save, form):
     assert read_lines(save(AS_SAVED[form])) == LINES
@@ -61,7 +56,7 @@ def test_text_as_people_save_it_reads_like_a_clean_file(save, form):
 @settings(max_examples=100)
 @given(
     st.lists(st.lists(st.sampled_from(AWKWARD), max_size=8).map("".join)),
-    st.sampled_from(["utf-8-sig", "utf-16", "utf-32"]),
+    st.sampled_from(["utf-8-sig", "utf-16"]),
     st.sampled_from(["\n", "\r\n"]),
     st.integers(4, 30),
 )
@@ -72,18 +67,6 @@ def test_no_character_and_no_block_boundary_shifts_a_line(lines, encoding, newli
     assert list(map(clean, read)) == list(map(clean, lines))
 
 
-@pytest.mark.parametrize("count", [2, 30_000])
-@pytest.mark.parametrize("end", ["", "\r", "\n", "\r\n", "\n\n"])
-def test_carriage_returns_end_lines_whatever_ends_the_file(save, count, end):
-    path = save("\r".join(["a\tb"] * count) + end)
-    assert list(filter(all, read_pairs(path))) == [("a", "b")] * count
-
-
-def test_line_ends_that_hide_a_pair_are_refused(save):
-    with pytest.raises(InputError, match="line 2 has tabs on both sides of a carriage return"):
-        read_pairs(save("a\tA\nb\tB\rc\tC\n"))
-
-
 @pytest.mark.parametrize("before", [0, 2, 30_000])
 def test_another_encoding_names_the_file_the_line_and_the_option(save, before):
     path = save(("plain\n" * before + "café\nmore\n").encode("cp1252"), "old.txt")
@@ -92,26 +75,32 @@ def test_another_encoding_names_the_file_the_line_and_the_option(save, before):
     assert read_lines(path, "cp1252")[before] == "café"
 
 
-@pytest.mark.parametrize("form", AS_SAVED)
-def test_the_encoding_of_one_side_does_not_garble_a_unicode_side(save, form):
-    pairs = read_parallel(save(AS_SAVED[form], "a"), save(TEXT.encode("cp1252"), "b"), "cp1252")
-    assert pairs == [(line, line) for line in LINES]
+def test_each_side_has_its_own_encoding(save):
+    new, old = save(TEXT, "new"), save(TEXT.encode("cp1252"), "old")
+    with pytest.raises(InputError, match=r"old, line 1 .* with target_encoding,"):
+        read_parallel(new, old)
+    expected = [(line, line) for line in LINES]
+    assert read_parallel(new, old, target_encoding="cp1252") == expected
+    assert read_parallel(old, new, "cp1252", target_encoding="utf-8") == expected
+    assert read_parallel(old, new, source_encoding="cp1252") == expected
 
 
 @pytest.mark.parametrize("source", ["file", "gzip", "pipe"])
 @pytest.mark.parametrize(
     ("lines", "saved_as", "encoding"),
     [
-        (["plain"] * 20_000 + ["café"], "utf-8", "cp1252"),
-        # The first line's bytes happen to be UTF-8 too.
-        (["Ã©", *["plain"] * 20_000, "café"], "cp1252", "cp1252"),
+        # The bytes of these three are UTF-8 too.
+        (["Ã©"], "cp1252", "cp1252"),
+        (["谢谢"], "gbk", "gbk"),
         (["猫", "犬"], "iso2022_jp", "iso2022_jp"),
         (["猫", "犬"], "utf-16-be", "utf-16-be"),
-        (["cat", "dog"], "utf-32-le", "utf-32-le"),
+        (["猫", "dog"], "utf-16-le", "utf-16"),
+        (["café"], "utf-8-sig", "cp1252"),
+        (["café"], "utf-16", "cp1252"),
+        (["café"], "utf-16", "utf-16-be"),
     ],
-    ids=["late utf-8", "late cp1252", "7 bits", "utf-16", "utf-32"],
 )
-def test_the_encoding_is_judged_on_the_whole_file(
+def test_a_mark_decides_and_else_the_named_encoding(
     save, tmp_path, source, lines, saved_as, encoding
 ):
     contents = "\n".join(lines).encode(saved_as)
@@ -120,6 +109,57 @@ def test_the_encoding_is_judged_on_the_whole_file(
     else:
         path = save(gzip.compress(contents) if source == "gzip" else contents)
     assert read_lines(path, encoding) == lines
+
+
+def test_every_text_encoding_of_python_is_read_by_each_of_its_names(save):
+    checked = 0
+    for name in {*encodings.aliases.aliases, *encodings.aliases.aliases.values(), "UTF-8-SIG"}:
+        try:
+            word = "aé\x80€ж猫".encode(name, "ignore").decode(name)
+            contents = f"{word}\nb\n".encode(name)
+        except LookupError:  # for Windows, or not for text
+            continue
+        assert read_lines(save(contents), name) == [word, "b"], name
+        checked += 1
+    assert checked > 300
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32", "utf-32-be"])
+@pytest.mark.parametrize("text", ["cat\ndog\n", "щи\nжди\n", "猫\n犬\n", "café au lait"])
+def test_a_wide_encoding_without_a_mark_of_utf_16_is_asked_for(save, text, encoding):
+    path = save(text.encode(encoding))
+    with pytest.raises(InputError, match=r"(?i)utf-16.* encoding|encoding.*utf-16"):
+        read_lines(path)
+    assert read_lines(path, encoding) == text.splitlines()
+
+
+@pytest.mark.parametrize("kind", ["zip", "tar", "gztar", "bztar", "xztar"])
+def test_an_archive_is_called_one(save, tmp_path, kind):
+    archive = shutil.make_archive(tmp_path / "corpus", kind, tmp_path, save(TEXT).name)
+    with pytest.raises(InputError, match=f"is a {kind[-3:]} archive, not text: unpack it"):
+        read_lines(archive)
+
+
+@pytest.mark.parametrize("start", ["BZh", "BZh9 x", "PK", "x" * 257 + "ustard"])
+def test_text_that_starts_like_an_archive_is_text(save, start):
+    assert read_lines(save(start)) == [start]
+
+
+@given(st.lists(st.sampled_from(["ກິນ", "ข้าว", "a"]), min_size=1), st.integers(1, 3))
+def test_zero_width_spaces_stay_between_words(words, repeats):
+    gap = "\u200b" * repeats
+    assert clean(gap + gap.join(words) + gap) == "\u200b".join(words)
+
+
+@given(st.text(AWKWARD + "\u200b\u00ad"))
+def test_cleaning_twice_is_cleaning_once(text):
+    assert clean(clean(text)) == clean(text)
+
+
+def test_a_pickled_corpus_holds_plain_strings(save):
+    stored = pickle.dumps(read_lines(save(AS_SAVED["decomposed"])))
+    assert pickle.loads(stored) == LINES
+    assert b"attnfast" not in stored
 
 
 @pytest.mark.parametrize("encoding", [None, "cp1252"])
@@ -137,12 +177,20 @@ def test_an_endless_line_is_refused_without_being_read(start, encoding):
     [
         (gzip.compress(TEXT.encode())[:-10], None, "damaged gzip"),
         (b"\x1f\x8bnot gzip at all", None, "damaged gzip"),
-        (b"one\ntwo\0three and four\n", None, "line 2"),
+        (bz2.compress(TEXT.encode())[:-10], None, "damaged bzip2"),
+        (bz2.compress(TEXT.encode())[:10] + bytes(99), None, "damaged bzip2"),
+        (lzma.compress(TEXT.encode())[:-10], None, "damaged xz"),
+        (lzma.compress(TEXT.encode())[:10] + bytes(99), None, "damaged xz"),
+        (b"\x28\xb5\x2f\xfd\x04", None, "zstd archive"),
+        (b"one\ntwo\nthree\0 four\n", None, "line 3 has a NUL byte, so .* binary or damaged$"),
+        (b"one\0\n", "cp1252", "line 1 has a NUL byte"),
         ("one\nfermé".encode()[:-1], None, "line 2"),
         (TEXT, "klingon", "unknown encoding"),
         (TEXT, "hex", "unknown encoding"),
+        (TEXT, 1252, "unknown encoding"),
+        (TEXT, "idna", "is not idna text"),
     ],
-    ids=["cut gzip", "false gzip", "binary", "cut character", "no codec", "not a text codec"],
+    ids=lambda value: "" if isinstance(value, bytes) else None,
 )
 def test_unreadable_files_get_a_message(save, contents, encoding, message):
     with pytest.raises(InputError, match=message):
@@ -168,49 +216,3 @@ def test_sides_of_unequal_length_give_both_counts(save):
 def test_empty_lines_keep_the_pairing_and_may_trail(save):
     pairs = read_parallel(save("a\n\nc\n\n\n", "a"), save("A\nB\nC", "b"))
     assert pairs == [("a", "A"), ("", "B"), ("c", "C")]
-
-
-@pytest.mark.parametrize(
-    "row", ['Go "on"\tVa !', 'Go "on"\tVa !\tCC-BY 2.0', '1276\tGo "on"\t1115\tVa !']
-)
-def test_pairs_are_read_as_tatoeba_ships_them(save, row):
-    pairs = read_pairs(save(f"{row}\r\n\r\nno tab\r\n"))
-    assert pairs == [('Go "on"', "Va !"), ("", ""), ("no tab", "")]
-
-
-@pytest.mark.parametrize("quoting", [csv.QUOTE_MINIMAL, csv.QUOTE_ALL])
-def test_pairs_saved_by_a_spreadsheet_lose_its_quoting(save, quoting):
-    rows, file = (
-        [('"Go," he said.', "Va\n!"), ("a\tb", 'six "'), ("plain", "simple")],
-        io.StringIO(),
-    )
-    csv.writer(file, "excel-tab", quoting=quoting).writerows(rows)
-    assert read_pairs(save(file.getvalue())) == [tuple(map(clean, row)) for row in rows]
-
-
-def test_a_stray_quote_does_not_swallow_the_next_pair(save):
-    rows = [('"Go', "Va"), ('"Stop," he said.', '"Halte"')]
-    assert read_pairs(save("\n".join(map("\t".join, rows)))) == rows
-
-
-@settings(max_examples=200)
-@given(st.integers(1, 5), st.integers(2, 3), st.data())
-def test_quotes_that_open_and_close_in_different_cells_merge_nothing(
-    tmp_path_factory, count, width, data
-):
-    cells = [f"cell {number}" for number in range(count * width)]
-    places = st.sets(st.integers(0, len(cells) - 1), min_size=2, max_size=2)
-    opens, closes = sorted(data.draw(places))
-    cells[opens], cells[closes] = f'"{cells[opens]}', f'{cells[closes]}"'
-    rows = [
-        ["a", "b", "c"][:width],
-        *(cells[at : at + width] for at in range(0, len(cells), width)),
-    ]
-    path = tmp_path_factory.getbasetemp() / "quoted"
-    path.write_text("".join("\t".join(row) + "\n" for row in rows))
-    assert read_pairs(path) == [tuple(row[:2]) for row in rows]
-
-
-def test_a_file_without_tabs_is_not_a_file_of_pairs(save):
-    with pytest.raises(InputError, match="no line with a tab"):
-        read_pairs(save("Go,Va\n"))

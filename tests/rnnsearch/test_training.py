@@ -156,6 +156,14 @@ def test_a_full_disk_leaves_the_folder_as_it_was(tmp_path, monkeypatch, unbroken
     assert toy.contents(out) == toy.contents(unbroken)
 
 
+def test_a_checkpoint_that_was_made_without_zero_width_spaces_resumes_with_them(tmp_path, unbroken):
+    pairs = [(source.replace("a", "\u200ba"), target) for source, target in PAIRS]
+    longer = replace(toy.BRIEF, epochs=3)
+    for name, text in (("dropped", PAIRS), ("kept", pairs)):
+        run(shutil.copytree(unbroken, tmp_path / name), pairs=text, settings=longer, resume=True)
+    assert toy.contents(tmp_path / "kept") == toy.contents(tmp_path / "dropped")
+
+
 def test_resuming_can_add_epochs(tmp_path, unbroken):
     out = shutil.copytree(unbroken, tmp_path / "model")
     before = run(out, resume=True).training_loss

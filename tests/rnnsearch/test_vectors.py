@@ -37,6 +37,7 @@ AS_SAVED = {
     "gzip, BOM and CRLF": gzip.compress(VECTORS.replace(" \n", "\r\n").encode("utf-8-sig")),
     "by a spreadsheet": VECTORS.replace(" ", "\t").replace("café", '"café"').encode("utf-16"),
     "cp1252": VECTORS.encode("cp1252"),
+    "GloVe's, without a header": VECTORS.partition("\n")[2].encode(),
     "blank lines and CR": VECTORS.replace("\n", "\r\r").encode(),
 } | {
     f"after {word!a}": VECTORS.replace("\n", f"\n{word} 5 5\n", 1).encode()
@@ -47,7 +48,9 @@ AS_SAVED = {
 @pytest.mark.parametrize("form", AS_SAVED)
 def test_known_words_start_from_their_vectors_on_one_scale(load, form):
     dog = load.row("dog")
-    assert load(AS_SAVED[form], "cp1252").endswith("vectors for 2 of 3 words")
+    assert load(AS_SAVED[form], "cp1252" if form == "cp1252" else None).endswith(
+        "vectors for 2 of 3 words"
+    )
     rows = torch.stack([load.row("Cat"), load.row("café")])
     torch.testing.assert_close(rows, torch.tensor([[3, 0], [0, -4]]) / 12.5**0.5)
     assert torch.equal(load.row("dog"), dog)
@@ -56,8 +59,10 @@ def test_known_words_start_from_their_vectors_on_one_scale(load, form):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("", "not a fastText .vec file"),
-        ("cat 1 2\n", "not a fastText .vec file"),
+        ("", "not a fastText or GloVe file"),
+        ("cat sees 2\n", "not a fastText or GloVe file"),
+        ("cat 1 2 3\n", "size 3, but the embedding size is 2"),
+        ("1 2\ncat \0\0\x10?\0\0\0@\n", "binary"),
         ("1 3\ncat 1 2 3\n", "size 3, but the embedding size is 2"),
         ("1 2\nKatze 1 2\n", "none of the text's words"),
         ("2 2\ncat 1 2\ndog 1", "line 3"),
@@ -68,3 +73,18 @@ def test_known_words_start_from_their_vectors_on_one_scale(load, form):
 def test_a_bad_file_says_what_is_wrong(load, text, message):
     with pytest.raises(InputError, match=message):
         load(text.encode())
+
+
+@pytest.mark.parametrize("header", [b"", b"4 2\n"])
+@pytest.mark.parametrize("word", ["д".encode()[:1], "cat猫".encode()[:-1], "猫cat".encode()[1:]])
+def test_a_word_with_a_cut_character_is_skipped_and_counted(load, header, word):
+    report = load(header + (word + b" 9 9\n") * 2 + b"cat 1 0\n")
+    assert (
+        f"1 of 3 words (skipped 2 with a cut character, first at line {1 + bool(header)}" in report
+    )
+    assert load.row("Cat").tolist() == [1, 0]
+
+
+def test_a_file_in_another_encoding_is_not_taken_for_cut_words(load):
+    with pytest.raises(InputError, match="line 3 is not utf-8 text: name the file's encoding"):
+        load("2 2\ncat 1 0\nélève 0 1\n".encode("cp1252"))

@@ -14,6 +14,7 @@ DELICATE = [
     "你好\uff0c世界\uff1f",
     "\u0645\u06cc\u200c\u0631\u0648\u0645",  # Persian, with a zero-width non-joiner
     "น้ำ \u0c15\u0c4d\u200d\u0c37",  # a Thai vowel that NFKC splits; Telugu with a joiner
+    "ຂ້ອຍ\u200bກິນ\u200bເຂົ້າ ກິນ\u200b!",  # Lao, with zero-width spaces
     "<unk> <s> </s> <pad> <unknown token> ⁇",
     "\u2581 a\u2581b \u2585 \0 \x01 \ufffd",
 ]
@@ -47,3 +48,22 @@ def test_the_rarest_character_of_a_large_text_is_kept():
 def test_a_released_vocabulary_normalises_as_it_always_did():
     vocabulary = Translator.load(toy.FORMAT_1).source
     assert vocabulary.encode("\uff43at\u2581ﬁnds\u200cdog") == vocabulary.encode("cat finds dog")
+
+
+@pytest.mark.parametrize("words", [False, True])
+def test_zero_width_spaces_part_words(words):
+    lao = ["ຂ້ອຍ", "ກິນ", "ເຂົ້າ"]
+    vocabulary = Vocabulary.learn(["\u200b".join(lao)] * 9, 100, words)
+    reordered = "\u200b".join(reversed(lao))
+    assert vocabulary.decode(vocabulary.encode(reordered)) == reordered
+    pieces = vocabulary.split(reordered)
+    alignment = Alignment.from_pieces(pieces, pieces, torch.eye(len(pieces) + 1))
+    assert list(map(clean, alignment.source[:-1])) == lao[::-1]
+    assert alignment.translation == reordered
+    assert set(vocabulary.encode("\u200b")[:-1]) <= vocabulary.blank_tokens
+
+
+@pytest.mark.parametrize("words", [False, True])
+def test_a_vocabulary_learnt_without_zero_width_spaces_ignores_them(words):
+    for vocabulary in Vocabulary.learn(["café"], 100, words), Translator.load(toy.FORMAT_1).source:
+        assert vocabulary.encode("ca\u200bfe\u200b\u0301") == vocabulary.encode("café")
