@@ -27,6 +27,7 @@ class Loop(ABC):
     """The search is aligned, and the match is for its next step."""
 
     follows_the_batch = True  # whether it ends when a sentence leaves or the beams narrow
+    may_draw = False  # if it does, it makes one token at a time
 
     def __init__(self, search: Search, match: Match) -> None:
         self.search, self._beams = search, search.beams
@@ -72,7 +73,7 @@ class TorchLoop(Loop):
 
     def __init__(self, search: Search, match: Match) -> None:
         super().__init__(search, match)
-        self._interpreter = match.capture.interpreter
+        self._interpreter, self.may_draw = match.capture.interpreter, self.program.may_draw
         self._frame = self._interpreter.start(match.inputs, match.symbols)
 
     def advance(self, most: int) -> None:
@@ -105,7 +106,7 @@ class NativeLoop(Loop):
         derived, key = match.capture.derived, (form, backend.operations)
         if key not in derived:
             derived[key] = _with_search(self.program, backend, form)
-        self._trails = self._new_trails()
+        self._trails, self.may_draw = self._new_trails(), self.program.may_draw
         self._arrays = self._arrays_of_search(form)
         self._runner = NativeRunner(
             derived[key], backend, match.inputs, match.symbols, self._arrays

@@ -68,13 +68,18 @@ class Stepper:
     def advance(self, most: int) -> None:
         """By one token or, in a loop, by up to this many."""
         search, before = self._search, self._search.steps
+        generator_state = None
         try:
             if not (self._loop and self._loop.goes_on()):
                 self.close(is_last=False)
                 self._loop = self._start_graph() if self._wants_graph else self._start_loop()
+            if self._loop and self._loop.may_draw:
+                generator_state = torch.get_rng_state()
             self._loop.advance(most) if self._loop else search.advance()
         except StepFailed as failure:
             # As written, it raises the error that its author would see, or catches it.
+            if generator_state is not None:
+                torch.set_rng_state(generator_state)
             self._captures.note(str(failure))
             self.close(is_last=False)
             self._compiles = self._wants_graph = False

@@ -138,7 +138,7 @@ class NativeRunner:
         else:
             made, met_bad_index = self._backend.run_program(*call)
         if met_bad_index:
-            raise StepFailed("an index that it took from a tensor is out of range", made)
+            raise StepFailed("an index that it took from a tensor is negative or out of range", made)
         return made
 
     def _run_in_torch(self, operation: Operation) -> None:

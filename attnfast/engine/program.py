@@ -142,6 +142,11 @@ class Program(NamedTuple):
         return frozenset([at for at in places if self.results[at] == self.inputs[at]])
 
     @property
+    def may_draw(self) -> bool:
+        """Whether its step may use torch's random generator."""
+        return any(x.has_effects and x.results for x in self.step)
+
+    @property
     def contents(self) -> list[Any]:
         """All its views and constants, as a nest."""
         operations = [[x.arguments, x.results] for x in (*self.once, *self.step)]

@@ -342,6 +342,24 @@ def test_a_step_that_raises_late_raises_its_own_error(cpu, look_up):
     assert native_steps(cpu) == (1 if look_up == "in torch" else 6)
 
 
+@pytest.mark.parametrize("failure", ["negative index", "caught", "caught, without kernels"])
+def test_a_step_that_fails_after_drawing_draws_the_same_as_written(log, monkeypatch, failure):
+    if "without" in failure:
+        monkeypatch.setattr(attnfast.backends, "for_decoding", lambda _: None)
+    table = torch.randn(6, 6)
+
+    def step(tokens, count):
+        noise = torch.rand(*tokens.shape, 6)
+        try:
+            x = table[4 - count if failure == "negative index" else count]
+        except IndexError:
+            x = -table[0]
+        return x + table[tokens] + noise, count + 1
+
+    check_search(step, torch.zeros(2).long(), nn.Identity())
+    assert "captured the step" in log.text and "runs as written" in log.text
+
+
 def test_the_callers_state_is_never_edited(cpu):
     embed, first = nn.Embedding(6, 6), torch.randn(2, 6)
     before = first.clone()

@@ -139,6 +139,27 @@ def test_a_bad_index_raises_eagers_error_and_changes_nothing(cpu, trains):
     assert "tanh scores (2x)" in str(report)
 
 
+@pytest.mark.parametrize(("index", "trains"), [(-1, False), (5, False), (5, True)])
+def test_a_call_that_fails_after_drawing_draws_only_once(cpu, index, trains):
+    def rest(step, state, context, _):
+        return torch.rand_like(context) + context + step.embed.weight[step.word]
+
+    def run():
+        torch.manual_seed(0)
+        results = []
+        for word in [1, 2, 3, 4, index, 1]:
+            step.word = torch.tensor([0, word, 0])
+            with contextlib.suppress(IndexError), torch.set_grad_enabled(trains):
+                results.append(step(*given))
+        return results
+
+    step, given = Step(rest), (torch.randn(3, 8), torch.randn(3, 5, 8))
+    expected = run()
+    with attnfast.fused(step) as report:
+        torch.testing.assert_close(run(), expected)
+    assert "tanh scores" in str(report)
+
+
 WHERE = {
     "nothing": lambda _: 0,
     "base": lambda x: x._base is None,

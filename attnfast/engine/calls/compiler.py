@@ -39,6 +39,7 @@ class CallCapture:
     trains: bool
     edited: list[int]  # the arguments of the graph that it edits in place
     notes: list[Note]
+    may_draw: bool  # from the CPU's generator; on a GPU, nothing fails after the draws
 
     def serves(self, local: dict[str, Any]) -> bool:
         return self.setting == _setting() and self.guards.hold(local)
@@ -48,14 +49,20 @@ class CallCapture:
         if self.edited and _overlap(arguments, self.edited):
             raise StepFailed("it edits a tensor whose memory another of its tensors shares")
         state.notes, symbols = self.notes.copy(), self.read_symbols(arguments)
+        generator_state = torch.get_rng_state() if self.may_draw else None
         try:
             if self.once is not None:
                 arguments += tuple(
                     recall(self.once, state, arguments, symbols, self.trains).results
                 )
             return self.runner.run(state, arguments, symbols)
-        except (IndexError, RuntimeError, ValueError) as error:
-            if self.edited and isinstance(self.runner, TorchRunner):
+        except (IndexError, RuntimeError, StepFailed, ValueError) as error:
+            is_refused = isinstance(error, StepFailed)
+            if self.edited and isinstance(self.runner, TorchRunner) and not is_refused:
+                raise
+            if generator_state is not None:
+                torch.set_rng_state(generator_state)  # as written, it draws the same numbers
+            if is_refused:
                 raise
             raise StepFailed(f"it raised {error!r:.200}") from error
 
@@ -115,7 +122,8 @@ def compile_call(local: dict[str, Any], again: Sequence[Tensor]) -> CallCapture:
         if not any("stride" in x.co_names and is_users(x.co_filename) for x in trace.codes):
             trace.free_unused_strides()
         common = Guards(trace, local), trace.replay, _setting(), read_symbols
-        return CallCapture(*common, once, runner, trains, places, notes)
+        may_draw = runner.program.may_draw if isinstance(runner, ProgramRunner) else not device
+        return CallCapture(*common, once, runner, trains, places, notes, may_draw)
 
 
 def _runner_with(
