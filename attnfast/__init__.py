@@ -13,6 +13,9 @@ from attnfast.layers import (
     PointerAttention,
 )
 from attnfast.memory import Memory, prepare
+from attnfast.support import moved as _moved
+
+_moved.register_moved_names()
 
 __version__ = "0.2.0"
 

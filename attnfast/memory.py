@@ -21,7 +21,7 @@ class Memory:
     def __init__(self, keys: Keys, *, reused: bool = True, cache: bool = True) -> None:
         self._plan = Plan(keys, reused, cache)
         self._watch: Watch | None = None
-        # The layer that made it and, for a memory that was parted from it, that layer's digest.
+        # The layer that made it and, for a memory that was copied without it, that layer's digest.
         self._layer: nn.Module | None = None
         self._fingerprint: str | None = None
         # Makes it afresh from its inputs, when one comes to need a gradient.
@@ -103,7 +103,7 @@ class Memory:
         return copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # Edit counts and deferred gradients mean nothing in a copy, but a digest does.
+        # Versions and deferred gradients mean nothing in a copy, but a digest does.
         rebuild = self._rebuild(self._current_plan().keys)
         digest = self._fingerprint if self._layer is None else freshness.fingerprint(self._layer)
         return type(self), rebuild, {"_fingerprint": digest}
@@ -128,7 +128,7 @@ class Memory:
             return self._plan
         if change := watch.change():
             raise _out_of_date(change)
-        if torch.is_grad_enabled() and watch.frozen and (name := watch.thawed()):
+        if torch.is_grad_enabled() and watch.frozen and (name := watch.unfrozen()):
             if self._remake is None:
                 raise _out_of_date(f"{name} began to require a gradient")
             vars(self).update(vars(self._remake()))
@@ -219,7 +219,7 @@ def kept_fresh(
 ) -> Memory:
     """make(**copies of the inputs), with a watch on the inputs and the layer.
 
-    The watch reports the edits that torch counts. The copies keep the others out of the memory.
+    The watch reports the edits that bump a tensor's version. The copies keep out the others.
     """
     copies = _snapshots(inputs)
     memory = make(**copies)

@@ -186,8 +186,8 @@ def advance(
     is_next = alive[None, :] & (_count(alive[None, :] & is_earlier, 1)[None, :] == slot[:, None])
     order, survivors = tl.sum(tl.where(is_next, slot[None, :], 0), 1), _count(alive)
     new_totals = tl.where(slot < survivors, _picked(total, order), -INFINITY)
-    hope = _normalised(tl.max(tl.where(slot == 0, new_totals, -INFINITY)), limit, penalty)
-    goes_on = as_mask((survivors > 0) & ((log_softmax == 0) | (hope > worst))) & ~has_nan
+    upper_bound = _normalised(tl.max(tl.where(slot == 0, new_totals, -INFINITY)), limit, penalty)
+    goes_on = as_mask((survivors > 0) & ((log_softmax == 0) | (upper_bound > worst))) & ~has_nan
     is_taken = goes_on & (slot < survivors)
     new_totals = tl.where(is_taken, new_totals, -INFINITY)
     new_tokens = tl.where(is_taken, _picked(token, order), tl.load(ends))

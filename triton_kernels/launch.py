@@ -19,7 +19,7 @@ def _alignment(*sizes_and_strides: int) -> int:
     return 8 if math.gcd(8, *sizes_and_strides) == 8 else 1
 
 
-class Call(Planner):
+class AttentionPlanner(Planner):
     """Plans one call of the kernel contract in docs/architecture.md, on the current device."""
 
     def __init__(

@@ -58,7 +58,7 @@ class Launch:
             self._start = compiled[(self.programs, 1, 1)]
 
 
-class Plan:
+class LaunchPlan:
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.scratch: dict[str, tuple[tuple[int, ...], torch.dtype]] = {}

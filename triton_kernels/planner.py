@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
-from attnfast.triton_kernels.plan import Launch, Plan, Pointer, Tensors
+from attnfast.triton_kernels.plan import Launch, LaunchPlan, Pointer, Tensors
 from attnfast.triton_kernels.primitives import INTERPRETED
 from attnfast.triton_kernels.tiles import Tile
 
@@ -49,7 +49,7 @@ class Planner:
     def __init__(self, tensors: Tensors) -> None:
         self.tensors, device = tensors, next(iter(tensors.values())).device
         self.chip = None if INTERPRETED else _chip(triton.runtime.driver.active, device)
-        self.plan = Plan(device)
+        self.plan = LaunchPlan(device)
 
     def _launch(self, kernel: Any, tile: Tile, programs: int, /, **arguments: object) -> None:
         options = {}

@@ -55,8 +55,10 @@ def available_backends() -> dict[str, str | None]:
 def for_decoding(device_type: str) -> Backend | None:
     """The one that has `operations` on such a device, unless another is forced."""
     for name in PREFERENCE.get(device_type, ((),))[0]:
-        if forced.name in (None, name) and load(name).operations and not load(name).unavailable():
-            return loaded[name]
+        if forced.name in (None, name):
+            backend = load(name)
+            if backend.operations and not backend.unavailable():
+                return backend
     return None
 
 

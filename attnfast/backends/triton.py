@@ -132,10 +132,10 @@ class TritonBackend(Backend):
 
 
 def _attention_call(tensors: Tensors, problem: Problem, programs: int) -> Any:
-    from attnfast.triton_kernels.launch import Call
+    from attnfast.triton_kernels.launch import AttentionPlanner
 
     setting = problem.activation, problem.negative_slope
-    return Call(problem[:5], *setting, with_all_axes(tensors), programs)
+    return AttentionPlanner(problem[:5], *setting, with_all_axes(tensors), programs)
 
 
 def _decoding_call(tensors: Tensors, *setting: Any) -> Any:

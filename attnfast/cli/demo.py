@@ -17,7 +17,7 @@ from attnfast.cli import common
 from attnfast.profiling.instruments import device_name
 from attnfast.profiling.plain_decoder import PlainDecoder
 from attnfast.profiling.workloads import random_batch
-from attnfast.rnnsearch import Hypothesis, ModelConfig, RNNsearch, beam_search
+from attnfast.rnnsearch import BeamResult, ModelConfig, RNNsearch, beam_search
 from attnfast.rnnsearch.config import check_integer, usable_device
 from attnfast.support import tables
 
@@ -152,7 +152,7 @@ def _milliseconds(runs: list[Run], device: torch.device) -> list[float]:
             return best
 
 
-def _agreement(expected: list[Hypothesis], actual: list[Hypothesis]) -> tuple[str, str]:
+def _agreement(expected: list[BeamResult], actual: list[BeamResult]) -> tuple[str, str]:
     """Count the same translations, and find the largest difference in scores and weights."""
     same, differences = 0, []
     for one, other in zip(actual, expected, strict=True):

@@ -14,22 +14,22 @@ from attnfast.decoding.trail import Hypothesis
 from attnfast.functional import additive_attention, additive_scores
 from attnfast.memory import prepare
 
-Outputs = list[Tensor | None]
+Results = list[Tensor | None]
 
 
 class Case(NamedTuple):
     name: str
-    function: Callable[..., Outputs]
+    function: Callable[..., Results]
     sizes: tuple[int, int, int, int]  # n, m, H, Dv; B is 2
 
 
-def _many_queries(query: Tensor, key: Tensor, value: Tensor, weight: Tensor) -> Outputs:
+def _many_queries(query: Tensor, key: Tensor, value: Tensor, weight: Tensor) -> Results:
     causal = torch.ones(1, query.shape[1], key.shape[1], dtype=torch.bool, device=key.device)
     mask, lengths = causal.tril(20), [key.shape[1], 0]
     return [*additive_attention(query, key, value, weight, mask=mask, key_lengths=lengths)]
 
 
-def _saturated(query: Tensor, key: Tensor, value: Tensor, weight: Tensor) -> Outputs:
+def _saturated(query: Tensor, key: Tensor, value: Tensor, weight: Tensor) -> Results:
     # Far beyond the range in which exp(2q) and exp(2k) are finite, in the first units only.
     offset = 64 * (torch.arange(key.shape[2], device=key.device) < 8)
     return [additive_scores(query + offset, key - offset, weight)]
@@ -37,19 +37,19 @@ def _saturated(query: Tensor, key: Tensor, value: Tensor, weight: Tensor) -> Out
 
 def _steps(
     query: Tensor, key: Tensor, value: Tensor, weight: Tensor, activation: str = "tanh"
-) -> Outputs:
+) -> Results:
     memory = prepare(key, value, weight, key_lengths=[key.shape[1], 3], activation=activation)
     context, weights = memory.attend(query, need_weights=True)
     return [context, weights, memory.attend(-query)[0]]
 
 
-def _biased(query: Tensor, key: Tensor, value: Tensor, weight: Tensor) -> Outputs:
+def _biased(query: Tensor, key: Tensor, value: Tensor, weight: Tensor) -> Results:
     torch.manual_seed(0)
     memory = prepare(key, value, weight, activation="leaky_relu")
     return [*memory.attend(query, key_bias=value[:, None], dropout_p=0.25)]
 
 
-def _low_rank(query: Tensor, key: Tensor, value: Tensor, weight: Tensor) -> Outputs:
+def _low_rank(query: Tensor, key: Tensor, value: Tensor, weight: Tensor) -> Results:
     memory = prepare(key, value, weight, key_lengths=[key.shape[1], 3])
     features = value[:, None] * query[..., None, :1].sign()
     projection = key[0, : value.shape[2]].T / 4

@@ -34,9 +34,6 @@ class Keys(NamedTuple):
     negative_slope: float
 
 
-Keys.__module__ = "attnfast.checks"  # the name that pickles have, wherever this class moves
-
-
 def shape_of(tensor: Tensor) -> str:
     return str(tuple(tensor.shape))
 

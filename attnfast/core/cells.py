@@ -13,8 +13,8 @@ from torch.nn import functional
 from attnfast.backends.base import NO_OPTIONS, Options
 from attnfast.core import kernels, products, torch_internals
 from attnfast.core.deferred import weights as deferred_weights
+from attnfast.core.modules import has_no_hooks_or_overrides, weights_of
 from attnfast.core.operands import Tensors
-from attnfast.core.parts import is_unobserved, weights_of
 from attnfast.core.products import Path, fits, operands_of
 from attnfast.core.routing import DIRECT, backward_route_of, needs_gradient
 
@@ -91,12 +91,12 @@ def step_by(path: Path, rows: Tensor, state: State, weights: Sequence[Any]) -> S
 
 def call_cell(cell: Any, rows: Tensor, state: State) -> State:
     """One step of an `nn.GRUCell`, an `nn.LSTMCell` or whatever has taken its place."""
-    if is_unobserved(cell, nn.GRUCell if len(state) == 1 else nn.LSTMCell):
+    if has_no_hooks_or_overrides(cell, nn.GRUCell if len(state) == 1 else nn.LSTMCell):
         weights = weights_of(cell, *WEIGHT_NAMES)
         path = path_of(rows, state, weights)
         if path.on_kernel or (path.defers and rows.dim() == 2):
             return step_by(path, rows, state, weights)
-    elif hasattr(type(cell), "step_any_rows") and is_unobserved(cell, type(cell)):
+    elif hasattr(type(cell), "step_any_rows") and has_no_hooks_or_overrides(cell, type(cell)):
         return cell.step_any_rows(rows, state)
     # Torch's cells take one leading dimension.
     shape = state[0].shape

@@ -16,7 +16,7 @@ from torch.optim.optimizer import (
 
 from attnfast.core import torch_internals
 from attnfast.core.routing import DIRECT, route_of
-from attnfast.core.torch_internals import edit_count, storage_of
+from attnfast.core.torch_internals import storage_of, version
 
 EDITED, REPLACED = "was edited in place", "was replaced"
 
@@ -24,14 +24,14 @@ EDITED, REPLACED = "was edited in place", "was replaced"
 class _Seen(NamedTuple):
     name: str
     tensor: Tensor
-    edits: int | None  # an inference tensor counts none
+    version: int | None  # an inference tensor has none
     # It stays with the storage, so it tells new data from data that has only moved in memory.
     alias: Tensor | None
     frozen: bool  # it could have been given a gradient, but needed none
 
 
 class _Place(NamedTuple):
-    """Where a layer keeps a parameter or a part."""
+    """Where a layer keeps a parameter or a submodule."""
 
     name: str
     table: Mapping[str, Any]
@@ -40,12 +40,12 @@ class _Place(NamedTuple):
 
 
 class Watch:
-    """It notices edits in place, optimiser steps, new data, and new parameters and parts."""
+    """It notices edits in place, optimiser steps, new data, and new parameters or submodules."""
 
     def __init__(self, seen: Sequence[_Seen], places: Sequence[_Place]) -> None:
         self._seen, self._places = seen, places
         # What a step compares, as bare tuples: it is a large part of a small step's time.
-        self._counts = [(x.tensor, x.edits) for x in seen if x.edits is not None]
+        self._versions = [(x.tensor, x.version) for x in seen if x.version is not None]
         self._addresses = [(x.tensor, x.alias.data_ptr()) for x in seen if x.alias is not None]
         self._occupants = [place[1:] for place in places]
         self.frozen = [x for x in seen if x.frozen]
@@ -76,14 +76,14 @@ class Watch:
         """What has changed, and how."""
         if self.stepped is not None:
             return f"{self.stepped} {EDITED}"
-        if torch.compiler.is_compiling():  # compiled code can read neither counts nor addresses
+        if torch.compiler.is_compiling():  # compiled code can read neither versions nor addresses
             return None
         for table, key, occupant in self._occupants:
             if key not in table or table[key] is not occupant:
                 name = next(x.name for x in self._places if x.table is table and x.key == key)
                 return f"{name} {REPLACED}"
-        for tensor, edits in self._counts:
-            if edit_count(tensor) != edits:
+        for tensor, seen_version in self._versions:
+            if version(tensor) != seen_version:
                 return f"{self._seen_as(tensor).name} {EDITED}"
         for tensor, address in self._addresses:
             if tensor.data_ptr() != address:
@@ -92,7 +92,7 @@ class Watch:
                     return f"{name} {REPLACED}"
         return None
 
-    def thawed(self) -> str | None:
+    def unfrozen(self) -> str | None:
         """The name of a tensor that has come to need a gradient, if one can flow now."""
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
             for seen in self.frozen:
@@ -118,7 +118,7 @@ def _see(name: str, tensor: Tensor, has_data: bool) -> _Seen:
     return _Seen(
         name,
         tensor,
-        None if tensor.is_inference() else edit_count(tensor),
+        None if tensor.is_inference() else version(tensor),
         tensor.detach() if plain else None,
         not tensor.requires_grad and torch.is_grad_enabled() and tensor.is_floating_point(),
     )
@@ -132,7 +132,7 @@ def _places_in(layer: nn.Module) -> list[_Place]:
     places = []
     for path, module in layer.named_modules():
         prefix = f"the layer's {path}." if path else "the layer's "
-        for table in (torch_internals.own_parameters(module), torch_internals.own_parts(module)):
+        for table in (torch_internals.own_parameters(module), torch_internals.submodules(module)):
             places += [_Place(prefix + key, table, key, x) for key, x in table.items()]
         # Pruning masks and int8 weights only: other buffers, as of spectral norm, change in use.
         buffers = torch_internals.own_buffers(module)
@@ -142,7 +142,7 @@ def _places_in(layer: nn.Module) -> list[_Place]:
 
 
 def fingerprint(layer: nn.Module) -> str:
-    """A digest of the parameters, for a memory that was parted from its layer."""
+    """A digest of the parameters, for a memory that was copied without its layer."""
     digest = hashlib.sha256()
     for parameter in layer.parameters():
         if route_of(parameter) is DIRECT and not parameter.is_meta:
@@ -150,7 +150,7 @@ def fingerprint(layer: nn.Module) -> str:
     return digest.hexdigest()
 
 
-# Fused optimisers update parameters without counting the edit, so the watches are told instead.
+# Fused optimisers update parameters without a new version, so the watches are told instead.
 _watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()
 
 
@@ -171,7 +171,7 @@ def _before_step(
 def _tell_watches(optimiser: Optimizer, *_: Any) -> None:
     if not torch.compiler.is_compiling():
         _note_step(optimiser)
-    # A compiled step counts its edits, but the compiler leaves a fused one as it is.
+    # A compiled step bumps versions, but the compiler leaves a fused one as it is.
     elif any([group.get("fused") for group in optimiser.param_groups]):  # noqa: C419
         torch.compiler.disable(_note_step)(optimiser)
 

@@ -31,7 +31,7 @@ from attnfast.core.routing import (
 _COMPOSABLE = ("attend", "attend_backward", "live", "mask", "dropout")
 
 
-class _Step(NamedTuple):
+class _Dispatch(NamedTuple):
     """How kernels serve a call. It holds for every call with the same `_signature`."""
 
     binding: Binding
@@ -51,9 +51,9 @@ class Plan:
         self.binding: Binding | None = None
         # For the reference: the key and the value with their padding zeroed.
         self._zeroed: tuple[Tensor, Tensor] | None = None
-        self._last: tuple[list[Any] | None, _Step] | None = None
-        # The latest step whose tensors a kernel took just as they came.
-        self.plain_step: _Step | None = None
+        self._last: tuple[list[Any] | None, _Dispatch] | None = None
+        # The latest call whose tensors a kernel took just as they came.
+        self.plain_dispatch: _Dispatch | None = None
         self._key_tensors: tuple[Tensor | None, ...] = keys[:4]
         if not reused:
             return
@@ -108,12 +108,12 @@ class Plan:
 
         flat = _flatten(checked, fold, key_side["key"])
         problem = problem_of(key_side | flat, setting) if route is DIRECT else None
-        step = _Step(binding, key_side, setting, problem)
+        dispatch = _Dispatch(binding, key_side, setting, problem)
         if route is DIRECT and all(flat.get(name) is given[name] for name in given):
-            self.plain_step = step
+            self.plain_dispatch = dispatch
             if signature and binding is self.binding:
-                self._last = signature, step
-        context, matrix = _launch(step, flat, route, need_matrix)
+                self._last = signature, dispatch
+        context, matrix = _launch(dispatch, flat, route, need_matrix)
         return fold.restore(context), fold.restore(matrix)
 
     def _compose_terms(self, checked: Tensors, fold: Fold, backend: str, attends: bool) -> Tensors:
@@ -169,7 +169,7 @@ class Plan:
 
 
 # How calls on their own were served, by all that their checks look at. It holds no tensors.
-_known_calls: dict[tuple[Any, ...], tuple[_Step, frozenset[str]]] = {}
+_known_calls: dict[tuple[Any, ...], tuple[_Dispatch, frozenset[str]]] = {}
 _MOST_KNOWN_CALLS = 1024
 
 
@@ -181,20 +181,20 @@ def attend_once(operands: Tensors, activation: str, negative_slope: float, need:
     signature = _signature_of_whole_call(operands, activation, negative_slope)
     key, score_vector = operands["key"], operands["score_vector"]
     if signature and (known := _known_calls.get(signature)):
-        step, features = known
-        if backends.load(step.setting.backend).features is features:  # not another of that name
-            return _launch(step, operands, DIRECT, need)
+        dispatch, features = known
+        if backends.load(dispatch.setting.backend).features is features:  # not another of that name
+            return _launch(dispatch, operands, DIRECT, need)
 
     keys = arguments.check_keys(key, score_vector, activation, negative_slope)
     plan = Plan(arguments.add_value(keys, operands["value"]))
     given: Tensors = {name: operands[name] for name in ("query", "mask") if name in operands}
     outputs = plan.run(given, True, 0.0, need)
-    plain = plan.plain_step
+    plain = plan.plain_dispatch
     if signature and plain and all(x is operands[name] for name, x in plain.key_side.items()):
         if len(_known_calls) >= _MOST_KNOWN_CALLS:
             _known_calls.clear()
-        step = plain._replace(binding=plain.binding._replace(operands={}), key_side={})
-        _known_calls[signature] = step, backends.load(step.setting.backend).features
+        dispatch = plain._replace(binding=plain.binding._replace(operands={}), key_side={})
+        _known_calls[signature] = dispatch, backends.load(dispatch.setting.backend).features
     return outputs
 
 
@@ -246,8 +246,8 @@ def _flatten(checked: Tensors, fold: Fold, key: Tensor) -> Operands:
     return flat
 
 
-def _launch(step: _Step, flat: Operands, route: Route, need_matrix: bool) -> Outputs:
-    binding, key_side, setting, problem = step
+def _launch(dispatch: _Dispatch, flat: Operands, route: Route, need_matrix: bool) -> Outputs:
+    binding, key_side, setting, problem = dispatch
     operands = key_side | flat
     training = torch.is_grad_enabled() and needs_gradient(*operands.values())
     if problem is not None and not training:

@@ -9,8 +9,8 @@ from torch.nn import functional
 from attnfast.core import kernels
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.deferred.weights import Deferred
+from attnfast.core.modules import has_no_hooks_or_overrides, weights_of
 from attnfast.core.operands import Tensors
-from attnfast.core.parts import is_unobserved, weights_of
 from attnfast.core.routing import DIRECT, backward_route_of, needs_gradient
 
 # Where torch measures faster, it takes over. Its backward also costs less to enter than ours.
@@ -109,7 +109,7 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 def call_linear(layer: Any, rows: Tensor) -> Tensor:
     """layer(rows), for an `nn.Linear` or whatever has taken its place."""
-    if is_unobserved(layer, nn.Linear):
+    if has_no_hooks_or_overrides(layer, nn.Linear):
         return linear(rows, *weights_of(layer, "weight", "bias"))
     return layer(rows)
 

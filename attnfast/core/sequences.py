@@ -10,8 +10,8 @@ from torch.nn.utils.rnn import PackedSequence
 from attnfast.backends.base import Options
 from attnfast.core import cells, kernels, products
 from attnfast.core.cells import WEIGHT_NAMES, State
+from attnfast.core.modules import has_no_hooks_or_overrides
 from attnfast.core.operands import Tensors
-from attnfast.core.parts import is_unobserved
 from attnfast.core.routing import needs_gradient
 
 
@@ -52,8 +52,8 @@ def run_network(network: Any, rows: Tensor, lengths: Tensor) -> Tensor | None:
 
     None unless the kernels serve it, which they do only without gradients and dropout.
     """
-    is_lstm = is_unobserved(network, nn.LSTM) and not network.proj_size
-    if not (is_lstm or is_unobserved(network, nn.GRU)):
+    is_lstm = has_no_hooks_or_overrides(network, nn.LSTM) and not network.proj_size
+    if not (is_lstm or has_no_hooks_or_overrides(network, nn.GRU)):
         return None
     if (network.training and network.dropout) or torch.is_autocast_enabled("cpu"):
         return None

@@ -78,7 +78,7 @@ def has_saved_tensor_hooks() -> bool:
 
 # ---- Tensors and modules ----
 
-edit_count: Callable[[Tensor], int] = operator.attrgetter("_version")
+version: Callable[[Tensor], int] = operator.attrgetter("_version")
 
 
 def storage_of(tensor: Tensor) -> int | None:
@@ -100,7 +100,7 @@ def own_buffers(module: nn.Module) -> Mapping[str, Any]:
     return module._buffers
 
 
-def own_parts(module: nn.Module) -> Mapping[str, Any]:
+def submodules(module: nn.Module) -> Mapping[str, Any]:
     return module._modules
 
 

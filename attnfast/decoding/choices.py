@@ -9,8 +9,8 @@ from torch.nn import functional
 
 from attnfast.backends.base import Backend
 from attnfast.core import kernels, products
+from attnfast.core.modules import has_no_hooks_or_overrides, weights_of
 from attnfast.core.operands import DTYPES, Tensors
-from attnfast.core.parts import is_unobserved, weights_of
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.decoding import sampling
 from attnfast.decoding.beams import Beams
@@ -146,10 +146,10 @@ def _product_of(layer: Any, features: Tensor) -> tuple[Tensors, int] | None:
     """A linear layer's operands and number of outputs, if a kernel may stand in for its call."""
     if torch.is_autocast_enabled("cpu"):
         return None
-    if type(layer) is Int8Linear and is_unobserved(layer, Int8Linear):
+    if type(layer) is Int8Linear and has_no_hooks_or_overrides(layer, Int8Linear):
         if kernels.can_read(features) and features.shape[-1] == layer.in_features:
             return layer.operands(features.dtype), layer.out_features
-    elif isinstance(layer, nn.Linear) and is_unobserved(layer, nn.Linear):
+    elif isinstance(layer, nn.Linear) and has_no_hooks_or_overrides(layer, nn.Linear):
         weight, bias = weights_of(layer, "weight", "bias")
         if kernels.can_read(features, weight, bias) and products.fits(features, weight, bias):
             return products.operands_of(weight, bias), weight.shape[0]

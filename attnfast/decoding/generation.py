@@ -11,8 +11,6 @@ from attnfast.decoding.search import Search, Step
 from attnfast.decoding.stepper import Stepper
 from attnfast.decoding.trail import Hypothesis
 
-Hypothesis.__module__ = __name__  # the name that pickles have
-
 # Asking a device which sentences have finished makes the host wait for it.
 SYNC_INTERVAL = 8
 

@@ -17,7 +17,7 @@ from attnfast.decoding.beams import Beams
 from attnfast.decoding.constraints import room_for, with_room
 from attnfast.decoding.loops import Loop
 from attnfast.decoding.search import Search
-from attnfast.decoding.search_bucket import Form, SearchBucket, form_of
+from attnfast.decoding.search_bucket import GraphSpec, SearchBucket, form_of
 from attnfast.engine.cache import Match
 from attnfast.engine.gpu import buckets
 from attnfast.engine.gpu.stages import obstacle_in
@@ -57,7 +57,9 @@ class GraphLoop(Loop):
         # With other rows than as written, it would draw other random numbers.
         self.follows_the_batch = bool(form.interpreter.draws)
 
-    def _take_bucket(self, search: Search, match: Match, form: Form, beams: Beams) -> SearchBucket:
+    def _take_bucket(
+        self, search: Search, match: Match, form: GraphSpec, beams: Beams
+    ) -> SearchBucket:
         key = (
             form.interpreter,
             buckets.setting_of(search.device),

@@ -13,7 +13,7 @@ from attnfast.core.operands import DTYPES, Tensors
 from attnfast.decoding import bookkeeping, nests
 from attnfast.decoding.search import Search
 from attnfast.engine.cache import Match
-from attnfast.engine.kernel_calls import Call, calls_for
+from attnfast.engine.kernel_calls import KernelCall, calls_for
 from attnfast.engine.native import NativeProgram, NativeRunner
 from attnfast.engine.program import Program, View, product
 from attnfast.engine.refusal import StepFailed
@@ -86,7 +86,7 @@ class TorchLoop(Loop):
         search.conclude(search.choose_from_logits(logits), new, self.shared, outputs)
 
 
-class _Form(NamedTuple):
+class _SearchKey(NamedTuple):
     """What the calls of a native search depend on, besides the Program."""
 
     repeats: bool
@@ -102,7 +102,7 @@ class NativeLoop(Loop):
         super().__init__(search, match)
         totals = search.chooser.name_of_totals(search.beams.tokens.shape[1])
         constraints = tuple(search.constraints.operands())
-        form = _Form(self.repeats, totals, constraints, search.rules.samples)
+        form = _SearchKey(self.repeats, totals, constraints, search.rules.samples)
         derived, key = match.capture.derived, (form, backend.operations)
         if key not in derived:
             derived[key] = _with_search(self.program, backend, form)
@@ -153,7 +153,7 @@ class NativeLoop(Loop):
         steps = min(self.search.steps_left, max(_TRAIL_BYTES // size, 1)) if self.repeats else 1
         return [beams.moves.new_empty((steps, *shape), dtype=dtype) for shape, dtype in kinds]
 
-    def _arrays_of_search(self, form: _Form) -> Tensors:
+    def _arrays_of_search(self, form: _SearchKey) -> Tensors:
         """By the names that `_with_search` gives them."""
         search, totals = self.search, self.search.beams.totals
         arrays = (
@@ -176,30 +176,32 @@ class NativeLoop(Loop):
         return arrays
 
 
-def _with_search(program: Program, backend: Backend, form: _Form) -> NativeProgram:
+def _with_search(program: Program, backend: Backend, form: _SearchKey) -> NativeProgram:
     """Each step ends with the calls that `Search` would make after it."""
     program, ranking = without_ranking(program)
     has_paths, calls = "paths" in form.constraints, []
     if has_paths or "prefixes" in form.constraints:
         names = _named("allowed", *form.constraints, *["new_paths"] * has_paths)
-        calls.append(Call("allow_tokens", {"tokens": program.given[0], **names}))
+        calls.append(KernelCall("allow_tokens", {"tokens": program.given[0], **names}))
     operands = _named("ends", *["allowed"] * bool(form.constraints), *["seeds"] * form.samples)
     operands |= {"top_scores": "choice_scores", "top_tokens": "choice_tokens"}
     operands[form.totals] = "totals" if form.repeats else "stepped_totals"
     calls.append(ranking._replace(operands={**ranking.operands, **operands}))
-    calls.append(Call("advance", _named(*bookkeeping.OPERANDS)))
-    calls += [Call("record", {"table": x, "trail": f"{x} trail"}) for x in ("moves", "totals")]
+    calls.append(KernelCall("advance", _named(*bookkeeping.OPERANDS)))
+    calls += [
+        KernelCall("record", {"table": x, "trail": f"{x} trail"}) for x in ("moves", "totals")
+    ]
     for at, view in enumerate(program.outputs):
         if view.extent != 0:
-            calls.append(Call("record", {"table": _as_table(view), "trail": f"trail {at}"}))
+            calls.append(KernelCall("record", {"table": _as_table(view), "trail": f"trail {at}"}))
     if form.repeats:
-        calls.append(Call("strided", {"first": "tokens", "output": program.given[0]}, "copy"))
+        calls.append(KernelCall("strided", {"first": "tokens", "output": program.given[0]}, "copy"))
         pairs = list(zip(program.results, program.given, strict=False))[1:]
         moved: list[tuple[View | str, View | str]] = [
             (_as_table(new), _as_table(old)) for new, old in pairs if new != old and new.extent != 0
         ]
         for new, old in moved + [("new_paths", "paths")] * has_paths:
-            calls.append(Call("gather", {"table": new, "picks": "origins", "picked": old}))
+            calls.append(KernelCall("gather", {"table": new, "picks": "origins", "picked": old}))
     return NativeProgram(program, backend, calls)
 
 
@@ -212,7 +214,7 @@ def _as_table(view: View) -> View:
     return view.laid_out((product(view.shape[:2]), product(view.shape[2:])))
 
 
-def without_ranking(program: Program) -> tuple[Program, Call]:
+def without_ranking(program: Program) -> tuple[Program, KernelCall]:
     """The step without what the ranking does itself, and the call that does that."""
     logits, step, epilogue = program.results[0], list(program.step), ""
     states = {view.buffer for view in program.results[1:]}
@@ -231,4 +233,4 @@ def without_ranking(program: Program) -> tuple[Program, Call]:
         for call in calls_for(step[-1]) or ():
             operands = {name: x for name, x in call.operands.items() if name != "output"}
             step.pop()
-    return program._replace(step=tuple(step)), Call("top_tokens", operands, epilogue)
+    return program._replace(step=tuple(step)), KernelCall("top_tokens", operands, epilogue)

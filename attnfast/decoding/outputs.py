@@ -10,7 +10,7 @@ from attnfast.decoding import nests
 from attnfast.decoding.transfers import uploaded
 
 
-class Outputs:
+class StepOutputs:
     def __init__(self) -> None:
         self.outline: Any = None
         self.rows = 0  # that all steps so far have had, in all sentences and beams

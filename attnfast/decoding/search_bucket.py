@@ -20,7 +20,7 @@ from attnfast.engine.gpu import buckets
 from attnfast.engine.gpu.interpreter import KernelInterpreter, operands_of
 from attnfast.engine.gpu.stages import Draws, staged
 from attnfast.engine.interpreter import Frame, span_of
-from attnfast.engine.kernel_calls import Call
+from attnfast.engine.kernel_calls import KernelCall
 from attnfast.engine.program import Operation
 from attnfast.triton_kernels.tiles import MOST_MOVED, MOST_MOVED_BYTES, MOST_ROWS
 
@@ -29,17 +29,17 @@ _TRAIL_STEPS, _TRAIL_BYTES = 512, 1 << 20
 _BEST = slice(Beams._fields.index("best_scores"), Beams._fields.index("best_endings") + 1)
 
 
-class Form(NamedTuple):
+class GraphSpec(NamedTuple):
     """What the graphs of one capture have in common, whatever their sizes."""
 
     interpreter: KernelInterpreter
     step: tuple[Operation, ...]  # without the output layer, if there is a ranking
-    ranking: Call | None
+    ranking: KernelCall | None
     weights: list[int]  # the inputs that are read where they lie
     copied: list[int]  # those that a memory or the state brings
 
 
-def form_of(search: Search, match: Match) -> Form:
+def form_of(search: Search, match: Match) -> GraphSpec:
     capture, vocabulary = match.capture, match.result_shapes[0][-1]
     backend: Any = search.backend if isinstance(search.backend, TritonBackend) else None
     rows = match.inputs[0].numel()
@@ -51,7 +51,7 @@ def form_of(search: Search, match: Match) -> Form:
         fuses = fuses and "weight" in ranking.operands and not match.has_empty_tensors
         of_memories, given = capture.inputs_in_context(0), len(program.given)
         weights = [at for at in range(given, len(program.inputs)) if at not in of_memories]
-        capture.derived[key] = Form(
+        capture.derived[key] = GraphSpec(
             interpreter,
             (shorter if fuses else program).step,
             ranking if fuses else None,
@@ -64,7 +64,7 @@ def form_of(search: Search, match: Match) -> Form:
 class SearchBucket(buckets.Bucket):
     """The beams and the trail lie in one array, which one copy loads and one brings back."""
 
-    def __init__(self, search: Search, match: Match, form: Form, beams: Beams) -> None:
+    def __init__(self, search: Search, match: Match, form: GraphSpec, beams: Beams) -> None:
         super().__init__(search.device)
         self.form, self.rules, self.backend = form, search.rules, form.interpreter.backend
         program, shape = form.interpreter.program, beams.tokens.shape
@@ -95,8 +95,8 @@ class SearchBucket(buckets.Bucket):
         self.buffers = {at: self.new_for(match.inputs[at]) for at in form.copied}
         self.buffers[0] = self.beams.tokens
         frame = form.interpreter.frame((), match.symbols)
-        lasting = form.interpreter.lasting
-        self.hoisted = [y for x in program.once for y in x.results if y.buffer in lasting]
+        invariant_buffers = form.interpreter.invariant_buffers
+        self.hoisted = [y for x in program.once for y in x.results if y.buffer in invariant_buffers]
         for view in self.hoisted:
             self.buffers[view.buffer] = self.new([frame.extent(view)], view.dtype, view.device)
         self.draws = Draws(form.interpreter.draws, frame, self)

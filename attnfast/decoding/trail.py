@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 from torch import Tensor
 
 from attnfast.decoding.beams import NO_TOKEN, SLOTS, Beams
-from attnfast.decoding.outputs import Outputs
+from attnfast.decoding.outputs import StepOutputs
 from attnfast.decoding.transfers import downloaded
 
 _Best = tuple[float, float, int, int]  # a score, a total, a place and an ending, as in `Beams`
@@ -54,7 +54,7 @@ class Trail:
         # Each step's moves and totals, its `rows`, its first row in the outputs, and its beams.
         # Off the kernels the first two stay tensors until the end, so that no step waits.
         self._steps: list[tuple[Any, Any, dict[int, int], int, int]] = []
-        self._outputs = Outputs()
+        self._outputs = StepOutputs()
         self._best: list[Iterable[_Best]] = [()] * sentences
         # The beams as they were when sentences left, with those sentences' rows.
         self._unread: list[tuple[Beams, dict[int, int]]] = []

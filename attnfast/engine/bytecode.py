@@ -9,18 +9,18 @@ import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from attnfast.engine.kernel_calls import Call
+from attnfast.engine.kernel_calls import KernelCall
 from attnfast.engine.sizes import SizeTable
 
 
-class Stretch(NamedTuple):
+class Segment(NamedTuple):
     """Calls that follow one another with no torch between them."""
 
     code: bytes
     buffers: tuple[Any, ...]  # those that it uses, in the order in which the code numbers them
 
 
-def encode(calls: Sequence[Call], table: SizeTable) -> Stretch:
+def encode(calls: Sequence[KernelCall], table: SizeTable) -> Segment:
     code, buffers = [], dict[Any, int]()
     for kernel, operands, function, slope in calls:
         code.append(
@@ -34,4 +34,4 @@ def encode(calls: Sequence[Call], table: SizeTable) -> Stretch:
                 buffer, layout = x.buffer, [len(x.shape), *places]
             numbers = buffers.setdefault(buffer, len(buffers)), *layout
             code.append(struct.pack(f"24s{len(numbers)}q", name.encode(), *numbers))
-    return Stretch(b"".join(code), tuple(buffers))
+    return Segment(b"".join(code), tuple(buffers))

@@ -234,7 +234,7 @@ class DynamoGuards(guards.CheckFunctionManager):
         return not self._dead and self.guard_manager.check(local)
 
 
-class Replay(NamedTuple):
+class RewrittenFrame(NamedTuple):
     """Dynamo's rewrite of a frame. It calls the graph, then builds the result and the effects."""
 
     code: types.CodeType
@@ -254,7 +254,7 @@ class Trace(NamedTuple):
     names: dict[str, Any]  # G, and the helpers that sources call
     fake_mode: Any
     frame: types.CodeType
-    replay: Replay
+    replay: RewrittenFrame
     arguments: list[Any]  # the real ones, for the graph's placeholders
 
     @property
@@ -379,7 +379,9 @@ def _trace(code: types.CodeType, local: dict[str, Any]) -> Trace:
     graph = recorded.graph_module.graph
     erase_calls(graph, _WITHOUT_EFFECT)
     names = {**guards._get_closure_vars(), "G": frame.__globals__}
-    replay = Replay(captured.graph_capture_output.bytecode, frame.__globals__, recorded.backend_id)
+    replay = RewrittenFrame(
+        captured.graph_capture_output.bytecode, frame.__globals__, recorded.backend_id
+    )
     return Trace(graph, output, names, recorded.fake_mode, code, replay, recorded.example_inputs)
 
 

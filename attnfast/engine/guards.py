@@ -35,7 +35,7 @@ _OF_LIBRARIES = re.compile(
     r"^G\['__(builtins|import_torch_|import_attnfast)|^G$"
     r"|\.(_parameters|_buffers|_modules|_non_persistent_buffers_set|__\w+__)$"
 )
-_Binding = tuple[Mapping[str, Any], str, Any]  # a namespace, a name, and what it stands for
+_NameBinding = tuple[Mapping[str, Any], str, Any]  # a namespace, a name, and what it stands for
 
 
 class Guards:
@@ -45,7 +45,7 @@ class Guards:
         _check_is_traced_faithfully(trace, seen)
         modules = {source: x for source, x in seen.items() if isinstance(x, nn.Module)}
         self._names = _IMPLIED.union(
-            *map(_names_in, trace.codes), *map(_names_of_parts, modules.values())
+            *map(_names_in, trace.codes), *map(_registered_names, modules.values())
         )
         types_read = {Tensor, *[x if isinstance(x, type) else type(x) for x in seen.values()]}
         classes = {base for kind in types_read if not _is_internal(kind) for base in kind.__mro__}
@@ -79,7 +79,7 @@ class Guards:
 
     def _could_be_shadowed(self, module: nn.Module) -> frozenset[str]:
         inherited = [name for name in self._names if hasattr(type(module), name)]
-        return frozenset([*inherited, *_names_of_parts(module)]).difference(vars(module))
+        return frozenset([*inherited, *_registered_names(module)]).difference(vars(module))
 
     def _has_same_names(self) -> bool:
         if any(namespace.get(name) is not value for namespace, name, value in self._bindings):
@@ -116,9 +116,9 @@ def _objects_read(trace: Trace, local: dict[str, Any]) -> dict[str, Any]:
     return found
 
 
-def _bindings_in_graph(trace: Trace) -> list[_Binding]:
+def _bindings_in_graph(trace: Trace) -> list[_NameBinding]:
     """What torch's Python functions in the graph go on to call. Dynamo does not look into them."""
-    found: dict[tuple[int, str], _Binding] = {}
+    found: dict[tuple[int, str], _NameBinding] = {}
     for node in trace.graph.nodes:
         function = (
             getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target
@@ -130,7 +130,7 @@ def _bindings_in_graph(trace: Trace) -> list[_Binding]:
     return list(found.values())
 
 
-def _bindings_of(function: Any) -> Iterator[_Binding]:
+def _bindings_of(function: Any) -> Iterator[_NameBinding]:
     if isinstance(function, types.FunctionType) and not _is_internal(function):
         names, own = function.__code__.co_names, function.__globals__
         modules = [own[name] for name in names if isinstance(own.get(name), types.ModuleType)]
@@ -151,8 +151,8 @@ def _names_in(code: types.CodeType) -> list[str]:
     return [*code.co_names, *[x for x in code.co_consts if isinstance(x, str)]]
 
 
-def _names_of_parts(module: nn.Module) -> set[str]:
-    tables = torch_internals.own_parameters, torch_internals.own_buffers, torch_internals.own_parts
+def _registered_names(module: nn.Module) -> set[str]:
+    tables = torch_internals.own_parameters, torch_internals.own_buffers, torch_internals.submodules
     return {name for table in tables for name in table(module)}
 
 

@@ -93,11 +93,11 @@ class Interpreter:
         """Do what is done once."""
         frame = self.frame(inputs, symbols)
         self.run(frame, self.program.once)
-        frame.buffers = {x: frame.buffers[x] for x in self.lasting}
+        frame.buffers = {x: frame.buffers[x] for x in self.invariant_buffers}
         return frame
 
     @functools.cached_property
-    def lasting(self) -> list[int]:
+    def invariant_buffers(self) -> list[int]:
         """The buffers that a step reads and does not write, other than its `given`."""
         step, results = self.program.step, self.program.results
         read = {x.buffer for x in results}.union(*[x.reads for x in step])
@@ -127,9 +127,9 @@ class Interpreter:
                     frame.buffers[view.buffer] = result
 
     def _check_is_unread(self, writer: Operation, view: View) -> None:
-        """Torch 2.11 foretells a wrong shape for the cell state of a bidirectional LSTM."""
+        """Torch 2.11 infers a wrong shape for the cell state of a bidirectional LSTM."""
         operations = [*self.program.once, *self.program.step]
         later = operations[[x is writer for x in operations].index(True) + 1 :]
         uses = [view.buffer in x.reads for x in later if view.buffer in x.reads | x.writes]
         if uses[0] if uses else any(x.buffer == view.buffer for x in self.program.results):
-            raise StepFailed(f"{writer.kind} gave another shape than torch had foretold")
+            raise StepFailed(f"{writer.kind} gave another shape than torch had inferred")

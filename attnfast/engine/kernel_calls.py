@@ -21,7 +21,7 @@ class Scalar(NamedTuple):
     dtype: torch.dtype
 
 
-class Call(NamedTuple):
+class KernelCall(NamedTuple):
     kernel: str
     operands: dict[str, View | str]  # a string names a whole tensor that the caller has
     function: str = ""  # an activation, or what the kernel "strided" computes
@@ -32,7 +32,7 @@ class _Unserved(Exception):
     pass
 
 
-def calls_for(operation: Operation) -> list[Call] | None:
+def calls_for(operation: Operation) -> list[KernelCall] | None:
     views = [*views_in(operation.arguments), *operation.results]
     if operation.kind == "attend" and not operation.arguments["need_weights"]:
         views.pop()  # an empty tensor stands for them
@@ -64,25 +64,27 @@ def product_operands(parts: Sequence[View], weights: dict[str, Any]) -> dict[str
     return _with_dense_rows(dict(zip(_PARTS, parts, strict=False)) | own)
 
 
-def _linear(operation: Operation, parts: Sequence[View], layers: Any) -> list[Call]:
+def _linear(operation: Operation, parts: Sequence[View], layers: Any) -> list[KernelCall]:
     calls = []
     for layer, result in zip(layers, operation.results, strict=True):
         operands, activation = product_operands(parts, layer), layer.get("activation", "")
         if activation == "maxout":
-            return [Call("maxout", operands | {"maxima": result})]
+            return [KernelCall("maxout", operands | {"maxima": result})]
         kernel = "linear" if layer is layers[-1] else "linear_with_next"
-        calls.append(Call(kernel, operands | {"output": result}, activation))
+        calls.append(KernelCall(kernel, operands | {"output": result}, activation))
     return calls
 
 
-def _cell(operation: Operation, parts: Sequence[View], state: Any, weights: Any) -> list[Call]:
+def _cell(
+    operation: Operation, parts: Sequence[View], state: Any, weights: Any
+) -> list[KernelCall]:
     own = dict(zip(("hidden", "cell"), state, strict=False))
     own |= dict(zip(("new_hidden", "new_cell"), operation.results, strict=False))
     _require(all(x.dtype == parts[0].dtype for x in own.values()))
-    return [Call("cell", product_operands(parts, weights | own))]
+    return [KernelCall("cell", product_operands(parts, weights | own))]
 
 
-def _attention(operation: Operation, *_: Any) -> list[Call]:
+def _attention(operation: Operation, *_: Any) -> list[KernelCall]:
     given = operation.arguments
     _require(given["backend"] == "cpu")
     # In this order, because the first three give the sizes.
@@ -93,32 +95,32 @@ def _attention(operation: Operation, *_: Any) -> list[Call]:
     written = results[operation.kind] + ["weights"] * bool(given.get("need_weights"))
     operands |= dict(zip(written, operation.results, strict=False))
     setting = given["activation"], given["negative_slope"]
-    return [Call(operation.kind, _with_dense_rows(operands), *setting)]
+    return [KernelCall(operation.kind, _with_dense_rows(operands), *setting)]
 
 
-def _embedding(operation: Operation, table: View, picks: View, *_: Any) -> list[Call]:
+def _embedding(operation: Operation, table: View, picks: View, *_: Any) -> list[KernelCall]:
     _require(picks.dtype == torch.int64 and picks.is_contiguous and len(table.shape) == 2)
     picks = picks.laid_out((1, product(picks.shape)))
     operands = {"table": table, "picks": picks, "picked": operation.results[0]}
-    return [Call("gather", _with_dense_rows(operands))]
+    return [KernelCall("gather", _with_dense_rows(operands))]
 
 
-def _int8_lookup(operation: Operation, picks: View, *_: Any) -> list[Call]:
+def _int8_lookup(operation: Operation, picks: View, *_: Any) -> list[KernelCall]:
     (result,) = operation.results
     _require(picks.dtype == torch.int64 and picks.is_contiguous and result.dtype in DTYPES)
     operands = {name: operation.arguments[name] for name in INT8_WEIGHT[:-1]}
     operands |= {"picks": picks.laid_out((1, product(picks.shape))), "embedded": result}
-    return [Call("int8_lookup", _with_dense_rows(operands))]
+    return [KernelCall("int8_lookup", _with_dense_rows(operands))]
 
 
-def _index(operation: Operation, table: View, indices: Sequence[View | None]) -> list[Call]:
+def _index(operation: Operation, table: View, indices: Sequence[View | None]) -> list[KernelCall]:
     """A negative index counts as out of range here, and so sends the step back to torch."""
     (picks, *others), (result,) = indices, operation.results
     _require(picks is not None and not others and result.is_contiguous)
     return _embedding(operation, table, picks)  # type: ignore[arg-type]
 
 
-def _bmm(operation: Operation, left: View, right: View, *_: Any) -> list[Call]:
+def _bmm(operation: Operation, left: View, right: View, *_: Any) -> list[KernelCall]:
     _require(left.dtype == operation.results[0].dtype == torch.float32)
     return [_strided("matmul", [left, right, operation.results[0]])]
 
@@ -126,9 +128,9 @@ def _bmm(operation: Operation, left: View, right: View, *_: Any) -> list[Call]:
 # ---- The kernel on tensors of any strides ----
 
 
-def _strided(function: str, views: Sequence[View]) -> Call:
+def _strided(function: str, views: Sequence[View]) -> KernelCall:
     names = [*("first", "second", "third")[: len(views) - 1], "output"]
-    return Call("strided", dict(zip(names, views, strict=True)), function)
+    return KernelCall("strided", dict(zip(names, views, strict=True)), function)
 
 
 def _broadcast(view: View, shape: Sequence[Any]) -> View:
@@ -156,7 +158,7 @@ def _merged(views: Sequence[View], apart: int = 0) -> list[View]:
     ]
 
 
-def elementwise(function: str, inputs: Sequence[Any], result: View, apart: int = 0) -> Call:
+def elementwise(function: str, inputs: Sequence[Any], result: View, apart: int = 0) -> KernelCall:
     """An input is a view that broadcasts to the result, or a number."""
     views = [x for x in (*inputs, result) if isinstance(x, View)]
     if function != "copy" or views[0].dtype != result.dtype or len(views) == 1:
@@ -179,7 +181,9 @@ def _is_whole(number: Any) -> bool:
     return isinstance(number, int) or bool(isinstance(number, sympy.Expr) and number.is_integer)
 
 
-def _pointwise(function: str, arrange: Callable[..., Sequence[Any]]) -> Callable[..., list[Call]]:
+def _pointwise(
+    function: str, arrange: Callable[..., Sequence[Any]]
+) -> Callable[..., list[KernelCall]]:
     """arrange turns an operator's arguments into the function's inputs."""
     return lambda operation, *given: [elementwise(function, arrange(*given), operation.results[0])]
 
@@ -200,12 +204,12 @@ def _booleans(*given: Any) -> Sequence[Any]:
     return given
 
 
-def _one_hot(operation: Operation, classes: View, _: int) -> list[Call]:
+def _one_hot(operation: Operation, classes: View, _: int) -> list[KernelCall]:
     column = classes.laid_out((*classes.shape, 1), (*classes.strides, 1))
     return [elementwise("one_hot", [column], operation.results[0], apart=1)]
 
 
-def _cat(operation: Operation, pieces: Sequence[View], dim: int = 0) -> list[Call]:
+def _cat(operation: Operation, pieces: Sequence[View], dim: int = 0) -> list[KernelCall]:
     (result,), calls = operation.results, []
     for piece in pieces:
         calls.append(elementwise("copy", [piece], result._replace(shape=piece.shape)))
@@ -214,14 +218,14 @@ def _cat(operation: Operation, pieces: Sequence[View], dim: int = 0) -> list[Cal
     return calls
 
 
-def _update(operation: Operation, whole: View, part: View, offset: Any) -> list[Call]:
+def _update(operation: Operation, whole: View, part: View, offset: Any) -> list[KernelCall]:
     (result,) = operation.results
     place = part._replace(buffer=result.buffer, offset=offset)
     return [elementwise("copy", [whole], result), elementwise("copy", [part], place)]
 
 
-def _along_rows(function: str) -> Callable[..., list[Call]]:
-    def calls(operation: Operation, x: View, dims: Any = None, *_: Any) -> list[Call]:
+def _along_rows(function: str) -> Callable[..., list[KernelCall]]:
+    def calls(operation: Operation, x: View, dims: Any = None, *_: Any) -> list[KernelCall]:
         (result,), dims = operation.results, [dims] if isinstance(dims, int) else dims
         _require(isinstance(dims, list) and len(dims) == 1 and x.shape and x.dtype in _NUMBERS)
         _require(result.dtype == torch.float32 or result.dtype == x.dtype == torch.bool)
@@ -241,7 +245,7 @@ def _along_rows(function: str) -> Callable[..., list[Call]]:
 
 
 # By an operation's kind. Each gets the operation and its arguments, in their order.
-_CALLS: dict[str, Callable[..., list[Call]]] = {
+_CALLS: dict[str, Callable[..., list[KernelCall]]] = {
     "linear": _linear,
     "cell": _cell,
     "embedding": _embedding,

@@ -1,6 +1,6 @@
 """Runs a Program on a backend's kernels, in buffers that last from step to step.
 
-An operation that no kernel serves runs in torch, between two stretches of native calls.
+An operation that no kernel serves runs in torch, between two segments of native calls.
 """
 
 import itertools
@@ -14,16 +14,18 @@ from torch import Tensor
 from attnfast.backends.base import NO_OPTIONS, Backend, Options
 from attnfast.core import torch_internals
 from attnfast.engine import bytecode
-from attnfast.engine.bytecode import Stretch
+from attnfast.engine.bytecode import Segment
 from attnfast.engine.interpreter import Frame, table_of, without_autocast
-from attnfast.engine.kernel_calls import Call, Scalar, calls_for
+from attnfast.engine.kernel_calls import KernelCall, Scalar, calls_for
 from attnfast.engine.program import Operation, Program, View, views_in
 from attnfast.engine.refusal import StepFailed
 from attnfast.engine.sizes import SizeTable
 
 
 class NativeProgram:
-    def __init__(self, program: Program, backend: Backend, after: Sequence[Call] = ()) -> None:
+    def __init__(
+        self, program: Program, backend: Backend, after: Sequence[KernelCall] = ()
+    ) -> None:
         """The calls in `after` end each step. They are the caller's own, such as a search's."""
         self.program, self.table = program, table_of(program)
         self.native_sizes = SizeTable(program.symbols)  # integers only
@@ -34,24 +36,24 @@ class NativeProgram:
 
         self.touched = {id(x): x.reads | x.writes for x in (*program.once, *program.step)}
 
-        stretches = [x for x in (*self.once, *self.step) if isinstance(x, Stretch)]
-        scalars = {x for stretch in stretches for x in stretch.buffers if isinstance(x, Scalar)}
+        segments = [x for x in (*self.once, *self.step) if isinstance(x, Segment)]
+        scalars = {x for segment in segments for x in segment.buffers if isinstance(x, Scalar)}
         self.symbolic_scalars = [x for x in scalars if isinstance(x.value, sympy.Basic)]
         self.scalars = {x: scalar_tensor(*x) for x in scalars.difference(self.symbolic_scalars)}
 
     def _parts(
-        self, operations: Sequence[Operation], backend: Backend, after: Sequence[Call]
-    ) -> list[Stretch | Operation]:
+        self, operations: Sequence[Operation], backend: Backend, after: Sequence[KernelCall]
+    ) -> list[Segment | Operation]:
         work: list[Any] = []
         for operation in operations:
             views = *views_in(operation.arguments), *operation.results
             calls = calls_for(operation) if all(x.device.type == "cpu" for x in views) else None
             is_served = calls and all(call.kernel in backend.operations for call in calls)
             work += calls if calls and is_served else [operation]
-        parts: list[Stretch | Operation] = []
+        parts: list[Segment | Operation] = []
         for kind, group in itertools.groupby([*work, *after], type):
             alike: list[Any] = list(group)
-            parts += [bytecode.encode(alike, self.native_sizes)] if kind is Call else alike
+            parts += [bytecode.encode(alike, self.native_sizes)] if kind is KernelCall else alike
         return parts
 
 
@@ -69,24 +71,26 @@ class NativeRunner:
         inputs: Sequence[Tensor],
         symbols: Sequence[int],
         named: Mapping[str, Tensor],
-        lent: Sequence[int] = (),
+        external: Sequence[int] = (),
     ) -> None:
         """named has the tensors of the caller's own calls. It may change them in `buffers`.
 
-        lent numbers the buffers that the caller brings to each step.
+        external numbers the buffers that the caller brings to each step.
         """
-        self._lent: dict[int, Any] = dict.fromkeys(lent)
+        self._external: dict[int, Any] = dict.fromkeys(external)
         self._native, self._backend = native, backend
-        self.frame = frame = Frame(native.program, native.table, () if lent else inputs, symbols)
+        self.frame = frame = Frame(
+            native.program, native.table, () if external else inputs, symbols
+        )
         self._sizes = sizes = native.native_sizes.evaluate(*symbols)
         self.buffers = buffers = frame.buffers
         buffers |= named
-        buffers.update(enumerate(inputs if lent else ()))
+        buffers.update(enumerate(inputs if external else ()))
         buffers |= native.scalars
         for scalar in native.symbolic_scalars:
             buffers[scalar] = scalar_tensor(frame.size(scalar.value), scalar.dtype)
         for number, (place, view) in native.extents.items():
-            if number not in self._lent:
+            if number not in self._external:
                 buffers[number] = torch.empty(sizes[place], dtype=view.dtype, device=view.device)
         # By the operation's id: its arguments and results, which are the same views at each step.
         self._in_torch: dict[int, tuple[dict[str, Any], list[Tensor]]] = {}
@@ -95,32 +99,32 @@ class NativeRunner:
     def run(self, options: Options = NO_OPTIONS, steps: int = 1, least_width: int = 0) -> int:
         """Make up to this many steps, and return how many.
 
-        A step that is one stretch repeats natively: see `Backend.run_program`.
+        A step that is one segment repeats natively: see `Backend.run_program`.
         """
         *parts, last = self._native.step
-        if parts or not isinstance(last, Stretch):
+        if parts or not isinstance(last, Segment):
             self._run_each(parts)
             steps = 1
         return self._run(last, options, steps, least_width)
 
     def run_on(self, tensors: Sequence[Tensor]) -> None:
-        """One step, with these as the buffers that are lent. It keeps none of them."""
-        self.buffers.update(zip(self._lent, tensors, strict=True))
+        """One step, with these as the buffers that are external. It keeps none of them."""
+        self.buffers.update(zip(self._external, tensors, strict=True))
         try:
             for part in self._native.step:
                 self._run(part, NO_OPTIONS, 1, 0)
         finally:
-            self.buffers.update(self._lent)
+            self.buffers.update(self._external)
 
     def tensors(self, views: Sequence[View]) -> list[Tensor]:
         """The next step overwrites them."""
         return list(map(self.frame.tensor, views))
 
-    def _run_each(self, parts: Sequence[Stretch | Operation]) -> None:
+    def _run_each(self, parts: Sequence[Segment | Operation]) -> None:
         for part in parts:
             self._run(part, NO_OPTIONS, 1, 0)
 
-    def _run(self, part: Stretch | Operation, options: Options, steps: int, width: int) -> int:
+    def _run(self, part: Segment | Operation, options: Options, steps: int, width: int) -> int:
         if isinstance(part, Operation):
             self._run_in_torch(part)
             return 1
@@ -138,13 +142,15 @@ class NativeRunner:
         else:
             made, met_bad_index = self._backend.run_program(*call)
         if met_bad_index:
-            raise StepFailed("an index that it took from a tensor is negative or out of range", made)
+            raise StepFailed(
+                "an index that it took from a tensor is negative or out of range", made
+            )
         return made
 
     def _run_in_torch(self, operation: Operation) -> None:
         if (views := self._in_torch.get(id(operation))) is None:
             views = self.frame.arguments(operation), self.tensors(operation.results)
-            if self._lent.keys().isdisjoint(self._native.touched[id(operation)]):
+            if self._external.keys().isdisjoint(self._native.touched[id(operation)]):
                 self._in_torch[id(operation)] = views
         arguments, targets = views
         with without_autocast(self._native.program):

@@ -9,26 +9,28 @@ from torch import nn
 
 from attnfast.integrations import methods
 from attnfast.integrations.patching import check_model
-from attnfast.integrations.report import Report
+from attnfast.integrations.report import FusionReport
 from attnfast.integrations.serving import served
 
 _lock = threading.RLock()
 
 
-def fused(model: nn.Module) -> contextlib.AbstractContextManager[Report]:
+def fused(model: nn.Module) -> contextlib.AbstractContextManager[FusionReport]:
     """A block in which the model's own decoder code runs faster, with the same results.
 
     The outermost method that a loop calls again and again is compiled, which takes seconds once.
     `str(report)` says what was done, and what was passed over and why.
     """
     check_model(model)
-    return contextlib.nullcontext(Report()) if torch.compiler.is_compiling() else _block(model)
+    return (
+        contextlib.nullcontext(FusionReport()) if torch.compiler.is_compiling() else _block(model)
+    )
 
 
 @contextlib.contextmanager
-def _block(model: nn.Module) -> Iterator[Report]:
+def _block(model: nn.Module) -> Iterator[FusionReport]:
     """Blocks may end in any order and in any thread, as those in generators and tasks do."""
-    report, thread, found = Report(), threading.get_ident(), list(methods.candidates(model))
+    report, thread, found = FusionReport(), threading.get_ident(), list(methods.candidates(model))
     kinds = {(type(module), names) for _, module, names in found}
     wrapped = {method for kind in kinds for method in methods.methods_of(*kind)}
     known = [(served(module), name) for name, module, _ in found]

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 
 from attnfast.core import torch_internals
-from attnfast.core.torch_internals import own_buffers, own_parameters, own_parts
+from attnfast.core.torch_internals import own_buffers, own_parameters, submodules
 from attnfast.integrations.serving import LAYERS, serve, thread
 
 Method = tuple[type, str]  # the class that defines it, and its name
@@ -38,10 +38,10 @@ def candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module, tuple[str, ..
     has_weights: dict[int, bool] = {}
     found = []
     for name, module in reversed(list(model.named_modules())):
-        parts = [
-            key for key, x in own_parts(module).items() if has_weights.get(id(x), x is not None)
+        children = [
+            key for key, x in submodules(module).items() if has_weights.get(id(x), x is not None)
         ]
-        used = (*own_parameters(module), *own_buffers(module), *parts)
+        used = (*own_parameters(module), *own_buffers(module), *children)
         has_weights[id(module)] = bool(used)
         if used and (names := _names_of_methods(type(module), used)):
             found.append((name, module, names))
@@ -137,7 +137,7 @@ def _wrapper_of(_function: Any, _name: str) -> Callable[..., Any]:
     _serve, _thread = serve, thread
 
     def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_traced() or _thread.is_unwatched or _callback() is not None:
+        if _is_traced() or _thread.is_uncounted or _callback() is not None:
             return _function(module, *args, **kwargs)
         return _serve(_function, _name, module, args, kwargs)
 

@@ -43,7 +43,7 @@ def check_model(model: object) -> None:
 
 
 class Patch:
-    """These methods are wrapped while it lives. Saved models name it, so it keeps its place."""
+    """These methods are wrapped while it lives."""
 
     def __init__(self, kind: type, names: tuple[str, ...]) -> None:
         wrapped = methods.methods_of(kind, names)
@@ -55,8 +55,8 @@ class Patch:
         return Patch, self._arguments
 
 
-def _new_patched(original: type) -> nn.Module:
-    """Models that versions 0.1 and 0.2 saved name this function, so it keeps its place."""
+def empty_patched_module(original: type) -> nn.Module:
+    """What a stored pickle fills, where it has a patched subclass of `original`."""
     module: Any = object.__new__(original)
     vars(module)[PATCH] = Patch(original, ("forward",))
     return module

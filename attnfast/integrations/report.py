@@ -6,7 +6,7 @@ from typing import Any
 from attnfast.engine.calls.state import KINDS, Note
 
 
-class Report:
+class FusionReport:
     """`str(report)` has a line for each thing that was done or passed over, and how often."""
 
     def __init__(self) -> None:
@@ -16,8 +16,8 @@ class Report:
     def __str__(self) -> str:
         counts: collections.Counter[Any] = collections.Counter()
         for (module, method, notes), count in list(self._calls.items()):
-            for kind, part, what in notes:
-                own = part or ("" if method == "forward" else method)
+            for kind, submodule, what in notes:
+                own = submodule or ("" if method == "forward" else method)
                 name = ".".join(filter(None, [module, own])) or "the model"
                 counts[kind, name, what] += count
         events = sorted(counts.items(), key=lambda event: KINDS.index(event[0][0]))

@@ -13,7 +13,7 @@ from attnfast.core.routing import DIRECT, route_of
 from attnfast.decoding.int8 import Int8Cell, Int8Linear
 from attnfast.engine.calls.site import AS_WRITTEN, Site
 from attnfast.engine.calls.state import PASSED_OVER, Note, Scope
-from attnfast.integrations.report import Report
+from attnfast.integrations.report import FusionReport
 
 # The modules of torch and attnfast that are served on their own, where nothing around them is.
 LAYERS = (
@@ -27,7 +27,7 @@ CALLS_OF_A_LOOP = 3
 # A loop that repeats this many layers itself has a step written out in it.
 LAYERS_OF_A_STEP = 3
 # Watching costs a small decoder a sixth of its time, so it pauses where it has found nothing.
-UNWATCHED_CALLS = 32
+UNCOUNTED_CALLS = 32
 
 _MODULES_CALL = nn.Module.__call__
 _NO_STEP = Note(PASSED_OVER, "", "its loop calls layers one by one: move the step into a method")
@@ -37,10 +37,10 @@ class Served:
     """What is known of one module, for as long as it lives."""
 
     def __init__(self, module: nn.Module) -> None:
-        self.is_layer = isinstance(module, LAYERS) and not torch_internals.own_parts(module)
+        self.is_layer = isinstance(module, LAYERS) and not torch_internals.submodules(module)
         self.sites: dict[Any, Site] = {}
         # The open blocks of each thread: the report, and the module's name there.
-        self.blocks: dict[int, tuple[tuple[Report, str], ...]] = {}
+        self.blocks: dict[int, tuple[tuple[FusionReport, str], ...]] = {}
         self.outermost = _Outermost()
 
     def forget_tensors(self) -> None:
@@ -64,14 +64,16 @@ def served(module: nn.Module) -> Served:
     return found
 
 
-class _Call:
+class _RunningCall:
     """One that is running as written."""
 
-    __slots__ = ("counts", "hands_down", "is_idle", "is_loop", "repeated_layers", "scope")
+    __slots__ = ("counts", "is_idle", "is_loop", "repeated_layers", "scope", "tries_callees")
 
-    def __init__(self, scope: Scope, hands_down: bool) -> None:
+    def __init__(self, scope: Scope, tries_callees: bool) -> None:
         self.scope = scope
-        self.hands_down = hands_down  # it is a step that cannot be captured, unlike its parts
+        self.tries_callees = (
+            tries_callees  # it is a step that cannot be captured, unlike its callees
+        )
         self.counts: dict[Site, int] = {}
         self.is_loop, self.repeated_layers = False, 0
         self.is_idle = True  # nothing in it is served, is soon to be tried, or has to be reported
@@ -79,8 +81,8 @@ class _Call:
 
 class _Thread(threading.local):
     def __init__(self) -> None:
-        self.call: _Call | None = None
-        self.is_unwatched = False  # then wrappers pass their calls straight on
+        self.call: _RunningCall | None = None
+        self.is_uncounted = False  # then wrappers pass their calls straight on
 
 
 thread = _Thread()
@@ -101,7 +103,7 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
     if outer is not None:
         count = outer.counts[site] = outer.counts.get(site, 0) + 1
         in_loop = count > 1
-        repeats = in_loop or outer.hands_down or site.has_captures
+        repeats = in_loop or outer.tries_callees or site.has_captures
         if count == CALLS_OF_A_LOOP:
             outer.is_loop = True
             outer.repeated_layers += known.is_layer
@@ -117,7 +119,9 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
             if result is not AS_WRITTEN:
                 _report(reports, name, notes)
                 return result
-    elif outer is not None and repeats and (not site.has_failed or (in_loop and site.hands_down)):
+    elif (
+        outer is not None and repeats and (not site.has_failed or (in_loop and site.tries_callees))
+    ):
         outer.is_idle = False
 
     if known.is_layer:
@@ -125,20 +129,20 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
         if notes:
             _report(reports, name, notes)
         return function(module, *args, **kwargs)
-    if site.unwatched_calls > 0:
-        site.unwatched_calls -= 1
+    if site.uncounted_calls > 0:
+        site.uncounted_calls -= 1
         site.misses += repeats and not site.is_loop
         if outer is not None:
             outer.is_loop |= site.is_loop
-        _report(reports, name, site.unwatched_notes)
-        thread.is_unwatched = True
+        _report(reports, name, site.uncounted_notes)
+        thread.is_uncounted = True
         try:
             return function(module, *args, **kwargs)
         finally:
-            thread.is_unwatched = False
+            thread.is_uncounted = False
 
-    hands_down = repeats and site.hands_down
-    call = thread.call = _Call(scope if outer or hands_down else Scope(), hands_down)
+    tries_callees = repeats and site.tries_callees
+    call = thread.call = _RunningCall(scope if outer or tries_callees else Scope(), tries_callees)
     try:
         return function(module, *args, **kwargs)
     finally:
@@ -147,14 +151,14 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
         if call.is_loop:
             notes = (_NO_STEP,) if call.repeated_layers >= LAYERS_OF_A_STEP else ()
         if call.is_idle and (call.is_loop or (repeats and site.has_failed)):
-            site.unwatched_calls, site.unwatched_notes = UNWATCHED_CALLS, notes
+            site.uncounted_calls, site.uncounted_notes = UNCOUNTED_CALLS, notes
         if outer is not None:
             outer.is_loop |= call.is_loop
             outer.is_idle &= call.is_idle
         _report(reports, name, notes)
 
 
-def _report(reports: tuple[tuple[Report, str], ...], method: str, notes: Any) -> None:
+def _report(reports: tuple[tuple[FusionReport, str], ...], method: str, notes: Any) -> None:
     for report, module in reports if notes else ():
         report._calls[module, method, tuple(notes)] += 1
 

@@ -7,9 +7,12 @@ from attnfast.core import arguments
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.products import call_linear
 from attnfast.core.routing import may_be_differentiated
-from attnfast.core.torch_internals import own_parts
+from attnfast.core.torch_internals import submodules
 from attnfast.layers.base import AttentionLayer
 from attnfast.memory import Memory, checked_keys, snapshot
+
+# In multiplications. Torch has made a smaller float32 product before ours has been chosen.
+SMALLEST_PROJECTION = 1 << 19
 
 
 class AdditiveAttention(AttentionLayer):
@@ -53,9 +56,9 @@ class AdditiveAttention(AttentionLayer):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        for part in self.children():
-            if hasattr(part, "reset_parameters"):
-                part.reset_parameters()  # type: ignore[operator]
+        for submodule in self.children():
+            if hasattr(submodule, "reset_parameters"):
+                submodule.reset_parameters()  # type: ignore[operator]
         bound = self.attention_dim**-0.5
         nn.init.uniform_(self.weight, -bound, bound)
         if self.scale is not None:
@@ -69,7 +72,7 @@ class AdditiveAttention(AttentionLayer):
 
     def _project_query(self, query: Tensor) -> Tensor:
         # As an attribute, it would take a twentieth of a small step to find.
-        return _project(own_parts(self)["query_proj"], query)
+        return self._project(submodules(self)["query_proj"], query)
 
     def _memorise(
         self, keys: Tensor, values: Tensor, padding: Tensor | None, reused: bool
@@ -79,13 +82,19 @@ class AdditiveAttention(AttentionLayer):
             weight = self.scale * weight / weight.norm()
         elif reused:
             weight = snapshot(weight)
-        checked = checked_keys(_project(self.key_proj, keys), values, weight, self.activation)
+        checked = checked_keys(self._project(self.key_proj, keys), values, weight, self.activation)
         return Memory(
             arguments.add_padding(checked, padding), reused=reused, cache=self._caches_keys
         )
 
-
-def _project(layer: nn.Module, rows: Tensor) -> Tensor:
-    # A checkpoint must save the same tensors when it runs again, whatever is watching then.
-    is_free = not may_be_differentiated() or deferred_weights.is_open()
-    return call_linear(layer, rows) if is_free else layer(rows)
+    def _project(self, layer: nn.Module, rows: Tensor) -> Tensor:
+        if may_be_differentiated():
+            # A checkpoint must save the same tensors when it runs again, whatever is watching then.
+            as_written = not deferred_weights.is_open()
+        else:
+            as_written = (
+                not torch.compiler.is_compiling()
+                and rows.dtype is torch.float32
+                and rows.numel() * self.attention_dim < SMALLEST_PROJECTION
+            )
+        return layer(rows) if as_written else call_linear(layer, rows)

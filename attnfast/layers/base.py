@@ -7,7 +7,7 @@ from torch import Tensor, nn
 from attnfast import reference
 from attnfast.core import arguments
 from attnfast.core.arguments import Lengths, is_step
-from attnfast.core.parts import any_parameter, recompute_weights
+from attnfast.core.modules import any_parameter, recompute_weights
 from attnfast.core.routing import may_be_differentiated
 from attnfast.core.scripting import not_scriptable
 from attnfast.memory import Memory, kept_fresh

@@ -10,7 +10,7 @@ from attnfast import reference
 from attnfast.core import arguments
 from attnfast.core.arguments import Keys
 from attnfast.core.batch_dimensions import same_shape
-from attnfast.core.parts import is_plain
+from attnfast.core.modules import is_plain
 from attnfast.layers.base import allowed_keys
 from attnfast.memory import Memory
 

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from attnfast.core import arguments, torch_internals
 from attnfast.core.arguments import Lengths
 from attnfast.core.batch_dimensions import same_shape
-from attnfast.core.parts import any_parameter, is_plain
+from attnfast.core.modules import any_parameter, is_plain
 from attnfast.layers.additive import AdditiveAttention
 from attnfast.layers.base import weights_shape, with_time_first
 from attnfast.memory import Memory

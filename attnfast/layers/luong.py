@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from attnfast.core import arguments
-from attnfast.core.parts import recompute_weights
+from attnfast.core.modules import recompute_weights
 from attnfast.layers.additive import AdditiveAttention
 from attnfast.layers.base import AttentionLayer
 from attnfast.layers.dot import DotMemory, PositionMemory, check_length, dot_keys

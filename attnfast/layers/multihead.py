@@ -7,7 +7,7 @@ from torch.nn import functional
 from attnfast import reference
 from attnfast.core import arguments
 from attnfast.core.batch_dimensions import same_shape
-from attnfast.core.parts import recompute_weights
+from attnfast.core.modules import recompute_weights
 from attnfast.core.scripting import not_scriptable
 from attnfast.layers import dot
 from attnfast.layers.base import check_input

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from attnfast import reference
 from attnfast.core import arguments
 from attnfast.core.arguments import Lengths
-from attnfast.core.parts import recompute_weights
+from attnfast.core.modules import recompute_weights
 from attnfast.core.scripting import not_scriptable
 from attnfast.layers.additive import AdditiveAttention
 from attnfast.layers.base import allowed_keys

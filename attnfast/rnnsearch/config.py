@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from attnfast.layers.luong import SCORES
-from attnfast.support.errors import InputError, argument  # pickles name the error here too
+from attnfast.support.errors import InputError, argument
 
 ATTENTIONS = ("additive", "none", *SCORES)
 CELLS = ("gru", "lstm")

@@ -13,14 +13,14 @@ from torch import Tensor
 
 from attnfast.core import kernels
 from attnfast.core.cells import call_cell
-from attnfast.core.parts import is_unobserved
+from attnfast.core.modules import has_no_hooks_or_overrides
 from attnfast.core.products import call_linear, multiply
 from attnfast.core.routing import needs_gradient
 from attnfast.decoding.int8 import Int8Linear
 
 # From the bottom up, each layer's hidden state and, in an LSTM, its cell state. Luong's decoder
 # adds its last attentional vector.
-State = list[Tensor]
+DecoderState = list[Tensor]
 # From a query `(..., hidden)` to the context `(..., 2 * hidden)` and perhaps the weights.
 Attend = Callable[[Tensor], tuple[Tensor, Tensor | None]]
 
@@ -32,15 +32,15 @@ class Decoder(ABC):
 
     @abstractmethod
     def step(
-        self, word: Tensor, state: State, attend: Attend
-    ) -> tuple[State, Tensor, Tensor | None]:
+        self, word: Tensor, state: DecoderState, attend: Attend
+    ) -> tuple[DecoderState, Tensor, Tensor | None]:
         """The new state, the features for `summarise`, and the weights."""
 
     @abstractmethod
     def summarise(self, features: Tensor) -> Tensor:
         """What the output layer reads, `(..., maxout)`."""
 
-    def _update(self, inputs: Tensor, state: State) -> State:
+    def _update(self, inputs: Tensor, state: DecoderState) -> DecoderState:
         """Run the stack of cells, with dropout between them."""
         size = self.cell_states
         new = list(call_cell(self.model.decoder, inputs, tuple(state[:size])))
@@ -49,7 +49,7 @@ class Decoder(ABC):
             new += call_cell(cell, self.model.drop(self._top(new)), tuple(own))
         return new
 
-    def _top(self, cells: State) -> Tensor:
+    def _top(self, cells: DecoderState) -> Tensor:
         return cells[-self.cell_states]
 
 
@@ -57,8 +57,8 @@ class BahdanauDecoder(Decoder):
     """Bahdanau, Cho and Bengio (2015): attend with the previous state, then update it."""
 
     def step(
-        self, word: Tensor, state: State, attend: Attend
-    ) -> tuple[State, Tensor, Tensor | None]:
+        self, word: Tensor, state: DecoderState, attend: Attend
+    ) -> tuple[DecoderState, Tensor, Tensor | None]:
         context, weights = attend(self._top(state))  # c_i, from s_(i-1)
         state = self._update(torch.cat([word, context], -1), state)  # s_i
         return state, torch.cat([self._top(state), context, word], -1), weights
@@ -70,7 +70,7 @@ class BahdanauDecoder(Decoder):
 
 def _tanh_of_linear(layer: Any, rows: Tensor) -> Tensor:
     """In int8 with the tanh of a captured step, since rounding magnifies its last bit."""
-    is_int8 = type(layer) is Int8Linear and is_unobserved(layer, Int8Linear)
+    is_int8 = type(layer) is Int8Linear and has_no_hooks_or_overrides(layer, Int8Linear)
     if is_int8 and kernels.can_read(rows) and not needs_gradient(rows):
         return multiply(rows, layer.operands(rows.dtype), layer.out_features, "linear_tanh")
     return call_linear(layer, rows).tanh()
@@ -80,8 +80,8 @@ class LuongDecoder(Decoder):
     """Luong, Pham and Manning (2015): update first, with input feeding, then attend."""
 
     def step(
-        self, word: Tensor, state: State, attend: Attend
-    ) -> tuple[State, Tensor, Tensor | None]:
+        self, word: Tensor, state: DecoderState, attend: Attend
+    ) -> tuple[DecoderState, Tensor, Tensor | None]:
         *cells, attentional = state
         cells = self._update(torch.cat([word, attentional], -1), cells)  # h_t
         context, weights = attend(self._top(cells))  # c_t

@@ -77,7 +77,8 @@ def stream_lines(
         interactive: never read past a line feed before its line has been yielded.
     """
     encoding = _codec_name(encoding)
-    kind, damage = None, (OSError, EOFError, zlib.error)
+    kind = None
+    damage: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error)
     try:
         if (kind := _format_of(stream)) in _DECOMPRESSORS:
             module = importlib.import_module(_DECOMPRESSORS[kind])

@@ -22,7 +22,7 @@ from attnfast.decoding.int8.networks import Int8GRU, Int8LSTM
 from attnfast.layers import AdditiveAttention, LuongAttention
 from attnfast.memory import Memory
 from attnfast.rnnsearch.config import PAD, START, ModelConfig
-from attnfast.rnnsearch.decoders import BahdanauDecoder, Decoder, LuongDecoder, State
+from attnfast.rnnsearch.decoders import BahdanauDecoder, Decoder, DecoderState, LuongDecoder
 
 
 def pad(sentences: Sequence[Sequence[int]], device: torch.device) -> Tensor:
@@ -96,7 +96,9 @@ class RNNsearch(nn.Module):
         dropout = self.dropout
         return dropout(x) if dropout.training else x
 
-    def encode(self, source: Tensor, multiple: int = 1) -> tuple[Memory | FixedContext, State]:
+    def encode(
+        self, source: Tensor, multiple: int = 1
+    ) -> tuple[Memory | FixedContext, DecoderState]:
         """Read padded tokens `(B, m)`; return their memory and the decoder's first state.
 
         The memory is padded to a multiple of this many tokens.
@@ -108,7 +110,7 @@ class RNNsearch(nn.Module):
         backward_at_first_word = backward[:, 0]
 
         first = call_linear(self.first_state, backward_at_first_word).tanh()
-        state: State = []
+        state: DecoderState = []
         for hidden in first.chunk(self.config.layers, -1):
             state += [hidden, torch.zeros_like(hidden)] if lstm else [hidden]
         if self.config.luong:
@@ -134,8 +136,12 @@ class RNNsearch(nn.Module):
         return self._embed(self.target_embedding, target)
 
     def step(
-        self, word: Tensor, state: State, memory: Memory | FixedContext, need_weights: bool = False
-    ) -> tuple[State, Tensor, Tensor | None]:
+        self,
+        word: Tensor,
+        state: DecoderState,
+        memory: Memory | FixedContext,
+        need_weights: bool = False,
+    ) -> tuple[DecoderState, Tensor, Tensor | None]:
         """Read the previous word `(..., embedding)`.
 
         Returns the new state, the features for `readout` and, if they are asked for and the model

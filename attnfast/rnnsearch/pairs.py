@@ -32,7 +32,10 @@ def read_pairs(
     rows = _read_rows(path, encoding)
     paired = {line: row for line, row in rows.items() if len(row) > 1 and any(row)}
     if not paired:
-        raise InputError(f"{path} has no line with a tab: expected source<TAB>target on each line")
+        raise InputError(
+            f"{path} has no line with a tab: expected source<TAB>target on each line, "
+            "and not commas or semicolons between them"
+        )
     width = _width(paired, path)
     source, target = columns or _text_columns(list(paired.values()), width, path)
     if max(source, target) > width:

@@ -13,7 +13,7 @@ from attnfast.decoding.int8 import Int8Cell
 from attnfast.decoding.rules import MAX_BEAM
 from attnfast.decoding.search import Search
 from attnfast.decoding.stepper import Stepper
-from attnfast.decoding.trail import NotANumberError
+from attnfast.decoding.trail import Hypothesis, NotANumberError
 from attnfast.rnnsearch.config import END, PAD, START, check_integer, check_number
 from attnfast.rnnsearch.model import RNNsearch, pad
 from attnfast.support.errors import InputError, argument
@@ -23,7 +23,7 @@ TOKENS: dict[str, Any] = {"start": START, "end": END, "forbidden": tuple(range(E
 
 
 @dataclass(frozen=True)
-class Hypothesis:
+class BeamResult:
     """A translation as token ids, without its END.
 
     `score` is its log-probability over `(len(tokens) + 1) ** length_penalty`. `alignment` has a
@@ -88,7 +88,7 @@ def beam_search(
     min_length: int = 0,
     max_length: int | None = None,
     need_alignments: bool = False,
-) -> list[Hypothesis]:
+) -> list[BeamResult]:
     """Translate lists of token ids, without dropout. `beam=1` is greedy decoding.
 
     A translation has `min_length` to `max_length` tokens, by default at most twice its source's
@@ -110,7 +110,7 @@ def beam_search(
     ranked = search(model, sources, max_length, min_length, need_alignments, **options)
     # The copy is a plain tensor, where the search's was made in inference mode.
     return [
-        Hypothesis(
+        BeamResult(
             best.tokens,
             best.score,
             best.outputs[:, : len(source)].clone() if need_alignments else None,
@@ -127,10 +127,10 @@ def search(
     need_alignments: bool = False,
     prefix: Sequence[Sequence[int]] | None = None,
     **options: Any,
-) -> list[list[generation.Hypothesis]]:
+) -> list[list[Hypothesis]]:
     """`generate`, with its options or `Search`'s seeds, on sources that have been checked."""
     if _must_not_be_padded(model) and len(lengths := set(map(len, sources))) > 1:
-        found: dict[int, list[generation.Hypothesis]] = {}
+        found: dict[int, list[Hypothesis]] = {}
         for length in lengths:
             own = [at for at, source in enumerate(sources) if len(source) == length]
             seeds = {} if options.get("seeds") is None else {"seeds": options["seeds"][own]}

@@ -11,7 +11,7 @@ from attnfast.support.saving import FilePath
 
 Pair = tuple[str, str]
 
-ZERO_WIDTH_SPACE = "\u200b"  # what parts the words of Lao, Khmer and Burmese
+ZERO_WIDTH_SPACE = "\u200b"  # between the words of Lao, Khmer and Burmese
 # Byte order marks (also left inside files that were concatenated), soft hyphens and the
 # end-of-file mark of DOS.
 _INVISIBLE = dict.fromkeys(map(ord, "\ufeff\u00ad\x1a"))

@@ -73,7 +73,7 @@ def train(
     longest = settings.max_length
     model.check_source_length(longest + 1, f"{argument('max_length')} {longest}")
     with join_workers(device) as workers, torch.random.fork_rng(devices=[]):
-        run = _Run(
+        run = _TrainingRun(
             Path(out),
             clean_pairs(pairs, "pairs"),
             None if validation is None else clean_pairs(validation, "validation"),
@@ -103,11 +103,14 @@ def _learn_blueprint(pairs: list[Pair], config: ModelConfig) -> Blueprint:
 
 def _checksum(*texts: list[Pair] | None) -> str:
     """Format 1 leaves zero-width spaces out of it."""
-    joined = [text and [list(map(without_zero_width_spaces, x)) for x in text] for text in texts]
+    joined = [
+        None if text is None else [list(map(without_zero_width_spaces, pair)) for pair in text]
+        for text in texts
+    ]
     return hashlib.sha256(json.dumps(joined).encode()).hexdigest()
 
 
-class _Run:
+class _TrainingRun:
     def __init__(
         self,
         out: Path,

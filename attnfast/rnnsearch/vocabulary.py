@@ -3,7 +3,7 @@
 import functools
 import io
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from attnfast.rnnsearch.config import END, PAD, START, UNKNOWN
 from attnfast.rnnsearch.text import ZERO_WIDTH_SPACE, without_zero_width_spaces
@@ -44,11 +44,13 @@ def written(piece: str) -> str:
 class Vocabulary:
     """The subwords or words of one language, from a serialised SentencePiece model."""
 
+    _knows_zero_width_spaces = False  # a stored pickle may lack it
+
     def __init__(self, serialized: bytes) -> None:
         self.serialized = serialized
         self._processor = require("sentencepiece").SentencePieceProcessor(model_proto=serialized)
         keeps_text = self.pieces([UNKNOWN]) == [_SPECIAL_NAMES["unk_piece"]]
-        self._hide = _HIDE if keeps_text else {}
+        self._hide: Mapping[int, int | str] = _HIDE if keeps_text else {}
         as_piece, as_word = (
             self._processor.piece_to_id(start + ZERO_WIDTH_SPACE) != UNKNOWN
             for start in ("", WORD_START)

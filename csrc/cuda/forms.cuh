@@ -30,7 +30,7 @@ ATTNFAST_DEVICE Magnitude largest_of(const Pack& x, Magnitude largest = 0) {
 
 // The score vector takes part in the range guard only by ruling the factored forms out. A small one
 // is safe here, since it multiplies nothing less than 1.
-ATTNFAST_DEVICE Magnitude veto_of_vector(const Pack& vector) {
+ATTNFAST_DEVICE Magnitude range_check_of_vector(const Pack& vector) {
   return largest_of(vector) > magnitude_of(kVectorLimit) ? INT32_MAX : 0;
 }
 

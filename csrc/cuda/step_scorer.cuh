@@ -66,7 +66,7 @@ struct StepSlab {
     Pack keys[kGroup], vector;
     PackBits next = fetch_query(first_query);
     load(keys, vector);
-    Magnitude of_keys = veto_of_vector(vector);
+    Magnitude of_keys = range_check_of_vector(vector);
 #pragma unroll
     for (int c = 0; c < kGroup; ++c) {
       of_keys = largest_of(keys[c], of_keys);

@@ -54,8 +54,8 @@ class Stager {
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       packs[round] = widen(bits_[round], dtype(round));
-      largest = max(largest,
-                    holds_vector(round) ? veto_of_vector(packs[round]) : largest_of(packs[round]));
+      largest = max(largest, holds_vector(round) ? range_check_of_vector(packs[round])
+                                                 : largest_of(packs[round]));
     }
     WarpMagnitudes& magnitudes = shared<WarpMagnitudes>();
     largest = __reduce_max_sync(kAllLanes, largest);

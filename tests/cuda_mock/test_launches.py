@@ -14,7 +14,7 @@ from benchmarks import plain_steps
 from tests.cuda_mock import machine
 from tests.cuda_mock.decoders import TOKEN_COUNT, Translator, log_of, token_replays, tutorial
 
-WAITS = math.ceil(TOKEN_COUNT / SYNC_INTERVAL)  # the questions, and the results
+WAITS = math.ceil(TOKEN_COUNT / SYNC_INTERVAL)  # the checks for finished sentences, and the results
 
 
 @pytest.mark.parametrize("backend", ["cuda", "triton"])

@@ -116,3 +116,14 @@ def test_native_code_refuses_what_it_would_misread(kernel, change, message):
     assert kernels.are_usable()
     with pytest.raises((ValueError, IndexError), match=message):
         kernels.launch(kernel, tensors | change)
+
+
+@pytest.mark.parametrize(
+    ("rows", "dtype", "on_kernel"),
+    [(7, torch.float32, False), (8, torch.float32, True), (1, torch.bfloat16, True)],
+)
+@torch.no_grad()
+def test_a_layer_leaves_a_small_float32_projection_to_torch(cpu, rows, dtype, on_kernel):
+    layer = attnfast.AdditiveAttention(256, 4, 256, dtype=dtype)
+    layer(cpu.randn(rows, 256, dtype=dtype), cpu.randn(rows, 3, 4, dtype=dtype))
+    assert ("linear" in cpu.kernels_run) == on_kernel

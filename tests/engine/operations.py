@@ -7,7 +7,7 @@ import torch
 from attnfast import backends
 from attnfast.core.torch_internals import named_arguments
 from attnfast.engine import definitions
-from attnfast.engine.bytecode import Stretch
+from attnfast.engine.bytecode import Segment
 from attnfast.engine.native import NativeProgram, NativeRunner
 from attnfast.engine.program import Operation, Program, View, mapped
 
@@ -34,7 +34,7 @@ def run_natively(name, like=None, **arguments):
     program = Program((), given, {}, (), (Operation(name, views, results),), results)
     backend = backends.loaded["cpu"]
     native = NativeProgram(program, backend)
-    assert all(isinstance(part, Stretch) for part in native.step), f"no kernel serves {program}"
+    assert all(isinstance(part, Segment) for part in native.step), f"no kernel serves {program}"
     runner = NativeRunner(native, backend, inputs, (), {})
     for tensor in (tensors := runner.tensors(results)):
         tensor.fill_(torch.nan if tensor.is_floating_point() else 77)

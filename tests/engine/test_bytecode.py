@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from attnfast import backends
 from attnfast.backends.base import NO_OPTIONS
 from attnfast.engine.bytecode import encode
-from attnfast.engine.kernel_calls import Call
+from attnfast.engine.kernel_calls import KernelCall
 from attnfast.engine.program import View
 from attnfast.engine.sizes import SizeTable
 
@@ -32,7 +32,7 @@ numbers = st.sampled_from([-1, 0, 1, 2, 3, 4, 12, 2**62])
 def test_a_view_is_read_only_within_its_buffer(rows, columns, row_stride, stride, offset):
     layout = (rows, columns), (row_stride, stride)
     source, target = torch.arange(12.0), torch.zeros(144)
-    call = Call(
+    call = KernelCall(
         "strided",
         {"first": view(0, *layout, offset), "output": view(1, layout[0], (12, 1))},
         "copy",
@@ -57,17 +57,23 @@ def test_a_view_is_read_only_within_its_buffer(rows, columns, row_stride, stride
 @pytest.mark.parametrize(
     ("call", "message"),
     [
-        (Call("strided", {"first": "a", "output": "b"}, "copy"), "one shape"),
-        (Call("strided", {"first": "a", "output": "a"}, "add"), "its inputs and an output"),
-        (Call("strided", {"first": "a", "output": "a"}, "sine"), "a function that it knows"),
-        (Call("strided", {"first": "a", "output": "whole"}, "copy"), "no cast from floats"),
-        (Call("strided", {"first": "a", "second": "a", "output": "a"}, "matmul"), "that fit"),
-        (Call("strided", {"first": "a", "output": "a"}, "sum"), "an output for each row"),
-        (Call("strided", {"first": "freed", "output": "a"}, "copy"), "buffers that hold data"),
-        (Call("scores", {"key": view("a", (1, 2, 3), (6, 3, 1))}, "tanh"), "the operands of its"),
-        (Call("linear", {"input": "a", "weight": "a"}), "an output"),
-        (Call("linear", {"input": "a"}, "gelu"), "an activation that it knows"),
-        (Call("teleport", {}), "a name that it knows"),
+        (KernelCall("strided", {"first": "a", "output": "b"}, "copy"), "one shape"),
+        (KernelCall("strided", {"first": "a", "output": "a"}, "add"), "its inputs and an output"),
+        (KernelCall("strided", {"first": "a", "output": "a"}, "sine"), "a function that it knows"),
+        (KernelCall("strided", {"first": "a", "output": "whole"}, "copy"), "no cast from floats"),
+        (KernelCall("strided", {"first": "a", "second": "a", "output": "a"}, "matmul"), "that fit"),
+        (KernelCall("strided", {"first": "a", "output": "a"}, "sum"), "an output for each row"),
+        (
+            KernelCall("strided", {"first": "freed", "output": "a"}, "copy"),
+            "buffers that hold data",
+        ),
+        (
+            KernelCall("scores", {"key": view("a", (1, 2, 3), (6, 3, 1))}, "tanh"),
+            "the operands of its",
+        ),
+        (KernelCall("linear", {"input": "a", "weight": "a"}), "an output"),
+        (KernelCall("linear", {"input": "a"}, "gelu"), "an activation that it knows"),
+        (KernelCall("teleport", {}), "a name that it knows"),
     ],
 )
 def test_a_call_that_a_kernel_would_misread_is_refused(call, message):

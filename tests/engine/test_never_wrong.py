@@ -114,13 +114,13 @@ CHANGES = {
     "a shadowed output weight": lambda m, patch, _: patch.setitem(
         vars(m.output), "weight", -m.output.weight
     ),
-    "a shadowed part": lambda m, patch, _: patch.setitem(vars(m), "drop", Negation()),
+    "a shadowed submodule": lambda m, patch, _: patch.setitem(vars(m), "drop", Negation()),
     "torch's linear": replaced(
         lambda _: functional, "linear", lambda _: negated(functional.linear)
     ),
     "torch's embedding": replaced(lambda _: torch, "embedding", lambda _: negated(torch.embedding)),
     "a method of tensors": replaced(lambda _: torch.Tensor, "tanh", lambda _: negated(torch.tanh)),
-    "a part": replaced(lambda m: m, "drop", lambda _: Negation()),
+    "a submodule": replaced(lambda m: m, "drop", lambda _: Negation()),
     "a parameter": replaced(
         lambda m: m.mix, "weight", lambda m: nn.Parameter(-m.mix.weight, False)
     ),

@@ -88,7 +88,7 @@ def test_a_call_that_was_too_small_is_tried_again_when_it_has_grown(captured):
     model = decoders.ImageAttention(8, 8, 64)
     for keys, line in [(3, "it is too small to gain"), (900, "relu scores")]:
         with attnfast.fused(model) as report:
-            for _ in range(serving.UNWATCHED_CALLS + 9):
+            for _ in range(serving.UNCOUNTED_CALLS + 9):
                 model(torch.randn(2, keys, 8), torch.randn(2, 8))
         assert line in str(report)
     assert captured() == ["ImageAttention.forward"]
@@ -109,7 +109,7 @@ def test_layers_that_cannot_gain_are_seldom_watched_but_not_given_up(monkeypatch
     assert str(report).endswith("move the step into a method (10x)")
     model.encoded.data = torch.randn(1, 300, 64)
     with attnfast.fused(model) as report:
-        for _ in range(serving.UNWATCHED_CALLS):
+        for _ in range(serving.UNCOUNTED_CALLS):
             model()
     assert "hoisted: cell.of_keys" in str(report)
 
@@ -126,7 +126,7 @@ def counts(decoder, place, x):
         (lambda x, at, y: counts(x, at, y) if at == "state" else y, "differs at every call"),
     ],
 )
-def test_a_step_that_cannot_be_captured_leaves_it_to_its_parts(
+def test_a_step_that_cannot_be_captured_leaves_it_to_its_callees(
     captured, monkeypatch, interfere, reason
 ):
     monkeypatch.setattr("tests.fused.generated.WIDTH", 512)

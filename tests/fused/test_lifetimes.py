@@ -26,7 +26,7 @@ def namespaces(model):
 @pytest.fixture
 def copies(monkeypatch):
     """Tells how many private copies and results of `once` still have memory."""
-    made, remember = [], remembering.Remembered.__init__
+    made, remember = [], remembering.CachedResults.__init__
 
     def watched(remembered, *arguments):
         remember(remembered, *arguments)
@@ -37,7 +37,7 @@ def copies(monkeypatch):
         assert made
         return sum(x() is not None for x in made)
 
-    monkeypatch.setattr(remembering.Remembered, "__init__", watched)
+    monkeypatch.setattr(remembering.CachedResults, "__init__", watched)
     gc.disable()  # so that a cycle shows as a leak
     yield living
     gc.enable()

@@ -79,7 +79,7 @@ def mixed_modes(model):
     return [*infer(model), *train(model), *infer_strictly(model), *train(model)]
 
 
-def thawing(model):
+def unfreezing(model):
     model.attention.requires_grad_(not model.attention.v.requires_grad)
     return train(model)
 
@@ -141,7 +141,7 @@ PROGRAMS = {
         run.__name__: run
         for run in [
             *(by_hand, two_backwards, retained, twice_differentiated, batched),
-            *(mixed_modes, thawing, from_another_thread),
+            *(mixed_modes, unfreezing, from_another_thread),
             *(a_backward_for_each_step, two_copies_of_the_keys),
         ]
     },
@@ -169,16 +169,20 @@ def tie(model):
 
 
 CHANGES = {
-    "hook": lambda part: part.register_forward_hook(lambda _, __, output: output * 0.9),
-    "pre-hook": lambda part: part.register_forward_pre_hook(lambda _, x: (x[0] * 0.9, *x[1:])),
-    "backward hook": lambda part: part.register_full_backward_hook(
+    "hook": lambda submodule: submodule.register_forward_hook(lambda _, __, output: output * 0.9),
+    "pre-hook": lambda submodule: submodule.register_forward_pre_hook(
+        lambda _, x: (x[0] * 0.9, *x[1:])
+    ),
+    "backward hook": lambda submodule: submodule.register_full_backward_hook(
         lambda _, gradients, __: tuple(None if x is None else -x for x in gradients)
     ),
-    "weight norm": lambda part: parametrizations.weight_norm(
-        part, next(part.named_parameters())[0]
+    "weight norm": lambda submodule: parametrizations.weight_norm(
+        submodule, next(submodule.named_parameters())[0]
     ),
     "spectral norm": lambda x: parametrizations.spectral_norm(x, next(x.named_parameters())[0]),
-    "pruning": lambda part: prune.l1_unstructured(part, next(part.named_parameters())[0], 0.3),
+    "pruning": lambda submodule: prune.l1_unstructured(
+        submodule, next(submodule.named_parameters())[0], 0.3
+    ),
 }
 
 
@@ -188,8 +192,8 @@ def test_parts_that_are_modified_after_the_capture(change):
         model.calls = getattr(model, "calls", 0) + 1
         if model.calls == 2:
             dtype = model.first.dtype
-            for part in ("attention.of_keys", "attention.score", "cell"):
-                CHANGES[change](model.float().get_submodule(part))
+            for submodule in ("attention.of_keys", "attention.score", "cell"):
+                CHANGES[change](model.float().get_submodule(submodule))
             model.to(dtype)
         return train(model)
 
@@ -288,7 +292,7 @@ def test_a_function_mode_sees_every_linear():
 
 @pytest.mark.parametrize(
     "what",
-    ["model", "part", "function"]
+    ["model", "submodule", "function"]
     + [pytest.param(x, marks=pytest.mark.slow) for x in ("method", "block inside")],
 )
 def test_it_steps_aside_for_the_compiler(what):
@@ -300,7 +304,7 @@ def test_it_steps_aside_for_the_compiler(what):
         run = torch.compile(model, **options)
     elif what == "method":
         model.compile(**options)
-    elif what == "part":
+    elif what == "submodule":
         model.attention.score = torch.compile(
             model.attention.score, **options | {"fullgraph": False}
         )
@@ -317,7 +321,7 @@ def test_it_steps_aside_for_the_compiler(what):
     with attnfast.fused(model):
         for _ in range(2):
             torch.testing.assert_close(infer(run), expected)
-    assert graphs and (len(graphs) == 1 or what in ("part", "function"))
+    assert graphs and (len(graphs) == 1 or what in ("submodule", "function"))
 
 
 def test_a_wrong_argument_is_named():

@@ -43,9 +43,9 @@ def swap(layer):
     torch.utils.swap_tensors(parameter, nn.Parameter(parameter.detach() + 1))
 
 
-def replace_part(layer):
-    name, part = next(layer.named_children())
-    setattr(layer, name, copy.deepcopy(part))
+def replace_submodule(layer):
+    name, submodule = next(layer.named_children())
+    setattr(layer, name, copy.deepcopy(submodule))
 
 
 CHANGES = {
@@ -66,7 +66,7 @@ CHANGES = {
     "a new parameter": lambda layer: setattr(
         *owner_of_last(layer), nn.Parameter(getattr(*owner_of_last(layer)) + 1)
     ),
-    "a new part": replace_part,
+    "a new submodule": replace_submodule,
     "pruning": lambda layer: prune.l1_unstructured(*owner_of_last(layer), 0.5),
     "a parametrization": lambda layer: parametrize.register_parametrization(
         *owner_of_last(layer), nn.Tanh()

@@ -7,8 +7,10 @@ from tests.layers.common import assert_same
 
 
 def formula(layer, query, keys, mask):
-    def scores(part, query):
-        return (part.query_proj(query)[:, None] + part.key_proj(keys)).tanh() @ part.weight
+    def scores(submodule, query):
+        return (
+            submodule.query_proj(query)[:, None] + submodule.key_proj(keys)
+        ).tanh() @ submodule.weight
 
     for _ in range(layer.glimpses):
         weights = scores(layer.glimpse, query).masked_fill(~mask, -torch.inf).softmax(-1)

@@ -344,25 +344,27 @@ def test_compiled_autograd(same, fullgraph):
     same(story)
 
 
-def test_what_was_filed_is_handed_over_to_the_collecting_stream(cpu, monkeypatch):
+def test_what_was_saved_is_handed_over_to_the_collecting_stream(cpu, monkeypatch):
     handed_over, streams = set(), itertools.cycle([1, 2])
     monkeypatch.setattr(deferred, "_stream_of", lambda _: next(streams))
-    monkeypatch.setattr(deferred, "taken_over", lambda x: handed_over.add(x.data_ptr()) or x)
-    filed, clear = set(), deferred.PassBuffer.key_gradients
+    monkeypatch.setattr(
+        deferred, "used_on_this_stream", lambda x: handed_over.add(x.data_ptr()) or x
+    )
+    saved, clear = set(), deferred.KeyPassBuffer.key_gradients
 
-    def key_gradients(page, setting):
+    def key_gradients(buffer, setting):
         tensors = [
-            *(x for step in page.scored for x in step[1:]),
-            *page.grad_key.values(),
-            page.score_vector,
+            *(x for step in buffer.scored for x in step[1:]),
+            *buffer.grad_key.values(),
+            buffer.score_vector,
         ]
-        filed.update(x.data_ptr() for x in tensors)
-        assert len(page.grad_key) == 2  # one sum for each stream
-        return clear(page, setting)
+        saved.update(x.data_ptr() for x in tensors)
+        assert len(buffer.grad_key) == 2  # one sum for each stream
+        return clear(buffer, setting)
 
-    monkeypatch.setattr(deferred.PassBuffer, "key_gradients", key_gradients)
+    monkeypatch.setattr(deferred.KeyPassBuffer, "key_gradients", key_gradients)
     query, key, value, weight = (x.requires_grad_() for x in cpu.inputs(2, 1, 5, 8, 8).values())
     memory = attnfast.prepare(key, value, weight)
     biased = sum(memory.attend(query[:, 0], key_bias=value)[0].sum() for _ in range(3))
     (loss(memory, query[:, 0]) + biased).backward()
-    assert len(filed) == 9 and filed <= handed_over
+    assert len(saved) == 9 and saved <= handed_over

@@ -136,9 +136,9 @@ def test_compiled_autograd_is_seen_after_a_graph_break():
 
 def test_tensors():
     x = torch.ones(4)
-    view, before = x[1:], internals.edit_count(x)
+    view, before = x[1:], internals.version(x)
     view.neg_()
-    assert internals.edit_count(x) == before + 1
+    assert internals.version(x) == before + 1
     assert internals.viewed_tensor(view) is internals.viewed_tensor(x) is x
     assert internals.storage_of(view) == internals.storage_of(x) != internals.storage_of(x + 1)
     assert internals.storage_of(x.to_sparse()) is None
@@ -149,7 +149,7 @@ def test_a_modules_tables_are_live():
     tables = (
         internals.own_parameters(module),
         internals.own_buffers(module),
-        internals.own_parts(module),
+        internals.submodules(module),
     )
     module.a, module.b, module.c = nn.Parameter(), nn.Buffer(torch.ones(1)), nn.Tanh()
     assert [list(table) for table in tables] == [["a"], ["b"], ["c"]]

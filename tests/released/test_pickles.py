@@ -1,6 +1,8 @@
 """What version 0.1.0 pickled loads, gives the results it gave, and can be pickled again."""
 
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -8,6 +10,8 @@ from torch.testing import assert_close
 
 import attnfast
 from attnfast.rnnsearch import InputError
+from attnfast.rnnsearch.search import BeamResult
+from attnfast.support.moved import MOVED
 from tests.released import objects
 from tests.released.objects import FOLDER, QUERY, TOKENS
 
@@ -50,3 +54,18 @@ def test_a_patched_model(load, cpu, small_problems_count):
     for _ in range(3):  # the third is served
         assert_close(objects.use_patched(layer), expected)
     assert attnfast.unpatch(layer) == [""]
+
+
+def test_a_result_of_the_translators_search():
+    released = b"\x80\x02cattnfast.rnnsearch.search\nHypothesis\n)\x81}"
+    released += b"(Vtokens\n]K\x05aVscore\nG\xbf\xf0\0\0\0\0\0\0Valignment\nNub."
+    assert pickle.loads(released) == BeamResult([5], -1.0)
+
+
+def test_each_moved_name_loads_in_a_process_that_has_not_imported_attnfast():
+    names = [f"attnfast.{old}".rpartition(".") for old in MOVED]
+    stored = [f"c{module}\n{name}\n.".encode() for module, _, name in names]
+    show = "print(f'{x.__module__}.{x.__name__}')"
+    program = f"import pickle\nfor x in map(pickle.loads, {stored}): {show}"
+    found = subprocess.check_output([sys.executable, "-c", program], text=True)
+    assert found.split() == [f"attnfast.{new}" for new in MOVED.values()]

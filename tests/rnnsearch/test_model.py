@@ -131,7 +131,7 @@ def test_a_bad_setting_is_named(kind, name, value):
 
 @pytest.mark.parametrize("options", [{}, {"attention": "concat", "cell": "lstm", "layers": 2}])
 def test_training_defers_the_weight_gradients_of_the_loop(any_size_pays, monkeypatch, options):
-    model, filed = RNNsearch(ModelConfig(9, 9, 8, 8, 8, **options)).eval(), []
+    model, saved = RNNsearch(ModelConfig(9, 9, 8, 8, 8, **options)).eval(), []
     source, target = torch.randint(4, 9, (2, 3, 5))
 
     def gradients():
@@ -139,10 +139,10 @@ def test_training_defers_the_weight_gradients_of_the_loop(any_size_pays, monkeyp
 
     add_up = matrices.PassBuffer.add_up
     monkeypatch.setattr(
-        matrices.PassBuffer, "add_up", lambda x, *y: filed.append(len(x.pairs)) or add_up(x, *y)
+        matrices.PassBuffer, "add_up", lambda x, *y: saved.append(len(x.pairs)) or add_up(x, *y)
     )
     actual = gradients()
-    assert len(filed) >= 3 and set(filed) == {5}
+    assert len(saved) >= 3 and set(saved) == {5}
     with attnfast.use_backend("reference"):
         expected = gradients()
     torch.testing.assert_close(actual, expected)

@@ -67,3 +67,10 @@ def test_zero_width_spaces_part_words(words):
 def test_a_vocabulary_learnt_without_zero_width_spaces_ignores_them(words):
     for vocabulary in Vocabulary.learn(["café"], 100, words), Translator.load(toy.FORMAT_1).source:
         assert vocabulary.encode("ca\u200bfe\u200b\u0301") == vocabulary.encode("café")
+
+
+def test_a_pickled_vocabulary_needs_only_what_was_released():
+    vocabulary = Translator.load(toy.FORMAT_1).source
+    stored = object.__new__(Vocabulary)
+    vars(stored).update({x: vars(vocabulary)[x] for x in ("serialized", "_processor", "_hide")})
+    assert stored.encode("ca\u200bt") == vocabulary.encode("cat")

@@ -74,7 +74,7 @@ def run_kernel(method, kernel, setting, tensors, outputs, programs):
 
 
 def _serve():
-    from attnfast.triton_kernels.plan import Plan
+    from attnfast.triton_kernels.plan import LaunchPlan
     from tests.triton import sanitiser
 
     requests, replies = sys.stdin.buffer, sys.stdout.buffer
@@ -83,8 +83,8 @@ def _serve():
     np.seterr(all="ignore")
     sanitiser.install()
     # Scratch that is read before it is written then shows in the results.
-    allocate = Plan.allocate
-    Plan.allocate = lambda plan, shape, dtype: allocate(plan, shape, dtype).fill_(
+    allocate = LaunchPlan.allocate
+    LaunchPlan.allocate = lambda plan, shape, dtype: allocate(plan, shape, dtype).fill_(
         torch.nan if dtype.is_floating_point else torch.iinfo(dtype).max
     )
     while requests.peek(1):

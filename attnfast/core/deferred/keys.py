@@ -14,7 +14,7 @@ from torch import Tensor
 from attnfast import backends
 from attnfast.backends.base import new_key_sums
 from attnfast.core import torch_internals
-from attnfast.core.deferred.tokens import Grads, PassBuffers, Token, taken_over
+from attnfast.core.deferred.tokens import Grads, PassBuffers, Token, used_on_this_stream
 from attnfast.core.operands import Operands, Setting, Tensors
 from attnfast.core.routing import needs_gradient
 
@@ -50,7 +50,11 @@ def _join(steps: Sequence[_Saved], batch: int) -> list[Tensor]:
     """The first tensors, and the second, as (B, all their queries, width): 0 in unread rows."""
 
     def spread(rows: slice, tensor: Tensor) -> Tensor:
-        tensor = taken_over(tensor) if tensor.dim() == 3 else taken_over(tensor)[:, None]
+        tensor = (
+            used_on_this_stream(tensor)
+            if tensor.dim() == 3
+            else used_on_this_stream(tensor)[:, None]
+        )
         if rows == ALL_ROWS:
             return tensor
         return torch.nn.functional.pad(tensor, (0, 0, 0, 0, rows.start, batch - rows.stop))
@@ -59,7 +63,7 @@ def _join(steps: Sequence[_Saved], batch: int) -> list[Tensor]:
     return [torch.cat(firsts, 1), torch.cat([spread(step.rows, step.second) for step in steps], 1)]
 
 
-class PassBuffer:
+class KeyPassBuffer:
     """What the steps of one memory saved during one backward pass.
 
     Hooks and optimisers run in the middle of a pass, and may edit any tensor that the user can
@@ -92,9 +96,9 @@ class PassBuffer:
             operands = {"query": queries, "key": self.key, "score_vector": self.score_vector}
             if self.key_cache is not None and "key_cache" in backend.features:
                 operands["key_cache"] = self.key_cache
-            operands = {name: taken_over(tensor) for name, tensor in operands.items()}
+            operands = {name: used_on_this_stream(tensor) for name, tensor in operands.items()}
             gradients = backend.backward(operands, setting, {"grad_scores": grad_scores}, True)
-        for part in map(taken_over, self.grad_key.values()):
+        for part in map(used_on_this_stream, self.grad_key.values()):
             gradients["key"] = part.add_(gradients["key"]) if "key" in gradients else part
         self.scored, self.grad_key = [], {}
         return gradients.get("key"), gradients.get("score_vector")
@@ -138,7 +142,7 @@ class DeferredKeys:
         backend = backends.load(setting.backend)
         if not (keys or values):
             return backend.backward(operands, setting, given, False)
-        buffer = self._buffers.current(lambda: PassBuffer(self.whole or operands))
+        buffer = self._buffers.current(lambda: KeyPassBuffer(self.whole or operands))
         if keys and "key_projection" in operands:
             given = {**given, "key_sums": buffer.key_sums(rows)}
         gradients = backend.backward(operands, setting, given, False)

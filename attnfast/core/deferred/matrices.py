@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attnfast.core import torch_internals
-from attnfast.core.deferred.tokens import PassBuffers, Token, taken_over
+from attnfast.core.deferred.tokens import PassBuffers, Token, used_on_this_stream
 from attnfast.core.routing import DIRECT, backward_route_of
 
 # For each matrix. What is saved beyond this is multiplied out, and added to a running sum.
@@ -33,7 +33,7 @@ class PassBuffer:
 
     def add_up(self, shape: torch.Size, multiply: Product) -> Tensor:
         def joined(steps: tuple[Tensor, ...]) -> Tensor:
-            steps = tuple(map(taken_over, steps))
+            steps = tuple(map(used_on_this_stream, steps))
             if len(shape) == 3:  # a step may have read only the first rows of the batch
                 pad = torch.nn.functional.pad
                 steps = tuple(pad(x, (0, 0, 0, 0, 0, shape[0] - len(x))) for x in steps)
@@ -43,7 +43,7 @@ class PassBuffer:
         if self.pairs:
             left, right = map(joined, zip(*self.pairs, strict=True))
             product = multiply(left, right, shape)
-            sums = product if sums is None else taken_over(sums).add_(product)
+            sums = product if sums is None else used_on_this_stream(sums).add_(product)
         self.clear()
         assert sums is not None
         return sums

@@ -12,7 +12,7 @@ from attnfast.core import torch_internals
 Grads = tuple[Tensor | None, ...]
 
 
-def taken_over(tensor: Tensor) -> Tensor:
+def used_on_this_stream(tensor: Tensor) -> Tensor:
     """Keep the stream that saved it from reusing its memory while this stream still reads it."""
     if tensor.is_cuda:
         tensor.record_stream(torch.cuda.current_stream(tensor.device))

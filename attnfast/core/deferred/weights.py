@@ -30,11 +30,11 @@ Deferred = tuple[DeferredGradient, Tensor] | tuple[None, None]
 NOT_DEFERRED = (None, None)
 
 
-class _Scope(threading.local):
+class _Deferral(threading.local):
     tokens: Tokens | None = None
 
 
-scope = _Scope()
+scope = _Deferral()
 
 
 @contextlib.contextmanager

@@ -3,5 +3,4 @@
 from attnfast.decoding.int8.conversion import quantize
 from attnfast.decoding.int8.layers import Int8Cell, Int8Linear
 
-# Stored pickles look for the two layers here.
 __all__ = ["Int8Cell", "Int8Linear", "quantize"]

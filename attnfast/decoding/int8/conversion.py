@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from attnfast.core import parts, torch_internals
+from attnfast.core import torch_internals
+from attnfast.core.modules import only_recomputes_weights, recompute_weights
 from attnfast.decoding.int8 import rounding
 from attnfast.decoding.int8.layers import Int8Cell, Int8Embedding, Int8Linear
 from attnfast.decoding.int8.networks import Int8GRU, Int8LSTM
@@ -56,7 +57,7 @@ def quantize(model: Model) -> Model:
 
 def _form_of(module: nn.Module) -> Any:
     form = _INT8_FORMS.get(parametrize.type_before_parametrizations(module))
-    if not (form and parts.only_recomputes_weights(module) and _has_weights(module)):
+    if not (form and only_recomputes_weights(module) and _has_weights(module)):
         return None
     if getattr(module, "proj_size", 0) or getattr(module, "max_norm", None):
         return None
@@ -144,5 +145,5 @@ def _with_current_weights(module: nn.Module) -> nn.Module:
     if not _has_derived_weights(module):
         return module
     own = copy.deepcopy(module, _derived_tensors(module)).eval()
-    parts.recompute_weights(own)
+    recompute_weights(own)
     return own

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from attnfast.core import torch_internals
+from attnfast.core.modules import weights_of
 from attnfast.core.operands import INT8_WEIGHT
-from attnfast.core.parts import weights_of
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.decoding.int8 import operators
 from attnfast.decoding.int8.rounding import Rounded
@@ -72,9 +72,9 @@ _floats: dict[int, tuple[Tensor, tuple[Any, ...]]] = {}
 
 def _marks(floats: Tensor, lines: Tensor, scales: Tensor, balance: Tensor) -> tuple[Any, ...]:
     """Comparing the lines would take as long as a product, and new ones come with new factors."""
-    version = lines.is_inference() or torch_internals.edit_count(lines)
+    of_lines = lines.is_inference() or torch_internals.version(lines)
     factors = scales.numpy().tobytes(), balance.numpy().tobytes()
-    return torch_internals.edit_count(floats), version, factors
+    return torch_internals.version(floats), of_lines, factors
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -15,10 +15,10 @@ from attnfast.engine import dynamo, gpu
 from attnfast.engine.calls import costs, graphs
 from attnfast.engine.calls.attention import OPERATORS, drop_needless_copies, fuse_call
 from attnfast.engine.calls.graph_runner import GraphRunner
-from attnfast.engine.calls.hoisting import Once, lasting_inputs, split_once
+from attnfast.engine.calls.hoisting import Once, invariant_inputs, split_once
 from attnfast.engine.calls.native_runner import ProgramRunner
-from attnfast.engine.calls.remembering import recall
-from attnfast.engine.calls.state import FUSED, ON_KERNELS, PASSED_OVER, Note, State
+from attnfast.engine.calls.remembering import cached_results
+from attnfast.engine.calls.state import FUSED, ON_KERNELS, PASSED_OVER, CaptureState, Note
 from attnfast.engine.calls.torch_runner import TorchRunner
 from attnfast.engine.guards import Guards
 from attnfast.engine.lowering import check_is_plain
@@ -31,7 +31,7 @@ class CallCapture:
     """It holds none of the user's tensors or modules: each call's are read afresh."""
 
     guards: Guards
-    replay: dynamo.Replay
+    replay: dynamo.RewrittenFrame
     setting: tuple[Any, ...]
     read_symbols: Callable[[Sequence[Any]], tuple[int, ...]]
     once: Once | None
@@ -44,7 +44,7 @@ class CallCapture:
     def serves(self, local: dict[str, Any]) -> bool:
         return self.setting == _setting() and self.guards.hold(local)
 
-    def run(self, state: State, *arguments: Any) -> Sequence[Any]:
+    def run(self, state: CaptureState, *arguments: Any) -> Sequence[Any]:
         """In the graph's place. After a `StepFailed`, the call can still run as written."""
         if self.edited and _overlap(arguments, self.edited):
             raise StepFailed("it edits a tensor whose memory another of its tensors shares")
@@ -53,7 +53,7 @@ class CallCapture:
         try:
             if self.once is not None:
                 arguments += tuple(
-                    recall(self.once, state, arguments, symbols, self.trains).results
+                    cached_results(self.once, state, arguments, symbols, self.trains).results
                 )
             return self.runner.run(state, arguments, symbols)
         except (IndexError, RuntimeError, StepFailed, ValueError) as error:
@@ -136,7 +136,7 @@ def _runner_with(
         runner = TorchRunner(graph, trains)
         gains |= runner.gains
     else:
-        notes += [Note(ON_KERNELS, part, what) for part, what, _ in on_kernels]
+        notes += [Note(ON_KERNELS, submodule, what) for submodule, what, _ in on_kernels]
         is_large = sum(size for _, _, size in on_kernels) >= costs.SMALLEST_WORK // 2
         gains |= is_large or len(on_kernels) > 2 or "cell" in [x[1] for x in on_kernels]
     if not gains:
@@ -149,7 +149,7 @@ def _graph_runner(
     graph: fx.Graph, symbols: Sequence[Any], repeated: list[fx.Node], device: Any, is_short: bool
 ) -> Any:
     try:
-        runner = GraphRunner(graph, symbols, lasting_inputs(graph, repeated, False), device)
+        runner = GraphRunner(graph, symbols, invariant_inputs(graph, repeated, False), device)
     except Refusal as refusal:
         costs.check_keeps_a_gpu_busy(graph, str(refusal))
         return None

@@ -59,7 +59,7 @@ def products_of_few_rows(graph: fx.Graph) -> list[tuple[str, str, int]]:
         count = math.prod(graphs.seen(rows).shape[:-1])
         if count <= products.MOST_ROWS_IN_TRAINING and example(rows).dtype in DTYPES:
             what = "product" if place == 1 else "cell"
-            found.append((graphs.part_of(weight), what, graphs.seen(weight).numel()))
+            found.append((graphs.submodule_of(weight), what, graphs.seen(weight).numel()))
     return found
 
 

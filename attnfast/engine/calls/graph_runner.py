@@ -16,7 +16,7 @@ from attnfast.backends.base import NO_OPTIONS
 from attnfast.engine.calls import graphs
 from attnfast.engine.calls.hoisting import is_weight
 from attnfast.engine.calls.lowered import LoweredCall
-from attnfast.engine.calls.state import HOISTED, Note, State
+from attnfast.engine.calls.state import HOISTED, CaptureState, Note
 from attnfast.engine.gpu import buckets
 from attnfast.engine.gpu.interpreter import KernelInterpreter
 from attnfast.engine.gpu.stages import Draws, obstacle_in, staged
@@ -35,11 +35,11 @@ _SKIPPED = Note(HOISTED, "", "projection of the keys")
 
 class GraphRunner:
     def __init__(
-        self, graph: fx.Graph, symbols: Sequence[Any], lasting: Collection[fx.Node], device: Any
+        self, graph: fx.Graph, symbols: Sequence[Any], invariant: Collection[fx.Node], device: Any
     ) -> None:
-        """lasting has the inputs that are likely to come again. It may raise a `Refusal`."""
+        """invariant has the inputs that are likely to come again. It may raise a `Refusal`."""
         inputs = list(filter(graphs.is_tensor, graphs.placeholders(graph)))
-        self.call = LoweredCall(graph, symbols, {x for x in inputs if x not in lasting})
+        self.call = LoweredCall(graph, symbols, {x for x in inputs if x not in invariant})
         stages = staged(self.call.program, device)
         self.device, program = device, stages.program
         if reason := obstacle_in(program.once, device):
@@ -48,9 +48,11 @@ class GraphRunner:
         read = set[int]().union(*[x.reads for x in (*program.once, *program.step)])
         self.weights = [at for at, x in enumerate(inputs) if at in read and is_weight(x)]
         self.copied = [at for at, x in enumerate(inputs) if at in read and not is_weight(x)]
-        self._debt = 0
+        self._slow_call_cost = 0
 
-    def run(self, state: State, arguments: Sequence[Any], symbols: Sequence[int]) -> list[Tensor]:
+    def run(
+        self, state: CaptureState, arguments: Sequence[Any], symbols: Sequence[int]
+    ) -> list[Tensor]:
         if torch.is_grad_enabled():
             with torch.no_grad():
                 return self.run(state, arguments, symbols)
@@ -64,7 +66,7 @@ class GraphRunner:
         if (graph := bucket.step.graph) is None:
             self._run_without_a_graph(bucket, bases)
         else:
-            self._debt -= self._debt > 0
+            self._slow_call_cost -= self._slow_call_cost > 0
             bucket.load(bases)
             graph.replay()
         state.notes += bucket.notes
@@ -74,22 +76,22 @@ class GraphRunner:
         if (bucket := buckets.find(key)) is None:
             self._check_may_be_slow()
             try:
-                bucket = buckets.made(lambda: _Bucket(self, inputs, symbols))
+                bucket = buckets.made(lambda: _CallBucket(self, inputs, symbols))
             except Refusal as refusal:
                 raise StepFailed(str(refusal)) from None
             bucket.keep(key, [inputs[at] for at in self.weights])
         return bucket
 
     def _check_may_be_slow(self) -> None:
-        if self._debt >= FIRST_SLOW_CALLS * CALLS_FOR_A_SLOW_ONE:
-            self._debt -= 1
+        if self._slow_call_cost >= FIRST_SLOW_CALLS * CALLS_FOR_A_SLOW_ONE:
+            self._slow_call_cost -= 1
             raise StepFailed("its shapes or its weights seldom repeat, so a graph would not pay")
 
-    def _run_without_a_graph(self, bucket: "_Bucket", inputs: list[Tensor]) -> None:
-        if bucket.step.is_hopeless:
+    def _run_without_a_graph(self, bucket: "_CallBucket", inputs: list[Tensor]) -> None:
+        if bucket.step.is_out_of_attempts:
             raise StepFailed(bucket.step.failure)
         self._check_may_be_slow()
-        self._debt += CALLS_FOR_A_SLOW_ONE * (self.device.type == "cuda")
+        self._slow_call_cost += CALLS_FOR_A_SLOW_ONE * (self.device.type == "cuda")
         bucket.load(inputs)
         bucket.run(self, inputs)
         if bucket.has_run:  # many shapes come only once
@@ -100,7 +102,7 @@ class GraphRunner:
         bucket.has_run = True
 
 
-class _Bucket(buckets.Bucket):
+class _CallBucket(buckets.Bucket):
     def __init__(self, runner: GraphRunner, inputs: list[Tensor], symbols: Sequence[int]) -> None:
         super().__init__(runner.device)
         interpreter, self.has_run = runner.interpreter, False

@@ -1,4 +1,4 @@
-"""Questions about a captured graph, and the way from one to a plain function."""
+"""What a captured graph holds, and the way from one to a plain function."""
 
 import re
 from collections.abc import Callable, Iterable, Sequence
@@ -25,7 +25,7 @@ def storages(nodes: Iterable[fx.Node]) -> set[int | None]:
 
 
 def edited_storages(graph: fx.Graph) -> set[int | None]:
-    """An edit through `.data` is counted on that alias's example."""
+    """An edit through `.data` bumps the version of that alias's example."""
     return {storage_of(x) for node in graph.nodes for x in tensors_of(node) if is_edited(x)}
 
 
@@ -57,7 +57,7 @@ def expression(size: Any) -> Any:
     return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
 
 
-def part_of(node: Any) -> str:
+def submodule_of(node: Any) -> str:
     """The name of the submodule whose weight the node is or is derived from, or ""."""
     while isinstance(node, fx.Node) and "source" not in node.meta and node.all_input_nodes:
         node = node.all_input_nodes[0]

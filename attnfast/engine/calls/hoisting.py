@@ -62,39 +62,40 @@ def split_once(
     """The graph takes the results of `once` as further arguments. repeated came last time too."""
     exposed = graphs.edited_storages(graph) | graphs.storages(graphs.results(graph))
     keys = _keys_of_attention(graph, trains)
-    steady = _steady(graph, lasting_inputs(graph, repeated, trains), exposed)
+    invariant = _invariant_nodes(graph, invariant_inputs(graph, repeated, trains), exposed)
 
     behind_keys = graphs.ancestors(keys, lambda _: True)
-    products = [x for x in graph.nodes if x in steady and name_of(x) in PRODUCTS and x.users]
+    products = [x for x in graph.nodes if x in invariant and name_of(x) in PRODUCTS and x.users]
     products = [x for x in products if x in behind_keys or _rows_of(x) >= FEWEST_HOISTED_ROWS]
     if trains and not keys:
         products = [x for x in products if work_of(x) >= SMALLEST_HOISTED_IN_TRAINING]
     wanted = set(products)
-    for key in [x for x in keys if x in steady]:
+    for key in [x for x in keys if x in invariant]:
         if trains or not graphs.ancestors([key], is_tensor).isdisjoint(products):
             wanted.add(key)
     # A score vector's gradient is deferred along with its key's. An int8 one has to be unpacked.
     scores = [x for x in graph.nodes if x.target is fused_scores and x.args[1] in wanted]
-    vectors = [x.args[2] for x in scores if x.args[2] in steady]
+    vectors = [x.args[2] for x in scores if x.args[2] in invariant]
     wanted |= {x for x in vectors if trains or _comes_from_int8(x)}
     if not wanted:
         return None
     moved = graphs.ancestors(wanted, is_tensor)
     notes = [
-        Note(HOISTED, graphs.part_of(_weight_of(x)), "projection of the keys") for x in products
+        Note(HOISTED, graphs.submodule_of(_weight_of(x)), "projection of the keys")
+        for x in products
     ]
     return _extract(graph, [x for x in graph.nodes if x in moved], symbols, exposed, notes, trains)
 
 
-def lasting_inputs(graph: fx.Graph, repeated: Collection[fx.Node], trains: bool) -> set[fx.Node]:
+def invariant_inputs(graph: fx.Graph, repeated: Collection[fx.Node], trains: bool) -> set[fx.Node]:
     """Those that are likely to come again. One that is edited or returned is the call's own."""
     exposed = graphs.edited_storages(graph) | graphs.storages(graphs.results(graph))
-    lasting = {
+    invariant = {
         *repeated,
         *[x for key in _keys_of_attention(graph, trains) for x in _sources_of(key)],
     }
-    lasting |= {x for x in graphs.placeholders(graph) if is_weight(x)}
-    return {x for x in lasting if exposed.isdisjoint(graphs.storages([x]))}
+    invariant |= {x for x in graphs.placeholders(graph) if is_weight(x)}
+    return {x for x in invariant if exposed.isdisjoint(graphs.storages([x]))}
 
 
 def _keys_of_attention(graph: fx.Graph, trains: bool) -> list[fx.Node]:
@@ -132,12 +133,14 @@ def work_of(product: fx.Node) -> int:
     return _rows_of(product) * graphs.seen(_weight_of(product)).numel()
 
 
-def _steady(graph: fx.Graph, inputs: set[fx.Node], exposed: set[int | None]) -> set[fx.Node]:
+def _invariant_nodes(
+    graph: fx.Graph, inputs: set[fx.Node], exposed: set[int | None]
+) -> set[fx.Node]:
     """The tensors that depend on those inputs and on sizes alone.
 
     One that is edited or returned must be the call's own, so nothing is derived from it earlier.
     """
-    steady, usable, modes = set(inputs), set(inputs), 0
+    invariant, usable, modes = set(inputs), set(inputs), 0
     for node in graph.nodes:
         if node.target in (dynamo.SET_GRAD_MODE, *dynamo.AUTOCAST):
             modes += node.meta["nesting"]
@@ -145,12 +148,12 @@ def _steady(graph: fx.Graph, inputs: set[fx.Node], exposed: set[int | None]) -> 
             sources = [x for x in node.all_input_nodes if not _sizes_in([x])]
             is_pure = "out" not in node.kwargs and not node.kwargs.get("inplace")
             if is_pure and sources and usable.issuperset(sources):
-                steady.add(node)
+                invariant.add(node)
                 if exposed.isdisjoint(graphs.storages([node])):
                     usable.add(node)
                 elif not graphs.storages([node]).isdisjoint(graphs.storages(sources)):
-                    steady.remove(node)
-    return steady
+                    invariant.remove(node)
+    return invariant
 
 
 def _extract(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, fx
 
-from attnfast.core.torch_internals import edit_count, storage_of
+from attnfast.core.torch_internals import storage_of, version
 from attnfast.engine.calls import graphs
 from attnfast.engine.compiler import optimise
 from attnfast.engine.lowering import recorded, size_of
@@ -20,7 +20,7 @@ from attnfast.engine.refusal import Refusal
 from attnfast.engine.sizes import function_of
 
 
-class _Result(NamedTuple):
+class _ResultView(NamedTuple):
     """A tensor for the caller. Bases are the Program's inputs, and then its results."""
 
     base: int
@@ -30,7 +30,7 @@ class _Result(NamedTuple):
 class _Edit(NamedTuple):
     target: int
     base: int
-    is_counted: bool  # or it was made through `.data`
+    bumps_version: bool  # or it was made through `.data`
 
 
 class LoweredCall:
@@ -41,7 +41,7 @@ class LoweredCall:
         arguments = graphs.placeholders(graph)
         inputs = list(filter(graphs.is_tensor, arguments))
         self.places = [arguments.index(x) for x in inputs]  # of the Program's inputs
-        self._results: list[_Result] = []
+        self._results: list[_ResultView] = []
         self._edits: list[_Edit] = []
         self._layouts: list[Any] = []  # the shape and strides of each of the Program's results
         own = {at for at, x in enumerate(inputs) if x in changing}
@@ -52,8 +52,8 @@ class LoweredCall:
         self.sizes = function_of(symbols, [list(program.symbols), self._layouts, results])
 
     def finish(self, bases: list[Tensor], results: list[Any]) -> list[Tensor]:
-        for target, base, is_counted in self._edits:
-            (bases[target] if is_counted else bases[target].data).copy_(bases[base])
+        for target, base, bumps_version in self._edits:
+            (bases[target] if bumps_version else bases[target].data).copy_(bases[base])
         return [bases[at] if x is None else _view_of(bases[at], *x) for at, x in results]
 
     def _lower(self, graph: fx.Graph, inputs: list[fx.Node]) -> Program:
@@ -73,8 +73,8 @@ class LoweredCall:
                 if _layout(stand_in) != _layout(example(inputs[at])):
                     raise Refusal("it reshapes an input in place")
                 if recorder.contents[storage := storage_of(stand_in)][0] != recorder.inputs[at]:
-                    is_counted = edit_count(example(inputs[at])) > 0
-                    self._edits.append(_Edit(at, new_base(storage, stand_in), is_counted))
+                    bumps_version = version(example(inputs[at])) > 0
+                    self._edits.append(_Edit(at, new_base(storage, stand_in), bumps_version))
             for result, like in zip(results, wanted, strict=True):
                 pairs = zip(like.shape, like.stride(), result.stride(), strict=True)
                 if not all(same(size, 1) or same(ours, theirs) for size, theirs, ours in pairs):
@@ -88,7 +88,7 @@ class LoweredCall:
                     bases[storage] = base, result if is_all else whole
                 base, itself = bases[storage]
                 layout = None if result is itself else [*_layout(like), offset]
-                self._results.append(_Result(base, layout))
+                self._results.append(_ResultView(base, layout))
             return recorder.program(views)
 
 

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from attnfast.backends.base import Backend
 from attnfast.engine.calls import graphs
 from attnfast.engine.calls.lowered import LoweredCall
-from attnfast.engine.calls.state import State
+from attnfast.engine.calls.state import CaptureState
 from attnfast.engine.native import NativeProgram, NativeRunner
 from attnfast.engine.refusal import StepFailed
 
@@ -26,7 +26,9 @@ class ProgramRunner:
         self._buffers = [*range(len(program.inputs)), *[x.buffer for x in program.results]]
         self._dtypes = [x.dtype for x in program.results]
 
-    def run(self, state: State, arguments: Sequence[Any], symbols: Sequence[int]) -> list[Tensor]:
+    def run(
+        self, state: CaptureState, arguments: Sequence[Any], symbols: Sequence[int]
+    ) -> list[Tensor]:
         if torch.is_grad_enabled():
             with torch.no_grad():
                 return self.run(state, arguments, symbols)

@@ -12,11 +12,11 @@ from torch import Tensor
 from attnfast import backends
 from attnfast.engine.calls.hoisting import Once
 from attnfast.engine.calls.sharing import Attachment, Computation
-from attnfast.engine.calls.state import State
+from attnfast.engine.calls.state import CaptureState
 from attnfast.engine.interpreter import span_of
 
 
-class Remembered:
+class CachedResults:
     """One evaluation of `once`, on private copies of its inputs."""
 
     def __init__(
@@ -61,9 +61,9 @@ class Remembered:
         return True
 
 
-def recall(
-    once: Once, state: State, arguments: Sequence[Any], symbols: Sequence[int], trains: bool
-) -> Remembered:
+def cached_results(
+    once: Once, state: CaptureState, arguments: Sequence[Any], symbols: Sequence[int], trains: bool
+) -> CachedResults:
     inputs = [arguments[at] for at in once.inputs]
     rows = 1 if once.rows is None else symbols[once.rows]
     fixed, known = [symbols[at] for at in once.fixed], state.shared.get(once.identity)
@@ -71,7 +71,7 @@ def recall(
         state.notes += once.notes
     else:
         known = state.shared[once.identity] = state.remembered = state.runner = None  # to free it
-        known = Remembered(once, inputs, rows, fixed, once.sizes(*symbols), trains)
+        known = CachedResults(once, inputs, rows, fixed, once.sizes(*symbols), trains)
         state.shared[once.identity] = known
     if known is not state.remembered:
         state.remembered, state.runner = known, None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.core.torch_internals import tree_leaves
-from attnfast.engine.calls.state import PASSED_OVER, Note, Scope, State
+from attnfast.engine.calls.state import PASSED_OVER, CaptureState, Note, Scope
 from attnfast.engine.refusal import NothingToGain, Refusal, StepFailed, log
 
 if TYPE_CHECKING:
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 CALLS_BEFORE_CAPTURE, GROWTH_OF_THE_WAIT = 2, 256
 # Once there is a capture, what fails is mostly a rare kind of call, such as a first step.
 CALLS_BEFORE_ANOTHER, GROWTH_FOR_ANOTHER = 3, 8
-MOST_CAPTURES, MOST_UNPROVEN = 12, 2
+MOST_CAPTURES, MOST_CAPTURES_WITHOUT_HIT = 12, 2
 # Weights times rows. Torch is through with a smaller layer before its guards have been checked.
 SMALLEST_LAYER = 1 << 20
 AS_WRITTEN = object()
@@ -32,7 +32,7 @@ _of_code: weakref.WeakKeyDictionary[Any, list["CallCapture"]] = weakref.WeakKeyD
 
 
 class _Running(threading.local):
-    state: State
+    state: CaptureState
 
 
 _running = _Running()
@@ -54,18 +54,18 @@ class Site:
     def __init__(self, function: Any, is_layer: bool) -> None:
         self._function, self._is_layer = function, is_layer
         self._kept: list[_Kept] = []  # the latest to serve first
-        self._unproven = 0  # captures since one served any call but its own
+        self._captures_without_hit = 0  # since one served any call but its own
         self._is_refused = self._has_missed = False
         self._capturing = threading.Lock()
         self._failures, self._wait = 0, CALLS_BEFORE_CAPTURE
         self._size_to_retry = 0  # of its arguments, if it was too small
         self.has_captures = self.has_failed = False
         self.misses = 0  # repeated calls as written, since the last attempt
-        self.hands_down = False  # whether the methods that it calls should be tried in its place
+        self.tries_callees = False  # whether the methods that it calls should be tried in its place
         self.refusal: tuple[Note, ...] = ()
-        # What its last call as written showed, for the calls that are then left unwatched.
-        self.is_loop, self.unwatched_calls = False, 0
-        self.unwatched_notes: Sequence[Note] = ()
+        # What its last call as written showed, for the calls that are then left uncounted.
+        self.is_loop, self.uncounted_calls = False, 0
+        self.uncounted_notes: Sequence[Note] = ()
 
     def is_nearly_due(self, args: Sequence[Any]) -> bool:
         if self._size_to_retry and _size_of(args) >= self._size_to_retry:
@@ -80,18 +80,18 @@ class Site:
         local = {"function": self._function, "module": module, "args": args, "kwargs": kwargs}
         for kept in (known := self._kept):
             if kept.capture.serves(local):
-                self._unproven = 0
+                self._captures_without_hit = 0
                 if kept is not known[0]:
                     self._kept = [kept, *[x for x in known if x is not kept]]
                 break
         else:
             if (new := self._after_a_miss(scope, local, in_loop)) is None:
-                # One miss among hits is a first step, whose parts are not worth captures.
-                self.hands_down, self._has_missed = self._is_refused and self._has_missed, True
+                # One miss among hits is a first step, whose callees are not worth captures.
+                self.tries_callees, self._has_missed = self._is_refused and self._has_missed, True
                 return AS_WRITTEN, self.refusal
             kept = new
         if (state := scope.states.get(kept)) is None:
-            state = scope.states[kept] = State(scope, self)
+            state = scope.states[kept] = CaptureState(scope, self)
         self._has_missed = False
         _running.state = state
         try:
@@ -132,7 +132,7 @@ class Site:
     def _attempt(self, local: dict[str, Any], again: list[Tensor]) -> _Kept | None:
         name = self._function.__qualname__
         try:
-            if self._unproven == MOST_UNPROVEN:
+            if self._captures_without_hit == MOST_CAPTURES_WITHOUT_HIT:
                 raise Refusal("what it reads differs at every call, as a counter or a list may")
             capture = self._capture(local, again)
         except Exception as error:
@@ -151,7 +151,7 @@ class Site:
                 self.refusal = (Note(PASSED_OVER, "", reason),)
             return None
         kept = _Kept(capture)
-        self._unproven, self._size_to_retry = self._unproven + 1, 0
+        self._captures_without_hit, self._size_to_retry = self._captures_without_hit + 1, 0
         self._failures += len(self._kept) == MOST_CAPTURES
         self._kept, self.has_captures = [kept, *self._kept][:MOST_CAPTURES], True
         return kept

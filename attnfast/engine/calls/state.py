@@ -13,7 +13,7 @@ HOISTED, FUSED, DEFERRED, ON_KERNELS, PASSED_OVER = KINDS = (
 
 class Note(NamedTuple):
     kind: str
-    part: str  # the name of a submodule of the one that was called, or ""
+    submodule: str  # its name in the module that was called, or ""
     what: str
 
 
@@ -22,12 +22,12 @@ class Scope:
 
     def __init__(self) -> None:
         self.tokens: dict[Any, Any] = {}  # of the weights whose gradients are deferred
-        self.states: dict[Any, State] = {}
+        self.states: dict[Any, CaptureState] = {}
         self.remembered: dict[Any, dict[Any, Any]] = {}  # by site, and then by what was computed
         self.earlier: dict[Any, Any] = {}  # the tensors of the call before a capture
 
 
-class State:
+class CaptureState:
     """Of one capture, for one module, in one scope."""
 
     def __init__(self, scope: Scope, site: object) -> None:

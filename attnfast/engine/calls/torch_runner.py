@@ -19,7 +19,7 @@ from attnfast.core.deferred.matrices import DeferredGradient
 from attnfast.core.deferred.tokens import Grads
 from attnfast.core.operands import DTYPES
 from attnfast.engine.calls import graphs
-from attnfast.engine.calls.state import DEFERRED, ON_KERNELS, Note, State
+from attnfast.engine.calls.state import DEFERRED, ON_KERNELS, CaptureState, Note
 from attnfast.engine.passes.attention.replay import example
 from attnfast.engine.passes.attention.scores import fused_scores, scoring_dtype
 from attnfast.engine.passes.attention.sums import weighted_sum
@@ -43,7 +43,7 @@ class TorchRunner:
                     user.replace_input_with(result, graph.call_function(_anchored, (state, result)))
         self._function = graphs.as_function(graph)
 
-    def run(self, state: State, arguments: Sequence[Any], _: Sequence[int]) -> Sequence[Any]:
+    def run(self, state: CaptureState, arguments: Sequence[Any], _: Sequence[int]) -> Sequence[Any]:
         records = torch.is_grad_enabled()
         try:
             with deferred_weights.deferring(state.tokens):
@@ -64,15 +64,15 @@ def _replacement(node: fx.Node, trains: bool) -> tuple[Any, ...] | None:
     if trains and node.target is weighted_sum and places[1] is not None:
         return _weighted_sum, places[1], *given
     if node.target is functional.linear and _gains(given[0], given[1:2], trains):
-        return _linear, graphs.part_of(given[1]), *given
+        return _linear, graphs.submodule_of(given[1]), *given
     if node.target in (torch.gru_cell, torch.lstm_cell) and _gains(given[0], given[2:4], trains):
-        return _cell, graphs.part_of(given[2]), *given
+        return _cell, graphs.submodule_of(given[2]), *given
     is_network = node.target in (torch.gru, torch.lstm) and _is_stack_of_cells(*given[2:8])
     if is_network and _gains(given[0], given[2][:2], trains):
-        return _network, graphs.part_of(given[2][0]), *given
+        return _network, graphs.submodule_of(given[2][0]), *given
     if trains and node.target is functional.embedding and given[3:] == (None, 2.0, False, False):
         is_large = graphs.seen(given[1]).numel() >= deferred_weights.SMALLEST_WEIGHT
-        return (_embedding, graphs.part_of(given[1]), *given[:3]) if is_large else None
+        return (_embedding, graphs.submodule_of(given[1]), *given[:3]) if is_large else None
     return None
 
 
@@ -96,30 +96,32 @@ def _is_stack_of_cells(
     return is_plain and not (train and dropout and layers > 1)
 
 
-def _note(state: State, part: str, path: products.Path, what: str) -> None:
+def _note(state: CaptureState, submodule: str, path: products.Path, what: str) -> None:
     if path.on_kernel:
-        state.notes.append(Note(ON_KERNELS, part, what))
+        state.notes.append(Note(ON_KERNELS, submodule, what))
     if path.defers:
-        state.notes.append(Note(DEFERRED, part, "gradient of its weight"))
+        state.notes.append(Note(DEFERRED, submodule, "gradient of its weight"))
 
 
-def _linear(state: State, part: str, rows: Tensor, weight: Tensor, bias: Any = None) -> Tensor:
+def _linear(
+    state: CaptureState, submodule: str, rows: Tensor, weight: Tensor, bias: Any = None
+) -> Tensor:
     path = products.path_of(rows, weight, bias)
-    _note(state, part, path, "product")
+    _note(state, submodule, path, "product")
     return products.linear_by(path, rows, weight, bias)
 
 
-def _cell(state: State, part: str, rows: Tensor, hidden: Any, *weights: Any) -> Any:
+def _cell(state: CaptureState, submodule: str, rows: Tensor, hidden: Any, *weights: Any) -> Any:
     old = (hidden,) if isinstance(hidden, Tensor) else tuple(hidden)
     weights = (*weights, None, None)[:4]
     path = cells.path_of(rows, old, weights)
-    _note(state, part, path, "cell")
+    _note(state, submodule, path, "cell")
     new = cells.step_by(path, rows, old, weights)
     return new[0] if isinstance(hidden, Tensor) else new
 
 
 def _network(
-    state: State, part: str, rows: Tensor, hidden: Any, weights: Any, *settings: Any
+    state: CaptureState, submodule: str, rows: Tensor, hidden: Any, weights: Any, *settings: Any
 ) -> tuple[Tensor, ...]:
     """On one position, a GRU or an LSTM is a stack of cells."""
     if torch.is_autocast_enabled(rows.device.type):  # which treats the two differently
@@ -129,26 +131,28 @@ def _network(
     rows, each, new = rows.squeeze(time), 4 if settings[0] else 2, []
     for layer in range(settings[1]):
         own = weights[layer * each : (layer + 1) * each]
-        new.append(_cell(state, part, rows, [x[layer] for x in parts], *own))
+        new.append(_cell(state, submodule, rows, [x[layer] for x in parts], *own))
         rows = new[-1][0]
     return rows.unsqueeze(time).clone(), *[torch.stack(x) for x in zip(*new, strict=True)]
 
 
-def _embedding(state: State, part: str, words: Tensor, table: Tensor, padding: Any) -> Tensor:
+def _embedding(
+    state: CaptureState, submodule: str, words: Tensor, table: Tensor, padding: Any
+) -> Tensor:
     rows = deferred_weights.look_up(words, table, padding) if torch.is_grad_enabled() else None
     if rows is None:
         return functional.embedding(words, table, padding)
-    state.notes.append(Note(DEFERRED, part, "gradient of its weight"))
+    state.notes.append(Note(DEFERRED, submodule, "gradient of its weight"))
     return rows
 
 
-def _anchored(state: State, result: Tensor) -> Tensor:
+def _anchored(state: CaptureState, result: Tensor) -> Tensor:
     return state.remembered.attachment.anchored(result)
 
 
 def _without_autocast(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     @functools.wraps(function)
-    def run(state: State, places: Any, first: Tensor, *others: Any) -> Tensor:
+    def run(state: CaptureState, places: Any, first: Tensor, *others: Any) -> Tensor:
         device = first.device.type
         if not torch.is_autocast_enabled(device):
             return function(state, places, first, *others)
@@ -160,7 +164,7 @@ def _without_autocast(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 @_without_autocast
 def _scores(
-    state: State, places: tuple[int, int], query: Tensor, key: Tensor, _: Tensor, *rest: Any
+    state: CaptureState, places: tuple[int, int], query: Tensor, key: Tensor, _: Tensor, *rest: Any
 ) -> Tensor:
     """`fused_scores`, on a memory that the steps share."""
     (activation, slope, least, *term), attachment = rest, state.remembered.attachment
@@ -184,7 +188,9 @@ def _scores(
 
 
 @_without_autocast
-def _weighted_sum(state: State, place: int, weights: Tensor, values: Tensor, least: Any) -> Tensor:
+def _weighted_sum(
+    state: CaptureState, place: int, weights: Tensor, values: Tensor, least: Any
+) -> Tensor:
     attachment, dtype = state.remembered.attachment, scoring_dtype(weights, values, least)
     if not (values.requires_grad and torch.is_grad_enabled()):
         return weighted_sum(weights, values, least)

@@ -34,12 +34,12 @@ class Replay:
         self.graph: recording.Graph | None = None
 
     @property
-    def is_hopeless(self) -> bool:
+    def is_out_of_attempts(self) -> bool:
         return self.graph is None and self._attempts == _MOST_ATTEMPTS
 
     def record(self, work: Callable[[], None]) -> None:
         """It may raise a `Refusal`. Other devices have no graphs, and go on working directly."""
-        if self.is_hopeless:
+        if self.is_out_of_attempts:
             raise Refusal(self.failure)
         if self._device.type == "cuda":
             self._attempts += 1

@@ -9,18 +9,18 @@ from attnfast.backends.triton import TritonBackend
 from attnfast.core.operands import DTYPES, Tensors
 from attnfast.engine.gpu.stages import Stages
 from attnfast.engine.interpreter import Frame, Interpreter, table_of
-from attnfast.engine.kernel_calls import Call, calls_for
+from attnfast.engine.kernel_calls import KernelCall, calls_for
 from attnfast.engine.program import Operation, View
 from attnfast.triton_kernels.tiles import MOST_ROWS
 
 
-def product_calls(operation: Operation) -> list[Call] | None:
+def product_calls(operation: Operation) -> list[KernelCall] | None:
     """For a product or a cell in floating point, whatever its rows."""
     calls = calls_for(operation) if operation.name in ("linear", "cell") else None
     return calls if calls and all("weight" in call.operands for call in calls) else None
 
 
-def operands_of(call: Call, frame: Frame) -> Tensors:
+def operands_of(call: KernelCall, frame: Frame) -> Tensors:
     return {name: frame.tensor(x) for name, x in call.operands.items() if isinstance(x, View)}
 
 

@@ -58,7 +58,7 @@ class Pool:
             torch_internals.release_pool(self.device, self.id)
             self.nbytes = sum(map(len, self._segments()))
 
-    def is_obeyed(self) -> bool:
+    def is_used_by_allocator(self) -> bool:
         """Without its cache, torch would free a graph's memory at once."""
         with self.in_use():
             probe = torch.empty(1, device=torch.device("cuda", self.device))
@@ -85,7 +85,7 @@ class Graph:
                 self.replay()
 
 
-class _Recorder:
+class _StreamCapture:
     """For the graphs of one stream. They run one after another, and so can share their pool."""
 
     def __init__(self, device: int, stream: int) -> None:
@@ -97,7 +97,7 @@ class _Recorder:
         self._pool: Callable[[], Pool | None] = lambda: None
 
     def record(self, work: Callable[[], None]) -> Graph:
-        if not self._workspaces.is_obeyed():
+        if not self._workspaces.is_used_by_allocator():
             raise RuntimeError("torch's caching allocator is not in use")
         self._use_cublas()  # which makes this thread's handle
         with self._captured(self._use_cublas, self._workspaces):
@@ -127,7 +127,7 @@ class _Recorder:
                 _function("GraphDestroy")(graph)
 
 
-_recorder = functools.cache(_Recorder)
+_recorder = functools.cache(_StreamCapture)
 
 
 def record(work: Callable[[], None], device: torch.device) -> Graph:

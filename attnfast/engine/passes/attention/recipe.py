@@ -14,11 +14,11 @@ SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Miss(Exception):
-    """Why a tensor cannot be followed further. telling: worth a log line whatever the tensor is."""
+    """Why a tensor cannot be followed further. Some reasons are worth logging for any tensor."""
 
-    def __init__(self, reason: str, telling: bool = False) -> None:
+    def __init__(self, reason: str, is_worth_logging: bool = False) -> None:
         super().__init__(reason)
-        self.telling = telling
+        self.is_worth_logging = is_worth_logging
 
 
 class Recipe:

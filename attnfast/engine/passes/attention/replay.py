@@ -10,7 +10,7 @@ from attnfast.core import torch_internals
 from attnfast.core.operands import DTYPES
 from attnfast.core.torch_internals import tree_leaves, tree_map_only
 from attnfast.engine.passes.attention.recipe import SYMBOLIC, Miss
-from attnfast.engine.passes.attention.rules import RULES, Result
+from attnfast.engine.passes.attention.rules import RULES, ResultInfo
 from attnfast.engine.passes.attention.values import Sizes, Value, same
 
 # A function from elsewhere may have a derivative of its own, which its operators do not show.
@@ -23,7 +23,7 @@ _ORDINARY_MODULES = {
 }
 
 
-class Step(NamedTuple):
+class AtenCall(NamedTuple):
     rule: str
     arguments: tuple[Any, ...]
     options: dict[str, Any]
@@ -31,9 +31,9 @@ class Step(NamedTuple):
     shape: Sizes  # of the result then; a later step may change it in place
 
 
-class Replay(NamedTuple):
+class NodeTrace(NamedTuple):
     inputs: dict[fx.Node, Tensor]  # the stand-in for each tensor
-    steps: list[Step]
+    steps: list[AtenCall]
     outputs: list[Tensor]
     edited: list[fx.Node]
 
@@ -52,7 +52,7 @@ def tensors_of(node: fx.Node) -> list[Tensor]:
 
 def is_edited(tensor: Tensor) -> bool:
     """Examples start unedited, and went through the whole graph when it was captured."""
-    return not tensor.is_inference() and torch_internals.edit_count(tensor) > 0
+    return not tensor.is_inference() and torch_internals.version(tensor) > 0
 
 
 def name_of(node: fx.Node) -> str:
@@ -89,10 +89,10 @@ def can_follow(tensor: Any) -> bool:
     )
 
 
-class Recorder(torch_internals.DispatchMode):
+class _NodeRecorder(torch_internals.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.steps: list[Step] = []
+        self.steps: list[AtenCall] = []
         self.edited: list[Tensor] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -111,7 +111,7 @@ class Recorder(torch_internals.DispatchMode):
             raise Opaque
         if torch_internals.edited_arguments(func):
             self.edited.append(args[0])
-        self.steps.append(Step(rule, args, kwargs, result, tuple(result.shape)))
+        self.steps.append(AtenCall(rule, args, kwargs, result, tuple(result.shape)))
         return result
 
 
@@ -121,7 +121,7 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype, device=tensor.device)
 
 
-def replay(node: fx.Node) -> Replay:
+def replay(node: fx.Node) -> NodeTrace:
     sources = [x for x in node.all_input_nodes if not isinstance(example(x), SYMBOLIC)]
     sources = [x for x in sources if not isinstance(example(x), (int, float, torch.Size))]
     tensors = [example(x) for x in sources] + tensors_of(node)
@@ -135,7 +135,7 @@ def replay(node: fx.Node) -> Replay:
             (node.args, node.kwargs), lambda x: inputs.get(x, example(x))
         )
         try:
-            with Recorder() as recorder:
+            with _NodeRecorder() as recorder:
                 if isinstance(node.target, str):
                     output = getattr(arguments[0], node.target)(*arguments[1:], **options)
                 else:
@@ -145,11 +145,15 @@ def replay(node: fx.Node) -> Replay:
     edited = [x for x in inputs if any(inputs[x] is tensor for tensor in recorder.edited)]
     if name_of(node).endswith("_") and not name_of(node).endswith("__") and not edited:
         raise Opaque  # such as requires_grad_
-    return Replay(inputs, recorder.steps, tree_leaves(output), edited)
+    return NodeTrace(inputs, recorder.steps, tree_leaves(output), edited)
 
 
 def interpret(
-    steps: list[Step], known: dict[int, Value], outputs: list[Tensor], dtype: torch.dtype, name: str
+    steps: list[AtenCall],
+    known: dict[int, Value],
+    outputs: list[Tensor],
+    dtype: torch.dtype,
+    name: str,
 ) -> list[Value]:
     """The values of the outputs, given those of the stand-ins by their ids."""
 
@@ -162,13 +166,13 @@ def interpret(
         arguments: Any = tree_map_only(Tensor, look_up, step.arguments)
         if step.rule not in RULES or not isinstance(arguments[0], (Value, list)):
             raise Miss(f"it goes to {name}")
-        result = Result(step.shape, dtype)
+        result = ResultInfo(step.shape, dtype)
         known[id(step.result)] = RULES[step.rule](result, *arguments, **step.options)
     return [look_up(output) for output in outputs]
 
 
 def check_rounding(
-    steps: list[Step], stand_in: Tensor, output: Tensor, old: torch.dtype, new: torch.dtype
+    steps: list[AtenCall], stand_in: Tensor, output: Tensor, old: torch.dtype, new: torch.dtype
 ) -> None:
     casts = any(x.rule == "_to_copy" and x.arguments[0] is stand_in for x in steps)
     if (casts or stand_in is output) and torch.promote_types(old, new) != new:

@@ -12,8 +12,8 @@ from attnfast.core.torch_internals import storage_of, tree_leaves
 from attnfast.engine.passes.attention import values
 from attnfast.engine.passes.attention.recipe import SYMBOLIC, Leaf, Miss, Writer
 from attnfast.engine.passes.attention.replay import (
+    NodeTrace,
     Opaque,
-    Replay,
     check_rounding,
     dim_order,
     example,
@@ -147,7 +147,7 @@ class Rewriter:
         entry = self.followed.get(tensor)
         return None if entry is None or entry.lost else entry.value
 
-    def _interpret(self, node: fx.Node, run: Replay) -> list[Value]:
+    def _interpret(self, node: fx.Node, run: NodeTrace) -> list[Value]:
         known: dict[int, Value] = {}
         dtype = tensors_of(node)[0].dtype
         for source, stand_in in run.inputs.items():
@@ -158,7 +158,7 @@ class Rewriter:
             check_rounding(run.steps, stand_in, run.outputs[0], tensor.dtype, dtype)
         return self._apply(node, run, known)
 
-    def _apply(self, node: fx.Node, run: Replay, known: dict[int, Value]) -> list[Value]:
+    def _apply(self, node: fx.Node, run: NodeTrace, known: dict[int, Value]) -> list[Value]:
         """known has the value of each stand-in, by its id."""
         return interpret(run.steps, known, run.outputs, tensors_of(node)[0].dtype, name_of(node))
 
@@ -213,7 +213,7 @@ class Rewriter:
         for value in (entry.value for entry in followed):
             # Masks and embeddings are broadcast sums too, and no near miss.
             near = value.activation or unary or value.outgrows_its_terms
-            if (near and value.is_broadcast_sum) or (miss.telling and value.activation):
+            if (near and value.is_broadcast_sum) or (miss.is_worth_logging and value.activation):
                 what = f"a {value.activation[0]}" if value.activation else "a broadcast sum"
                 self.near_misses.append(f"{what} at {_place(node)}: {miss}")
                 log.info("passed over %s", self.near_misses[-1])

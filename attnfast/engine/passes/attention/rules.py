@@ -21,7 +21,7 @@ MOST_TERMS = 16
 MOST_GAIN = 16.0
 
 
-class Result(NamedTuple):
+class ResultInfo(NamedTuple):
     """What is known of an operator's result."""
 
     shape: Sizes
@@ -34,28 +34,28 @@ def _linear(value: Value, use: str) -> Value:
     return value
 
 
-def _reshape(result: Result, value: Value, *_: Any, **__: Any) -> Value:
+def _reshape(result: ResultInfo, value: Value, *_: Any, **__: Any) -> Value:
     if not same(math.prod(value.shape), math.prod(result.shape)):
         raise Miss("only a part of it is used")
     return value._replace(shape=result.shape)
 
 
-def _permute(result: Result, value: Value, dims: Sequence[int]) -> Value:
+def _permute(result: ResultInfo, value: Value, dims: Sequence[int]) -> Value:
     return values.permute(value, dims)
 
 
-def _transpose(result: Result, value: Value, first: int = 0, second: int = -1) -> Value:
+def _transpose(result: ResultInfo, value: Value, first: int = 0, second: int = -1) -> Value:
     dims = list(range(len(value.shape)))
     if dims:
         dims[first], dims[second] = dims[second], dims[first]
     return values.permute(value, dims)
 
 
-def _tile(result: Result, value: Value, *_: Any, **__: Any) -> Value:
+def _tile(result: ResultInfo, value: Value, *_: Any, **__: Any) -> Value:
     return values.tile(value, result.shape)
 
 
-def _cat(result: Result, pieces: Sequence[Value], dim: int = 0) -> Value:
+def _cat(result: ResultInfo, pieces: Sequence[Value], dim: int = 0) -> Value:
     if len(pieces) == 1:
         return pieces[0]
     if dim not in (-1, len(result.shape) - 1) or not any(piece.broadcasts for piece in pieces):
@@ -63,7 +63,7 @@ def _cat(result: Result, pieces: Sequence[Value], dim: int = 0) -> Value:
     return values.concatenate([_linear(piece, "concatenated") for piece in pieces], result.shape)
 
 
-def _scale(how: Callable[..., Any], result: Result, value: Any, by: Any) -> Value:
+def _scale(how: Callable[..., Any], result: ResultInfo, value: Any, by: Any) -> Value:
     if isinstance(by, Value):
         if how is operator.mul and (by.activation or len(by.terms) > len(value.terms)):
             value, by = (by, value) if not value.activation else (value, by)
@@ -85,21 +85,23 @@ def _scale_term(how: Callable[..., Any], term: Term, by: Any, whole: Value) -> T
         size = abs(float(by))
         scaled.recipe.gain *= size if how is operator.mul else 1 / size if size else math.inf
         if not scaled.recipe.gain <= MOST_GAIN:
-            raise Miss(f"the sum is magnified more than {MOST_GAIN:.0f} times", telling=True)
+            raise Miss(
+                f"the sum is magnified more than {MOST_GAIN:.0f} times", is_worth_logging=True
+            )
     return scaled
 
 
-def _mul(result: Result, value: Value, by: Any) -> Value:
+def _mul(result: ResultInfo, value: Value, by: Any) -> Value:
     return _scale(operator.mul, result, value, by)
 
 
-def _div(result: Result, value: Value, by: Any, rounding_mode: str | None = None) -> Value:
+def _div(result: ResultInfo, value: Value, by: Any, rounding_mode: str | None = None) -> Value:
     if rounding_mode is not None:
         raise Miss("it is rounded")
     return _scale(operator.truediv, result, value, by)
 
 
-def _add(result: Result, first: Value, second: Any, alpha: Any = 1) -> Value:
+def _add(result: ResultInfo, first: Value, second: Any, alpha: Any = 1) -> Value:
     _linear(first, "added to something")
     if not isinstance(second, Value):
         smallest, *others = sorted(first.terms, key=lambda term: len(term.axes))
@@ -123,7 +125,7 @@ def _drop(value: Value, axes: Sequence[int], terms: Sequence[Term], shape: Sizes
     return values.select(Value(shape, value.sizes, tuple(terms)), kept, shape)
 
 
-def _sum(result: Result, value: Value, dims: Any = None, *_: Any, **__: Any) -> Value:
+def _sum(result: ResultInfo, value: Value, dims: Any = None, *_: Any, **__: Any) -> Value:
     value, runs = values.by_dimension(value)
     axes = sorted(axis for dim in dims or range(len(runs)) for axis in (runs[dim] if runs else ()))
     if not axes:
@@ -134,7 +136,7 @@ def _sum(result: Result, value: Value, dims: Any = None, *_: Any, **__: Any) -> 
     return _drop(value, axes, [reduce(value, axes, result.dtype)], result.shape)
 
 
-def _mean(result: Result, value: Value, *arguments: Any, **options: Any) -> Value:
+def _mean(result: ResultInfo, value: Value, *arguments: Any, **options: Any) -> Value:
     count = math.prod(value.shape) // math.prod(result.shape)
     return _sum(result, _div(result, value, count), *arguments, **options)
 
@@ -167,7 +169,7 @@ def _worth_projecting(value: Value) -> bool:
     return joined or value.outgrows_its_terms
 
 
-def _matmul(result: Result, left: Value, right: Value, *_: Any) -> Value:
+def _matmul(result: ResultInfo, left: Value, right: Value, *_: Any) -> Value:
     """A product of (..., r, 1, k) and (..., 1, c, k), summed over k."""
     if not any(x.activation or _worth_projecting(x) for x in (left, right)):
         raise Miss("it is multiplied by a matrix before the activation")
@@ -178,7 +180,7 @@ def _matmul(result: Result, left: Value, right: Value, *_: Any) -> Value:
     rows = left.shape[-2] if len(left.shape) > 1 else 1
     left = left._replace(shape=(*batch, rows, 1, inner))
     right = right._replace(shape=(*batch, 1, columns, inner))
-    product = Result((*batch, rows, columns, inner), result.dtype)
+    product = ResultInfo((*batch, rows, columns, inner), result.dtype)
     if left.activation or right.activation:
         return _sum(result, _mul(product, left, right), [-1])
     if len(right.terms) > len(left.terms) or not _worth_projecting(left):
@@ -189,7 +191,7 @@ def _matmul(result: Result, left: Value, right: Value, *_: Any) -> Value:
 
 
 def _addmm(
-    result: Result, bias: Value, left: Value, right: Value, beta: Any = 1, alpha: Any = 1
+    result: ResultInfo, bias: Value, left: Value, right: Value, beta: Any = 1, alpha: Any = 1
 ) -> Value:
     if not (same(beta, 1) and same(alpha, 1)):
         raise Miss("its product is scaled")
@@ -197,14 +199,14 @@ def _addmm(
 
 
 def _convolution(
-    result: Result, value: Value, weight: Value, bias: Value | None, *settings: Any
+    result: ResultInfo, value: Value, weight: Value, bias: Value | None, *settings: Any
 ) -> Value:
     """To one channel with a kernel of one element, it is a reduction over the channels."""
     stride, padding, _, transposed, _, groups = settings
     is_pointwise = same(math.prod(weight.shape), value.shape[1]) and same(weight.shape[0], 1)
     if not is_pointwise or transposed or groups != 1 or any(padding) or set(stride) != {1}:
         raise Miss("it goes to a convolution that is not 1 x 1 with one output channel")
-    total = _sum(result, _mul(Result(value.shape, result.dtype), value, weight), [1])
+    total = _sum(result, _mul(ResultInfo(value.shape, result.dtype), value, weight), [1])
     return total if bias is None else _add(result, total, bias)
 
 

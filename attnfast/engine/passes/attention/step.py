@@ -4,7 +4,7 @@ import torch
 from torch import fx
 
 from attnfast.engine.passes.attention import sums
-from attnfast.engine.passes.attention.replay import Replay, example, name_of
+from attnfast.engine.passes.attention.replay import NodeTrace, example, name_of
 from attnfast.engine.passes.attention.rewrite import Rewriter
 from attnfast.engine.passes.attention.scores import is_low_rank, low_rank, low_rank_value, unshaped
 from attnfast.engine.passes.attention.values import Value, finish, same
@@ -19,7 +19,7 @@ class StepRewriter(Rewriter):
         has_low_rank_term = any(unshaped(x).function is low_rank for x in value.recipes)
         return super()._is_promising(value) or has_low_rank_term
 
-    def _apply(self, node: fx.Node, run: Replay, known: dict[int, Value]) -> list[Value]:
+    def _apply(self, node: fx.Node, run: NodeTrace, known: dict[int, Value]) -> list[Value]:
         stand_ins = {source: id(stand_in) for source, stand_in in run.inputs.items()}
         values = {source: known[stand_in] for source, stand_in in stand_ins.items()}
         if _is_narrow_projection(node, values):

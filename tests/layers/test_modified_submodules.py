@@ -1,4 +1,4 @@
-"""Pruning, norms, adapters and quantisation, on any part of any layer."""
+"""Pruning, norms, adapters and quantisation, on any submodule of any layer."""
 
 import copy
 import warnings
@@ -70,7 +70,7 @@ class Adapter(nn.Module):
 
 
 def linears_of(layer):
-    return [name for name, part in layer.named_modules() if isinstance(part, nn.Linear)]
+    return [name for name, submodule in layer.named_modules() if isinstance(submodule, nn.Linear)]
 
 
 @each_layer_with_parameters

@@ -15,14 +15,14 @@ _RECOMPUTING_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 _MODULES_CALL = nn.Module.__call__
 
 
-def is_plain(part: nn.Module, kind: type[nn.Module]) -> bool:
-    """Whether calling part does what kind does and nothing else, so the call may be left out."""
+def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """Whether calling it does what kind does and nothing else, so the call may be left out."""
     return (
-        getattr(type(part), "forward", None) is kind.forward
-        and type(part).__call__ is _MODULES_CALL
+        getattr(type(module), "forward", None) is kind.forward
+        and type(module).__call__ is _MODULES_CALL
         and _has_own_forward(kind)
-        and "forward" not in part.__dict__
-        and not torch_internals.has_hooks(part)
+        and "forward" not in module.__dict__
+        and not torch_internals.has_hooks(module)
     )
 
 
@@ -33,9 +33,9 @@ def _has_own_forward(kind: type[nn.Module]) -> bool:
     return written_in == kind.__module__ and torch_internals.has_torchs_linear()
 
 
-def is_unobserved(part: nn.Module, kind: type[nn.Module]) -> bool:
-    """As `is_plain`, and no tool that hooks all modules would miss the call."""
-    return is_plain(part, kind) and not torch_internals.has_global_hooks()
+def has_no_hooks_or_overrides(module: nn.Module, kind: type[nn.Module]) -> bool:
+    """As `is_plain`, and there is no global hook that would miss the call."""
+    return is_plain(module, kind) and not torch_internals.has_global_hooks()
 
 
 def recompute_weights(module: nn.Module) -> None:
