@@ -11,7 +11,7 @@ from attnfast.cli import main, selftest
 from tests.targets import triton
 from tests.targets.base import fixture_over
 
-target = fixture_over([triton.SLOW_INTERPRETER])
+target = fixture_over([triton.INTERPRETER])
 
 
 def check_cpu(capsys):

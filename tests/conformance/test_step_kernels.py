@@ -22,7 +22,7 @@ from tests.conformance.test_search_kernels import assert_ranked
 from tests.targets import triton
 from tests.targets.base import fixture_over
 
-target = fixture_over([triton.SLOW_INTERPRETER, *triton.TARGETS[1:]])
+target = fixture_over(triton.TARGETS)
 quick = settings(max_examples=12)
 rows = st.sampled_from([1, 2, 5, 8, 9, tiles.MOST_ROWS])
 widths = st.lists(st.sampled_from([1, 3, 8, 24, 260, 520]), min_size=1, max_size=3)

@@ -25,7 +25,7 @@ from tests.targets import triton
 from tests.targets.base import fixture_over
 
 LONG = {"beam": 3, "min_length": 9, "max_length": 9}
-target = fixture_over([triton.SLOW_INTERPRETER])
+target = fixture_over([triton.INTERPRETER])
 
 
 def uses(buckets):

@@ -14,7 +14,7 @@ from tests.fused.test_results import RESTS, WRITES, Step, results_of
 from tests.targets import triton
 from tests.targets.base import fixture_over
 
-target = fixture_over([triton.SLOW_INTERPRETER])
+target = fixture_over([triton.INTERPRETER])
 
 
 @pytest.fixture(autouse=True)

@@ -187,7 +187,7 @@ CHANGES = {
 
 
 @pytest.mark.parametrize("change", CHANGES)
-def test_parts_that_are_modified_after_the_capture(change):
+def test_submodules_that_are_modified_after_the_capture(change):
     def run(model):
         model.calls = getattr(model, "calls", 0) + 1
         if model.calls == 2:

@@ -1,5 +1,4 @@
 import contextlib
-import dataclasses
 import importlib.util
 
 import pytest
@@ -45,7 +44,9 @@ def interpreter(programs):
         require_triton()
         yield Interpreted(programs)
 
-    return Target("triton-interpreter", "triton", open_backend, slow=True)
+    return Target(
+        "triton-interpreter", "triton", open_backend, slow=True, marks=(pytest.mark.slow,)
+    )
 
 
 @contextlib.contextmanager
@@ -58,10 +59,9 @@ def _on_gpu():
     yield backend
 
 
+# With so few programs, small inputs have both several splits and several tiles in a split.
+INTERPRETER = interpreter(programs=3)
 TARGETS = [
-    # With so few programs, small inputs have both several splits and several tiles in a split.
-    interpreter(programs=3),
+    INTERPRETER,
     Target("triton-gpu", "triton", _on_gpu, device="cuda", marks=(pytest.mark.gpu,)),
 ]
-# For a test that is not about attention, which `make test` does without.
-SLOW_INTERPRETER = dataclasses.replace(TARGETS[0], marks=(pytest.mark.slow,))
