@@ -107,7 +107,7 @@ def advance(
     ends: tl.tensor,
     limits: tl.tensor,
     widths: tl.tensor,
-    clocks: tl.tensor,
+    step_counters: tl.tensor,
     totals: tl.tensor,
     tokens: tl.tensor,
     origins: tl.tensor,
@@ -150,7 +150,7 @@ def advance(
     sentence, slot = tl.program_id(0).to(tl.int64), tl.arange(0, SLOTS)
     own, is_slot = sentence * slots_row + slot, slot < width
     best, is_best = sentence * n_best, slot < n_best
-    step, limit = tl.load(clocks + sentence), tl.load(limits + sentence)
+    step, limit = tl.load(step_counters + sentence), tl.load(limits + sentence)
     living, old = tl.load(widths + sentence), tl.load(totals + own, is_slot, -INFINITY)
     old_scores = tl.load(best_scores + best + slot, is_best, -INFINITY)
     old_totals = tl.load(best_totals + best + slot, is_best)
@@ -202,7 +202,7 @@ def advance(
     _insert(best_places, old_places, step * SLOTS_IN_A_NUMBER + extends, places)
     _insert(best_endings, old_endings, token * 2 + is_cut.to(tl.int64), places)
     tl.store(widths + sentence, tl.where(goes_on, living - _count(ended), 0))
-    tl.store(clocks + sentence, step + 1)
+    tl.store(step_counters + sentence, step + 1)
     tl.store(totals + own, new_totals, is_slot)
     tl.store(tokens + own, new_tokens, is_slot)
     tl.store(origins + own, origin, is_slot)

@@ -1,4 +1,4 @@
-"""The host's side of products, cells and the search. docs/triton.md lists their operands."""
+"""Launches of products, cells and the search. csrc/cpu/decoding/call.h lists their operands."""
 
 import math
 import struct
@@ -12,7 +12,7 @@ from attnfast.triton_kernels.plan import Pointer, Tensors
 from attnfast.triton_kernels.planner import Planner, ceil_div
 from attnfast.triton_kernels.tiles import Tile
 
-_PARTS = ("input", "input_2", "input_3")
+_INPUTS = ("input", "input_2", "input_3")
 _FLOAT32 = np.finfo(np.float32)
 
 
@@ -191,7 +191,7 @@ class DecodingCall(Planner):
             tiles.DRAW,
             rows,
             **given,
-            **_pointers(torch.int64, "seeds", "clocks"),
+            **_pointers(torch.int64, "seeds", "step_counters"),
             scores=self._scratch("scores", rows, vocabulary),
             top_p=_bits_of(options.top_p),
             min_length=options.min_length,
@@ -204,10 +204,12 @@ class DecodingCall(Planner):
     def _factors(self, tile: Tile, *other_sizes: int) -> dict[str, object]:
         """The arguments that every product has."""
         dtype = self.tensors["weight"].dtype
-        sizes = self._rows_of(*_PARTS, "weight") | {f"{x}_width": self._width_of(x) for x in _PARTS}
+        sizes = self._rows_of(*_INPUTS, "weight") | {
+            f"{x}_width": self._width_of(x) for x in _INPUTS
+        }
         alignment = _alignment(dtype, *sizes.values(), *other_sizes)
         return {
-            **_pointers(dtype, *_PARTS, "weight", "bias"),
+            **_pointers(dtype, *_INPUTS, "weight", "bias"),
             **sizes,
             "rows": len(self.tensors["input"]),
             "ALIGN": alignment,

@@ -84,7 +84,7 @@ def draw_tokens(
     mask: tl.tensor,
     ends: tl.tensor,
     seeds: tl.tensor,
-    clocks: tl.tensor,
+    step_counters: tl.tensor,
     scores: tl.tensor,
     top_scores: tl.tensor,
     top_tokens: tl.tensor,
@@ -107,7 +107,7 @@ def draw_tokens(
     """One row's choices. scores (rows, vocabulary) is scratch, and unit the best token's weight."""
     number = tl.program_id(0).to(tl.int64)
     sentence, beam, first = number // beams, number % beams, number * (count + end_count)
-    flags, step = sentence * mask_batch + beam * mask_beam, tl.load(clocks + sentence)
+    flags, step = sentence * mask_batch + beam * mask_beam, tl.load(step_counters + sentence)
     logits += number * logits_row
     scores += number * vocabulary
     peak, total = peak_and_total(logits, vocabulary, TOKENS)

@@ -1,4 +1,4 @@
-"""The private parts of torch that attnfast uses, since any release of torch may change one.
+"""The private torch APIs that attnfast uses, since any release of torch may change one.
 
 Dynamo's are in attnfast/engine/dynamo.py. tests/pytorch/test_torch_internals.py tests each of
 these, and that no other module has one.

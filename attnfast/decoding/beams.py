@@ -31,7 +31,7 @@ class Beams(NamedTuple):
     best_endings: Tensor  # (B, n_best) twice its end or NO_TOKEN, plus 1 if it was cut
     prefixes: Tensor | None  # (B, room) forced tokens, and then NO_TOKEN
     seeds: Tensor | None  # (B,) from which all of a sentence's draws follow
-    clocks: Tensor | None  # (B,) the steps made so far. The CPU's kernels are told that
+    step_counters: Tensor | None  # (B,), or None where the host passes the step
 
     @classmethod
     def start(
@@ -40,7 +40,7 @@ class Beams(NamedTuple):
         rules: Rules,
         seeds: Tensor | None,
         device: torch.device,
-        has_clocks: bool,
+        has_step_counters: bool,
     ) -> "Beams":
         """As NumPy's arrays, for a search on this device. It sets them up faster than torch."""
         count = len(sentences.limits)
@@ -54,8 +54,8 @@ class Beams(NamedTuple):
         slots = np.zeros((3, *shape), np.int64)  # tokens, origins and moves
         slots[0].T[:], slots[1].T[:] = sentences.starts, np.arange(count)
         arrays = *sizes, totals, *slots, *best, *np.zeros(kept, np.int64)
-        clocks, prefixes = np.zeros(count, np.int64), _padded(sentences.prefixes)
-        own = None if seeds is None else seeds.numpy(), clocks if has_clocks else None
+        step_counters, prefixes = np.zeros(count, np.int64), _padded(sentences.prefixes)
+        own = None if seeds is None else seeds.numpy(), step_counters if has_step_counters else None
         return cls._make([*arrays, prefixes, *own])
 
     def on(self, device: torch.device) -> "Beams":
@@ -66,8 +66,8 @@ class Beams(NamedTuple):
         return Beams._make(tensors)
 
     def now(self, steps: int) -> int | Tensor:
-        """As a tensor if it has clocks, so that the same operators serve every step."""
-        return steps if self.clocks is None else self.clocks[0]
+        """As a tensor if it has step_counters, so that the same operators serve every step."""
+        return steps if self.step_counters is None else self.step_counters[0]
 
     def of_sentences(self, rows: Tensor) -> "Beams":
         return Beams._make([x if x is None else x.index_select(0, rows) for x in self])

@@ -32,13 +32,13 @@ def advance(
 ) -> None:
     """On the backend's kernel, which may take more operands, or else in torch."""
     if backend is None:
-        assert beams.clocks is not None
-        advance_in_torch(beams, choices, rules, beams.clocks[0])
-        beams.clocks.add_(1)
+        assert beams.step_counters is not None
+        advance_in_torch(beams, choices, rules, beams.step_counters[0])
+        beams.step_counters.add_(1)
         return
     tensors = dict(zip(OPERANDS, (*beams[:-3], *choices, ends), strict=True))
-    if beams.clocks is not None:
-        tensors, step = {**tensors, "clocks": beams.clocks, **(more or {})}, 0
+    if beams.step_counters is not None:
+        tensors, step = {**tensors, "step_counters": beams.step_counters, **(more or {})}, 0
     kernels.launch("advance", tensors, rules.kernel_options(step), backend)
 
 

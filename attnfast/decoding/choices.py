@@ -53,7 +53,7 @@ class Chooser:
     def from_features(
         self, features: Tensor, output: Any, beams: Beams, allowed: Allowed, step: int
     ) -> Choices:
-        if beams.clocks is None and (product := _product_of(output, features)):
+        if beams.step_counters is None and (product := _product_of(output, features)):
             operands, vocabulary = product
             operands["input"] = features.contiguous()
             return self.on_kernel(operands, features.shape[1], beams, allowed(vocabulary), step)
@@ -99,11 +99,11 @@ class Chooser:
             operands["seeds"] = beams.seeds
         width = totals.shape[1]
         operands[self.name_of_totals(width)] = totals if stepped == width else totals[:, :stepped]
-        if beams.clocks is None:
+        if beams.step_counters is None:
             kernels.launch("top_tokens", operands, self._rules.kernel_options(step))
         else:
             triton: Any = self._backend
-            operands["clocks"] = beams.clocks
+            operands["step_counters"] = beams.step_counters
             triton.run_decoding("top_tokens", self._rules.kernel_options(0), operands, function)
         return choices
 

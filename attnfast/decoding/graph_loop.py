@@ -140,7 +140,7 @@ class GraphLoop(Loop):
             origins = search.beams.origins  # the state's rows have moved already
             origins.copy_(torch.arange(origins.numel(), device=search.device).view_as(origins))
             state = [bucket.buffers[at].clone() for at in range(1, len(self.program.given))]
-            search.move_on(0, nests.filled(self.outline, state), self.shared)
+            search.move_on(0, nests.filled(self.structure, state), self.shared)
             if bucket.constraints.paths is not None:
                 search.paths = bucket.constraints.paths.clone()
         finally:
@@ -153,7 +153,9 @@ class GraphLoop(Loop):
         last = first + search.steps - self._first_unread
         beams, trail = bucket.download(last)
         if last > first:
-            outputs = nests.filled(self.outline_of_outputs, [x[first:last] for x in bucket.outputs])
+            outputs = nests.filled(
+                self.structure_of_outputs, [x[first:last] for x in bucket.outputs]
+            )
             totals = trail[first:, 1].view(np.float64)
             search.trail.note_steps(trail[first:, 0], totals, search.stepped, outputs)
         self._first_unread = search.steps

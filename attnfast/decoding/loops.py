@@ -33,8 +33,8 @@ class Loop(ABC):
         self.search, self._beams = search, search.beams
         self._match, self._checked_at = match, search.steps
         self.program = match.capture.program
-        self.outline = nests.outline_of(search.state)
-        self.outline_of_outputs = match.capture.description
+        self.structure = nests.structure_of(search.state)
+        self.structure_of_outputs = match.capture.description
         self.shared = frozenset([at - 1 for at in match.capture.invariant])
         self.output_shapes = match.result_shapes[len(self.program.given) :]
         self.vocabulary = match.result_shapes[0][-1]
@@ -81,8 +81,8 @@ class TorchLoop(Loop):
         search.align()
         given = [search.tokens.contiguous(), *nests.tensors_in(search.state)]
         logits, *rest = self._interpreter.step(self._frame, given)
-        new = nests.filled(self.outline, rest)
-        outputs = nests.filled(self.outline_of_outputs, rest[len(given) - 1 :])
+        new = nests.filled(self.structure, rest)
+        outputs = nests.filled(self.structure_of_outputs, rest[len(given) - 1 :])
         search.conclude(search.choose_from_logits(logits), new, self.shared, outputs)
 
 
@@ -137,10 +137,10 @@ class NativeLoop(Loop):
         search = self.search
         if steps:
             moves, totals, *outputs = [x if len(x) == steps else x[:steps] for x in self._trails]
-            nest = nests.filled(self.outline_of_outputs, outputs)
+            nest = nests.filled(self.structure_of_outputs, outputs)
             search.trail.note_steps(moves, totals, search.stepped, nest)
         state = self._runner.tensors(views[1 : len(self.program.given)])
-        search.move_on(steps, nests.filled(self.outline, state), self.shared)
+        search.move_on(steps, nests.filled(self.structure, state), self.shared)
 
     def _new_trails(self) -> list[Tensor]:
         """Room for the moves, the totals and each output of the steps of one call."""

@@ -1,7 +1,7 @@
 """Tensors and memories in lists, tuples, dicts and dataclasses, all of which keep their types.
 
-A container is taken apart into a layout, which holds its keys, and its parts. A nest's outline has
-(type, layout, outlines of the parts) for each container, and TENSOR for each tensor.
+A container is taken apart into a layout, which holds its keys, and its parts. A nest's structure
+has (type, layout, structures of the parts) for each container, and TENSOR for each tensor.
 """
 
 import dataclasses
@@ -104,39 +104,39 @@ def leaves(nest: Any, name: str) -> Iterator[tuple[str, Any]]:
         yield from leaves(part, name + place)
 
 
-def outline_of(nest: Any) -> Any:
+def structure_of(nest: Any) -> Any:
     if isinstance(nest, Tensor):
         return TENSOR
     if (apart := _taken_apart(nest)) is None:
         return nest
-    return type(nest), apart[0], tuple([outline_of(part) for part in apart[1]])
+    return type(nest), apart[0], tuple([structure_of(part) for part in apart[1]])
 
 
-def has_dict_subclass(outline: Any) -> bool:
-    if not isinstance(outline, tuple):
+def has_dict_subclass(structure: Any) -> bool:
+    if not isinstance(structure, tuple):
         return False
-    is_one = issubclass(outline[0], dict) and outline[0] not in _DICTS
-    return is_one or any([has_dict_subclass(part) for part in outline[2]])  # noqa: C419
+    is_one = issubclass(structure[0], dict) and structure[0] not in _DICTS
+    return is_one or any([has_dict_subclass(part) for part in structure[2]])  # noqa: C419
 
 
-def filled(outline: Any, tensors: Iterable[Tensor]) -> Any:
-    return _filled(outline, iter(tensors))
+def filled(structure: Any, tensors: Iterable[Tensor]) -> Any:
+    return _filled(structure, iter(tensors))
 
 
-def _filled(outline: Any, free: Iterator[Tensor]) -> Any:
-    if isinstance(outline, tuple):
-        return _built(outline[0], outline[1], [_filled(part, free) for part in outline[2]])
-    return next(free) if isinstance(outline, str) else outline
+def _filled(structure: Any, free: Iterator[Tensor]) -> Any:
+    if isinstance(structure, tuple):
+        return _built(structure[0], structure[1], [_filled(part, free) for part in structure[2]])
+    return next(free) if isinstance(structure, str) else structure
 
 
-def has_outline(nest: Any, outline: Any) -> bool:
-    if not isinstance(outline, tuple):
-        return isinstance(nest, Tensor) if isinstance(outline, str) else nest is outline
-    kind, layout, parts = outline
+def has_structure(nest: Any, structure: Any) -> bool:
+    if not isinstance(structure, tuple):
+        return isinstance(nest, Tensor) if isinstance(structure, str) else nest is structure
+    kind, layout, parts = structure
     apart = _taken_apart(nest) if type(nest) is kind else None
     if apart is None or not _is_same(apart[0], layout) or len(apart[1]) != len(parts):
         return False
-    return all([has_outline(*x) for x in zip(apart[1], parts, strict=True)])  # noqa: C419
+    return all([has_structure(*x) for x in zip(apart[1], parts, strict=True)])  # noqa: C419
 
 
 def _is_same(one: Any, other: Any) -> bool:

@@ -12,13 +12,13 @@ from attnfast.decoding.transfers import uploaded
 
 class StepOutputs:
     def __init__(self) -> None:
-        self.outline: Any = None
+        self.structure: Any = None
         self.rows = 0  # that all steps so far have had, in all sentences and beams
         self._parts: list[list[Tensor]] = []  # of each of the nest's tensors, (rows, ...)
 
     def note(self, nest: Any, stepped: tuple[int, ...], steps: int | None = None) -> None:
         """Copy tensors (B, beams, ...) or, for several steps, (steps, B, beams, ...)."""
-        if nest is not None or self.outline is not None:
+        if nest is not None or self.structure is not None:
             self._check(nest, stepped, 0 if steps is None else 1)
             rows = [x.flatten(0, 1 if steps is None else 2).clone() for x in nests.tensors_in(nest)]
             self._parts = self._parts or [[] for _ in rows]
@@ -38,24 +38,24 @@ class StepOutputs:
                     f"sizes at every step, {(*stepped, *rest)}, got {shape}"
                 )
         if not self.rows:
-            self.outline = nests.outline_of(nest)
-        elif not nests.has_outline(nest, self.outline):
+            self.structure = nests.structure_of(nest)
+        elif not nests.has_structure(nest, self.structure):
             raise ValueError(
                 f"the step's outputs must be the same nest at every step, "
-                f"{_shown(self.outline)}, got {_shown(nests.outline_of(nest))}"
+                f"{_shown(self.structure)}, got {_shown(nests.structure_of(nest))}"
             )
 
     def picked(self, paths: list[list[int]]) -> list[Any]:
         """For each list of rows, the nest of new tensors that hold them."""
-        if self.outline is None or not paths:
+        if self.structure is None or not paths:
             return [None] * len(paths)
         rows = torch.tensor([row for path in paths for row in path], device="cpu")
         pieces = []
         for parts in self._parts:
             chosen = torch.cat(parts).index_select(0, uploaded(rows, parts[0].device))
             pieces.append([x.clone() for x in chosen.split(list(map(len, paths)))])
-        return [nests.filled(self.outline, [x[at] for x in pieces]) for at in range(len(paths))]
+        return [nests.filled(self.structure, [x[at] for x in pieces]) for at in range(len(paths))]
 
 
-def _shown(outline: Any) -> str:
-    return f"{nests.filled(outline, itertools.repeat(torch.empty(0)))!r:.100}"
+def _shown(structure: Any) -> str:
+    return f"{nests.filled(structure, itertools.repeat(torch.empty(0)))!r:.100}"

@@ -114,8 +114,10 @@ class SearchBucket(buckets.Bucket):
         program, given = interpreter.program, len(interpreter.program.given)
         interpreter.run(frame, self.form.step)
         choices = self._choose(frame)
-        assert beams.clocks is not None
-        place = beams.clocks[:1] % len(self.trail) if self.outputs or not self.backend else None
+        assert beams.step_counters is not None
+        place = (
+            beams.step_counters[:1] % len(self.trail) if self.outputs or not self.backend else None
+        )
         for trail, view in zip(self.outputs, program.outputs, strict=True):
             trail.index_copy_(0, place, frame.tensor(view)[None])  # type: ignore[arg-type]
         changed = [at for at in range(1, given) if at not in program.invariant]

@@ -20,20 +20,22 @@ if TYPE_CHECKING:
 SMALLEST_STATE_WITHOUT_A_GRAPH = 1 << 22
 
 
-def _token(given: list[Tensor], outline: Any, step: Step, output: Any) -> list[Tensor]:
+def _token(given: list[Tensor], structure: Any, step: Step, output: Any) -> list[Tensor]:
     """What the engine captures: [tokens, *state] -> [logits, *new state, *outputs], all tensors."""
     tokens = given[0]
     for tensor in given[1:]:
         _check_rows(tensor, tokens)  # which also gives them the same symbols
-    features, new, outputs = checked(step(tokens, nests.filled(outline, given[1:])), tokens.shape)
+    features, new, outputs = checked(step(tokens, nests.filled(structure, given[1:])), tokens.shape)
     logits = output(features)
     check_logits(logits, features)
-    if not nests.has_outline(new, outline):
+    if not nests.has_structure(new, structure):
         refuse("its new state has another nest, or other memories, than it was given")
-    outline_of_outputs = nests.outline_of(nests.mapped(outputs, _check_output))
-    if nests.has_dict_subclass(outline_of_outputs):  # Dynamo may not see its attributes as they are
+    structure_of_outputs = nests.structure_of(nests.mapped(outputs, _check_output))
+    if nests.has_dict_subclass(
+        structure_of_outputs
+    ):  # Dynamo may not see its attributes as they are
         refuse("its outputs are in a subclass of dict")
-    cache.describe_results(outline_of_outputs)
+    cache.describe_results(structure_of_outputs)
     tensors = nests.tensors_in([new, outputs])
     for tensor in tensors:
         _check_rows(tensor, tokens)
@@ -152,7 +154,7 @@ class Stepper:
         return None
 
     def _context(self) -> tuple[Any, ...]:
-        return nests.outline_of(self._search.state), self._search.step, self._search.output
+        return nests.structure_of(self._search.state), self._search.step, self._search.output
 
     def _match(self, may_capture: bool) -> cache.Match | None:
         search = self._search

@@ -28,13 +28,13 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 NewResult = Callable[[], Tensor]
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else aten.cat.default(list(parts), -1)
+def _joined(inputs: Sequence[Tensor]) -> Tensor:
+    return inputs[0] if len(inputs) == 1 else aten.cat.default(list(inputs), -1)
 
 
-def linear(parts: Sequence[Tensor], layers: Sequence[dict[str, Any]]) -> list[Tensor]:
-    """Rows, whose parts lie side by side, times each layer's weight, and then its activation."""
-    rows, results = _joined(parts), []
+def linear(inputs: Sequence[Tensor], layers: Sequence[dict[str, Any]]) -> list[Tensor]:
+    """The concatenated inputs times each layer's weight, and then its activation."""
+    rows, results = _joined(inputs), []
     for layer in layers:
         if "weight" in layer:
             result = aten.linear.default(rows, layer["weight"], layer.get("bias"))
@@ -46,15 +46,15 @@ def linear(parts: Sequence[Tensor], layers: Sequence[dict[str, Any]]) -> list[Te
     return results
 
 
-def cell(parts: Sequence[Tensor], state: Sequence[Tensor], weights: dict[str, Any]) -> Any:
+def cell(inputs: Sequence[Tensor], state: Sequence[Tensor], weights: dict[str, Any]) -> Any:
     """A GRU's step or, with a second state, an LSTM's."""
     if "weight" not in weights:
         rounded = map(weights.get, INT8_WEIGHT + HIDDEN_INT8_WEIGHT)
-        return torch.ops.attnfast.int8_cell(_joined(parts), state, *rounded)
+        return torch.ops.attnfast.int8_cell(_joined(inputs), state, *rounded)
     floats = [weights.get(name) for name in ("weight", "hidden_weight", "bias", "hidden_bias")]
     if len(state) == 1:
-        return aten.gru_cell.default(_joined(parts), state[0], *floats)
-    return aten.lstm_cell.default(_joined(parts), list(state), *floats)
+        return aten.gru_cell.default(_joined(inputs), state[0], *floats)
+    return aten.lstm_cell.default(_joined(inputs), list(state), *floats)
 
 
 def scaled_embedding(weight: Tensor, indices: Tensor, factor: float) -> Tensor:
@@ -80,11 +80,11 @@ def canonical(operation: Operation) -> Operation:
         return operation
     names |= {"w_hh": "hidden_weight", "b_hh": "hidden_bias"}
     weights = {names.get(name, name): x for name, x in given.items()}
-    parts = [weights.pop("input")]
+    inputs = [weights.pop("input")]
     if kind.endswith("linear"):
-        return Operation("linear", {"parts": parts, "layers": [weights]}, operation.results)
+        return Operation("linear", {"inputs": inputs, "layers": [weights]}, operation.results)
     state = weights.pop("state")
-    arguments = {"parts": parts, "state": [state] if kind == "gru_cell" else state}
+    arguments = {"inputs": inputs, "state": [state] if kind == "gru_cell" else state}
     return Operation("cell", {**arguments, "weights": weights}, operation.results)
 
 

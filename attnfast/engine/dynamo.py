@@ -1,4 +1,4 @@
-"""Records a step with Dynamo. This file has all of Dynamo's private parts that attnfast uses.
+"""Records a step with Dynamo. This file has all of Dynamo's private APIs that attnfast uses.
 
 It calls the tracer and not `torch.compile`. So no frame is intercepted, nothing is cached on any
 code object, and the user's own caches, limits and stance play no part.

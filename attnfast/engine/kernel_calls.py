@@ -9,7 +9,7 @@ import torch
 from attnfast.core.operands import DTYPES, INT8_WEIGHT, KINDS
 from attnfast.engine.program import Operation, View, product, simplified, views_in
 
-_PARTS = ("input", "input_2", "input_3")
+_INPUTS = ("input", "input_2", "input_3")
 _NUMBERS = (torch.float32, torch.int64, torch.bool)
 _MOST_DIMENSIONS = 4
 
@@ -58,16 +58,16 @@ def _with_dense_rows(operands: dict[str, Any]) -> dict[str, Any]:
     return operands
 
 
-def product_operands(parts: Sequence[View], weights: dict[str, Any]) -> dict[str, Any]:
-    _require(parts[0].dtype in DTYPES)
+def product_operands(inputs: Sequence[View], weights: dict[str, Any]) -> dict[str, Any]:
+    _require(inputs[0].dtype in DTYPES)
     own = {name: x for name, x in weights.items() if name != "activation"}
-    return _with_dense_rows(dict(zip(_PARTS, parts, strict=False)) | own)
+    return _with_dense_rows(dict(zip(_INPUTS, inputs, strict=False)) | own)
 
 
-def _linear(operation: Operation, parts: Sequence[View], layers: Any) -> list[KernelCall]:
+def _linear(operation: Operation, inputs: Sequence[View], layers: Any) -> list[KernelCall]:
     calls = []
     for layer, result in zip(layers, operation.results, strict=True):
-        operands, activation = product_operands(parts, layer), layer.get("activation", "")
+        operands, activation = product_operands(inputs, layer), layer.get("activation", "")
         if activation == "maxout":
             return [KernelCall("maxout", operands | {"maxima": result})]
         kernel = "linear" if layer is layers[-1] else "linear_with_next"
@@ -76,12 +76,12 @@ def _linear(operation: Operation, parts: Sequence[View], layers: Any) -> list[Ke
 
 
 def _cell(
-    operation: Operation, parts: Sequence[View], state: Any, weights: Any
+    operation: Operation, inputs: Sequence[View], state: Any, weights: Any
 ) -> list[KernelCall]:
     own = dict(zip(("hidden", "cell"), state, strict=False))
     own |= dict(zip(("new_hidden", "new_cell"), operation.results, strict=False))
-    _require(all(x.dtype == parts[0].dtype for x in own.values()))
-    return [KernelCall("cell", product_operands(parts, weights | own))]
+    _require(all(x.dtype == inputs[0].dtype for x in own.values()))
+    return [KernelCall("cell", product_operands(inputs, weights | own))]
 
 
 def _attention(operation: Operation, *_: Any) -> list[KernelCall]:

@@ -165,7 +165,7 @@ def _has_nul(name: str, number: int, option: str) -> InputError:
     if number <= 2:  # in a wide encoding, the first line feed has one
         message += (
             f", or is UTF-16 without a byte order mark, or UTF-32: those need {argument(option)}, "
-            f"such as utf-16-le or utf-16-be{_or_for_all_files(option)}"
+            f"such as utf-16-le, utf-16-be or utf-32{_or_for_all_files(option)}"
         )
     return InputError(message)
 

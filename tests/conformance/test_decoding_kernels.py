@@ -129,7 +129,7 @@ def product(layer, parts, activation=None):
     layers = [weight | ({"activation": activation} if activation else {})]
     if not kernels.can_read(*parts):
         return definitions.linear(parts, layers)[0]
-    return run_natively("linear", parts=list(parts), layers=layers)[0]
+    return run_natively("linear", inputs=list(parts), layers=layers)[0]
 
 
 @pytest.mark.parametrize("activation", [None, *definitions.ACTIVATIONS])

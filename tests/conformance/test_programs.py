@@ -126,9 +126,9 @@ def test_products_that_share_an_input(target, rows, inputs, outputs):
     layers[0] = attnfast.quantize(nn.Linear(inputs, outputs[0])).operands(torch.float32)
     layers[1]["activation"] = "sigmoid"
     parts = [torch.randn(rows, inputs)]
-    merged = run_natively("linear", parts=parts, layers=layers)
+    merged = run_natively("linear", inputs=parts, layers=layers)
     for result, layer in zip(merged, layers, strict=True):
-        assert torch.equal(result, run_natively("linear", parts=parts, layers=[layer])[0])
+        assert torch.equal(result, run_natively("linear", inputs=parts, layers=[layer])[0])
         torch.testing.assert_close(result, definitions.linear(parts, [layer])[0])
 
 

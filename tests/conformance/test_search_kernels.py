@@ -23,9 +23,12 @@ target = fixture_over(cpu.TARGETS)
 
 
 def choices_of(features, output, totals, allowed, step=0, in_torch=False, **options):
-    seeds, clocks = torch.arange(len(totals)) * 7919, torch.tensor([step]) if in_torch else None
+    seeds, step_counters = (
+        torch.arange(len(totals)) * 7919,
+        torch.tensor([step]) if in_torch else None,
+    )
     beams = Beams._make([None] * len(Beams._fields))
-    beams = beams._replace(totals=totals, seeds=seeds, clocks=clocks)
+    beams = beams._replace(totals=totals, seeds=seeds, step_counters=step_counters)
     backend = None if in_torch else backends.load("cpu")
     chooser = Chooser(Rules.checked(**options), totals.device, backend)
     return chooser.from_features(features, output, beams, lambda _: allowed, step)

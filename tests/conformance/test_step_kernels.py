@@ -134,7 +134,7 @@ def beams_for(target, rules, limits, step=0):
     beams = Beams.start(
         sentences, rules, torch.arange(len(limits)) * 7919, torch.device("cpu"), True
     )
-    beams.clocks[:] = step
+    beams.step_counters[:] = step
     return beams.on(torch.device(target.device))
 
 

@@ -136,7 +136,7 @@ def check_one_step(model, count, beams, keys, may_capture):
     start = nests.mapped(first_state(count, 1, keys=keys), lambda x: x.repeat_interleave(beams, 1))
     start["x"] = torch.randn_like(start["x"])
     given = [torch.randint(WORDS, (count, beams)), *nests.tensors_in(start)]
-    context = nests.outline_of(start), model.step, model.output
+    context = nests.structure_of(start), model.step, model.output
     captures = cache.captures_of(model.step)
     match = captures.match(stepper._token, given, context, may_capture)
     assert match is not None, captures.refusal

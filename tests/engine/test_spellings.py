@@ -60,8 +60,8 @@ def test_products_merge_and_take_what_surrounds_them(cpu):
     assert kinds(program.step) == ["embedding", "linear", "mul", "linear", "_log_softmax"]
     merged = program.step[1].arguments
     assert [layer["activation"] for layer in merged["layers"]] == ["sigmoid", "tanh"]
-    assert len(merged["parts"]) == 2
-    assert "= linear(parts=[%1[" in repr(program) and repr(program).startswith("given [%0[s")
+    assert len(merged["inputs"]) == 2
+    assert "= linear(inputs=[%1[" in repr(program) and repr(program).startswith("given [%0[s")
     before_the_ranking, _ = cpu.calls[-1][1].split(b"top_tokens", 1)
     assert b"softmax" not in before_the_ranking and native_steps(cpu) == 9
 

@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import attnfast
-from attnfast.engine.calls import remembering
+from attnfast.engine.calls import once_cache
 from tests.fused.generated import Decoder, Spelling, infer, loss_of
 
 pytestmark = pytest.mark.usefixtures("small_problems_count")
@@ -26,18 +26,18 @@ def namespaces(model):
 @pytest.fixture
 def copies(monkeypatch):
     """Tells how many private copies and results of `once` still have memory."""
-    made, remember = [], remembering.CachedResults.__init__
+    made, remember = [], once_cache.CachedResults.__init__
 
-    def watched(remembered, *arguments):
-        remember(remembered, *arguments)
-        tensors = [*remembered._copies, *remembered.whole]
+    def watched(cached, *arguments):
+        remember(cached, *arguments)
+        tensors = [*cached._copies, *cached.whole]
         made.extend(weakref.ref(x.untyped_storage()) for x in tensors)
 
     def living():
         assert made
         return sum(x() is not None for x in made)
 
-    monkeypatch.setattr(remembering.CachedResults, "__init__", watched)
+    monkeypatch.setattr(once_cache.CachedResults, "__init__", watched)
     gc.disable()  # so that a cycle shows as a leak
     yield living
     gc.enable()

@@ -12,7 +12,7 @@ from torch import nn
 
 import attnfast
 from attnfast import backends
-from attnfast.engine.calls import remembering
+from attnfast.engine.calls import once_cache
 
 pytestmark = pytest.mark.usefixtures("small_problems_count")
 
@@ -230,7 +230,7 @@ def test_a_projection_is_never_stale(monkeypatch, in_torch, mode, edits, rows):
 
 @pytest.mark.parametrize(
     "compare",
-    [remembering.comparison_for([]), remembering.same_bytes_in_torch],
+    [once_cache.comparison_for([]), once_cache.same_bytes_in_torch],
     ids=["native", "torch"],
 )
 @given(st.integers(1, 200_000), st.sampled_from([torch.float32, torch.bfloat16]), st.data())

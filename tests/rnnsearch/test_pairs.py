@@ -79,10 +79,10 @@ def test_a_file_without_tabs_is_not_a_file_of_pairs(save):
     ],
 )
 def test_text_in_other_columns_needs_them_named(save, layout, columns, header):
-    path = save(table(layout, "\t".join("abcdef"[: layout.count("\t") + 1]) * header + "\n"))
+    path = save(table(layout, ("\t".join("abcdef"[: layout.count("\t") + 1]) + "\n") * header))
     with pytest.raises(InputError, match=r"does not look like text .* with columns, such as"):
         read_pairs(path)
-    assert read_pairs(path, columns=columns)[1:] == PAIRS
+    assert read_pairs(path, columns=columns)[-3:] == PAIRS
 
 
 def test_tatoebas_layout_under_a_header_needs_its_columns_named(save):

@@ -36,7 +36,7 @@ OUTPUTS = {
     "refresh": set(),
 }
 # What kernels both read and write.
-UPDATED = {"widths", "totals", "new_paths", "clocks", "trail", "copy", "stale", "states"}
+UPDATED = {"widths", "totals", "new_paths", "step_counters", "trail", "copy", "stale", "states"}
 UPDATED |= {f"best_{x}" for x in ("scores", "totals", "places", "endings")}
 
 

@@ -9,7 +9,7 @@
         native_runner   on a CPU
         graph_runner    on a GPU, which checks `once` on the device
       torch_runner    runs any other call on autograd functions
-    remembering       keeps the results of `once`, while its inputs keep their bytes
+    once_cache        keeps the results of `once`, while its inputs keep their bytes
     sharing           lets many steps differentiate through those results
     state             what a run may keep, and what it reports
 

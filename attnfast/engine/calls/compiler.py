@@ -17,7 +17,7 @@ from attnfast.engine.calls.attention import OPERATORS, drop_needless_copies, fus
 from attnfast.engine.calls.graph_runner import GraphRunner
 from attnfast.engine.calls.hoisting import Once, invariant_inputs, split_once
 from attnfast.engine.calls.native_runner import ProgramRunner
-from attnfast.engine.calls.remembering import cached_results
+from attnfast.engine.calls.once_cache import cached_results
 from attnfast.engine.calls.state import FUSED, ON_KERNELS, PASSED_OVER, CaptureState, Note
 from attnfast.engine.calls.torch_runner import TorchRunner
 from attnfast.engine.guards import Guards

@@ -1,6 +1,6 @@
 """Splits a call's graph into `once` and the rest.
 
-Which inputs will come again is a guess, and only speed depends on it: `remembering` compares them.
+Which inputs will come again is a guess, and only speed depends on it: `once_cache` compares them.
 """
 
 import math
@@ -190,8 +190,8 @@ def _extract(
     last = arguments[-1]
     for at, node in enumerate(results):
         with graph.inserting_after(last):
-            own = last = graph.placeholder(f"remembered_{at}")
-        last.meta |= {"example_value": example(node), "remembered": at}
+            own = last = graph.placeholder(f"cached_{at}")
+        last.meta |= {"example_value": example(node), "cached": at}
         if not exposed.isdisjoint(graphs.storages([node])):
             with graph.inserting_after(node):
                 own = graph.call_function(torch.clone, (last,))

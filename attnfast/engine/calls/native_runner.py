@@ -19,7 +19,7 @@ _CPU = torch.device("cpu")
 class ProgramRunner:
     def __init__(self, graph: fx.Graph, symbols: Sequence[Any], backend: Backend) -> None:
         """Raises a `Refusal` if no Program can say what the graph does."""
-        own = {x for x in graphs.placeholders(graph) if "remembered" not in x.meta}
+        own = {x for x in graphs.placeholders(graph) if "cached" not in x.meta}
         self._call = LoweredCall(graph, symbols, own)
         self.program = program = self._call.program
         self._native, self._backend = NativeProgram(program, backend), backend

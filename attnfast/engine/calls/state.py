@@ -23,7 +23,7 @@ class Scope:
     def __init__(self) -> None:
         self.tokens: dict[Any, Any] = {}  # of the weights whose gradients are deferred
         self.states: dict[Any, CaptureState] = {}
-        self.remembered: dict[Any, dict[Any, Any]] = {}  # by site, and then by what was computed
+        self.cached: dict[Any, dict[Any, Any]] = {}  # by site, and then by what was computed
         self.earlier: dict[Any, Any] = {}  # the tensors of the call before a capture
 
 
@@ -33,7 +33,7 @@ class CaptureState:
     def __init__(self, scope: Scope, site: object) -> None:
         self.tokens = scope.tokens
         # A first step often has a capture of its own, but the same keys as the later ones.
-        self.shared = scope.remembered.setdefault(site, {})
+        self.shared = scope.cached.setdefault(site, {})
         self.notes: list[Note] = []  # of the latest call
-        self.remembered: Any = None
+        self.cached: Any = None
         self.runner: Any = None

@@ -37,7 +37,7 @@ class TorchRunner:
                 function, *arguments = replacement
                 node.target, node.args, node.kwargs = function, (state, *arguments), {}
                 self.gains = True
-        for result in [x for x in graphs.placeholders(graph) if "remembered" in x.meta and trains]:
+        for result in [x for x in graphs.placeholders(graph) if "cached" in x.meta and trains]:
             for user in [x for x in result.users if x.target not in (_scores, _weighted_sum)]:
                 with graph.inserting_before(user):
                     user.replace_input_with(result, graph.call_function(_anchored, (state, result)))
@@ -56,7 +56,7 @@ class TorchRunner:
 def _replacement(node: fx.Node, trains: bool) -> tuple[Any, ...] | None:
     """One of the functions below, and its arguments after the state."""
     given: Any = node.args
-    places = [x.meta.get("remembered") if isinstance(x, fx.Node) else None for x in given]
+    places = [x.meta.get("cached") if isinstance(x, fx.Node) else None for x in given]
     if node.kwargs or node.op != "call_function":
         return None
     if trains and node.target is fused_scores and None not in places[1:3]:
@@ -147,7 +147,7 @@ def _embedding(
 
 
 def _anchored(state: CaptureState, result: Tensor) -> Tensor:
-    return state.remembered.attachment.anchored(result)
+    return state.cached.attachment.anchored(result)
 
 
 def _without_autocast(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -167,7 +167,7 @@ def _scores(
     state: CaptureState, places: tuple[int, int], query: Tensor, key: Tensor, _: Tensor, *rest: Any
 ) -> Tensor:
     """`fused_scores`, on a memory that the steps share."""
-    (activation, slope, least, *term), attachment = rest, state.remembered.attachment
+    (activation, slope, least, *term), attachment = rest, state.cached.attachment
     dtype, derived = scoring_dtype(query, key, least), attachment.derived
     name = places, activation, slope, dtype, torch.is_grad_enabled()
     whole, weight = (attachment.results[at] for at in places)
@@ -191,7 +191,7 @@ def _scores(
 def _weighted_sum(
     state: CaptureState, place: int, weights: Tensor, values: Tensor, least: Any
 ) -> Tensor:
-    attachment, dtype = state.remembered.attachment, scoring_dtype(weights, values, least)
+    attachment, dtype = state.cached.attachment, scoring_dtype(weights, values, least)
     if not (values.requires_grad and torch.is_grad_enabled()):
         return weighted_sum(weights, values, least)
     if (place, dtype) not in attachment.derived:

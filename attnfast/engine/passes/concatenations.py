@@ -2,7 +2,7 @@
 
 from attnfast.engine.program import Operation, Program
 
-_MOST_PARTS = 3
+_MOST_INPUTS = 3
 
 
 def join_concatenations(program: Program) -> Program:
@@ -11,16 +11,16 @@ def join_concatenations(program: Program) -> Program:
     def joined(operation: Operation) -> Operation:
         if operation.name not in ("linear", "cell"):
             return operation
-        (rows,) = operation.arguments["parts"]
+        (rows,) = operation.arguments["inputs"]
         if (cat := cats.get(rows.buffer)) is None:
             return operation
         (result,), pieces = cat.results, cat.arguments["tensors"]
-        parts = [piece.as_rows() for piece in pieces]
+        inputs = [piece.as_rows() for piece in pieces]
         is_side_by_side = cat.arguments["dim"] in (-1, len(result.shape) - 1)
-        if not is_side_by_side or result.as_rows() != rows.as_rows() or len(parts) > _MOST_PARTS:
+        if not is_side_by_side or result.as_rows() != rows.as_rows() or len(inputs) > _MOST_INPUTS:
             return operation
-        if any(x is None or x.dtype != rows.dtype or 0 in x.shape for x in parts):
+        if any(x is None or x.dtype != rows.dtype or 0 in x.shape for x in inputs):
             return operation
-        return operation._replace(arguments=operation.arguments | {"parts": parts})
+        return operation._replace(arguments=operation.arguments | {"inputs": inputs})
 
     return program._replace(step=tuple(map(joined, program.step)))

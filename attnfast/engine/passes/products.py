@@ -22,7 +22,7 @@ def _merged(operations: tuple[Operation, ...], made: set[int]) -> list[Operation
         if not _may_merge(operation, made):
             result.append(operation)
             continue
-        at = places.setdefault(tuple(operation.arguments["parts"]), len(result))
+        at = places.setdefault(tuple(operation.arguments["inputs"]), len(result))
         if at == len(result):
             result.append(operation)
             continue

@@ -70,11 +70,11 @@ def cached_results(
     if known is not None and known.serves(inputs, rows, fixed):
         state.notes += once.notes
     else:
-        known = state.shared[once.identity] = state.remembered = state.runner = None  # to free it
+        known = state.shared[once.identity] = state.cached = state.runner = None  # to free it
         known = CachedResults(once, inputs, rows, fixed, once.sizes(*symbols), trains)
         state.shared[once.identity] = known
-    if known is not state.remembered:
-        state.remembered, state.runner = known, None
+    if known is not state.cached:
+        state.cached, state.runner = known, None
     return known
 
 
