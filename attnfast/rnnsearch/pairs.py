@@ -141,7 +141,7 @@ def _text_columns(rows: list[list[str]], width: int, path: FilePath) -> tuple[in
 
 
 def _is_text(cells: list[str], variety: int) -> bool:
-    """Not mostly empty, scores or ids, nor labels that repeat while a later column has `variety`."""
+    """Not mostly empty, numbers or ids, nor labels that repeat beside a column of `variety`."""
     repeats = 2 * len(set(cells)) <= variety
     others = sum(
         not _LETTER.search(x) or bool(_ID.fullmatch(x) or (repeats and _LABEL.fullmatch(x)))
