@@ -71,9 +71,7 @@ class _RunningCall:
 
     def __init__(self, scope: Scope, tries_callees: bool) -> None:
         self.scope = scope
-        self.tries_callees = (
-            tries_callees  # it is a step that cannot be captured, unlike its callees
-        )
+        self.tries_callees = tries_callees  # it is a step that cannot itself be captured
         self.counts: dict[Site, int] = {}
         self.is_loop, self.repeated_layers = False, 0
         self.is_idle = True  # nothing in it is served, is soon to be tried, or has to be reported
