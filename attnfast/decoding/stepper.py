@@ -31,9 +31,8 @@ def _token(given: list[Tensor], structure: Any, step: Step, output: Any) -> list
     if not nests.has_structure(new, structure):
         refuse("its new state has another nest, or other memories, than it was given")
     structure_of_outputs = nests.structure_of(nests.mapped(outputs, _check_output))
-    if nests.has_dict_subclass(
-        structure_of_outputs
-    ):  # Dynamo may not see its attributes as they are
+    # Dynamo may not see the attributes of such a dict as they are.
+    if nests.has_dict_subclass(structure_of_outputs):
         refuse("its outputs are in a subclass of dict")
     cache.describe_results(structure_of_outputs)
     tensors = nests.tensors_in([new, outputs])
