@@ -10,7 +10,7 @@ from attnfast.backends.native import import_native
 from attnfast.core import torch_internals
 from attnfast.core.operands import Tensors
 
-OLDEST_CHIP = (8, 0)
+OLDEST_CHIP = (7, 5)
 # Work is split until a launch has about this many blocks for each.
 BLOCKS_PER_MULTIPROCESSOR = 4
 
@@ -63,7 +63,7 @@ def _chip_refusal(index: int) -> str | None:
     chip = torch.cuda.get_device_properties(index)
     if (chip.major, chip.minor) >= OLDEST_CHIP:
         return None
-    return f"it needs sm_80 or newer, but cuda:{index} ({chip.name}) is sm_{chip.major}{chip.minor}"
+    return f"it needs sm_75 or newer, but cuda:{index} ({chip.name}) is sm_{chip.major}{chip.minor}"
 
 
 def _release(version: int) -> str:

@@ -132,7 +132,7 @@ class BackwardThread {
       const float query = widen(bits, p_.dtype);
       staged.plain[r][lane] = query;
       staged.exps[r][lane] = exp_of_twice(-query);
-      const Magnitude largest = __reduce_max_sync(kAllLanes, magnitude_of(query));
+      const Magnitude largest = warp_max(magnitude_of(query));
       if (lane == 0) staged.magnitudes[r] = largest;
     }
   }
@@ -160,7 +160,7 @@ class BackwardThread {
     if (!has_keys_) keys_ = load_column(address(p_.key, first_key_), p_.key.stride[1]);
     has_keys_ = true;
     const Magnitude of_query = lane < queries ? shared<StagedQueries>().magnitudes[lane] : 0;
-    const Magnitude largest = __reduce_max_sync(kAllLanes, largest_of(keys_, of_query));
+    const Magnitude largest = warp_max(largest_of(keys_, of_query));
     if (factored_ && can_factor(largest)) {
       squares_ += own[0] * own[0] + own[1] * own[1] + own[2] * own[2] + own[3] * own[3];
       derive_factored(queries);

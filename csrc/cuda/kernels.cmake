@@ -12,19 +12,23 @@ function(attnfast_add_cuda_kernels target)
   set(here ${CMAKE_CURRENT_FUNCTION_LIST_DIR})
   string(REGEX MATCHALL "[^ ,;]+" architectures "${ATTNFAST_CUDA_ARCHITECTURES}")
   if(NOT architectures)
-    set(architectures 80 90)
+    set(architectures 75 80 90)
     if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
       list(APPEND architectures 100 120)
     endif()
   endif()
 
-  # The kernels use nothing newer than sm_80, so one PTX serves every chip, future ones included,
-  # and the slow front end runs once.
+  # The kernels use nothing newer than sm_80, so one PTX serves every chip from there on, future
+  # ones included, and the slow front end runs once for them all.
   set(options -gencode=arch=compute_80,code=compute_80)
   # nvcc itself adds the parentheses that the host compiler would warn about.
   list(APPEND options -Xcompiler=-Wall,-Wextra,-Wno-parentheses)
   foreach(architecture ${architectures})
-    list(APPEND options -gencode=arch=compute_80,code=sm_${architecture})
+    if(architecture LESS 80)
+      list(APPEND options -gencode=arch=compute_${architecture},code=sm_${architecture})
+    else()
+      list(APPEND options -gencode=arch=compute_80,code=sm_${architecture})
+    endif()
   endforeach()
   set(host_options -Wall -Wextra)
   if(ATTNFAST_WERROR)

@@ -42,6 +42,16 @@ ATTNFAST_DEVICE float warp_peak(float x) {
   return x;
 }
 
+ATTNFAST_DEVICE int warp_max(int x) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 800
+  return __reduce_max_sync(kAllLanes, x);
+#else
+#pragma unroll
+  for (int step = kLanes / 2; step > 0; step /= 2) x = max(x, __shfl_xor_sync(kAllLanes, x, step));
+  return x;
+#endif
+}
+
 inline void check(cudaError_t status, const char* action) {
   if (status == cudaSuccess) return;
   cudaGetLastError();  // or the error would be reported again

@@ -78,7 +78,7 @@ struct StepSlab {
     for (int r = first_query; r < end_query; ++r) {
       Pack query = widen(next, p.dtype);
       next = fetch_query(r + 1);
-      const Magnitude largest = __reduce_max_sync(kAllLanes, largest_of(query, of_keys));
+      const Magnitude largest = warp_max(largest_of(query, of_keys));
       if (!can_factor(largest)) {
         refused |= 1u << r;
         continue;

@@ -58,10 +58,10 @@ class Stager {
                                                  : largest_of(packs[round]));
     }
     WarpMagnitudes& magnitudes = shared<WarpMagnitudes>();
-    largest = __reduce_max_sync(kAllLanes, largest);
+    largest = warp_max(largest);
     if (lane_index() == 0) magnitudes.at[warp_index()] = largest;
     __syncthreads();  // it also ends the reading of the last slab
-    largest = __reduce_max_sync(kAllLanes, magnitudes.at[lane_index() % kWarps]);
+    largest = warp_max(magnitudes.at[lane_index() % kWarps]);
 #pragma unroll
     for (int round = 0; round < kRounds; ++round) {
       if (row(round) > kVectorRow) continue;

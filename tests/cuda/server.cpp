@@ -12,6 +12,9 @@ using namespace attnfast;
 
 namespace {
 
+int64_t launches = 0;
+int device = 0;
+
 // Moves an input's rows 2^31 elements apart, with nothing readable between: a 32-bit offset faults.
 void spread_rows(Operand& tensor, const Shape& shape, int64_t rows, int64_t width) {
   if (!tensor) return;
@@ -30,6 +33,9 @@ void spread_rows(Operand& tensor, const Shape& shape, int64_t rows, int64_t widt
 
 }  // namespace
 
+int simt::enqueue(const void*, const Launch& launch) { return ++launches, launch.run(), 0; }
+int& simt::current_device() { return device; }
+
 int main() {
   testing::serve([](const std::string& variant, const std::string& kernel, Problem problem) {
     cuda::Queue queue{};
@@ -42,9 +48,9 @@ int main() {
       spread_rows(problem.value, problem, problem.keys, problem.value_width);
     }
     simt::drop_barrier(option);
-    simt::launches = 0;
+    launches = 0;
     const int64_t missing_workspace = cuda::run(kernel, problem, queue);
-    const int64_t reply[] = {missing_workspace, simt::launches};
+    const int64_t reply[] = {missing_workspace, launches};
     std::fwrite(reply, sizeof reply, 1, stdout);
   });
 }

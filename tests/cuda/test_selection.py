@@ -104,7 +104,7 @@ def test_an_older_driver_of_the_same_major_release_serves():
         (Machine(driver=0, chips=()), "no NVIDIA driver"),
         (Machine(driver=12040), "driver runs CUDA 12.4, but attnfast was built with CUDA 13.0"),
         (Machine(hip="6.4"), "ROCm"),
-        (Machine(chips=[(7, 5)]), "sm_80 or newer, but cuda:0 .* is sm_75"),
+        (Machine(chips=[(7, 2)]), "sm_75 or newer, but cuda:0 .* is sm_72"),
         (Machine(chips=()), "torch sees no CUDA device"),
         (Machine(chips=(), toolkit=None), "torch was built without CUDA"),
     ],
@@ -114,6 +114,11 @@ def test_a_machine_that_cannot_run_it_falls_to_triton(machine, reason):
         assert choice() == ("triton", "triton")
         with pytest.raises(RuntimeError, match=reason), attnfast.use_backend("cuda"):
             pass
+
+
+def test_a_t4_is_served():
+    with on(Machine(chips=[(7, 5)]), "Triton needs compute capability 8.0"):
+        assert choice() == ("cuda", "cuda")
 
 
 def test_one_old_chip_does_not_cost_the_others():

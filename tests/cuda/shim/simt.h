@@ -18,6 +18,16 @@ struct Site {
 // Blocks, and the threads of each, run in a new random order at every launch.
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
 
+struct Launch {
+  const void *kernel, *arguments;
+  size_t argument_bytes;
+  std::function<void()> run;  // which has its own copy of the arguments
+};
+
+// The program that links the kernels defines these two. The first returns an error of CUDA's, or 0.
+int enqueue(const void* stream, const Launch& launch);
+int& current_device();
+
 unsigned thread_index();
 unsigned block_index();
 

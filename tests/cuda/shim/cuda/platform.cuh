@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cmath>
 #include <cstdint>
+#include <tuple>
 #include <utility>
 
 #include "simt.h"
@@ -20,8 +21,7 @@
 #define __syncthreads() simt::block_barrier(SIMT_HERE)
 #define __syncwarp() simt::warp_barrier(SIMT_HERE)
 #define __shfl_xor_sync(...) simt::shuffle_xor(__VA_ARGS__, SIMT_HERE)
-#define __reduce_max_sync(...) simt::warp_max(__VA_ARGS__, SIMT_HERE)
-#define __any_sync(mask, ...) (simt::warp_max(mask, bool(__VA_ARGS__), SIMT_HERE) != 0)
+#define __any_sync(mask, ...) simt::any(mask, __VA_ARGS__, SIMT_HERE)
 
 using std::max, std::min;
 
@@ -51,15 +51,16 @@ inline void exchange(unsigned mask, uint32_t value, Site site) {
   warp_exchange(value, site);
 }
 
-inline float shuffle_xor(unsigned mask, float x, int step, Site site) {
+template <typename T>
+T shuffle_xor(unsigned mask, T x, int step, Site site) {
   exchange(mask, __builtin_bit_cast(uint32_t, x), site);
-  return __uint_as_float(given((thread_index() ^ step) % kLanes));
+  return __builtin_bit_cast(T, given((thread_index() ^ step) % kLanes));
 }
 
-inline int warp_max(unsigned mask, int x, Site site) {
-  exchange(mask, x, site);
-  for (int lane = 0; lane < kLanes; ++lane) x = max<int>(x, given(lane));
-  return x;
+inline bool any(unsigned mask, bool holds, Site site) {
+  exchange(mask, holds, site);
+  for (int lane = 0; lane < kLanes; ++lane) holds |= given(lane) != 0;
+  return holds;
 }
 
 // As an approximate instruction: subnormals become 0, and the rest is off by up to `ulps`.
@@ -70,23 +71,27 @@ inline float roughen(float x, int ulps) {
   return __uint_as_float(bits + (bits * 2654435761u >> 16) % (2 * ulps + 1) - ulps);
 }
 
-inline int64_t launches = 0;
-
 template <typename... Arguments, size_t... kAt>
-void call(void (*kernel)(Arguments...), void** arguments, std::index_sequence<kAt...>) {
-  kernel(*static_cast<Arguments*>(arguments[kAt])...);
+std::tuple<Arguments...> copied(void** arguments, std::index_sequence<kAt...>) {
+  return {*static_cast<Arguments*>(arguments[kAt])...};
 }
 
 }  // namespace simt
 
-enum cudaError_t { cudaSuccess, cudaErrorInvalidConfiguration };
+enum cudaError_t : int { cudaSuccess, cudaErrorInvalidConfiguration };
 using cudaStream_t = struct Stream*;
 struct cudaFuncAttributes {};
 
 inline cudaError_t cudaGetLastError() { return cudaSuccess; }
-inline const char* cudaGetErrorString(cudaError_t) { return "invalid configuration argument"; }
-inline cudaError_t cudaSetDevice(int) { return cudaSuccess; }
-inline cudaError_t cudaGetDevice(int* device) { return *device = 0, cudaSuccess; }
+inline const char* cudaGetErrorString(cudaError_t error) {
+  return error == cudaErrorInvalidConfiguration ? "invalid configuration argument" : "refused";
+}
+inline cudaError_t cudaSetDevice(int device) {
+  return simt::current_device() = device, cudaSuccess;
+}
+inline cudaError_t cudaGetDevice(int* device) {
+  return *device = simt::current_device(), cudaSuccess;
+}
 
 template <typename Kernel>
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel) {
@@ -95,15 +100,15 @@ cudaError_t cudaFuncGetAttributes(cudaFuncAttributes*, Kernel) {
 
 template <typename... Arguments>
 cudaError_t cudaLaunchKernel(void (*kernel)(Arguments...), dim3 grid, dim3 block, void** arguments,
-                             size_t, cudaStream_t) {
+                             size_t, cudaStream_t stream) {
   static_assert((sizeof(Arguments) + ...) <= 4096, "CUDA's limit on a kernel's arguments");
   if (grid.x == 0 || grid.x > INT32_MAX || block.x > 1024 || block.x % simt::kLanes != 0) {
     return cudaErrorInvalidConfiguration;
   }
-  ++simt::launches;
-  simt::run_grid(grid.x, block.x,
-                 [=] { simt::call(kernel, arguments, std::index_sequence_for<Arguments...>{}); });
-  return cudaSuccess;
+  const auto given = simt::copied<Arguments...>(arguments, std::index_sequence_for<Arguments...>{});
+  const auto run = [=] { simt::run_grid(grid.x, block.x, [&] { std::apply(kernel, given); }); };
+  const simt::Launch launch{reinterpret_cast<const void*>(kernel), &given, sizeof given, run};
+  return static_cast<cudaError_t>(simt::enqueue(stream, launch));
 }
 
 namespace attnfast::cuda {
