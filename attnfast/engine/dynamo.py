@@ -27,6 +27,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.printers import PythonPrinter
 
 from attnfast.core.torch_internals import constant_when_compiled
+from attnfast.engine import fake_shapes
 from attnfast.engine.refusal import Refusal, place_in
 
 # Whatever the user has set. A torch that lacks one of these has no such shortcut.
@@ -321,25 +322,10 @@ def tracing(frame: Callable[..., Any], local: dict[str, Any]) -> Iterator[Trace]
             stack.enter_context(module.patch(known))  # type: ignore[attr-defined]
         stack.callback(_restore, utils.counters, copy.deepcopy(utils.counters))
         stack.callback(_tracing.clear)
-        stack.enter_context(with_fake_cuda_gru())
+        stack.enter_context(fake_shapes.corrected())
         stack.enter_context(utils.get_metrics_context())
         stack.enter_context(utils.dynamo_timed("attnfast"))
         yield _trace(frame.__code__, local)
-
-
-@contextlib.contextmanager
-def with_fake_cuda_gru() -> Iterator[None]:
-    """Torch cannot tell the shapes of the operator that a GRU cell calls on CUDA."""
-
-    def shapes(_: Tensor, __: Tensor, hidden: Tensor, *biases: Any) -> tuple[Tensor, Tensor]:
-        return hidden.new_empty(hidden.shape), hidden.new_empty(
-            hidden.shape[0], 5 * hidden.shape[1]
-        )
-
-    with torch.library._scoped_library("aten", "IMPL") as library:
-        if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_thnn_fused_gru_cell", "Meta"):
-            library.impl("_thnn_fused_gru_cell", shapes, "Meta")
-        yield
 
 
 def _restore(counters: Any, saved: Any) -> None:

@@ -119,17 +119,8 @@ class Interpreter:
                 for view, result in zip(operation.results, results, strict=True):
                     shape, strides = frame.layout(view)
                     if list(result.shape) != shape:
-                        self._check_is_unread(operation, view)
-                        continue
+                        raise StepFailed(f"{operation.kind} gave another shape than torch inferred")
                     pairs = zip(shape, strides, result.stride(), strict=True)
                     if any(size > 1 and wanted != got for size, wanted, got in pairs):
                         result = frame.new(view).copy_(result)
                     frame.buffers[view.buffer] = result
-
-    def _check_is_unread(self, writer: Operation, view: View) -> None:
-        """Torch 2.11 infers a wrong shape for the cell state of a bidirectional LSTM."""
-        operations = [*self.program.once, *self.program.step]
-        later = operations[[x is writer for x in operations].index(True) + 1 :]
-        uses = [view.buffer in x.reads for x in later if view.buffer in x.reads | x.writes]
-        if uses[0] if uses else any(x.buffer == view.buffer for x in self.program.results):
-            raise StepFailed(f"{writer.kind} gave another shape than torch had inferred")

@@ -16,7 +16,7 @@ from torch._dynamo.testing import CompileCounter
 
 import attnfast
 from attnfast.core import torch_internals
-from attnfast.engine import cache, compiler, dynamo
+from attnfast.engine import cache, compiler, fake_shapes
 from attnfast.engine.refusal import Refusal
 from attnfast.profiling.plain_decoder import PlainDecoder
 from tests.decoding import toy
@@ -61,7 +61,7 @@ def test_later_steps_are_captured_before_a_first(cpu, captures_at_once, monkeypa
 
 def test_a_capture_knows_the_shapes_of_cudas_gru():
     gates, hidden = torch.empty(3, 12, device="meta"), torch.empty(3, 4, device="meta")
-    with dynamo.with_fake_cuda_gru():
+    with fake_shapes.corrected():
         assert torch_internals.fused_gates(gates, gates, [hidden])[0].shape == (3, 4)
 
 
