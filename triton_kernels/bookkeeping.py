@@ -104,7 +104,6 @@ def _move(
 def advance(
     choice_scores: tl.tensor,
     choice_tokens: tl.tensor,
-    ends: tl.tensor,
     limits: tl.tensor,
     widths: tl.tensor,
     step_counters: tl.tensor,
@@ -152,6 +151,7 @@ def advance(
     best, is_best = sentence * n_best, slot < n_best
     step, limit = tl.load(step_counters + sentence), tl.load(limits + sentence)
     living, old = tl.load(widths + sentence), tl.load(totals + own, is_slot, -INFINITY)
+    last_token = tl.load(tokens + sentence * slots_row)
     old_scores = tl.load(best_scores + best + slot, is_best, -INFINITY)
     old_totals = tl.load(best_totals + best + slot, is_best)
     old_places = tl.load(best_places + best + slot, is_best)
@@ -190,7 +190,9 @@ def advance(
     goes_on = as_mask((survivors > 0) & ((log_softmax == 0) | (upper_bound > worst))) & ~has_nan
     is_taken = goes_on & (slot < survivors)
     new_totals = tl.where(is_taken, new_totals, -INFINITY)
-    new_tokens = tl.where(is_taken, _picked(token, order), tl.load(ends))
+    new_tokens = _picked(token, order)
+    filler = tl.where(goes_on, tl.sum(tl.where(slot == 0, new_tokens, 0)), last_token)
+    new_tokens = tl.where(is_taken, new_tokens, filler)
     new_slots = tl.where(is_taken, _picked(extends, order), 0)
     origin, move = sentence * stepped + new_slots, new_tokens * SLOTS_IN_A_NUMBER + new_slots
 

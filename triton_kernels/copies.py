@@ -12,15 +12,18 @@ def embed(
     picks: tl.tensor,
     picked: tl.tensor,
     table_row: tl.int64,
+    table_rows: tl.int64,
     width: tl.int32,
     factor: tl.float32,
     COLUMNS: tl.constexpr,
 ) -> None:
-    """Rows of a table, times a factor. The caller has made sure that the table has them."""
+    """Rows of a table, times a factor. A pick beyond the table gets zeros."""
     blocks = tl.cdiv(width, COLUMNS)
     row = (tl.program_id(0) // blocks).to(tl.int64)
     column = tl.program_id(0) % blocks * COLUMNS + tl.arange(0, COLUMNS)
-    x = tl.load(table + tl.load(picks + row) * table_row + column, column < width, 0.0)
+    pick = tl.load(picks + row)
+    inside = column < tl.where(pick < table_rows, width, 0)
+    x = tl.load(table + pick * table_row + column, inside, 0.0)
     tl.store(picked + row * width + column, x.to(tl.float32) * factor, column < width)
 
 

@@ -74,6 +74,7 @@ class DecodingCall(Planner):
             self.tensors["picks"].numel() * ceil_div(table.shape[1], tile.columns),
             **_pointers(table.dtype, "table", "picks", "picked"),
             **self._rows_of("table"),
+            table_rows=len(table),
             width=table.shape[1],
             factor=self.factor,
             COLUMNS=tile.columns,

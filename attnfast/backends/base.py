@@ -203,7 +203,7 @@ class Backend(ABC):
 
     def _launch(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
         if torch_internals.is_profiling():
-            with torch.profiler.record_function(f"attnfast {kernel} kernel"):
+            with torch_internals.profiled_as_operator(f"attnfast {kernel} kernel"):
                 self.run(kernel, problem, tensors)
         else:
             self.run(kernel, problem, tensors)

@@ -10,6 +10,7 @@ import torch
 from attnfast.backends import NAMES, choose
 from attnfast.cli import common
 from attnfast.decoding.int8 import quantize
+from attnfast.engine.gpu import has_graphs
 from attnfast.profiling import instruments, workloads
 from attnfast.profiling.decoding import EAGER, Decoding
 from attnfast.profiling.report import Profile, Row
@@ -112,8 +113,9 @@ def run(options: argparse.Namespace) -> None:
 def _check(options: argparse.Namespace, device: torch.device) -> None:
     if device.type not in ("cpu", "cuda"):
         raise InputError(f"--device must be a CPU or a CUDA device, got {device}")
-    if options.cuda_graph and device.type != "cuda":
-        raise InputError(f"--cuda-graph needs --device cuda, got {device}")
+    if options.cuda_graph and not has_graphs(device):
+        got = "ROCm" if device.type == "cuda" else device
+        raise InputError(f"--cuda-graph needs --device cuda on an NVIDIA GPU, got {got}")
     common.check_int8(options)
     for length in options.lengths:
         check_integer("lengths", length, maximum=MAX_CHARACTERS)

@@ -11,6 +11,7 @@ from attnfast import accuracy
 from attnfast.backends import use_backend
 from attnfast.decoding.generation import generate
 from attnfast.decoding.trail import Hypothesis
+from attnfast.engine.gpu import has_graphs
 from attnfast.functional import additive_attention, additive_scores
 from attnfast.memory import prepare
 
@@ -88,7 +89,7 @@ def faults(case: Case, backend: str, device: torch.device, dtype: torch.dtype) -
 
 
 def search_faults(device: torch.device) -> list[str]:
-    """Of a beam search and of samples in float32, on Triton's kernels and on a GPU as a graph."""
+    """Of a beam search and of samples in float32, on Triton's kernels and on NVIDIA as a graph."""
     torch.manual_seed(0)
     layers = nn.ModuleList([nn.Embedding(70, 8), nn.GRUCell(16, 8), nn.Linear(8, 70)])
     first, found = torch.randn(2, 8), []
@@ -97,7 +98,7 @@ def search_faults(device: torch.device) -> list[str]:
             with use_backend("reference"):
                 expected = _search(layers.cpu(), first, **options)
             with use_backend("triton"):
-                own = options | {"cuda_graph": device.type == "cuda"}
+                own = options | {"cuda_graph": has_graphs(device)}
                 # The second makes its first step on the graph too.
                 searches = [_search(layers.to(device), first.to(device), **own) for _ in range(2)]
             for actual in searches:

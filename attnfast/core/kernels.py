@@ -1,5 +1,7 @@
 """When the CPU's decoding kernels may serve a call. Everywhere else torch's operators do."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -33,14 +35,19 @@ def can_read(first: Tensor, *others: Tensor | None) -> bool:
 
 
 def launch(
-    kernel: str, tensors: Tensors, options: Options = NO_OPTIONS, backend: Backend | None = None
+    kernel: str,
+    tensors: Tensors,
+    options: Options = NO_OPTIONS,
+    backend: Backend | None = None,
+    **more: Any,
 ) -> None:
+    """A decoding kernel, by default the CPU's. Triton's take a `function` or a `factor` too."""
     run = (backend or backends.loaded["cpu"]).run_decoding
     if torch_internals.is_profiling():
-        with torch.profiler.record_function(f"attnfast {kernel} kernel"):
-            run(kernel, options, tensors)
+        with torch_internals.profiled_as_operator(f"attnfast {kernel} kernel"):
+            run(kernel, options, tensors, **more)
     else:
-        run(kernel, options, tensors)
+        run(kernel, options, tensors, **more)
 
 
 def with_dense_rows(matrix: Tensor) -> Tensor:

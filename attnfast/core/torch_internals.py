@@ -31,6 +31,9 @@ count_dispatch_modes = torch._C._len_torch_dispatch_stack
 # torch.jit.is_tracing takes five times as long, and every step asks.
 is_tracing = torch._C._is_tracing
 is_profiling = torch.autograd._profiler_enabled
+# The profiler gives a GPU's kernels to the operator that launched them, and none to a
+# `record_function`. This scope counts as an operator, and Inductor launches in it too.
+profiled_as_operator = torch._C._profiler._RecordFunctionFast
 
 
 def is_transformed() -> bool:

@@ -87,7 +87,11 @@ def advance_in_torch(beams: Beams, choices: Choices, rules: Rules, step: Tensor)
     slots = taken.slots.gather(1, order).masked_fill(vacant, 0)
     beams.widths.sub_(ended.sum(1)).mul_(goes_on)
     beams.totals.copy_(totals.masked_fill(vacant, _NEVER))
-    beams.tokens.copy_(taken.tokens.gather(1, order).masked_fill(vacant, rules.ends[0]))
+    # The step still runs on a vacant slot, and may know no end. So that slot repeats the token of
+    # the first beam or, once the sentence has finished, the last that this beam was fed.
+    tokens = taken.tokens.gather(1, order)
+    filler = torch.where(goes_on, tokens[:, 0], beams.tokens[:, 0])
+    beams.tokens.copy_(torch.where(vacant, filler[:, None], tokens))
     beams.origins.copy_(torch.arange(batch, device=step.device)[:, None] * stepped + slots)
     beams.moves.copy_(beams.tokens * SLOTS + slots)
 

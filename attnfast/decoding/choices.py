@@ -102,9 +102,9 @@ class Chooser:
         if beams.step_counters is None:
             kernels.launch("top_tokens", operands, self._rules.kernel_options(step))
         else:
-            triton: Any = self._backend
             operands["step_counters"] = beams.step_counters
-            triton.run_decoding("top_tokens", self._rules.kernel_options(0), operands, function)
+            options = self._rules.kernel_options(0)
+            kernels.launch("top_tokens", operands, options, self._backend, function=function)
         return choices
 
     def _in_torch(

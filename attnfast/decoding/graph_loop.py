@@ -35,7 +35,8 @@ class GraphLoop(Loop):
     match is then for a state that has them all, but whose tensors need hold nothing.
     """
 
-    def __init__(self, search: Search, match: Match) -> None:
+    def __init__(self, search: Search, match: Match, needs_graph: bool) -> None:
+        self._needs_graph, self._has_grown = needs_graph, False
         if search.has_paths and search.last_step > _LONGEST_PATH:
             raise Refusal(f"no_repeat_ngram needs a max_length of at most {_LONGEST_PATH:,}")
         if not match.keeps_its_state():
@@ -50,7 +51,7 @@ class GraphLoop(Loop):
         try:
             self._load(search, match, beams)
         except BaseException:
-            bucket.in_use.release()
+            self._release()
             raise
         search.beams, search.stepped = bucket.beams, (len(beams.limits), beams.tokens.shape[1])
         super().__init__(search, match)
@@ -79,6 +80,7 @@ class GraphLoop(Loop):
             lambda: SearchBucket(search, match, form, beams if search.steps else beams.on(_HOST))
         )
         bucket.in_use.acquire()
+        self._has_grown = True
         bucket.keep((searches, key), self._weights.values())
         return bucket
 
@@ -103,8 +105,9 @@ class GraphLoop(Loop):
         if bucket.once.graph is not None:
             bucket.once.graph.replay()
         elif once:
-            bucket.run_once(self._frame())
-            if not obstacle_in(once, search.device):
+            bucket.once.run(lambda: bucket.run_once(self._frame()))
+            if bucket.is_worth_recording(bucket.once) and not obstacle_in(once, search.device):
+                self._has_grown = True
                 with contextlib.suppress(Refusal):  # it then runs directly for each search
                     bucket.once.record(lambda: bucket.run_once(self._frame()))
 
@@ -120,9 +123,12 @@ class GraphLoop(Loop):
             self._read()
         if (graph := bucket.step.graph) is None:
             bucket.draws.run()
-            bucket.run_token(self._frame())  # which also loads its kernels
+            bucket.step.run(lambda: bucket.run_token(self._frame()))
             search.steps += 1
-            return bucket.step.record(lambda: bucket.run_token(self._frame()))
+            if self._needs_graph or bucket.is_worth_recording(bucket.step):
+                self._has_grown = True
+                bucket.step.record(lambda: bucket.run_token(self._frame()))
+            return
         for _ in range(min(most, search.steps_left, room - search.steps % room)):
             if self.follows_the_batch:
                 bucket.draws.run()
@@ -144,7 +150,14 @@ class GraphLoop(Loop):
             if bucket.constraints.paths is not None:
                 search.paths = bucket.constraints.paths.clone()
         finally:
-            bucket.in_use.release()
+            del bucket
+            self._release()
+
+    def _release(self) -> None:
+        self._bucket.in_use.release()
+        del self._bucket  # so that an evicted one's pool is free to go
+        if self._has_grown:
+            buckets.trim()
 
     def _read(self) -> Beams:
         """Gives the search's trail the steps that it lacks."""

@@ -56,7 +56,8 @@ class Stepper:
     def __init__(self, search: Search, cuda_graph: bool | None, compiles: bool = True) -> None:
         """Unless it compiles, a step runs as written or, if cuda_graph is True, as a graph."""
         if cuda_graph and not gpu.has_graphs(search.device):
-            raise ValueError(f"cuda_graph=True needs a state on a CUDA device, got {search.device}")
+            got = "ROCm" if search.device.type == "cuda" else search.device
+            raise ValueError(f"cuda_graph=True needs a state on a CUDA device, got {got}")
         self._search, self._captures = search, cache.captures_of(search.step)
         self._compiles = compiles and backends.forced.name != "reference"
         self._needs_graph = bool(cuda_graph)
@@ -106,7 +107,7 @@ class Stepper:
         search, captures = self._search, self._captures
         if not self._compiles or not (captures.kept or captures.is_due):
             return None
-        if gpu.has_graphs(search.device):
+        if search.device.type == "cuda":
             state = nests.tensors_in(search.state)
             if sum([x.numel() for x in state]) < SMALLEST_STATE_WITHOUT_A_GRAPH:
                 return None
@@ -132,7 +133,7 @@ class Stepper:
             return None
         from attnfast.decoding.graph_loop import GraphLoop
 
-        return GraphLoop(search, match)
+        return GraphLoop(search, match, self._needs_graph)
 
     def _start_at_first_step(self) -> "Loop | None":
         """On the graph of the later steps, if their guards hold for a first one with all beams."""
@@ -149,7 +150,7 @@ class Stepper:
             return None
         with contextlib.suppress(Refusal):  # the next step will meet it again, if it lasts
             if not form_of(search, match).interpreter.draws:
-                return GraphLoop(search, match)
+                return GraphLoop(search, match, self._needs_graph)
         return None
 
     def _context(self) -> tuple[Any, ...]:

@@ -137,7 +137,7 @@ class NativeRunner:
             width,
         )
         if torch_internals.is_profiling():
-            with torch.profiler.record_function("attnfast program"):
+            with torch_internals.profiled_as_operator("attnfast program"):
                 made, met_bad_index = self._backend.run_program(*call)
         else:
             made, met_bad_index = self._backend.run_program(*call)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, fx, nn
 
 from attnfast import backends
-from attnfast.engine import dynamo, gpu
+from attnfast.engine import dynamo
 from attnfast.engine.calls import costs, graphs
 from attnfast.engine.calls.attention import OPERATORS, drop_needless_copies, fuse_call
 from attnfast.engine.calls.graph_runner import GraphRunner
@@ -159,9 +159,7 @@ def _graph_runner(
 
 
 def _gpu_of(graph: fx.Graph) -> torch.device | None:
-    return next(
-        (x.device for y in graph.nodes for x in tensors_of(y) if gpu.has_graphs(x.device)), None
-    )
+    return next((x.device for y in graph.nodes for x in tensors_of(y) if x.is_cuda), None)
 
 
 def _settle_modes(graph: fx.Graph) -> bool:

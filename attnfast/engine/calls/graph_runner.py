@@ -12,7 +12,8 @@ import torch
 from torch import Tensor, fx
 
 from attnfast import backends
-from attnfast.backends.base import NO_OPTIONS
+from attnfast.core import kernels
+from attnfast.engine import gpu
 from attnfast.engine.calls import graphs
 from attnfast.engine.calls.hoisting import is_weight
 from attnfast.engine.calls.lowered import LoweredCall
@@ -38,6 +39,8 @@ class GraphRunner:
         self, graph: fx.Graph, symbols: Sequence[Any], invariant: Collection[fx.Node], device: Any
     ) -> None:
         """invariant has the inputs that are likely to come again. It may raise a `Refusal`."""
+        if not gpu.has_graphs(device):
+            raise Refusal("graphs need an NVIDIA GPU")
         inputs = list(filter(graphs.is_tensor, graphs.placeholders(graph)))
         self.call = LoweredCall(graph, symbols, {x for x in inputs if x not in invariant})
         stages = staged(self.call.program, device)
@@ -64,7 +67,10 @@ class GraphRunner:
             state.runner = key, self._bucket_for((*key[:-1], *addresses), bases, symbols)
         bucket = state.runner[1]
         if (graph := bucket.step.graph) is None:
-            self._run_without_a_graph(bucket, bases)
+            try:
+                self._run_without_a_graph(bucket, bases)
+            finally:
+                buckets.trim()
         else:
             self._slow_call_cost -= self._slow_call_cost > 0
             bucket.load(bases)
@@ -91,9 +97,9 @@ class GraphRunner:
         if bucket.step.is_out_of_attempts:
             raise StepFailed(bucket.step.failure)
         self._check_may_be_slow()
-        self._slow_call_cost += CALLS_FOR_A_SLOW_ONE * (self.device.type == "cuda")
+        self._slow_call_cost += CALLS_FOR_A_SLOW_ONE
         bucket.load(inputs)
-        bucket.run(self, inputs)
+        bucket.step.run(lambda: bucket.run(self, inputs))
         if bucket.has_run:  # many shapes come only once
             try:
                 bucket.step.record(lambda: bucket.run(self, inputs))
@@ -161,7 +167,7 @@ class _CallBucket(buckets.Bucket):
     def _refresh(self, copy: Tensor, tensor: Tensor) -> None:
         assert self._backend is not None
         operands = {"source": buckets.memory_of(tensor), "copy": copy, "stale": self._stale}
-        self._backend.run_decoding("refresh", NO_OPTIONS, operands)
+        kernels.launch("refresh", operands, backend=self._backend)
 
 
 def _is_worth_skipping(interpreter: KernelInterpreter, frame: Frame, operation: Operation) -> bool:

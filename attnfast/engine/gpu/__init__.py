@@ -10,4 +10,5 @@ import torch
 
 
 def has_graphs(device: torch.device) -> bool:
-    return device.type == "cuda"
+    """NVIDIA's devices only. ROCm's are also called "cuda"."""
+    return device.type == "cuda" and not torch.version.hip

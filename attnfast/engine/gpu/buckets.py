@@ -18,12 +18,18 @@ from attnfast.engine.gpu import recording
 from attnfast.engine.interpreter import span_of
 from attnfast.engine.refusal import Refusal
 
-# For the buckets of a process, with the pools of their graphs.
+# For the buckets of a process, with all that torch has reserved for the pools of their graphs.
 MOST_BYTES, MOST_BUCKETS = 512 << 20, 256
+# A pool never shrinks, so work with more temporary bytes than this gets one that goes with it.
+MOST_SHARED_SCRATCH = MOST_BYTES // 8
 _MOST_ATTEMPTS = 3
 
 _kept: dict[Hashable, "Bucket"] = {}
 _uses = itertools.count()
+
+
+def _allocated_so_far(device: torch.device) -> int:
+    return torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["allocated"]
 
 
 class Replay:
@@ -32,27 +38,35 @@ class Replay:
     def __init__(self, device: torch.device) -> None:
         self._device, self._attempts, self.failure = device, 0, ""
         self.graph: recording.Graph | None = None
+        self.scratch_bytes = 0  # all that the last direct run allocated
 
     @property
     def is_out_of_attempts(self) -> bool:
         return self.graph is None and self._attempts == _MOST_ATTEMPTS
 
+    @property
+    def shares_pool(self) -> bool:
+        return self.scratch_bytes <= MOST_SHARED_SCRATCH
+
+    def run(self, work: Callable[[], None]) -> None:
+        before = _allocated_so_far(self._device)
+        work()
+        self.scratch_bytes = _allocated_so_far(self._device) - before
+
     def record(self, work: Callable[[], None]) -> None:
-        """It may raise a `Refusal`. Other devices have no graphs, and go on working directly."""
+        """Record work that `run` has done before, or raise a `Refusal`."""
         if self.is_out_of_attempts:
             raise Refusal(self.failure)
-        if self._device.type == "cuda":
-            self._attempts += 1
-            try:
-                self.graph = recording.record(work, self._device)
-            except Refusal as refusal:
-                self.failure = str(refusal)
-                raise
-            _trim()
+        self._attempts += 1
+        try:
+            self.graph = recording.record(work, self._device, self.shares_pool)
+        except Refusal as refusal:
+            self.failure = str(refusal)
+            raise
 
 
 class Bucket:
-    """It holds none of the user's tensors."""
+    """The fixed tensors and the graphs of one shape. It holds none of the user's tensors."""
 
     def __init__(self, device: torch.device) -> None:
         self.device, self.nbytes, self.last_use = device, 0, next(_uses)
@@ -73,7 +87,10 @@ class Bucket:
         storages = [x.untyped_storage() for x in weights]
         self._watches = [weakref.ref(x, lambda _: _kept.pop(key, None)) for x in storages]
         _kept[key] = self
-        _trim()
+
+    def is_worth_recording(self, replay: Replay) -> bool:
+        """False if the graph's own pool could not be kept. Such work keeps a GPU busy anyway."""
+        return replay.shares_pool or self.nbytes + replay.scratch_bytes <= MOST_BYTES
 
 
 def memory_of(tensor: Tensor) -> Tensor:
@@ -82,8 +99,6 @@ def memory_of(tensor: Tensor) -> Tensor:
 
 def setting_of(device: torch.device) -> Hashable:
     """What a graph depends on, and Dynamo's guards do not know of."""
-    if device.type != "cuda":
-        return None
     cudnn: Any = torch.backends.cudnn
     precisions = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
     return device.index, torch_internals.current_cuda_stream(device.index), precisions
@@ -95,20 +110,32 @@ def find(key: Hashable) -> Bucket | None:
     return bucket
 
 
-def kept_bytes() -> int:
-    buckets = list(_kept.copy().values())
-    graphs = [x.graph for bucket in buckets for x in (bucket.once, bucket.step)]
-    pools = {graph.pool for graph in graphs if graph}
+def _bytes_of(*buckets: Bucket, with_shared_pools: bool = True) -> int:
+    replays = [x for bucket in buckets for x in (bucket.once, bucket.step)]
+    pools = {x.graph.pool for x in replays if x.graph and (with_shared_pools or not x.shares_pool)}
     return sum([x.nbytes for x in buckets]) + sum([x.nbytes for x in pools])
 
 
-def _trim() -> None:
-    """One that is too large by itself goes first, and then those that were used longest ago."""
-    ages = {key: (x.nbytes <= MOST_BYTES, x.last_use) for key, x in _kept.copy().items()}
-    for key in sorted(ages, key=ages.__getitem__):
-        if len(_kept) <= MOST_BUCKETS and kept_bytes() <= MOST_BYTES:
-            return
-        _kept.pop(key, None)
+def kept_bytes() -> int:
+    return _bytes_of(*_kept.copy().values())
+
+
+def _is_within_bounds() -> bool:
+    return len(_kept) <= MOST_BUCKETS and kept_bytes() <= MOST_BYTES
+
+
+def trim() -> None:
+    """Evict buckets down to the bounds: first any that takes half the bytes, then the oldest."""
+    if not _is_within_bounds():
+        ranks = {
+            key: (_bytes_of(x, with_shared_pools=False) <= MOST_BYTES // 2, x.last_use)
+            for key, x in _kept.copy().items()
+        }
+        for key in sorted(ranks, key=ranks.__getitem__):
+            _kept.pop(key, None)
+            if _is_within_bounds():
+                break
+    recording.free_released_pools()
 
 
 def made(make: Callable[[], Any]) -> Any:

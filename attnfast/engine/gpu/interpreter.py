@@ -4,8 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
-from attnfast.backends.base import NO_OPTIONS
 from attnfast.backends.triton import TritonBackend
+from attnfast.core import kernels
 from attnfast.core.operands import DTYPES, Tensors
 from attnfast.engine.gpu.stages import Stages
 from attnfast.engine.interpreter import Frame, Interpreter, table_of
@@ -26,7 +26,7 @@ def operands_of(call: KernelCall, frame: Frame) -> Tensors:
 
 class KernelInterpreter(Interpreter):
     def __init__(self, stages: Stages, backend: TritonBackend | None, tokens: int = 0) -> None:
-        """Without a backend, torch does it all. The first input is known to be below `tokens`."""
+        """Without a backend, torch does it all. A living beam's token is below `tokens`."""
         self.draws, program = stages
         super().__init__(program)
         self._table = table_of(program._replace(step=(*program.step, *self.draws)))
@@ -38,7 +38,7 @@ class KernelInterpreter(Interpreter):
         if self.backend is not None and self._is_lookup_of_tokens(operation):
             given, picked = frame.arguments(operation), frame.new(operation.results[0])
             operands = {"table": given["weight"], "picks": given["indices"], "picked": picked}
-            self.backend.run_decoding("embed", NO_OPTIONS, operands, factor=given["factor"])
+            kernels.launch("embed", operands, backend=self.backend, factor=given["factor"])
             return [picked]
         if not self.has_kernels(frame, operation) or self.rows(frame, operation) > MOST_ROWS:
             return super().evaluate(frame, operation)
@@ -66,10 +66,10 @@ class KernelInterpreter(Interpreter):
         frame.buffers.update(zip([x.buffer for x in operation.results], results, strict=True))
         for call in self._calls[id(operation)]:
             operands = {**operands_of(call, frame), **more}
-            self.backend.run_decoding(call.kernel, NO_OPTIONS, operands, call.function)
+            kernels.launch(call.kernel, operands, backend=self.backend, function=call.function)
 
     def _is_lookup_of_tokens(self, operation: Operation) -> bool:
-        """The kernel checks no index, so any other lookup is left to torch."""
+        """The kernel reports no bad index, so any other lookup is left to torch."""
         if operation.name != "scaled_embedding":
             return False
         table, indices = operation.arguments["weight"], operation.arguments["indices"]

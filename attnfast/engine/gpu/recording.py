@@ -7,6 +7,7 @@ raises, and leave it so if the capture failed. It also records on a stream that 
 import contextlib
 import ctypes
 import functools
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -21,11 +22,12 @@ _NON_BLOCKING = 1
 # Under a stricter mode the collector could spoil a capture, by freeing some other graph.
 _RELAXED = 2
 _Handle = ctypes.c_void_p
+_pool_was_released = threading.Event()
 
 
 @functools.cache
 def _function(name: str) -> Any:
-    return getattr(ctypes.CDLL(None), ("hip" if torch.version.hip else "cuda") + name)
+    return getattr(ctypes.CDLL(None), f"cuda{name}")
 
 
 def _call(name: str, *arguments: Any) -> None:
@@ -39,14 +41,35 @@ def _made_by(name: str, *arguments: Any) -> _Handle:
     return handle
 
 
+def _release(device: int, pool: Any) -> None:
+    torch_internals.release_pool(device, pool)
+    _pool_was_released.set()
+
+
+def free_released_pools() -> None:
+    """Give the device back the pools that have no graph left.
+
+    Torch keeps them reserved and allocates nothing from them. It is not done as a pool goes, since
+    the collector may run in the middle of a capture.
+    """
+    if _pool_was_released.is_set():
+        _empty_cache()
+
+
+def _empty_cache() -> None:
+    with torch_internals.delaying_device_waits():  # it waits for the device
+        _pool_was_released.clear()
+        torch.cuda.empty_cache()
+
+
 class Pool:
-    """Memory that only graphs use. Torch may free it once this object has gone."""
+    """Memory that only graphs use. `nbytes` is what torch has reserved for it."""
 
     def __init__(self, device: int) -> None:
         self.device, self.id, self.nbytes = device, torch.cuda.graph_pool_handle(), 0
         torch_internals.begin_allocating_from(device, self.id)
         torch_internals.end_allocating_from(device, self.id)
-        weakref.finalize(self, torch_internals.release_pool, device, self.id).atexit = False
+        weakref.finalize(self, _release, device, self.id).atexit = False
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
@@ -78,11 +101,14 @@ class Graph:
         weakref.finalize(self, _function("GraphExecDestroy"), self._ready).atexit = False
 
     def replay(self) -> None:
-        if torch_internals.current_cuda_device() == self.pool.device:
-            _call("GraphLaunch", self._ready, self._stream)
-        else:
+        if torch_internals.current_cuda_device() != self.pool.device:
             with torch.cuda.device(self.pool.device):
                 self.replay()
+        elif torch_internals.is_profiling():
+            with torch_internals.profiled_as_operator("attnfast graph"):
+                _call("GraphLaunch", self._ready, self._stream)
+        else:
+            _call("GraphLaunch", self._ready, self._stream)
 
 
 class _StreamCapture:
@@ -96,14 +122,17 @@ class _StreamCapture:
         self._workspaces = Pool(device)
         self._pool: Callable[[], Pool | None] = lambda: None
 
-    def record(self, work: Callable[[], None]) -> Graph:
+    def record(self, work: Callable[[], None], shares_pool: bool) -> Graph:
         if not self._workspaces.is_used_by_allocator():
             raise RuntimeError("torch's caching allocator is not in use")
         self._use_cublas()  # which makes this thread's handle
         with self._captured(self._use_cublas, self._workspaces):
             pass  # so that the workspace lies in that pool, and no kernel has touched it
-        pool = self._pool() or Pool(self._device)
-        self._pool = weakref.ref(pool)
+        if shares_pool:
+            pool = self._pool() or Pool(self._device)
+            self._pool = weakref.ref(pool)
+        else:
+            pool = Pool(self._device)
         with self._captured(work, pool) as graph:
             return Graph(graph, pool, self._replays_in)
 
@@ -130,8 +159,8 @@ class _StreamCapture:
 _recorder = functools.cache(_StreamCapture)
 
 
-def record(work: Callable[[], None], device: torch.device) -> Graph:
-    """None of the work is done now. It must have run once, so that its kernels are loaded.
+def record(work: Callable[[], None], device: torch.device, shares_pool: bool) -> Graph:
+    """A graph of the work, none of which is done now. It must have run once, to load its kernels.
 
     After a `Refusal`, all is as it was.
     """
@@ -141,6 +170,13 @@ def record(work: Callable[[], None], device: torch.device) -> Graph:
         # A wait for the whole device is an error during any capture, in whichever thread.
         with torch_internals.delaying_device_waits(), torch.cuda.device(device):
             stream = torch_internals.current_cuda_stream(device.index)
-            return _recorder(device.index, stream).record(work)
+            recorder = _recorder(device.index, stream)
+            try:
+                return recorder.record(work, shares_pool)
+            except (torch.OutOfMemoryError, StepFailed) as error:
+                if not isinstance(error.__cause__ or error, torch.OutOfMemoryError):
+                    raise
+            _empty_cache()  # which torch would do itself, except in a capture
+            return recorder.record(work, shares_pool)
     except (AttributeError, RuntimeError, StepFailed) as error:
         raise Refusal(f"its capture failed ({error.__context__ or error!r:.200})") from None

@@ -44,12 +44,14 @@ class Sentence {
       c_.temperature > 0 ? take_samples(choices) : take_best(choices);
     }
     choices.resize(lesser(c_.width, choices.size()));
+    const int64_t last_token = *c_.tokens.at<int64_t>(b_);
     int64_t alive = 0;
     for (const Choice& choice : choices) choice.ends ? finish(choice) : place(alive++, choice);
     // A log-probability only falls, so this is the most that going on could score.
     const bool is_beaten = c_.log_softmax && normalised(totals_[0], limit_) <= best_[c_.n_best - 1];
     if (alive == 0 || is_beaten) alive = width_ = 0;
-    for (; alive < c_.width; ++alive) place(alive, {kNever, 0, *c_.ends.at<int64_t>(0)});
+    const int64_t filler = alive ? *c_.tokens.at<int64_t>(b_) : last_token;
+    for (; alive < c_.width; ++alive) place(alive, {kNever, 0, filler});
   }
 
  private:

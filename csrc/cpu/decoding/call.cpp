@@ -171,7 +171,8 @@ const std::unordered_map<std::string_view, Launch> kLaunches = {
      [](const Kernels&, const Call& c) {
        require(c.choice_scores && c.choice_tokens && c.limits && c.widths && c.totals && c.tokens &&
                    c.origins && c.moves && c.best_scores && c.best_totals && c.best_endings &&
-                   c.best_places && c.ends && c.stepped <= c.width && c.candidates > c.end_count,
+                   c.best_places && c.ends && c.width > 0 && c.stepped <= c.width &&
+                   c.candidates > c.end_count,
                "the choices and every array of the search");
        advance(c);
      }},
