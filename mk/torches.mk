@@ -19,7 +19,7 @@ test-oldest test-newest: test-%: .venv-%/.installed cuda-mock
 .venv-%/.installed: tests/requirements-hosts.txt | $(VENV)/.dev
 	$(VENV)/bin/uv venv --clear --python $(PYTHON) .venv-$*
 	$(VENV)/bin/uv pip install -q --python .venv-$* $(TORCH_$*) numpy pytest pytest-xdist hypothesis \
-		onnxruntime onnxscript sentencepiece tqdm
+		onnxruntime onnxscript safetensors sentencepiece tqdm webencodings
 	$(VENV)/bin/uv pip install -q --python .venv-$* --no-deps -r tests/requirements-hosts.txt
 	site=$$(echo .venv-$*/lib/*/site-packages) && echo "$(CURDIR)" > $$site/attnfast.pth && \
 		cp -r $(VENV)/lib/*/site-packages/attnfast-*.dist-info $$site

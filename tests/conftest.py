@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, settings
 
 from attnfast.core import products
 from attnfast.core.deferred import weights as deferred_weights
+from attnfast.decoding.graph_loop import GraphLoop
 from attnfast.engine import cache
 from attnfast.engine.calls import site
 from attnfast.engine.gpu import buckets
@@ -75,6 +76,29 @@ def cpu():
     with TARGETS[0].running() as running:
         yield running
     assert running.calls, "no CPU kernel ran"
+
+
+@pytest.fixture
+def any_gpu(monkeypatch):
+    """For tests of what the GPU backends share. The default ones run."""
+    if not torch.cuda.is_available():
+        pytest.skip("torch sees no GPU")
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@pytest.fixture
+def graph_tokens(monkeypatch, any_gpu, captures_at_once):
+    """A list that gets the bucket of each token which a GPU's loop makes."""
+    made, advance = [], GraphLoop.advance
+
+    def counted(loop, most):
+        before = loop.search.steps
+        advance(loop, most)
+        assert loop._bucket.step.graph
+        made.extend([loop._bucket] * (loop.search.steps - before))
+
+    monkeypatch.setattr(GraphLoop, "advance", counted)
+    return made
 
 
 @pytest.fixture

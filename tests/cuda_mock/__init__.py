@@ -1,4 +1,4 @@
 """A mock of the CUDA runtime, on which torch's and attnfast's real host code runs without a GPU.
 
-It runs no kernel, so it shows launches, waits, memory and host time, and never a result.
+It logs launches, waits and captures. With `--compute` it also does their work, on the CPU.
 """

@@ -1,4 +1,4 @@
-"""`python -m tests.cuda_mock ARGUMENTS` runs `python ARGUMENTS` on the mock."""
+"""`python -m tests.cuda_mock [--compute] ARGUMENTS` runs `python ARGUMENTS` on the mock."""
 
 import importlib.util
 import os
@@ -19,10 +19,20 @@ def build():
     build("cuda_mock/native", BUILT.name, f"-DCMAKE_CUDA_COMPILER={nvcc}", *settings)
 
 
+def run(arguments):
+    settings = {"LD_PRELOAD": BUILT / "libcuda.so.1", "TRITON_LIBCUDA_PATH": BUILT}
+    if arguments[:1] == ["--compute"]:
+        arguments = arguments[1:]
+        # Python imports `sitecustomize` from the first, also in each process that this one starts.
+        paths = [Path(__file__).with_name("startup"), os.environ.get("PYTHONPATH")]
+        settings["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, paths)))
+        settings |= {"CUDA_MOCK_COMPUTES": "1", "TRITON_INTERPRET": "1"}
+    os.execve(sys.executable, [sys.executable, *arguments], os.environ | settings)
+
+
 if sys.argv[1:] == ["--build"]:
     build()
-elif not (BUILT / "libcuda.so").exists():
-    sys.exit("the mock is not built: run `make cuda-mock`")
+elif (BUILT / "libcuda.so").exists():
+    run(sys.argv[1:])
 else:
-    settings = {"LD_PRELOAD": BUILT / "libcuda.so.1", "TRITON_LIBCUDA_PATH": BUILT}
-    os.execve(sys.executable, [sys.executable, *sys.argv[1:]], os.environ | settings)
+    sys.exit("the mock is not built: run `make cuda-mock`")

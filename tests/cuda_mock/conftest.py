@@ -5,7 +5,7 @@ import torch
 
 from tests.cuda_mock import machine
 
-collect_ignore_glob = [] if machine.IS_LOADED else ["test_*.py"]
+collect_ignore_glob = [] if machine.IS_LOADED and not machine.COMPUTES else ["test_*.py"]
 
 
 @pytest.fixture(autouse=True)

@@ -11,10 +11,11 @@ import torch
 
 _LIBRARY = os.environ.get("LD_PRELOAD", "")
 IS_LOADED = hasattr(ctypes.CDLL(None), "mock_take_log")
+COMPUTES = IS_LOADED and "CUDA_MOCK_COMPUTES" in os.environ
 
 if IS_LOADED:
-    _mock = ctypes.CDLL(_LIBRARY)
-    _mock.mock_take_log.restype = ctypes.c_char_p
+    library = ctypes.CDLL(_LIBRARY)
+    library.mock_take_log.restype = ctypes.c_char_p
     (_path,) = Path(_LIBRARY).parent.glob("_cuda.*.so")
     _spec = importlib.util.spec_from_file_location("attnfast._cuda", _path)
     sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
@@ -45,7 +46,7 @@ class Log(list):
 
 
 def _take():
-    return [line.split() for line in _mock.mock_take_log().decode().splitlines()]
+    return [line.split() for line in library.mock_take_log().decode().splitlines()]
 
 
 @contextlib.contextmanager
@@ -59,15 +60,15 @@ def watched():
 
 @contextlib.contextmanager
 def unlogged():
-    _mock.mock_set_logging(False)
+    library.mock_set_logging(False)
     try:
         yield
     finally:
-        _mock.mock_set_logging(True)
+        library.mock_set_logging(True)
 
 
 def count_graphs():
-    return _mock.mock_count_graphs()
+    return library.mock_count_graphs()
 
 
 def freed_addresses(log):

@@ -2,17 +2,29 @@
 
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
+import attnfast
+from attnfast.cli import selftest
 from attnfast.decoding import graph_loop, search_bucket
+from attnfast.engine import gpu
 from attnfast.engine.gpu import buckets
 from benchmarks import plain_steps
 from tests.cuda_mock import machine
-from tests.cuda_mock.decoders import TOKEN_COUNT, log_of, searcher, token_replays, tutorial
+from tests.cuda_mock.decoders import (
+    TOKEN_COUNT,
+    Loop,
+    inputs_of,
+    log_of,
+    searcher,
+    token_replays,
+    tutorial,
+)
 
 WAITING = {
     "if": lambda x: -x if x.max() > 0 else x,
@@ -88,6 +100,21 @@ def test_other_allocators_get_no_graph(monkeypatch):
         torch.cuda.memory.caching_allocator_enable(True)
     for log in logs:
         assert log.kernels.count("advance") == TOKEN_COUNT and not log("capture")
+
+
+def test_rocm_gets_no_graph_and_is_asked_for_none(monkeypatch):
+    monkeypatch.setattr(gpu, "torch", mock.Mock(version=mock.Mock(hip="6.4")))
+    log = log_of(searcher_of(torch.tanh))
+    assert log.kernels and not log("capture")
+    with pytest.raises(ValueError, match="got ROCm"):
+        searcher_of(torch.tanh, cuda_graph=True)()
+    with mock.patch.object(selftest, "_search", return_value=[]) as search:
+        assert selftest.search_faults(torch.device("cuda")) == []
+    assert {x.kwargs.get("cuda_graph") for x in search.call_args_list} == {None, False}
+    model = Loop(plain_steps.Tutorial()).cuda()
+    with attnfast.fused(model) as report:
+        log = log_of(lambda: [model(*inputs_of(model, 2, 12)) for _ in range(2)])
+    assert not log("capture") and "NVIDIA" in str(report)
 
 
 class Recurrent(nn.Module):

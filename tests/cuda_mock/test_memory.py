@@ -9,7 +9,7 @@ from torch import nn
 from attnfast.engine.gpu import buckets
 from benchmarks import plain_steps
 from tests.cuda_mock import machine
-from tests.cuda_mock.decoders import log_of, tutorial
+from tests.cuda_mock.decoders import Translator, log_of, tutorial
 
 MANY = 8  # sentences, whose rows go to cuBLAS
 
@@ -76,19 +76,60 @@ def test_graphs_share_a_pool_and_go_with_their_model():
     assert memory() == before and buckets.kept_bytes() == 0
 
 
+def reserved_for_graphs():
+    """The pools, whether or not any graph is left in them."""
+    segments = torch.cuda.memory_snapshot()
+    return sum(x["total_size"] for x in segments if x["segment_pool_id"] != (0, 0))
+
+
 def test_the_bound_that_ships():
     model = plain_steps.Tutorial().cuda()
     tutorial(model, MANY)()
-    before = memory()[1] - buckets.kept_bytes()
-    for keys in range(8000, 8008):
+    workspaces = reserved_for_graphs() - buckets.kept_bytes()
+    for keys in range(4000, 4010):
         tutorial(model, MANY, keys)()
-        assert 128 << 20 < buckets.kept_bytes() <= 512 << 20
-    assert memory()[1] - before < 1.05 * (512 << 20)  # torch rounds each segment up
-    assert not log_of(tutorial(model, MANY, 8007))("capture")
-    assert log_of(tutorial(model, MANY, 8000))("capture")
-    with machine.watched() as log:
-        tutorial(model, MANY, 50_000)()  # too large to keep
-    assert log("replay") and memory()[1] - before < 1.05 * (512 << 20)
+        fixed = sum(x.nbytes for x in buckets._kept.values())
+        assert 32 << 20 < fixed + reserved_for_graphs() - workspaces <= 513 << 20
+    for keys in range(4010, 4020):
+        tutorial(model, MANY, keys)()
+    assert not log_of(tutorial(model, MANY, 4019))("capture")
+    assert log_of(tutorial(model, MANY, 4000))("capture")
+
+
+@pytest.mark.parametrize("cuda_graph", [None, True])
+@pytest.mark.parametrize("sentences", [128, 512])
+def test_large_searches_leave_no_memory_behind_and_flush_no_graph(sentences, cuda_graph):
+    model, reserved = Translator(), []
+    small = model.searcher(2)
+    small()
+    for length in (30, 31, 32, 30, 31, 32, 30, 31, 32):
+        model.searcher(sentences, length, cuda_graph=cuda_graph, max_length=3)()
+        reserved.append(torch.cuda.memory_reserved())
+        assert buckets.kept_bytes() <= 512 << 20
+    assert max(reserved[6:]) <= max(reserved[:6])
+    assert sentences < 512 or not log_of(small)("capture")
+
+
+@pytest.mark.parametrize(("keys", "shares"), [(8000, True), (17_000, False)])
+def test_only_small_work_lies_in_the_shared_pool(keys, shares):
+    model = plain_steps.Tutorial().cuda()
+    for own in (2, keys):
+        tutorial(model, MANY, own)()
+    assert len({bucket.once.graph.pool for bucket in buckets._kept.values()}) == 2 - shares
+
+
+def test_a_capture_on_a_full_card_takes_what_torch_has_cached():
+    model = Translator()
+    model.searcher(64, cuda_graph=True, max_length=3)()
+    buckets._kept.clear()
+    torch.empty(1 << 30, dtype=torch.uint8, device="cuda")  # which stays in torch's cache
+    total = torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (1 << 22)) / total)
+    try:
+        for length in (30, 40, 50):
+            assert log_of(model.searcher(64, length, cuda_graph=True, max_length=3))("replay")
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
 
 
 def test_the_number_of_graphs_is_bounded_too(monkeypatch):

@@ -27,11 +27,12 @@ def log_sum_exp(values):
 class Chain:
     """The next token's logits depend on the sentence and on the last two tokens."""
 
-    def __init__(self, seed, sentences=2, words=4, impossible=0.0):
-        generator = torch.Generator().manual_seed(seed)
-        self.table = torch.randn(words, words, words, generator=generator)
-        self.table[torch.rand(self.table.shape, generator=generator) < impossible] = -math.inf
-        self.biases = torch.randn(sentences, words, generator=generator)
+    def __init__(self, seed, sentences=2, words=4, impossible=0.0, device=None):
+        drawn = {"generator": torch.Generator().manual_seed(seed), "device": "cpu"}
+        table = torch.randn(words, words, words, **drawn)
+        table[torch.rand(table.shape, **drawn) < impossible] = -math.inf
+        self.table = table.to(device or torch.get_default_device())
+        self.biases = torch.randn(sentences, words, **drawn).to(self.table.device)
         self.output = nn.Identity()
 
     def step(self, tokens, state):

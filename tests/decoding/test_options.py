@@ -192,7 +192,7 @@ def test_hypotheses_that_cannot_end_come_back_truncated(form, options, last):
 
     def step(tokens, state):
         logits, new, _ = chain.step(tokens, state[0])
-        is_barred = (torch.arange(6) == 0) | (
+        is_barred = (torch.arange(6, device=tokens.device) == 0) | (
             state[1][..., None] == (5 if last == "nothing" else -1)
         )
         return logits.masked_fill(is_barred, -math.inf), (new, state[1] + 1)
@@ -235,6 +235,22 @@ def test_outputs_are_copies_that_last_across_calls_of_a_loop(form):
         assert empty.shape == (21, 0) and flags.tolist() == [False] * 3 + [True] * 18
         assert torch.equal(logits, state[0][at].half().expand(21, -1))
         assert wide.untyped_storage().nbytes() == wide.nbytes
+
+
+@pytest.mark.parametrize(
+    "options", [{"beam": 1}, {"beam": 3}, {"beam": 40}, {"temperature": 1, "n_best": 3}], ids=str
+)
+@pytest.mark.parametrize("ends", [[5], [5, 4]], ids=str)
+def test_a_step_is_never_fed_an_end(form, options, ends):
+    """Vacant slots and finished sentences are stepped too, and this table has no row for an end."""
+    table, limits = torch.randn(6 - len(ends), 6), [0, 3, 12]
+
+    def step(tokens, state):
+        return (state := (state + table[tokens]).tanh()), state
+
+    options = options | {"start": 1, "end": ends, "max_length": limits, "prefix": [[], [], [2] * 9]}
+    ranked = attnfast.generate(step, torch.randn(3, 6), nn.Identity(), **options)
+    assert len(ranked[0][0].tokens) == 0 and len(ranked[2][0].tokens) >= 9
 
 
 def test_a_hypothesis_is_a_triple_that_keeps_its_extras():

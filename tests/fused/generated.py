@@ -11,8 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import attnfast
-from attnfast import accuracy, backends
-from attnfast.engine import gpu
+from attnfast import accuracy
 from attnfast.engine.calls import attention, costs, hoisting, site
 
 BATCH, KEYS, WIDTH, VALUES, STATE, STEPS = 3, 12, 10, 7, 6, 6
@@ -52,14 +51,6 @@ def let_small_problems_count(setattr):
     setattr(hoisting, "SMALLEST_HOISTED_IN_TRAINING", 0)
     setattr(costs, "SMALLEST_WORK", 0)
     setattr(site, "SMALLEST_LAYER", 0)
-
-
-def run_as_on_a_gpu(setattr):
-    """On a CPU, the graph's runner works directly and records nothing."""
-    setattr(backends, "for_decoding", lambda _: None)
-    setattr(gpu, "has_graphs", lambda _: True)
-    setattr(costs, "SMALLEST_WORK_ON_A_GPU", 0)
-    setattr(costs, "FEWEST_OPERATORS_OF_A_GRAPH", 0)
 
 
 def nothing(decoder, place, tensor):
@@ -131,7 +122,7 @@ class Attention(nn.Module):
             "idle dropout": nn.Sequential(nn.Tanh(), nn.Dropout().eval()),
         }.get(spelling.activation) or getattr(functional, spelling.activation)
         scores = at("scores", self.reduce(at("activation", activate(at("sum", summed)))))
-        real = torch.arange(KEYS) < KEYS - 2
+        real = torch.arange(KEYS, device=state.device) < KEYS - 2
         if spelling.then == "masked":
             scores.masked_fill_(~real, -torch.inf)
         weights = (3 * scores.tanh() if spelling.then == "clipped" else scores / 2).softmax(1)

@@ -20,7 +20,6 @@ from tests.fused.generated import (
     in_a_thread,
     infer,
     infer_strictly,
-    run_as_on_a_gpu,
     spellings,
     train,
 )
@@ -206,14 +205,11 @@ def test_any_mischief_inside_any_step(spelling, name, place, data):
     assume(check(model, data.draw(st.sampled_from(runs_for(name)))) is not None)
 
 
-@pytest.mark.parametrize("like_a_gpu", [False, True])
 @settings(max_examples=60)
 @given(
     name=st.sampled_from(list(MISCHIEF)), steps=st.sets(st.integers(0, STEPS - 1)), data=st.data()
 )
-def test_any_mischief_between_steps(monkeypatch, like_a_gpu, name, steps, data):
-    if like_a_gpu:
-        run_as_on_a_gpu(monkeypatch.setattr)
+def test_any_mischief_between_steps(name, steps, data):
     model = Decoder()
     model.between = between(name, steps)
     report = check(model, data.draw(st.sampled_from(runs_for(name))))

@@ -81,12 +81,13 @@ def describe(tensors):
     return [x.detach().clone() for x in tensors], facts
 
 
-def results_of(rest, block, trains):
+def results_of(rest, block, trains, device="cpu"):
     torch.manual_seed(0)
-    step, keys, seen, last = Step(rest), torch.randn(3, 5, 8), [], []
+    with torch.device(device):
+        step, keys, seen, last = Step(rest), torch.randn(3, 5, 8), [], []
     with block(step) as report, torch.set_grad_enabled(trains):
         for _ in range(6):
-            results = step(state := torch.randn(3, 8), keys)
+            results = step(state := torch.randn(3, 8, device=device), keys)
             values, facts = describe([state, step.total, *results, *last])
             seen.append((values, (facts, state._version > 0)))
             for result in (last := results):  # no later call may see this

@@ -23,7 +23,6 @@ from tests.fused.generated import (
     infer,
     infer_strictly,
     loss_of,
-    run_as_on_a_gpu,
     spellings,
     train,
 )
@@ -56,12 +55,9 @@ def test_each_spelling_is_found(cpu, spelling, run):
 
 @pytest.mark.slow
 @settings(max_examples=12, phases=[Phase.generate])  # each takes a capture, so none is shrunk
-@given(spellings, runs, st.booleans(), st.integers(0, 99))
-def test_any_mixture_of_spellings(spelling, run, like_a_gpu, seed):
-    with pytest.MonkeyPatch.context() as patch:
-        if like_a_gpu:
-            run_as_on_a_gpu(patch.setattr)
-        assert " scores" in assert_as_eager(Decoder(spelling, seed), run)
+@given(spellings, runs, st.integers(0, 99))
+def test_any_mixture_of_spellings(spelling, run, seed):
+    assert " scores" in assert_as_eager(Decoder(spelling, seed), run)
 
 
 @pytest.mark.parametrize("change", [{"term": "coverage"}, {"projection": "joined"}])

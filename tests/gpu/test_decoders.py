@@ -5,11 +5,13 @@ import json
 
 import pytest
 import torch
+from torch.autograd import DeviceType
 
 import attnfast
 from attnfast.cli import main
 from attnfast.engine.calls import costs
-from attnfast.profiling.decoding import PARTS
+from attnfast.profiling import instruments
+from attnfast.profiling.decoding import PARTS, Decoding
 from attnfast.rnnsearch import ModelConfig, RNNsearch, TrainingConfig, train
 from benchmarks import plain_steps
 from tests.cuda_mock.decoders import Loop
@@ -76,7 +78,23 @@ def test_small_gradients_reach_the_encoder_under_bfloat16(gpu):
 
 @pytest.mark.parametrize("graph", [[], ["--cuda-graph"]])
 def test_the_profiler(gpu, tmp_path, graph):
+    gpu.need_hardware("the mock has no CUPTI")
     options = ["--device", "cuda", "--backends", gpu.backend, "--lengths", "50", "--steps", "4"]
     assert main(["profile", *options, *graph, "--json", str(tmp_path / "p.json")]) == 0
     (row,) = json.loads((tmp_path / "p.json").read_text())["rows"]
     assert all(row["backends"][gpu.backend]["split_ms"][part] > 0 for part in PARTS)
+
+
+def test_the_profilers_parts_add_up_to_the_time_of_all_kernels(gpu):
+    gpu.need_hardware("the mock has no CUPTI")
+    model = RNNsearch(ModelConfig(20, 20, 16, 16, 16)).to(gpu.device).eval()
+    job = Decoding(model, [[5] * 300] * 2, gpu.backend)
+    job.run_in_ranges()
+    gpu.calls.clear()
+    with instruments.profiler(model.device) as recording:
+        job.run_in_ranges()
+    events = recording.events()
+    kernels = [x for x in events if x.device_type == DeviceType.CUDA and not x.is_user_annotation]
+    parts = instruments.busy_totals(events, PARTS, "device")
+    assert {"advance", "top_tokens"} <= {x.name for x in kernels} and "attend" in gpu.kernels_run
+    assert sum(parts.values()) == pytest.approx(sum(x.device_time for x in kernels) / 1000)

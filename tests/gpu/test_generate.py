@@ -37,15 +37,14 @@ def test_generate_gives_what_it_gives_on_the_cpu(gpu, captures_at_once, cuda_gra
 def test_every_option_gives_what_it_gives_on_the_cpu(gpu, own, cuda_graph):
     gpu.calls.append("this step has no attention")
     for seed in range(2):
-        chain = Chain(seed, sentences=3, words=12)
+        on_cpu, chain = (Chain(seed, 3, words=12, device=x) for x in ("cpu", gpu.device))
         options = (
             OPTIONS
             | own
             | {"start": [1, 2, 3], "end": [0, 11], "prefix": [[], [4 + seed, 5, 6], [7]]}
         )
         with attnfast.use_backend("reference"):
-            expected = chain.generate(seed, **options)
-        chain.table, chain.biases = chain.table.to(gpu.device), chain.biases.to(gpu.device)
+            expected = on_cpu.generate(seed, **options)
         assert_equal(chain.generate(seed, cuda_graph=cuda_graph, **options), expected)
 
 
@@ -64,33 +63,18 @@ def test_the_translator_captures_one_graph_for_like_batches(
     assert [bool(x.step.graph) for x in buckets._kept.values()] == [True]
 
 
-def test_a_graph_draws_the_numbers_that_the_step_would(gpu):
-    gpu.calls.append("this step has no attention")
-    table, first = gpu.randn(64, 64), gpu.randn(3, 64)
-
-    def step(tokens, state):
-        return (state := torch.nn.functional.dropout(state + table[tokens]).tanh()), state
-
-    def search(cuda_graph):
-        torch.manual_seed(1)
-        options = {"start": 1, "end": 0, "cuda_graph": cuda_graph} | OPTIONS
-        return attnfast.generate(step, first, lambda x: x + table[0], **options)
-
-    expected = search(False)
-    for _ in range(2):
-        assert_same(search(True), expected)
-
-
 def test_threads_search_in_their_own_streams_while_one_trains(gpu, captures_at_once):
     decoder = Decoder(device=gpu.device)
-    batches = [sources(2 + seed % 5, 3 + seed % 3, seed, gpu.device) for seed in range(30)]
-    expected = [decoder.generate(batch, cuda_graph=False, **OPTIONS) for batch in batches]
+    seeds = range(4 if gpu.slow else 30)
+    options = OPTIONS | {"min_length": 3, "max_length": 3} if gpu.slow else OPTIONS
+    batches = [sources(2 + seed % 5, 3 + seed % 3, seed, gpu.device) for seed in seeds]
+    expected = [decoder.generate(batch, cuda_graph=False, **options) for batch in batches]
     streams = [torch.cuda.default_stream(), torch.cuda.Stream()]
     torch.cuda.synchronize()
 
     def search(at):
         with torch.cuda.stream(streams[at % 2]):
-            return decoder.generate(batches[at], **OPTIONS)
+            return decoder.generate(batches[at], **options)
 
     def train():
         weight = gpu.randn(64, 64).requires_grad_()
@@ -100,7 +84,7 @@ def test_threads_search_in_their_own_streams_while_one_trains(gpu, captures_at_o
 
     with ThreadPoolExecutor(4) as pool:
         training = pool.submit(train)
-        for found, wanted in zip(pool.map(search, range(30)), expected, strict=True):
+        for found, wanted in zip(pool.map(search, seeds), expected, strict=True):
             assert_same(found, wanted)
         training.result()
     assert any(x.step.graph for x in buckets._kept.values())

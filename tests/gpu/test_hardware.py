@@ -1,4 +1,4 @@
-"""What only a real GPU can show. The conformance suite runs on the same targets."""
+"""Streams, graphs, devices and large sizes. The conformance suite runs on the same targets."""
 
 import pytest
 import torch
@@ -13,6 +13,7 @@ each_regime = pytest.mark.parametrize("queries", [1, 4, 40], ids=["step", "beams
 
 
 def need_memory(gpu, gibibytes):
+    gpu.need(large=True)
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:
         gpu.skip(f"it needs {gibibytes} GiB of free GPU memory")
@@ -34,6 +35,7 @@ def assert_same_bits(actual, expected):
 
 @each_regime
 def test_a_side_stream(gpu, queries):
+    gpu.need_hardware("the mock's streams never run at the same time")
     inputs = gpu.inputs(3, queries, 200, 64, 48)
     expected = train(**inputs)
     late = {name: torch.full_like(x, torch.nan) for name, x in inputs.items()}
@@ -131,6 +133,7 @@ def test_more_than_2_to_the_31_elements(gpu, sizes):
 @each_regime
 @pytest.mark.parametrize("batch", [1, 300], ids=["split keys", "full chip"])
 def test_the_same_bits_on_a_busy_chip(gpu, queries, batch):
+    gpu.need_hardware("the mock runs one block at a time")
     inputs = gpu.inputs(batch, queries, 500, 128, 320)
     first = results(attention(), inputs)
     for _ in range(10):
@@ -147,4 +150,5 @@ def test_a_full_chip_is_accurate(gpu, queries):
 
 
 def test_attnfast_check(gpu, capsys):
+    gpu.need_hardware("on the mock, `make rehearse-gpu` runs it")
     assert main(["check", "--backend", gpu.backend]) == 0, capsys.readouterr().out

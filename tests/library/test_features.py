@@ -11,7 +11,7 @@ import torch
 import attnfast
 from attnfast import backends, reference
 from attnfast.backends.base import Problem
-from attnfast.core import arguments, operators
+from attnfast.core import arguments, operators, torch_internals
 from attnfast.core.operands import ACTIVATIONS, KERNEL_KINDS, KINDS
 from tests.conformance.common import random_mask
 
@@ -170,9 +170,10 @@ def test_kernels_show_in_the_profiler_and_only_there(cpu):
     def train():
         attnfast.prepare(*inputs).attend(query)[0].sum().backward()
 
-    with mock.patch.object(torch.profiler, "record_function", side_effect=AssertionError):
+    with mock.patch.object(torch_internals, "profiled_as_operator", side_effect=AssertionError):
         train()
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         train()
     kernels = ("cache_keys", "attend", "attend_backward", "scores_backward")
-    assert {f"attnfast {x} kernel" for x in kernels} <= {event.name for event in profile.events()}
+    operators = {event.name for event in profile.events() if not event.is_user_annotation}
+    assert {f"attnfast {x} kernel" for x in kernels} <= operators

@@ -38,7 +38,8 @@ def is_private(name):
 def test_no_other_module_uses_a_private_name_that_it_does_not_define():
     paths = [*(ROOT / "attnfast").glob("**/*.py"), *(ROOT / "triton_kernels").glob("*.py")]
     used, defined = set(), set(NOT_PRIVATE)
-    for path in set(paths) - {Path(internals.__file__), ROOT / "attnfast/engine/dynamo.py"}:
+    of_the_tracer = [ROOT / "attnfast/engine" / x for x in ("dynamo.py", "fake_shapes.py")]
+    for path in set(paths) - {Path(internals.__file__), *of_the_tracer}:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute):
                 (defined if isinstance(node.ctx, ast.Store) else used).add(node.attr)
@@ -71,8 +72,11 @@ def test_modes():
     assert not (internals.is_transformed() or internals.is_tracing())
     with FlopCounterMode(display=False):
         assert internals.count_dispatch_modes() == 1
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         assert internals.is_profiling()
+        with internals.profiled_as_operator("ours"):
+            pass
+    assert [x.is_user_annotation for x in profile.events() if x.name == "ours"] == [False]
     with forward_ad.dual_level():
         assert internals.is_transformed()
     assert torch.func.vmap(lambda x: x * internals.is_transformed())(torch.ones(1))

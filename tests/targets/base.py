@@ -11,6 +11,7 @@ import attnfast
 from attnfast import accuracy, backends
 from attnfast.core.operands import DTYPES, INPUTS
 from attnfast.triton_kernels.tiles import MOST_MOVED
+from tests.cuda_mock import machine
 
 GRADIENTS = {f"grad_{name}" for name in INPUTS}
 OUTPUTS = {
@@ -30,14 +31,14 @@ OUTPUTS = {
     "int8_lookup": {"embedded"},
     "top_tokens": {"top_scores", "top_tokens"},
     "allow_tokens": {"allowed"},
-    "advance": {"tokens", "origins", "moves", *[f"target_{at}" for at in range(MOST_MOVED)]},
+    "advance": {"origins", "moves", *[f"target_{at}" for at in range(MOST_MOVED)]},
     "linear_with_next": {"output"},
     "embed": {"picked"},
     "refresh": set(),
 }
 # What kernels both read and write.
 UPDATED = {"widths", "totals", "new_paths", "step_counters", "trail", "copy", "stale", "states"}
-UPDATED |= {f"best_{x}" for x in ("scores", "totals", "places", "endings")}
+UPDATED |= {"tokens", *[f"best_{x}" for x in ("scores", "totals", "places", "endings")]}
 
 
 def missing(reason):
@@ -106,6 +107,10 @@ class Target:
         if dtype not in self.dtypes or (large and self.slow):
             self.skip(f"{self.name} does not run {'large inputs' if large else dtype}")
 
+    def need_hardware(self, reason):
+        if self.device == "cuda" and machine.IS_LOADED:
+            self.skip(f"it needs a real GPU: {reason}")
+
     def skip(self, reason):
         self.calls.append("skipped")  # or the fixture would fail it for running no kernel
         pytest.skip(reason)
@@ -127,6 +132,12 @@ class Target:
     def check(self, function, inputs):
         """The accuracy rule, for the outputs and all gradients of function(**inputs)."""
         assert accuracy.violations(function, inputs) == []
+
+
+def gpu_target(backend, opener):
+    """On a real GPU, or on the mock that computes."""
+    options = {"slow": machine.COMPUTES, "marks": (pytest.mark.gpu,)}
+    return Target(f"{backend}-gpu", backend, opener, device="cuda", **options)
 
 
 def fixture_over(targets):

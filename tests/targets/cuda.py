@@ -12,7 +12,7 @@ import pytest
 import torch
 
 from attnfast.backends import cuda
-from tests.targets.base import Target, missing
+from tests.targets.base import Target, gpu_target, missing
 from tests.targets.remote import Remote, build
 
 SANITISERS = {"asan": "address,undefined", "tsan": "thread"}
@@ -112,5 +112,5 @@ TARGETS = [
     host_target("cuda-asan-narrow", "asan", NARROW),
     host_target("cuda-asan-wide", "asan", WIDE),
     host_target("cuda-tsan", "tsan", H100, slow=True),
-    Target("cuda-gpu", "cuda", _on_gpu, device="cuda", marks=(pytest.mark.gpu,)),
+    gpu_target("cuda", _on_gpu),
 ]

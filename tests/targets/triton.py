@@ -5,7 +5,8 @@ import pytest
 import torch
 
 from attnfast.backends import triton
-from tests.targets.base import OUTPUTS, UPDATED, Target, missing
+from tests.cuda_mock import machine
+from tests.targets.base import OUTPUTS, UPDATED, Target, gpu_target, missing
 from tests.triton import worker
 
 
@@ -53,7 +54,7 @@ def interpreter(programs):
 def _on_gpu():
     if not torch.cuda.is_available():
         pytest.skip("torch sees no GPU")
-    backend = triton.TritonBackend(interpreted=False)
+    backend = triton.TritonBackend(interpreted=machine.COMPUTES)
     # With a GPU present, a backend that cannot start is a failure.
     assert (backend.unavailable() or backend.supports(torch.device("cuda"))) is None
     yield backend
@@ -61,7 +62,5 @@ def _on_gpu():
 
 # With so few programs, small inputs have both several splits and several tiles in a split.
 INTERPRETER = interpreter(programs=3)
-TARGETS = [
-    INTERPRETER,
-    Target("triton-gpu", "triton", _on_gpu, device="cuda", marks=(pytest.mark.gpu,)),
-]
+ON_GPU = gpu_target("triton", _on_gpu)
+TARGETS = [INTERPRETER, ON_GPU]

@@ -107,7 +107,7 @@ def _widen(handle):
     return interpreter.TensorHandle(wide, tl.float32)
 
 
-def _mend_bfloat16(builder):
+def mend_bfloat16(builder):
     """The interpreter truncates where a GPU rounds, and multiplies the bits as integers."""
     cast, dot = builder.cast_impl, builder.create_dot
 
@@ -142,7 +142,7 @@ def _approximate(builder):
     builder.create_fdiv = lambda x, y: _blur(divide(x, y), y, 1)
 
 
-def _skip_repeated_work(builder):
+def skip_repeated_work(builder):
     """These save time, and change no result."""
     # It computes each integer result again in 64 bits, for an assertion that is switched off.
     object.__setattr__(builder.options, "sanitize_overflow", False)
@@ -178,6 +178,6 @@ def install():
     _before(builder, "create_barrier", lambda *_: sanitiser.barrier())
     _before(builder, "create_masked_load", lambda p, mask, *_: sanitiser.check(p, mask, False))
     _before(builder, "create_masked_store", lambda p, _, mask, *__: sanitiser.check(p, mask, True))
-    _mend_bfloat16(builder)
+    mend_bfloat16(builder)
     _approximate(builder)
-    _skip_repeated_work(builder)
+    skip_repeated_work(builder)

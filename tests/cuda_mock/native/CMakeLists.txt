@@ -1,23 +1,26 @@
 cmake_minimum_required(VERSION 3.24)
-project(attnfast_cuda_mock LANGUAGES CXX)
+project(attnfast_cuda_mock LANGUAGES CXX CUDA) # the second only finds the runtime's headers
 
 set(csrc ${CMAKE_CURRENT_SOURCE_DIR}/../../../csrc)
-set(CMAKE_CXX_STANDARD 17)
-include(${csrc}/cuda/kernels.cmake)
+set(shim ${CMAKE_CURRENT_SOURCE_DIR}/../../cuda/shim)
+set(CMAKE_CXX_STANDARD 20)
+add_compile_options(-O1 -Wall -Wextra -Werror)
 
 # It has the driver's name, under which Triton and torch look for that.
 add_library(cuda SHARED runtime.cpp driver.cpp libraries.cpp)
 set_target_properties(cuda PROPERTIES SOVERSION 1)
-target_compile_options(cuda PRIVATE -O2 -Wall -Wextra -Werror)
-target_include_directories(cuda SYSTEM PRIVATE ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_include_directories(cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
 
-# attnfast._cuda holds its own runtime, which nothing can replace. This one is linked to the mock,
-# and has only the host's code.
+# attnfast._cuda holds its own runtime, which nothing can replace. This one launches on the mock.
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
-set(CMAKE_CUDA_RUNTIME_LIBRARY None)
-set(ATTNFAST_CUDA_ARCHITECTURES 90)
-pybind11_add_module(_cuda NO_EXTRAS ${csrc}/cuda/bindings.cpp)
-attnfast_add_cuda_kernels(_cuda)
-target_compile_options(_cuda PRIVATE -O1 $<$<COMPILE_LANGUAGE:CUDA>:-fdevice-syntax-only>)
+file(GLOB kernels ${csrc}/cuda/*.cu)
+# Their symbols are visible, so that the log can name them.
+set_source_files_properties(${kernels} PROPERTIES LANGUAGE CXX COMPILE_OPTIONS -fvisibility=default)
+pybind11_add_module(_cuda NO_EXTRAS ${csrc}/cuda/bindings.cpp ${kernels} ${shim}/simt.cpp
+                    host_kernels.cpp)
+target_include_directories(_cuda PRIVATE ${shim} ${csrc})
+target_compile_options(_cuda PRIVATE -Wno-unknown-pragmas -fno-strict-aliasing -fcf-protection=none
+                                     -fno-semantic-interposition)
+target_link_options(_cuda PRIVATE LINKER:-Bsymbolic)
 target_link_libraries(_cuda PRIVATE cuda)

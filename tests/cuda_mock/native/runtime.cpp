@@ -4,9 +4,11 @@
 #include <dlfcn.h>
 #include <sys/mman.h>
 
+#include <chrono>
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <unordered_map>
 #include <utility>
@@ -23,6 +25,7 @@ struct Allocation {
 
 struct Graph {
   std::vector<std::string> work;
+  std::vector<mock::Action> actions;
   std::map<const void*, long> used;  // each address, with the number of its allocation
   int device;
   unsigned long long id;
@@ -34,13 +37,19 @@ struct Stream {
   bool blocks;  // whether the default stream waits for it
 };
 
+struct Event {
+  std::chrono::steady_clock::time_point time;
+  std::weak_ptr<Graph> capture;  // in which it was recorded
+};
+
 struct Machine {
   std::recursive_mutex mutex;
   std::map<const char*, Allocation> allocations;
-  std::map<const void*, Graph> captures;  // by stream
+  std::map<const void*, std::shared_ptr<Graph>> captures;  // by each stream that takes part
   std::unordered_map<const void*, const char*> kernels;
   std::string log, taken;
   bool logs = true;
+  const bool computes = std::getenv("CUDA_MOCK_COMPUTES");
   long numbers = 0, graphs = 0;
 };
 
@@ -74,8 +83,10 @@ const Allocation* allocation_of(const void* address) {
 
 Graph* capture_of(const void* stream) {
   const auto found = machine().captures.find(stream);
-  return found == machine().captures.end() ? nullptr : &found->second;
+  return found == machine().captures.end() ? nullptr : found->second.get();
 }
+
+Event& event_of(cudaEvent_t event) { return *reinterpret_cast<Event*>(event); }
 
 bool is_default(const void* stream) { return reinterpret_cast<uintptr_t>(stream) <= 2; }
 
@@ -92,6 +103,22 @@ cudaError_t spoil(Graph& capture, const std::string& cause) {
   capture.is_spoilt = true;
   log("spoilt " + cause);
   return result(mock::kNotPermittedInCapture);
+}
+
+// Torch's allocator frees memory without telling us, so the tests get the addresses too.
+// Returns whether the device still has them all.
+bool log_memory_of(const Graph& graph, cudaStream_t stream) {
+  Lock lock;
+  if (graph.device != device_of(stream)) log("fault a replay on another device");
+  std::string addresses = "used";
+  bool has_all = true;
+  for (const auto& [address, number] : graph.used) {
+    const Allocation* now = allocation_of(address);
+    has_all &= now && now->number == number;
+    addresses += " " + std::to_string(reinterpret_cast<uintptr_t>(address));
+  }
+  if (!has_all) log("fault a replay on memory that was freed");
+  return log(addresses), has_all;
 }
 
 cudaError_t launch(const void* kernel, cudaStream_t stream) {
@@ -137,25 +164,36 @@ bool is_capturing(const void* stream) {
   return capture_of(stream) != nullptr;
 }
 
-int enqueue(const void* stream, const std::string& work, const Addresses& used) {
-  Lock lock;
-  Graph* capture = capture_of(stream);
-  if (!capture && !machine().logs) return 0;
-  if (device_of(stream) != current_device()) log("fault " + work + " in another device's stream");
-  for (auto& [other, graph] : machine().captures) {
-    if (is_default(stream) && static_cast<const Stream*>(other)->blocks) {
-      return spoil(graph, "by work in the default stream");
-    }
+int enqueue(const void* stream, const std::string& work, const Addresses& used, Action action) {
+  if (!machine().computes) {
+    action = {};
+  } else if (!action) {
+    return log("fault " + work + " has no host code"), cudaErrorNoKernelImageForDevice;
   }
-  for (const void* address : used) {
-    if (const Allocation* allocation = allocation_of(address)) {
-      if (allocation->device != current_device()) log("fault " + work + " on another device");
-      if (capture) capture->used[address] = allocation->number;
+  {
+    Lock lock;
+    Graph* capture = capture_of(stream);
+    if (!capture && !action && !machine().logs) return 0;
+    if (device_of(stream) != current_device()) log("fault " + work + " in another device's stream");
+    for (auto& [other, graph] : machine().captures) {
+      if (is_default(stream) && static_cast<const Stream*>(other)->blocks) {
+        return spoil(*graph, "by work in the default stream");
+      }
     }
+    for (const void* address : used) {
+      if (const Allocation* allocation = allocation_of(address)) {
+        if (allocation->device != current_device()) log("fault " + work + " on another device");
+        if (capture) capture->used[address] = allocation->number;
+      }
+    }
+    if (capture) {
+      capture->work.push_back(work);
+      if (action) capture->actions.push_back(std::move(action));
+      return capture->is_spoilt ? kCaptureInvalidated : 0;
+    }
+    log(work + " " + name_of(stream));
   }
-  if (!capture) return log(work + " " + name_of(stream)), 0;
-  capture->work.push_back(work);
-  return capture->is_spoilt ? kCaptureInvalidated : 0;
+  return action ? action() : 0;  // without the lock, since it may wait for Python's
 }
 
 }  // namespace mock
@@ -172,6 +210,13 @@ const char* mock_take_log() {
 void mock_set_logging(bool logs) { machine().logs = logs; }
 long mock_count_graphs() { return machine().graphs; }
 
+int mock_is_capturing(const void* stream) { return mock::is_capturing(stream); }
+int mock_launch(const void* stream, const char* name, const void** used, int count,
+                int (*action)(long), long argument) {
+  return mock::enqueue(stream, std::string("kernel ") + name, {used, used + count},
+                       [=] { return action(argument); });
+}
+
 // ---- Devices and errors ----
 
 cudaError_t cudaGetDeviceCount(int* count) { return *count = mock::kDevices, cudaSuccess; }
@@ -183,6 +228,7 @@ cudaError_t cudaPeekAtLastError() { return static_cast<cudaError_t>(last_error);
 cudaError_t cudaGetLastError() { return static_cast<cudaError_t>(std::exchange(last_error, 0)); }
 const char* cudaGetErrorName(cudaError_t) { return "cudaErrorOfTheMock"; }
 const char* cudaGetErrorString(cudaError_t error) {
+  if (error == cudaErrorAssert) return "device-side assert triggered";
   return error >= mock::kNotPermittedInCapture ? "not permitted in a capture" : "refused";
 }
 
@@ -230,6 +276,9 @@ cudaError_t cudaMalloc(void** address, size_t bytes) {
   constexpr int kUntouched = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
   *address = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, kUntouched, -1, 0);
   if (*address == MAP_FAILED) return result(cudaErrorMemoryAllocation);
+  // Bytes of 0xff are NaN and -1, so a read of what nothing wrote shows. Huge blocks stay
+  // untouched.
+  if (machine().computes && bytes <= 32 << 20) std::memset(*address, 0xff, bytes);
   const Allocation made{bytes, mock::current_device(), ++machine().numbers};
   machine().allocations[static_cast<char*>(*address)] = made;
   return cudaSuccess;
@@ -258,17 +307,19 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* a
   return cudaSuccess;
 }
 
-// A large copy within a device is left out, or it would count as the host's time.
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
   const bool up = kind == cudaMemcpyHostToDevice, down = kind == cudaMemcpyDeviceToHost;
-  if (!mock::is_capturing(stream) && (up || down || bytes <= 4096)) std::memmove(to, from, bytes);
+  const auto copy = [=] { return std::memmove(to, from, bytes), 0; };
+  // A mock that only logs leaves out a large copy within a device: it would count as host time.
+  if (!machine().computes && !mock::is_capturing(stream) && (up || down || bytes <= 4096)) copy();
   const char* work = up ? "upload -" : down ? "download -" : "kernel copy";
-  return result(mock::enqueue(stream, work, {to, from}));
+  return result(mock::enqueue(stream, work, {to, from}, copy));
 }
 
-cudaError_t cudaMemsetAsync(void* to, int, size_t, cudaStream_t stream) {
-  return result(mock::enqueue(stream, "kernel memset", {to}));
+cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t stream) {
+  const auto fill = [=] { return std::memset(to, byte, bytes), 0; };
+  return result(mock::enqueue(stream, "kernel memset", {to}, fill));
 }
 
 // ---- Kernels that nvcc compiled ----
@@ -335,13 +386,41 @@ cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
 cudaError_t cudaDeviceSynchronize() {
   Lock lock;
   for (auto& [_, capture] : machine().captures) {
-    if (capture.device == mock::current_device()) return spoil(capture, "by a wait for its device");
+    if (capture->device == mock::current_device())
+      return spoil(*capture, "by a wait for its device");
   }
   return log("wait device " + name_of(nullptr)), cudaSuccess;
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
-  return *event = reinterpret_cast<cudaEvent_t>(&machine()), cudaSuccess;
+  return *event = reinterpret_cast<cudaEvent_t>(new Event), cudaSuccess;
+}
+cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete &event_of(event), cudaSuccess; }
+
+cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
+  Lock lock;
+  event_of(event) = {std::chrono::steady_clock::now(), {}};
+  if (capture_of(stream)) event_of(event).capture = machine().captures[stream];
+  return cudaSuccess;
+}
+cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
+  return cudaEventRecord(event, stream);
+}
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  const std::chrono::duration<float, std::milli> time = event_of(end).time - event_of(start).time;
+  return *milliseconds = time.count(), cudaSuccess;
+}
+
+// A stream that waits for an event of a capture becomes part of that capture.
+cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
+  Lock lock;
+  const std::shared_ptr<Graph> capture = event_of(event).capture.lock();
+  Graph* own = capture_of(stream);
+  if (own && own != capture.get()) return spoil(*own, "by a wait for work outside it");
+  if (capture && is_default(stream)) return spoil(*capture, "by a wait in the default stream");
+  if (capture) machine().captures[stream] = capture;
+  return cudaSuccess;
 }
 
 // ---- Graphs ----
@@ -349,19 +428,21 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) {
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode) {
   Lock lock;
   if (is_default(stream) || capture_of(stream)) return result(cudaErrorIllegalState);
-  machine().captures[stream] = {{}, {}, device_of(stream), 0ULL + ++machine().numbers};
+  const Graph empty{{}, {}, {}, device_of(stream), 0ULL + ++machine().numbers};
+  machine().captures[stream] = std::make_shared<Graph>(empty);
   return cudaSuccess;
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   Lock lock;
   *graph = nullptr;
-  auto ended = machine().captures.extract(stream);
-  if (!ended) return result(cudaErrorIllegalState);
-  if (ended.mapped().is_spoilt) return result(mock::kCaptureInvalidated);
-  for (const std::string& work : ended.mapped().work) log("captured " + work);
-  log("capture " + std::to_string(ended.mapped().work.size()));
-  return *graph = reinterpret_cast<cudaGraph_t>(new Graph(ended.mapped())), cudaSuccess;
+  if (!capture_of(stream)) return result(cudaErrorIllegalState);
+  const std::shared_ptr<Graph> ended = machine().captures[stream];
+  std::erase_if(machine().captures, [&](const auto& entry) { return entry.second == ended; });
+  if (ended->is_spoilt) return result(mock::kCaptureInvalidated);
+  for (const std::string& work : ended->work) log("captured " + work);
+  log("capture " + std::to_string(ended->work.size()));
+  return *graph = reinterpret_cast<cudaGraph_t>(new Graph(*ended)), cudaSuccess;
 }
 
 cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, cudaStreamCaptureStatus* status,
@@ -384,6 +465,10 @@ cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t* ready, cudaGraph_t gr
   *ready = reinterpret_cast<cudaGraphExec_t>(new Graph(*reinterpret_cast<Graph*>(graph)));
   return cudaSuccess;
 }
+cudaError_t cudaGraphGetNodes(cudaGraph_t graph, cudaGraphNode_t* nodes, size_t* count) {
+  if (nodes) return result(cudaErrorNotSupported);
+  return *count = reinterpret_cast<Graph*>(graph)->work.size(), cudaSuccess;
+}
 cudaError_t cudaGraphDestroy(cudaGraph_t graph) {
   return delete reinterpret_cast<Graph*>(graph), cudaSuccess;
 }
@@ -393,19 +478,18 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t ready) {
   return delete reinterpret_cast<Graph*>(ready), cudaSuccess;
 }
 
-// Torch's allocator frees memory without telling us, so the tests get the addresses too.
 cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
-  if (!machine().logs) return cudaSuccess;
-  Lock lock;
+  if (!machine().logs && !machine().computes) return cudaSuccess;
   const Graph& graph = *reinterpret_cast<Graph*>(ready);
-  if (graph.device != device_of(stream)) log("fault a replay on another device");
-  std::string addresses = "used";
-  for (const auto& [address, number] : graph.used) {
-    const Allocation* now = allocation_of(address);
-    if (!now || now->number != number) log("fault a replay on memory that was freed");
-    addresses += " " + std::to_string(reinterpret_cast<uintptr_t>(address));
-  }
-  log(addresses);
-  return result(mock::enqueue(stream, "replay " + std::to_string(graph.work.size())));
+  if (!log_memory_of(graph, stream) && machine().computes) return result(cudaErrorIllegalAddress);
+  const auto replay = [&graph] {
+    static std::mutex one_at_a_time;  // as in a stream, whichever threads launch them
+    const std::lock_guard lock(one_at_a_time);
+    for (const mock::Action& action : graph.actions) {
+      if (const int error = action()) return error;
+    }
+    return 0;
+  };
+  return result(mock::enqueue(stream, "replay " + std::to_string(graph.work.size()), {}, replay));
 }
 }

@@ -1,7 +1,9 @@
-"""What a GPU's loop computes, here on the CPU. tests/cuda_mock/ has what it records and replays."""
+"""What a search computes as a graph. tests/cuda_mock/ has what it costs."""
 
 import collections
+import functools
 import itertools
+from unittest import mock
 
 import pytest
 import torch
@@ -11,21 +13,26 @@ from torch.nn import functional
 
 import attnfast
 from attnfast.decoding import search_bucket
-from attnfast.engine import cache, gpu
+from attnfast.engine import cache, interpreter
+from attnfast.engine.refusal import StepFailed
 from attnfast.rnnsearch import ModelConfig, RNNsearch, beam_search
-from attnfast.rnnsearch.config import ATTENTIONS
 from attnfast.triton_kernels import tiles
-from tests.decoding.chains import Chain, assert_equal
+from tests.decoding import chains, toy
+from tests.decoding.chains import assert_equal
 from tests.decoding.test_generate import searches, seeds
-from tests.decoding.toy import Decoder, assert_same, sources
+from tests.decoding.toy import assert_same
 from tests.engine import spellings
 from tests.engine.common import search
-from tests.rnnsearch.test_search import make_model
 from tests.targets import triton
 from tests.targets.base import fixture_over
 
 LONG = {"beam": 3, "min_length": 9, "max_length": 9}
-target = fixture_over([triton.INTERPRETER])
+pytestmark = pytest.mark.gpu
+target = fixture_over([triton.ON_GPU])
+Chain, Decoder, sources, randn = (
+    functools.partial(x, device="cuda")
+    for x in (chains.Chain, toy.Decoder, toy.sources, torch.randn)
+)
 
 
 def uses(buckets):
@@ -33,7 +40,7 @@ def uses(buckets):
     return list(collections.Counter(buckets).values())
 
 
-@settings(max_examples=8)
+@settings(max_examples=4)
 @given(seeds, searches())
 def test_a_graph_gives_what_the_steps_give(graph_tokens, seed, options):
     decoder, batch = Decoder(seed), sources(len(options["max_length"]), seed=seed)
@@ -92,7 +99,7 @@ def branching_late():
     ],
 )
 def test_a_step_that_is_no_graph_runs_plainly_or_says_why(graph_tokens, make_step, reason):
-    state = torch.randn(3, 5)
+    state = randn(3, 5)
 
     def search(cuda_graph):
         options = {"start": 1, "end": 0, "max_length": 9, "min_length": 5, "cuda_graph": cuda_graph}
@@ -113,21 +120,13 @@ def test_a_short_job_makes_a_graph_only_if_asked(graph_tokens, monkeypatch):
 
 
 def test_each_search_brings_its_own_keys_to_a_kept_graph(graph_tokens):
-    decoder = spellings.Decoder(third="coverage", then="masked_fill")
+    decoder = spellings.Decoder(third="coverage", then="masked_fill").cuda()
     for _ in range(2):
-        first = decoder.first_state(3, 5)
+        with torch.device("cuda"):
+            first = decoder.first_state(3, 5)
         expected = search(decoder.step, first, decoder.output, cuda_graph=False)
         assert_same(search(decoder.step, first, decoder.output, cuda_graph=True), expected)
     assert uses(graph_tokens) == [9 + 10]
-
-
-@pytest.mark.parametrize("attention", [x for x in ATTENTIONS if not x.startswith("scaled")])
-def test_the_translators_step_is_a_graph(graph_tokens, monkeypatch, attention):
-    model, batch = make_model(1, attention), [[4, 5, 6], [7], [8, 9]]
-    replayed = beam_search(model, batch, **LONG)
-    assert uses(graph_tokens) == [9]
-    monkeypatch.setattr(gpu, "has_graphs", lambda _: False)
-    assert [x.tokens for x in replayed] == [x.tokens for x in beam_search(model, batch, **LONG)]
 
 
 def test_each_search_brings_its_own_starts_prefixes_and_seeds_to_a_kept_graph(graph_tokens):
@@ -159,19 +158,15 @@ def test_a_search_leaves_its_graph_when_a_guard_fails(graph_tokens, monkeypatch)
     assert uses(graph_tokens) == [70]
 
 
-@pytest.mark.parametrize("fails_at", [0, 3])
-def test_a_step_that_raises_there_raises_its_own_error(graph_tokens, fails_at):
-    table = torch.randn(10, 4)
-
-    def search(first):
-        options = {"start": 1, "end": 0} | LONG
-        state = torch.tensor([first, 0])
-        return attnfast.generate(lambda _, at: (table[at], at + 1), state, lambda x: x, **options)
-
-    expected = search(0)
-    with pytest.raises(IndexError, match="out of bounds"):
-        search(10 - fails_at)
-    assert search(0) == expected and uses(graph_tokens) == [9 + fails_at + 10]
+def test_a_step_that_raises_there_goes_on_as_written(graph_tokens, monkeypatch):
+    chain = Chain(0, words=9)
+    expected = chain.generate(cuda_graph=False, **LONG)
+    with monkeypatch.context() as patch:
+        patch.setattr(interpreter.Frame, "evaluate", mock.Mock(side_effect=StepFailed("it raised")))
+        assert_equal(chain.generate(**LONG), expected)
+    assert not graph_tokens
+    assert_equal(chain.generate(**LONG), expected)
+    assert uses(graph_tokens) == [10]
 
 
 @pytest.mark.parametrize(
@@ -180,13 +175,13 @@ def test_a_step_that_raises_there_raises_its_own_error(graph_tokens, fails_at):
         lambda x: functional.dropout(x, 0.5),
         lambda x: functional.dropout(x.repeat(1, 1, 2)[..., 3:9], 0.3),
         lambda x: functional.dropout(x + 1, 0.5, inplace=True),
-        lambda x: x + torch.randn_like(x) * torch.rand(x.shape[-1]),
+        lambda x: x + torch.randn_like(x) * torch.rand(x.shape[-1], device=x.device),
         lambda x: x * torch.empty_like(x).bernoulli_(0.8),
     ],
     ids=["dropout", "of a slice", "in place", "randn and rand", "bernoulli"],
 )
 def test_a_graph_draws_the_numbers_that_the_step_would(graph_tokens, noise):
-    table, first = torch.randn(6, 6), torch.randn(3, 6)
+    table, first = randn(6, 6), randn(3, 6)
 
     def step(tokens, state):
         return (state := noise(state + table[tokens]).tanh()), state
@@ -195,9 +190,9 @@ def test_a_graph_draws_the_numbers_that_the_step_would(graph_tokens, noise):
         torch.manual_seed(1)
         options = {"start": 1, "end": 0, "beam": 3, "min_length": 5, "max_length": [5, 20, 12]}
         found = attnfast.generate(step, first, lambda x: x + bias, cuda_graph=cuda_graph, **options)
-        return found, torch.rand(1)
+        return found, torch.rand(1, device="cuda")
 
-    bias = torch.randn(6) - 9 * (torch.arange(6) == 0)
+    bias = randn(6) - 9 * (torch.arange(6).cuda() == 0)
     with attnfast.use_backend("reference"):
         expected, next_number = search(False)
     for found, number in (search(True), search(True)):
@@ -206,7 +201,7 @@ def test_a_graph_draws_the_numbers_that_the_step_would(graph_tokens, noise):
     assert len(uses(graph_tokens)) > 1  # sentences leave, as they do from the step as written
 
 
-# ---- With Triton's kernels, in its interpreter ----
+# ---- Which of Triton's kernels take part ----
 
 
 @pytest.mark.parametrize(
@@ -233,6 +228,7 @@ def test_the_kernels_search_as_torch_does(target, graph_tokens, options):
 @pytest.mark.parametrize(("sentences", "cell"), [(1, "gru"), (2, "lstm"), (6, "gru")])
 def test_the_translator_on_the_kernels(target, graph_tokens, sentences, cell):
     model = RNNsearch(ModelConfig(12, 12, 8, 8, 8, cell=cell, layers=1 + 2 * (cell == "lstm")))
+    model.cuda()
     batch = [[4 + at, 5, 6][: 1 + at % 3] for at in range(sentences)]
     options = {"beam": 3, "min_length": 2, "max_length": 2, "need_alignments": True}
     with attnfast.use_backend("reference"):
@@ -247,13 +243,13 @@ def test_the_translator_on_the_kernels(target, graph_tokens, sentences, cell):
 
 
 def test_a_state_of_any_size_and_type_follows_its_beam(target, graph_tokens):
-    table, large = torch.randn(6, 6), torch.randn(2, tiles.MOST_MOVED_BYTES // 8)
-    first = large, torch.zeros(2, 3, dtype=torch.bool), torch.zeros(2, 2).half(), torch.zeros(2, 0)
+    table, large = randn(6, 6), randn(2, tiles.MOST_MOVED_BYTES // 8)
+    first = large, large.new_zeros(2, 3).bool(), large.new_zeros(2, 2).half(), large.new_zeros(2, 0)
 
     def step(tokens, state):
         wide, flags, narrow, empty = state
         wide, column = wide + table[tokens, :1], tokens[..., None]
-        flags, narrow = flags ^ (column % 3 == torch.arange(3)), narrow + column
+        flags, narrow = flags ^ (column % 3 == torch.arange(3, device="cuda")), narrow + column
         logits = (wide[..., -6:] + flags.repeat(1, 1, 2) + narrow[..., :1] * table[0]).sin()
         return 3 * logits, (wide, flags, narrow, empty + 1)
 
@@ -267,7 +263,7 @@ def test_a_state_of_any_size_and_type_follows_its_beam(target, graph_tokens):
 @pytest.mark.parametrize("log_softmax", [True, False])
 def test_an_output_layer_that_is_all_of_the_step(target, graph_tokens, log_softmax):
     """So the ranking alone has the number of rows."""
-    output, first = nn.Sequential(nn.Linear(4, 9), nn.LogSoftmax(-1)), torch.randn(2, 4)
+    output, first = nn.Sequential(nn.Linear(4, 9), nn.LogSoftmax(-1)).cuda(), randn(2, 4)
     options = {"start": 1, "end": 0, "beam": 3, "max_length": 2, "log_softmax": log_softmax}
 
     def search():

@@ -1,0 +1,25 @@
+"""A trained translator gives the CPU's text."""
+
+from itertools import chain
+
+import pytest
+
+import attnfast
+from attnfast.engine.gpu import buckets
+from attnfast.rnnsearch import Translator
+from tests.rnnsearch import toy
+
+
+@pytest.mark.parametrize("as_graphs", [False, True], ids=["as written", "as graphs"])
+def test_the_translations_are_the_cpus(gpu, any_gpu, request, as_graphs):
+    if as_graphs:
+        request.getfixturevalue("captures_at_once")
+    on_cpu, on_gpu = (Translator.load(toy.FORMAT_1, device) for device in ("cpu", gpu.device))
+    sources, targets = zip(*toy.pairs(3, seed=1), strict=True)
+    with attnfast.use_backend("reference"):
+        expected = on_cpu.candidates(sources, beam=3, n_best=2)
+    actual = on_gpu.candidates(sources, beam=3, n_best=2)
+    assert [best.text for best, _ in actual] == list(targets)
+    for own, other in zip(chain(*actual), chain(*expected), strict=True):
+        assert (own.text, own.score) == (other.text, pytest.approx(other.score, abs=1e-4))
+    assert any(x.step.graph for x in buckets._kept.values()) == as_graphs
