@@ -1,4 +1,5 @@
 import contextlib
+from pathlib import Path
 
 import pytest
 import torch
@@ -6,7 +7,7 @@ import torch
 import attnfast
 from attnfast.engine import cache
 from attnfast.profiling.instruments import device_name
-from benchmarks import contenders, ratios, turns
+from benchmarks import contenders, ratios, report, turns
 
 ENTRANTS = pytest.StashKey[list[turns.Entrant]]()
 # Whoever passes one of these wants to see pytest-benchmark's own tables.
@@ -25,6 +26,8 @@ TABLE_OPTIONS = (
 
 def pytest_addoption(parser):
     parser.addoption("--device", default="cpu", help="where the tensors live: cpu or cuda")
+    parser.addoption("--brief", action="store_true", help="tiny sizes and one round, to rehearse")
+    parser.addoption("--medians", type=Path, metavar="FILE", help="saved after each workload")
 
 
 def _device(config):
@@ -63,6 +66,25 @@ def pytest_runtest_teardown(item, nextitem):
         for _ in range(max((x.passes for x in entrants), default=0)):
             turns.take_turns(entrants)
         torch.compiler.reset()  # or new shapes would hit the recompilation limit
+        if path := item.config.getoption("--medians", None):
+            _save_medians(item.config, path)
+
+
+def _timed(config):
+    return [b for b in config._benchmarksession.benchmarks if b and not b.has_error]
+
+
+def _save_medians(config, path):
+    """As --benchmark-json does, but that saves nothing of a run which is stopped."""
+    machine = {}
+    pytest_benchmark_update_machine_info(config, machine)
+    timed = [x.as_dict(include_data=False) for x in _timed(config)]
+    report.write({"machine_info": machine, "benchmarks": timed}, path)
+
+
+@pytest.fixture(scope="session")
+def brief(request):
+    return request.config.getoption("--brief", False)
 
 
 @pytest.fixture(scope="session")
@@ -81,7 +103,7 @@ def captures_at_once(monkeypatch, contender):
 
 
 @pytest.fixture
-def enter(request, benchmark, contender, device):
+def enter(request, benchmark, contender, device, brief):
     """enter(name, run): have run(), which is warm and checked, timed beside its rivals."""
 
     def enter(name, start, passes=1):
@@ -101,7 +123,7 @@ def enter(request, benchmark, contender, device):
         benchmark.extra_info["contender"] = contender
         with setting():
             benchmark.pedantic(run)  # one round; the turns add the others
-        if not benchmark.enabled:
+        if brief or not benchmark.enabled:
             return
         (once,) = benchmark.stats.stats.data
         calls = max(1, int(1e-3 / once))
@@ -159,8 +181,7 @@ def pytest_terminal_summary(terminalreporter, config):
     asked = any(str(word).startswith(TABLE_OPTIONS) for word in config.invocation_params.args)
     session.quiet |= not (asked or config.get_verbosity() > 0)
     result = yield
-    timed = [b for b in session.benchmarks if b and not b.has_error]
-    rows = ratios.collect((b.group, b.extra_info, b.stats.median) for b in timed)
+    rows = ratios.collect((b.group, b.extra_info, b.stats.median) for b in _timed(config))
     for title, chosen in ratios.by_topic(rows).items():
         terminalreporter.section(title, "-")
         terminalreporter.line(ratios.table(chosen, markdown=False))

@@ -1,8 +1,7 @@
 """Times the kernels on a GPU, where the host's time and the L2 cache would otherwise hide them.
 
 `headline` sets the default backend beside its peers and its limits. `sweep` tries each backend at
-several split sizes, which settles `backends.PREFERENCE` and the launchers' constants. On a CPU both
-run briefly, as a rehearsal.
+several split sizes, which settles `backends.PREFERENCE` and the launchers' constants.
 """
 
 import argparse
@@ -21,6 +20,7 @@ import torch
 import attnfast
 from attnfast import backends
 from attnfast.profiling.instruments import milliseconds, now
+from attnfast.support.saving import write_file
 from benchmarks import contenders
 from benchmarks.test_many_queries import runner
 from benchmarks.workloads import WORKLOADS, Sizes, make_inputs
@@ -38,16 +38,17 @@ HEADLINE = [
 ]
 SWEEP = [*HEADLINE, *[(name, torch.float32, False) for name in ("recurrent", "tiny")]]
 SWEEP += [("train", torch.bfloat16, True)]
-PEERS = ("eager", "compile-sigmoid", "reduce-overhead", "sdpa")
+COMPILED = ("compile-sigmoid", "reduce-overhead")  # the mock cannot run Inductor's kernels
+PEERS = ("eager", *COMPILED, "sdpa")
 BLOCKS_PER_MULTIPROCESSOR = (1, 2, 4, 8)
 _MOST_COPIES, _REPEATS = 32, 15
 
 
-def rotating_inputs(sizes, device, dtype, backward):
+def rotating_inputs(sizes, device, dtype, backward, most):
     """Enough copies that each has left L2 when its turn comes again, unless it is tiny."""
     first = make_inputs(sizes, device, dtype, requires_grad=backward)
-    cache = torch.cuda.get_device_properties(device).L2_cache_size if device.type == "cuda" else 1
-    count = min(_MOST_COPIES, 1 + math.ceil(2 * cache / sum(x.nbytes for x in first)))
+    cache = torch.cuda.get_device_properties(device).L2_cache_size
+    count = min(most, 1 + math.ceil(2 * cache / sum(x.nbytes for x in first)))
     return [[x.detach().clone().requires_grad_(backward) for x in first] for _ in range(count)]
 
 
@@ -71,7 +72,7 @@ def calls_of(contender, copies):
     return [runner(function, inputs) for inputs in copies]
 
 
-def microseconds(calls, device, replays):
+def microseconds(calls, device, replays, repeats=_REPEATS):
     """Per call: as called from Python, the host's part of that, and replayed as a graph."""
 
     def run_all():
@@ -80,28 +81,31 @@ def microseconds(calls, device, replays):
 
     def timed(run):
         on_device, on_host = [], []
-        for _ in range(_REPEATS if device.type == "cuda" else 2):
+        for _ in range(repeats):
             start, began = now(device), time.perf_counter()
             run()
             on_host.append(1e3 * (time.perf_counter() - began))
             on_device.append(milliseconds(start, now(device)))
         return [1e3 * statistics.median(times) / len(calls) for times in (on_device, on_host)]
 
-    for _ in range(3):
+    for _ in range(min(3, repeats)):
         run_all()
     times = dict(zip(("called", "host"), timed(run_all), strict=True))
-    if replays and device.type == "cuda":
+    if replays:
+        rounds = math.ceil(2 * repeats / len(calls))  # or the graph's own launch would count
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-            run_all()
-        times["replayed"] = timed(graph.replay)[0]
+            for _ in range(rounds):
+                run_all()
+        graph.replay()  # the first uploads it
+        times["replayed"] = timed(graph.replay)[0] / rounds
     return times
 
 
-def copy_rate(device):
+def copy_rate(device, floats):
     """Gigabytes a second, read and written."""
-    source, target = torch.ones(2, 1 << (27 if device.type == "cuda" else 20), device=device)
-    taken = microseconds([lambda: target.copy_(source)], device, True)
-    return 2 * source.nbytes / taken.get("replayed", taken["called"]) / 1e3
+    source, target = torch.randn(2, floats, device=device)
+    taken = microseconds([lambda: target.copy_(source)] * 4, device, True)
+    return 2 * source.nbytes / taken["replayed"] / 1e3
 
 
 @contextlib.contextmanager
@@ -114,23 +118,24 @@ def split_into(name, blocks):
         yield
 
 
-def entrants(kind, device):
+def entrants(kind, brief):
     """(label, contender, setting)"""
     if kind == "headline":
-        return [(name, name, contextlib.nullcontext) for name in ("fused", *PEERS)]
+        peers = [x for x in PEERS if not (brief and x in COMPILED)]
+        return [(name, name, contextlib.nullcontext) for name in ("fused", *peers)]
     return [
         (f"{name}, {blocks} a multiprocessor", "fused", functools.partial(split_into, name, blocks))
-        for name in backends.PREFERENCE[device.type][0]
+        for name in backends.PREFERENCE["cuda"][0]
         for blocks in BLOCKS_PER_MULTIPROCESSOR
     ]
 
 
-def measure(contender, copies, device, rate):
+def measure(contender, copies, device, rate, repeats):
     calls = calls_of(contender, copies)
     if contender not in contenders.UNCHECKED:
         exact = [x.detach().float().requires_grad_(x.requires_grad) for x in copies[0]]
         contenders.check(calls[0](), runner(contenders.eager, exact)())
-    row = microseconds(calls, device, replays=contender != "reduce-overhead")
+    row = microseconds(calls, device, contender != "reduce-overhead", repeats)
     read = sum(x.nbytes for x in copies[0])
     return row | {"share of copy rate": read / row.get("replayed", row["called"]) / 1e3 / rate}
 
@@ -139,24 +144,27 @@ def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("kind", choices=["headline", "sweep"])
     parser.add_argument("results", type=Path, help="the JSON file, written after each timing")
-    parser.add_argument("--device", type=torch.device, default="cuda")
+    parser.add_argument(
+        "--brief", action="store_true", help="tiny sizes and one round, to rehearse"
+    )
     options = parser.parse_args(arguments)
-    device, workloads = options.device, HEADLINE if options.kind == "headline" else SWEEP
-    is_gpu, rows = device.type == "cuda", []
-    results = {"card": torch.cuda.get_device_name(device) if is_gpu else "none: a rehearsal"}
-    results |= {"torch": torch.__version__, "copy GB/s": copy_rate(device), "microseconds": rows}
-    for name, dtype, backward in workloads if is_gpu else (workloads[0], workloads[4]):
-        sizes = WORKLOADS[name] if is_gpu else Sizes(*[min(x, 20) for x in WORKLOADS[name]])
-        copies = rotating_inputs(sizes, device, dtype, backward)
+    device, brief, rows = torch.device("cuda"), options.brief, []
+    workloads = HEADLINE if options.kind == "headline" else SWEEP
+    rate = copy_rate(device, 1 << (10 if brief else 27))
+    results = {"card": torch.cuda.get_device_name(device), "torch": torch.__version__}
+    results |= {"copy GB/s": rate, "microseconds": rows}
+    for name, dtype, backward in (workloads[0], workloads[4]) if brief else workloads:
+        sizes = Sizes(*[min(x, 2) for x in WORKLOADS[name]]) if brief else WORKLOADS[name]
+        copies = rotating_inputs(sizes, device, dtype, backward, 1 if brief else _MOST_COPIES)
         workload = f"{name}, {str(dtype).removeprefix('torch.')}{', with backward' * backward}"
-        for label, contender, setting in entrants(options.kind, device):
+        for label, contender, setting in entrants(options.kind, brief):
             try:
                 with setting():
-                    row = measure(contender, copies, device, results["copy GB/s"])
+                    row = measure(contender, copies, device, rate, 1 if brief else _REPEATS)
             except Exception as error:  # the others' timings are still worth having
                 row = {"error": repr(error)}
             rows.append({"workload": workload, "contender": label, **row})
-            options.results.write_text(json.dumps(results, indent=1))
+            write_file(options.results, json.dumps(results, indent=1).encode())
             shown = [f"{key} {x:.3g}" if isinstance(x, float) else x for key, x in row.items()]
             print(f"{workload:32}{label:28}", *shown, sep="  ", flush=True)
         torch.compiler.reset()

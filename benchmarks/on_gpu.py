@@ -5,117 +5,120 @@ import importlib.util
 import json
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
+from benchmarks import gpu_targets
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTHON = [sys.executable, "-m"]
-PYTEST = [*PYTHON, "pytest", "-q", "-p", "no:cacheprovider"]
-STEP_SECONDS = 290
+PYTEST = [*PYTHON, "pytest", "-q", "-p", "no:cacheprovider", "-p", "benchmarks.failures"]
+STEP_SECONDS = 600  # so that one which hangs leaves time for the others
 # The sanitiser slows kernels down many times, so it gets the tests that reach the most code.
 SANITISED = "cuda-gpu and (awkward_sizes or misaligned or key_bias or single_quer)"
+# The most valuable come first.
+NAMES = (
+    "check",
+    "tests",
+    "translator",
+    "headline",
+    "training",
+    "profile",
+    "decoders",
+    "sweep",
+    "sanitise",
+)
+DESCRIBE_CARDS = """
+import json, sys, torch
+chips = {"%d%d" % torch.cuda.get_device_capability(x) for x in range(torch.cuda.device_count())}
+card = torch.cuda.get_device_name() if chips else sys.exit("torch sees no GPU")
+print(json.dumps({"card": card, "torch": torch.__version__, "architectures": ",".join(chips)}))
+"""
+
+
+class Together(list):
+    """Commands that run at the same time."""
 
 
 @dataclass
 class Steps:
-    """Each method gives the commands of one step. The most informative come first."""
+    """Each method gives the commands of one step."""
 
     out: Path
     rehearse: bool
-
-    @property
-    def device(self):
-        return ["--device", "cpu" if self.rehearse else "cuda"]
+    architectures: str = ""
 
     def build(self):
-        chips = {torch.cuda.get_device_capability(at) for at in range(torch.cuda.device_count())}
-        architectures = ",".join(f"{major}{minor}" for major, minor in chips or {(9, 0)})
         pybind11 = Path(importlib.util.find_spec("pybind11").origin).parent
-        for module in ("_cpu", "_cuda"):
-            folder = ROOT / "build" / f"on-gpu{module}"
-            settings = {
-                "CMAKE_BUILD_TYPE": "Release",
-                "CMAKE_CUDA_COMPILER": _in_toolkit("nvcc"),
-                "CMAKE_LIBRARY_OUTPUT_DIRECTORY": ROOT / "attnfast",
-                "Python_EXECUTABLE": sys.executable,
-                "pybind11_DIR": pybind11 / "share" / "cmake" / "pybind11",
-                "ATTNFAST_MODULE": module,
-                "ATTNFAST_CUDA_ARCHITECTURES": architectures,
-            }
-            defined = [f"-D{name}={value}" for name, value in settings.items()]
-            yield ["cmake", "-S", ROOT, "-B", folder, "-G", "Ninja", *defined]
-            yield ["cmake", "--build", folder]
-            yield [sys.executable, "-c", f"import torch, attnfast.{module}"]
+        folders = {x: ROOT / "build" / f"on-gpu{x}" for x in ("_cpu", "_cuda")}
+        settings = {
+            "CMAKE_BUILD_TYPE": "Release",
+            "CMAKE_CUDA_COMPILER": _in_toolkit("nvcc"),
+            "CMAKE_LIBRARY_OUTPUT_DIRECTORY": ROOT / "attnfast",
+            "Python_EXECUTABLE": sys.executable,
+            "pybind11_DIR": pybind11 / "share" / "cmake" / "pybind11",
+            "ATTNFAST_CUDA_ARCHITECTURES": self.architectures,
+        }
+        configure = ["cmake", "-G", "Ninja", *[f"-D{name}={x}" for name, x in settings.items()]]
+        yield Together(
+            [*configure, f"-DATTNFAST_MODULE={module}", "-S", ROOT, "-B", folder]
+            for module, folder in folders.items()
+        )
+        yield Together(["cmake", "--build", folder] for folder in folders.values())
 
     def check(self):
-        for backend in ["cpu"] if self.rehearse else ["cuda", "triton"]:
-            yield [*PYTHON, "attnfast", "check", "--backend", backend]
+        yield Together([*PYTHON, "attnfast", "check", "--backend", x] for x in ("cuda", "triton"))
+
+    def tests(self):
+        workers = ["-n", "auto", "--maxprocesses", "12", "--dist", "worksteal"]
+        chosen = ["tests/gpu", "-k", "side_stream"] if self.rehearse else []
+        yield ["env", "OMP_NUM_THREADS=1", *PYTEST, *workers, "-m", "gpu", *chosen]
+
+    def translator(self):
+        chosen = "beam_decoding and float32 and not compile and not products"
+        yield self._benchmarks("translator", "test_translator", chosen, "one and not overhead")
 
     def headline(self):
         yield self._timing("headline")
 
-    def translator(self):
-        chosen = "beam_decoding and float32 and " + (
-            "one and (fused or eager)" if self.rehearse else "not compile"
-        )
-        saved = ["--benchmark-json", self.out / "translator.json"]
-        options = ["-k", chosen, "--benchmark-only", *self.device, *saved]
-        yield [*PYTEST, "benchmarks/test_translator.py", *options]
+    def training(self):
+        yield self._benchmarks("training", "test_graphed_training", "update", "small and float32")
 
-    def targets(self):
-        yield [*PYTHON, "benchmarks.gpu_targets", self.out]
-
-    def tests(self):
-        chosen = ["tests/conformance/test_memory.py", "-k", "cpu-best"]
-        workers = ["-n", "auto", "--maxprocesses", "12", "--dist", "worksteal"]
-        yield [*PYTEST, *workers, *(chosen if self.rehearse else ["-m", "gpu", "-rfE"])]
+    def profile(self):
+        brief = ["--lengths", 3, "--steps", 2, "--batch", 1, "--beam", 2] if self.rehearse else []
+        saved = ["--json", self.out / "profile.json"]
+        yield [*PYTHON, "attnfast", "profile", "--device", "cuda", "--cuda-graph", *brief, *saved]
 
     def decoders(self):
-        files = ["benchmarks/test_translator.py", "benchmarks/test_fused.py"]
-        chosen = ["-k", "server" if self.rehearse else "not beam_decoding"]
-        saved = ["--benchmark-json", self.out / "decoders.json"]
-        yield [*PYTEST, *files, *chosen, "--benchmark-only", *self.device, *saved]
+        yield self._benchmarks("options", "test_translator", "not beam_decoding", "training")
+        yield self._benchmarks("decoders", "test_fused", "not int8", "server")
 
     def sweep(self):
         yield self._timing("sweep")
 
-    def profile(self):
-        options = ["--lengths", 10, "--steps", 2] if self.rehearse else ["--cuda-graph"]
-        saved = ["--json", self.out / "profile.json"]
-        yield [*PYTHON, "attnfast", "profile", *self.device, *options, *saved]
-
     def sanitise(self):
-        if self.rehearse:
-            yield [*PYTEST, "tests/conformance", "tests/cuda", "-k", SANITISED, "--collect-only"]
+        tests = [*PYTEST, "tests/conformance", "tests/cuda", "-k", SANITISED]
+        if self.rehearse:  # the sanitiser needs a real driver
+            yield [*tests, "--collect-only"]
             return
-        for tool in ("memcheck", "racecheck"):
-            options = ["--tool", tool, "--error-exitcode", 1, "--kernel-name", "kns=attnfast"]
-            tests = [*PYTEST, "tests/conformance", "tests/cuda", "-k", SANITISED]
-            # Torch's allocator would hide an overrun inside one of its large blocks.
-            uncached = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1"]
-            yield [*uncached, _in_toolkit("compute-sanitizer"), *options, *tests]
+        # Torch's allocator would hide an overrun inside one of its large blocks.
+        sanitiser = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", _in_toolkit("compute-sanitizer")]
+        sanitiser += ["--error-exitcode", 1, "--kernel-name", "kns=attnfast"]
+        yield Together([*sanitiser, "--tool", tool, *tests] for tool in ("memcheck", "racecheck"))
+
+    def _benchmarks(self, name, module, chosen, rehearsed):
+        options = ["--benchmark-only", "--device", "cuda", "--medians", self.out / f"{name}.json"]
+        options += (
+            ["--brief", "-k", f"{chosen} and {rehearsed}"] if self.rehearse else ["-k", chosen]
+        )
+        return [*PYTEST, f"benchmarks/{module}.py", *options]
 
     def _timing(self, kind):
-        return [*PYTHON, "benchmarks.gpu_timing", kind, self.out / f"{kind}.json", *self.device]
-
-
-NAMES = (
-    "check",
-    "headline",
-    "translator",
-    "targets",
-    "tests",
-    "decoders",
-    "sweep",
-    "profile",
-    "sanitise",
-)
+        brief = ["--brief"] * self.rehearse
+        return [*PYTHON, "benchmarks.gpu_timing", kind, self.out / f"{kind}.json", *brief]
 
 
 def _in_toolkit(program):
@@ -123,56 +126,73 @@ def _in_toolkit(program):
     return shutil.which(program) or toolkit / "bin" / program
 
 
-def run_step(commands, log):
-    """Gives "passed", or what went wrong. All its commands run, unless its time is up."""
-    deadline, outcome = time.monotonic() + STEP_SECONDS, "passed"
+def run_commands(commands, log, deadline):
+    """Gives "passed", or what went wrong. All the commands run, unless the time is up."""
     # A missing library must only skip its benchmark, and pip's cmake lies beside its Python.
     environment = {name: x for name, x in os.environ.items() if name != "CI"}
     environment["PATH"] = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    for command in ([*map(str, parts)] for parts in commands):
-        print("$", *command, file=log, flush=True)
-        options = {"cwd": ROOT, "env": environment, "start_new_session": True}
-        try:
-            process = subprocess.Popen(command, stdout=log, stderr=log, **options)
-            if process.wait(max(0, deadline - time.monotonic())):
-                outcome = "FAILED"
-        except OSError as error:
-            print(error, file=log, flush=True)
-            outcome = "FAILED"
-        except (subprocess.TimeoutExpired, KeyboardInterrupt) as stop:
-            os.killpg(process.pid, signal.SIGKILL)
-            process.wait()
-            if isinstance(stop, KeyboardInterrupt):
-                raise
-            return "TIMED OUT"
+    options = {"cwd": ROOT, "env": environment | {"PYTHONUNBUFFERED": "1"}}
+    options |= {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
+    outcome = "passed"
+    # The leader kills its whole group when its input closes, as it does however this process ends.
+    leading = ["sh", "-c", "read _; kill -s KILL 0"]
+    with subprocess.Popen(leading, stdin=subprocess.PIPE, process_group=0) as leader:
+        for group in commands:
+            processes = []
+            for command in group if isinstance(group, Together) else [group]:
+                print("$", *command, file=log, flush=True)
+                try:
+                    words = list(map(str, command))
+                    processes.append(subprocess.Popen(words, process_group=leader.pid, **options))
+                except OSError as error:
+                    print(error, file=log, flush=True)
+                    outcome = "FAILED"
+            try:
+                if any([x.wait(max(0, deadline - time.monotonic())) for x in processes]):  # noqa: C419
+                    outcome = "FAILED"
+            except subprocess.TimeoutExpired:
+                return "TIMED OUT"
     return outcome
+
+
+def run_step(commands, log, deadline):
+    start, position = time.monotonic(), log.seek(0, os.SEEK_END)
+    if start >= deadline:
+        return {"outcome": "NOT RUN", "seconds": 0}, []
+    outcome = run_commands(commands, log, min(deadline, start + STEP_SECONDS))
+    log.seek(position)
+    return {"outcome": outcome, "seconds": round(time.monotonic() - start)}, log.readlines()
 
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="for the results")
     parser.add_argument("--steps", nargs="+", choices=NAMES, default=NAMES, help="(default: all)")
-    parser.add_argument("--rehearse", action="store_true", help="run them briefly, on the CPU")
+    parser.add_argument(
+        "--minutes", type=float, default=60, metavar="N", help="for the whole run (default: 60)"
+    )
+    parser.add_argument("--rehearse", action="store_true", help="at tiny sizes, for the mock")
     options = parser.parse_args(arguments)
-    if not (options.rehearse or torch.cuda.is_available()):
-        print("torch sees no GPU; --rehearse runs without one", file=sys.stderr)
-        return 1
-    out = options.out.resolve()
+    if not options.minutes > 0:
+        parser.error(f"--minutes must be above 0, got {options.minutes}")
+    deadline, out = time.monotonic() + 60 * options.minutes, options.out.resolve()
     out.mkdir(parents=True, exist_ok=True)
-    steps, outcomes = Steps(out, options.rehearse), {}
-    card = "none: a rehearsal" if options.rehearse else torch.cuda.get_device_name()
     with open(out / "log.txt", "a+", errors="replace") as log:
+        # In a process of its own, so that this one holds nothing on the card and cannot hang.
+        step, lines = run_step([[sys.executable, "-c", DESCRIBE_CARDS]], log, deadline)
+        if step["outcome"] != "passed":
+            print(f"no GPU was found: {step['outcome']}\n", *lines[-1:], sep="", file=sys.stderr)
+            return 1
+        summary = json.loads(lines[-1]) | {"steps": (outcomes := {})}
+        steps = Steps(out, options.rehearse, summary["architectures"])
         for name in ("build", *options.steps):
-            start, position = time.monotonic(), log.seek(0, os.SEEK_END)
-            outcome = run_step(getattr(steps, name)(), log)
-            outcomes[name] = {"outcome": outcome, "seconds": round(time.monotonic() - start)}
-            summary = {"card": card, "torch": torch.__version__, "steps": outcomes}
+            step, lines = run_step(getattr(steps, name)(), log, deadline)
+            outcomes[name] = step
             (out / "summary.json").write_text(json.dumps(summary, indent=1))
-            log.seek(position)
-            print(
-                *log.readlines()[-3 if name == "build" and outcome == "passed" else -25 :], sep=""
-            )
-            print(f"== {name}: {outcome} in {outcomes[name]['seconds']} s\n", flush=True)
+            (out / "targets.txt").write_text(targets := gpu_targets.report(out))
+            print(*lines[-3 if name == "build" and step["outcome"] == "passed" else -25 :], sep="")
+            print(f"== {name}: {step['outcome']} in {step['seconds']} s\n", flush=True)
+    print(targets)
     return int(any(step["outcome"] != "passed" for step in outcomes.values()))
 
 

@@ -13,6 +13,7 @@ import json
 import re
 from pathlib import Path
 
+from attnfast.support.saving import write_file
 from benchmarks import plots, ratios
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -21,15 +22,14 @@ MARKED = re.compile(r"(<!-- benchmarks: (.+?) -->\n).*?(<!-- end -->)", re.DOTAL
 
 
 def read(path):
-    """The machine and the rows of a file that --benchmark-json or `publish` wrote."""
+    """The machine and the rows of a file that --benchmark-json or `write` wrote."""
     results = json.loads(path.read_bytes())
     timed = ((b["group"], b["extra_info"], b["stats"]["median"]) for b in results["benchmarks"])
     return results["machine_info"]["attnfast"], ratios.collect(timed)
 
 
-def publish(source, target):
+def write(results, target):
     """Keep what `read` needs, with a line for each timing so that changes show in a diff."""
-    results = json.loads(source.read_bytes())
     machine = json.dumps({"attnfast": results["machine_info"]["attnfast"]})
     kept = (
         {"group": b["group"], "extra_info": b["extra_info"]}
@@ -37,7 +37,7 @@ def publish(source, target):
         for b in results["benchmarks"]
     )
     lines = ",\n".join(map(json.dumps, kept))
-    target.write_text(f'{{"machine_info": {machine}, "benchmarks": [\n{lines}\n]}}\n')
+    write_file(target, f'{{"machine_info": {machine}, "benchmarks": [\n{lines}\n]}}\n'.encode())
 
 
 def pages(docs):
@@ -91,7 +91,7 @@ def main(arguments=None):
             parser.error(f"{options.results} is not a results file of these benchmarks: {error!r}")
         maker = machine.get("maker", "other").lower()
         if options.publish:
-            publish(options.results, PUBLISHED / f"{maker}.json")
+            write(json.loads(options.results.read_bytes()), PUBLISHED / f"{maker}.json")
         by_maker = published() if options.publish else {maker: (machine, rows)}
     results = list(by_maker.values())
     for page in pages(options.docs):

@@ -1,5 +1,6 @@
 """Whole RNNsearch beam decoding: encoder, attention, decoder cell, output layer and search."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -18,10 +19,17 @@ BEAM = 5
 WORKLOADS = {"one sentence": (1, 16), "64 sentences": (64, 16), "400 tokens": (1, 400)}
 
 
-@functools.cache
-def untrained(device):
+@pytest.fixture(scope="module")
+def config(brief):
+    tiny = dict.fromkeys(["embedding", "hidden", "maxout"], 8)
+    tiny |= dict.fromkeys(["source_vocabulary", "target_vocabulary"], 120)
+    return dataclasses.replace(PRESETS["laptop"], **tiny if brief else {})
+
+
+@pytest.fixture(scope="module")
+def model(config, device):
     torch.manual_seed(0)
-    return RNNsearch(PRESETS["laptop"]).to(device).eval().requires_grad_(False)
+    return RNNsearch(config).to(device).eval().requires_grad_(False)
 
 
 def products_alone(model, int8, rows, steps):
@@ -49,16 +57,17 @@ def products_alone(model, int8, rows, steps):
 @pytest.mark.parametrize("int8", [False, True], ids=["float32", "int8"])
 @pytest.mark.parametrize("workload", WORKLOADS)
 @torch.no_grad()
-def test_beam_decoding(captures_at_once, measure, contender, device, workload, int8):
+def test_beam_decoding(captures_at_once, measure, contender, model, device, brief, workload, int8):
     if device.type != "cpu" and (int8 or contender == "onnxruntime"):
         pytest.skip("it is for CPUs")
     if device.type == "cpu" and contender == "reduce-overhead":
         pytest.skip("it is for GPUs")
     if int8 and contender == "compile":
         pytest.skip("it has no int8 form, and is timed in float32")
-    (count, length), model = WORKLOADS[workload], untrained(device)
+    count, length = [min(x, 4) if brief else x for x in WORKLOADS[workload]]
+    words = min(model.config.source_vocabulary, 4000)
     generator = torch.Generator().manual_seed(0)
-    sources = torch.randint(END + 1, 4000, (count, length), generator=generator).to(device)
+    sources = torch.randint(END + 1, words, (count, length), generator=generator).to(device)
     options = {"beam": BEAM, "min_length": length, "max_length": length}
 
     def on_peer(peer):
@@ -96,15 +105,15 @@ OPTIONS = {
 @pytest.mark.against("without")
 @pytest.mark.parametrize("int8", [False, True], ids=["float32", "int8"])
 @pytest.mark.parametrize("option", OPTIONS)
-def test_an_option(captures_at_once, enter, contender, device, option, int8):
+def test_an_option(captures_at_once, enter, contender, model, device, brief, option, int8):
     """Beside the same sentence's plain search, which has as many rows at each step."""
     if device.type != "cpu" and int8:
         pytest.skip("it is for CPUs")
-    model = attnfast.quantize(untrained(device)) if int8 else untrained(device)
+    model, length = attnfast.quantize(model) if int8 else model, 4 if brief else 16
     options = {"beam": BEAM} | ({} if contender == "without" else OPTIONS[option])
 
     def run():
-        (ranked,) = search(model, [list(range(100, 116))], 16, 16, **options)
+        (ranked,) = search(model, [list(range(100, 100 + length))], length, length, **options)
         return [torch.tensor([x.score for x in ranked])]
 
     with contenders.setting_of(contender):
@@ -117,10 +126,12 @@ def test_an_option(captures_at_once, enter, contender, device, option, int8):
 
 
 @pytest.mark.against("eager")
-def test_training(measure, contender, device):
+def test_training(measure, contender, config, device, brief):
     torch.manual_seed(0)
-    model = RNNsearch(PRESETS["laptop"]).to(device).eval()
-    source, target = torch.randint(END + 1, 4000, (2, 5, 200), device=device)
+    # Evaluation mode would stop the dropout too, but cuDNN has no gradients in it.
+    model = RNNsearch(dataclasses.replace(config, dropout=0.0)).to(device)
+    words = min(config.source_vocabulary, 4000)
+    source, target = torch.randint(END + 1, words, (2, 5, 3 if brief else 200), device=device)
 
     def gradients():
         loss = nn.functional.cross_entropy(model(source, target), target.flatten())
