@@ -74,7 +74,7 @@ class Steps:
 
     def tests(self):
         workers = ["-n", "auto", "--maxprocesses", "12", "--dist", "worksteal"]
-        chosen = ["tests/gpu", "-k", "side_stream"] if self.rehearse else []
+        chosen = ["tests/gpu/test_graphed_training.py", "-k", "example"] if self.rehearse else []
         yield ["env", "OMP_NUM_THREADS=1", *PYTEST, *workers, "-m", "gpu", *chosen]
 
     def translator(self):
@@ -88,13 +88,13 @@ class Steps:
         yield self._benchmarks("training", "test_graphed_training", "update", "small and float32")
 
     def profile(self):
-        brief = ["--lengths", 3, "--steps", 2, "--batch", 1, "--beam", 2] if self.rehearse else []
+        brief = ["tests/rnnsearch/format1", "--lengths", 3, "--steps", 2] * self.rehearse
         saved = ["--json", self.out / "profile.json"]
         yield [*PYTHON, "attnfast", "profile", "--device", "cuda", "--cuda-graph", *brief, *saved]
 
     def decoders(self):
         yield self._benchmarks("options", "test_translator", "not beam_decoding", "training")
-        yield self._benchmarks("decoders", "test_fused", "not int8", "server")
+        yield self._benchmarks("decoders", "test_fused", "not int8", "uncapturable")
 
     def sweep(self):
         yield self._timing("sweep")
@@ -111,10 +111,9 @@ class Steps:
 
     def _benchmarks(self, name, module, chosen, rehearsed):
         options = ["--benchmark-only", "--device", "cuda", "--medians", self.out / f"{name}.json"]
-        options += (
-            ["--brief", "-k", f"{chosen} and {rehearsed}"] if self.rehearse else ["-k", chosen]
-        )
-        return [*PYTEST, f"benchmarks/{module}.py", *options]
+        if self.rehearse:
+            options, chosen = [*options, "--brief"], f"{chosen} and {rehearsed}"
+        return [*PYTEST, f"benchmarks/{module}.py", *options, "-k", chosen]
 
     def _timing(self, kind):
         brief = ["--brief"] * self.rehearse

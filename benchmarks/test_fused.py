@@ -61,7 +61,7 @@ def prepared(request, device):
 
 
 @pytest.mark.parametrize("contender", ["fused", "fused-int8", "eager", "projected-once"])
-def test_decoder(benchmark, enter, prepared, contender, device):
+def test_decoder(benchmark, enter, prepared, contender, device, brief):
     name, workload, expected = prepared
     model = workload.model
     if contender == "projected-once":
@@ -74,7 +74,7 @@ def test_decoder(benchmark, enter, prepared, contender, device):
         model = attnfast.quantize(model)
     block = attnfast.fused if contender.startswith("fused") else contextlib.nullcontext
     run = functools.partial(results, name, workload, model, block)
-    if contender.startswith("fused"):
+    if contender.startswith("fused") and not brief:
         benchmark.extra_info |= {"captures": warm_up(run), "calls": calls_of(name)}
     models.assert_same(run(), expected, tolerance=1e-2 if "int8" in contender else 1e-3)
     passes = 8 if calls_of(name) > 1 else 2  # the small decoders differ by a few percent

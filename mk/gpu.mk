@@ -1,26 +1,33 @@
-.PHONY: gpu rehearse-gpu cuda-mock test-mock bench-mock machine-code test-variants
+.PHONY: gpu rehearse-gpu cuda-mock test-mock test-gpu-on-mock bench-mock machine-code test-variants
 
 # `make gpu` installs nothing: it uses $(VENV) if that exists, else the environment in use.
 GPU_PYTHON ?= $(if $(wildcard $(PYTHON)),$(PYTHON),$(BASE_PYTHON))
 GPU_RESULTS ?= build/gpu
+MINUTES ?= 60
 
 gpu:
-	$(GPU_PYTHON) -m benchmarks.on_gpu --out $(GPU_RESULTS)
+	$(GPU_PYTHON) -m benchmarks.on_gpu --out $(GPU_RESULTS) --minutes $(MINUTES)
 
-# The same steps on the CPU, in a copy of the tracked files where nothing is built.
-rehearse-gpu: $(VENV)/.dev
-	rm -rf build/bare && mkdir -p build/bare
-	git ls-files -z | xargs -0 cp -P --parents -t build/bare
-	cd build/bare && $(abspath $(PYTHON)) -m benchmarks.on_gpu --rehearse --out ../rehearsal
-
-# The host's side of all that runs on a GPU, on the mock of tests/cuda_mock/.
+# The mock of tests/cuda_mock/ logs what a GPU is asked to do, and with --compute also does it.
 ON_MOCK := -m tests.cuda_mock
 MOCK_TESTS := tests/cuda_mock tests/pytorch/test_torch_internals.py::test_pools_and_devices
+# With the oldest torch, which is what machines with a card usually have.
+COMPUTING := OMP_NUM_THREADS=1 $(abspath .venv-oldest)/bin/python $(ON_MOCK) --compute
 cuda-mock: $(VENV)/.dev
 	$(PYTHON) $(ON_MOCK) --build
 
 test-mock: cuda-mock
 	OMP_NUM_THREADS=1 $(PYTHON) $(ON_MOCK) -m pytest $(WORKERS) $(MOCK_TESTS)
+
+test-gpu-on-mock: cuda-mock .venv-oldest/.installed
+	$(COMPUTING) -m pytest $(WORKERS) -m gpu
+
+# The steps of `make gpu` at tiny sizes, in a copy of the tracked files where only the mock is built.
+rehearse-gpu: cuda-mock .venv-oldest/.installed
+	rm -rf build/bare && mkdir -p build/bare/build
+	git ls-files -z | xargs -0 cp -P --parents -t build/bare
+	ln -s ../../cuda-mock build/bare/build/cuda-mock
+	cd build/bare && $(COMPUTING) -m benchmarks.on_gpu --rehearse --out ../rehearsal
 
 bench-mock: cuda-mock
 	$(PYTHON) $(ON_MOCK) -m benchmarks.on_mock

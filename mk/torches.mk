@@ -16,16 +16,11 @@ test-oldest test-newest: test-%: .venv-%/.installed cuda-mock
 	OMP_NUM_THREADS=1 .venv-$*/bin/python $(ON_MOCK) -m pytest $(WORKERS) $(MOCK_TESTS)
 
 # Delete the folder to get a newer torch.
-.venv-%/.installed: tests/requirements-hosts.txt | $(VENV)/.dev
+.venv-%/.installed: pyproject.toml mk/torches.mk tests/requirements-hosts.txt | $(VENV)/.dev
 	$(VENV)/bin/uv venv --clear --python $(PYTHON) .venv-$*
-	$(VENV)/bin/uv pip install -q --python .venv-$* $(TORCH_$*) numpy pytest pytest-xdist hypothesis \
-		onnxruntime onnxscript safetensors sentencepiece tqdm webencodings
+	$(VENV)/bin/uv pip install -q --python .venv-$* $(TORCH_$*) pytest-xdist hypothesis pybind11 \
+		--requirements pyproject.toml --extra all
 	$(VENV)/bin/uv pip install -q --python .venv-$* --no-deps -r tests/requirements-hosts.txt
 	site=$$(echo .venv-$*/lib/*/site-packages) && echo "$(CURDIR)" > $$site/attnfast.pth && \
 		cp -r $(VENV)/lib/*/site-packages/attnfast-*.dist-info $$site
 	touch $@
-
-# Not in CI, whose Triton is a later one.
-.PHONY: test-oldest-triton
-test-oldest-triton: .venv-oldest/.installed
-	OMP_NUM_THREADS=1 .venv-oldest/bin/python -m pytest -n auto -q tests/triton tests/conformance -k triton

@@ -105,7 +105,7 @@ class GraphLoop(Loop):
         if bucket.once.graph is not None:
             bucket.once.graph.replay()
         elif once:
-            bucket.once.run(lambda: bucket.run_once(self._frame()))
+            bucket.run_once(self._frame())
             if bucket.is_worth_recording(bucket.once) and not obstacle_in(once, search.device):
                 self._has_grown = True
                 with contextlib.suppress(Refusal):  # it then runs directly for each search
@@ -123,7 +123,7 @@ class GraphLoop(Loop):
             self._read()
         if (graph := bucket.step.graph) is None:
             bucket.draws.run()
-            bucket.step.run(lambda: bucket.run_token(self._frame()))
+            bucket.run_token(self._frame())
             search.steps += 1
             if self._needs_graph or bucket.is_worth_recording(bucket.step):
                 self._has_grown = True

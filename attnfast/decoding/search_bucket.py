@@ -95,6 +95,8 @@ class SearchBucket(buckets.Bucket):
         self.buffers = {at: self.new_for(match.inputs[at]) for at in form.copied}
         self.buffers[0] = self.beams.tokens
         frame = form.interpreter.frame((), match.symbols)
+        self.once.scratch_bytes = frame.bytes_written_by(program.once)
+        self.step.scratch_bytes = frame.bytes_written_by(form.step)
         invariant_buffers = form.interpreter.invariant_buffers
         self.hoisted = [y for x in program.once for y in x.results if y.buffer in invariant_buffers]
         for view in self.hoisted:

@@ -59,6 +59,10 @@ class Frame:
             operation.arguments, lambda x: self.tensor(x) if isinstance(x, View) else self.size(x)
         )
 
+    def bytes_written_by(self, operations: Sequence[Operation]) -> int:
+        views = {view.buffer: view for x in operations for view in x.results}
+        return sum([self.extent(x) * x.dtype.itemsize for x in views.values()])
+
     def evaluate(self, operation: Operation, arguments: dict[str, Any]) -> list[Tensor]:
         run = definitions.function_of(operation.name)
         try:

@@ -96,8 +96,10 @@ class Decoding:
         """Milliseconds per token in each part: on a GPU, those of its kernels."""
         if self.model.device.type == "cuda":
             with profiler(self.model.device) as recording:
-                self.run_in_ranges(steps)
+                ranges = self.run_in_ranges(steps)
             totals = busy_totals(recording.events() or (), PARTS, "device")
+            if not any(totals.values()):  # torch's profiler sees no kernel without CUPTI
+                totals = ranges.totals()
         else:
             totals = self.run_in_ranges(steps).totals()
         return {p: totals[p] / (self.length if p == "encoder" else steps + 1) for p in PARTS}

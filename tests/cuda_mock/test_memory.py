@@ -110,7 +110,7 @@ def test_large_searches_leave_no_memory_behind_and_flush_no_graph(sentences, cud
     assert sentences < 512 or not log_of(small)("capture")
 
 
-@pytest.mark.parametrize(("keys", "shares"), [(8000, True), (17_000, False)])
+@pytest.mark.parametrize(("keys", "shares"), [(8000, True), (8400, False)])
 def test_only_small_work_lies_in_the_shared_pool(keys, shares):
     model = plain_steps.Tutorial().cuda()
     for own in (2, keys):
@@ -122,7 +122,7 @@ def test_a_capture_on_a_full_card_takes_what_torch_has_cached():
     model = Translator()
     model.searcher(64, cuda_graph=True, max_length=3)()
     buckets._kept.clear()
-    torch.empty(1 << 30, dtype=torch.uint8, device="cuda")  # which stays in torch's cache
+    [torch.empty(1 << 22, device="cuda") for _ in range(64)]  # which stay in torch's cache
     total = torch.cuda.get_device_properties().total_memory
     torch.cuda.set_per_process_memory_fraction((torch.cuda.memory_reserved() + (1 << 22)) / total)
     try:

@@ -18,18 +18,23 @@ from tests.cuda_mock.decoders import Loop
 from tests.integrations import decoders, models
 from tests.rnnsearch import toy
 
+pytestmark = pytest.mark.usefixtures("any_gpu")
+
 
 @pytest.mark.parametrize(
-    "make",
+    ("make", "large"),
     [
-        lambda: decoders.Captioner(batch=6, channels=256, words=50, steps=6),
-        lambda: decoders.Summariser(batch=4, words=50, steps=6),
-        lambda: decoders.Tutorial(batch=8, keys=40, width=512, steps=6),
+        (lambda: decoders.Captioner(batch=6, channels=256, words=50, steps=6), True),
+        (lambda: decoders.Summariser(batch=4, words=50, steps=6), True),
+        (lambda: decoders.Tutorial(batch=8, keys=40, width=512, steps=6), True),
+        (lambda: decoders.Tutorial(batch=2, keys=10, width=16, steps=6), False),
     ],
-    ids=["captioner", "summariser", "tutorial"],
+    ids=["captioner", "summariser", "tutorial", "small tutorial"],
 )
-def test_the_fused_block(gpu, monkeypatch, make):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_the_fused_block(gpu, request, monkeypatch, make, large):
+    gpu.need(large=large)
+    if not large:
+        request.getfixturevalue("small_problems_count")
     monkeypatch.setattr(costs, "SMALLEST_WORK_ON_A_GPU", 0)
     with torch.device(gpu.device):
         case = models.Case(make(), "", lambda x: x(), lambda x: x())
@@ -41,8 +46,8 @@ def test_the_fused_block(gpu, monkeypatch, make):
 
 
 @torch.no_grad()
-def test_a_graph_never_reuses_a_stale_projection(gpu, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+def test_a_graph_never_reuses_a_stale_projection(gpu):
+    gpu.need(large=True)
     model = Loop(plain_steps.Slanext()).to(gpu.device)
     inputs = gpu.randn(8, 256, 512), gpu.tensor(torch.randint(50, (9, 8)))
     with attnfast.fused(model) as report:
@@ -56,10 +61,10 @@ def test_a_graph_never_reuses_a_stale_projection(gpu, monkeypatch):
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "float16"])
 def test_training_learns(gpu, tmp_path, precision):
+    gpu.need(large=gpu.backend == "triton")  # its interpreter would take minutes
     settings = TrainingConfig(epochs=3, batch_tokens=150, precision=precision)
-    history = train(
-        toy.pairs(200), tmp_path / "m", model=toy.TINY, settings=settings, device="cuda"
-    )
+    pairs = toy.pairs(40 if gpu.slow else 200)
+    history = train(pairs, tmp_path / "m", model=toy.TINY, settings=settings, device="cuda")
     assert history.training_loss[-1] < history.training_loss[0]
 
 
@@ -78,9 +83,9 @@ def test_small_gradients_reach_the_encoder_under_bfloat16(gpu):
 
 @pytest.mark.parametrize("graph", [[], ["--cuda-graph"]])
 def test_the_profiler(gpu, tmp_path, graph):
-    gpu.need_hardware("the mock has no CUPTI")
-    options = ["--device", "cuda", "--backends", gpu.backend, "--lengths", "50", "--steps", "4"]
-    assert main(["profile", *options, *graph, "--json", str(tmp_path / "p.json")]) == 0
+    options = ["--device", "cuda", "--backends", gpu.backend, "--json", str(tmp_path / "p.json")]
+    sizes = ["--lengths", "5", "--steps", "2", "--batch", "1"]
+    assert main(["profile", str(toy.FORMAT_1), *options, *sizes, *graph]) == 0
     (row,) = json.loads((tmp_path / "p.json").read_text())["rows"]
     assert all(row["backends"][gpu.backend]["split_ms"][part] > 0 for part in PARTS)
 

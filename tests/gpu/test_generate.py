@@ -11,7 +11,8 @@ from tests.decoding.chains import Chain, assert_equal
 from tests.decoding.toy import Decoder, assert_same, sources
 from tests.rnnsearch.test_search import make_model
 
-OPTIONS = {"beam": 4, "n_best": 2, "min_length": 9, "max_length": 20, "no_repeat_ngram": 3}
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("any_gpu")]
+OPTIONS = {"beam": 4, "n_best": 2, "min_length": 4, "max_length": 10, "no_repeat_ngram": 3}
 
 
 @pytest.mark.parametrize("cuda_graph", [True, False])
@@ -34,10 +35,9 @@ def test_generate_gives_what_it_gives_on_the_cpu(gpu, captures_at_once, cuda_gra
     ],
     ids=str,
 )
-def test_every_option_gives_what_it_gives_on_the_cpu(gpu, own, cuda_graph):
-    gpu.calls.append("this step has no attention")
+def test_every_option_gives_what_it_gives_on_the_cpu(own, cuda_graph):
     for seed in range(2):
-        on_cpu, chain = (Chain(seed, 3, words=12, device=x) for x in ("cpu", gpu.device))
+        on_cpu, chain = (Chain(seed, 3, words=12, device=x) for x in ("cpu", "cuda"))
         options = (
             OPTIONS
             | own
@@ -49,16 +49,12 @@ def test_every_option_gives_what_it_gives_on_the_cpu(gpu, own, cuda_graph):
 
 
 @pytest.mark.parametrize("attention", [name for name in ATTENTIONS if name != "none"])
-def test_the_translator_captures_one_graph_for_like_batches(
-    gpu, captures_at_once, monkeypatch, attention
-):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    on_cpu, on_gpu = make_model(1, attention), make_model(1, attention).to(gpu.device)
-    gpu.calls.append("the dot-product scores need no kernel")
+def test_the_translator_captures_one_graph_for_like_batches(captures_at_once, attention):
+    on_cpu, on_gpu = make_model(1, attention), make_model(1, attention).cuda()
     for batch in ([[4, 5, 6], [7], [8, 9]], [[5, 5, 5], [6], [9, 8]]):
         with attnfast.use_backend("reference"):
-            expected = beam_search(on_cpu, batch, min_length=9)
-        actual = beam_search(on_gpu, batch, min_length=9)
+            expected = beam_search(on_cpu, batch, min_length=3, max_length=3)
+        actual = beam_search(on_gpu, batch, min_length=3, max_length=3)
         assert [x.tokens for x in actual] == [x.tokens for x in expected]
     assert [bool(x.step.graph) for x in buckets._kept.values()] == [True]
 

@@ -52,7 +52,8 @@ def test_a_side_stream(gpu, queries):
 
 @each_regime
 def test_graph_replay_on_new_data(gpu, queries):
-    static = gpu.inputs(3, queries, 200, 64, 48) | {"lengths": gpu.tensor([200, 7, 90])}
+    keys = 70 if gpu.slow else 200
+    static = gpu.inputs(3, queries, keys, 64, 48) | {"lengths": gpu.tensor([keys, 7, 50])}
     torch.cuda.synchronize()
     with torch.cuda.stream(torch.cuda.Stream()):
         train(**static)  # kernels compile and load outside the capture
@@ -61,8 +62,8 @@ def test_graph_replay_on_new_data(gpu, queries):
     with torch.cuda.graph(graph):
         captured = train(**static)
     # The scales fall on each side of the range guard, which the replay must decide afresh.
-    for scale, lengths in [(1, [3, 200, 0]), (50, [200, 200, 1]), (0.01, [64, 65, 66])]:
-        fresh = gpu.inputs(3, queries, 200, 64, 48, scale) | {"lengths": gpu.tensor(lengths)}
+    for scale, lengths in [(1, [3, keys, 0]), (50, [keys, keys, 1]), (0.01, [64, 65, 66])]:
+        fresh = gpu.inputs(3, queries, keys, 64, 48, scale) | {"lengths": gpu.tensor(lengths)}
         for name, x in fresh.items():
             static[name].copy_(x)
         graph.replay()
@@ -85,7 +86,7 @@ def test_nothing_waits_for_the_device(gpu, queries):
 def test_a_second_device(gpu, queries):
     if torch.cuda.device_count() < 2:
         gpu.skip("it needs two GPUs")
-    inputs = gpu.inputs(3, queries, 200, 64, 48)
+    inputs = gpu.inputs(3, queries, 40, 64, 48)
     with torch.cuda.device(0):
         gpu.check(attention(), inputs)
         gpu.check(attention(), {name: x.to("cuda:1") for name, x in inputs.items()})

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from attnfast.core import torch_internals as internals
 from attnfast.core.cells import apply_gates
-from attnfast.engine.gpu import recording
+from attnfast.engine.gpu import runtime
 from tests.pytorch.common import needs_jit
 
 ROOT = Path(__file__).parents[2]
@@ -294,10 +294,8 @@ def test_pools_and_devices():
 
 @pytest.mark.skipif(not torch.version.cuda, reason="this torch was built without CUDA")
 def test_the_runtime_that_torch_has_loaded_can_be_called():
-    names = re.findall(
-        r'(?:_call|_made_by|_function)\("(\w+)"', Path(recording.__file__).read_text()
-    )
-    assert len(set(names)) == 8 and all(map(recording._function, names))
+    names = re.findall(r'(?:_call|_made_by|_function)\("(\w+)"', Path(runtime.__file__).read_text())
+    assert len(set(names)) == 8 and all(map(runtime._function, names))
 
 
 def test_function_modes():

@@ -99,7 +99,7 @@ class GraphRunner:
         self._check_may_be_slow()
         self._slow_call_cost += CALLS_FOR_A_SLOW_ONE
         bucket.load(inputs)
-        bucket.step.run(lambda: bucket.run(self, inputs))
+        bucket.run(self, inputs)
         if bucket.has_run:  # many shapes come only once
             try:
                 bucket.step.record(lambda: bucket.run(self, inputs))
@@ -117,6 +117,7 @@ class _CallBucket(buckets.Bucket):
         frame = interpreter.frame((), self._symbols)
         if 0 in frame.sizes:
             raise StepFailed("one of its tensors is empty")
+        self.step.scratch_bytes = frame.bytes_written_by((*program.once, *program.step))
         self._buffers = {at: self.new_for(inputs[at]) for at in runner.copied}
         self._draws = Draws(interpreter.draws, frame, self)
         self._buffers |= self._draws.buffers

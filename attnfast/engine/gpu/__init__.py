@@ -4,6 +4,7 @@ stages       which Programs can be a graph, and what they must draw before each 
 interpreter  runs products and cells on Triton's kernels
 buckets      the fixed tensors and the graphs of each shape, within a bound
 recording    from work to a graph, without harm to the process if that fails
+runtime      the calls of the CUDA runtime that torch lacks
 """
 
 import torch

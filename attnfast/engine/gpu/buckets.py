@@ -28,17 +28,13 @@ _kept: dict[Hashable, "Bucket"] = {}
 _uses = itertools.count()
 
 
-def _allocated_so_far(device: torch.device) -> int:
-    return torch.cuda.memory_stats_as_nested_dict(device)["allocated_bytes"]["all"]["allocated"]
-
-
 class Replay:
     """Work that is the same at every run: it is done directly, until it has been recorded."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._attempts, self.failure = device, 0, ""
         self.graph: recording.Graph | None = None
-        self.scratch_bytes = 0  # all that the last direct run allocated
+        self.scratch_bytes = 0  # of the work's temporary tensors, as far as they are known
 
     @property
     def is_out_of_attempts(self) -> bool:
@@ -48,13 +44,8 @@ class Replay:
     def shares_pool(self) -> bool:
         return self.scratch_bytes <= MOST_SHARED_SCRATCH
 
-    def run(self, work: Callable[[], None]) -> None:
-        before = _allocated_so_far(self._device)
-        work()
-        self.scratch_bytes = _allocated_so_far(self._device) - before
-
     def record(self, work: Callable[[], None]) -> None:
-        """Record work that `run` has done before, or raise a `Refusal`."""
+        """Record work that has been done directly before, or raise a `Refusal`."""
         if self.is_out_of_attempts:
             raise Refusal(self.failure)
         self._attempts += 1
@@ -124,13 +115,15 @@ def _is_within_bounds() -> bool:
     return len(_kept) <= MOST_BUCKETS and kept_bytes() <= MOST_BYTES
 
 
+def _is_oversized(bucket: Bucket) -> bool:
+    takes_half = _bytes_of(bucket, with_shared_pools=False) > MOST_BYTES // 2
+    return takes_half or not bucket.is_worth_recording(bucket.step)
+
+
 def trim() -> None:
-    """Evict buckets down to the bounds: first any that takes half the bytes, then the oldest."""
+    """Evict buckets down to the bounds: first any oversized one, then the least recently used."""
     if not _is_within_bounds():
-        ranks = {
-            key: (_bytes_of(x, with_shared_pools=False) <= MOST_BYTES // 2, x.last_use)
-            for key, x in _kept.copy().items()
-        }
+        ranks = {key: (not _is_oversized(x), x.last_use) for key, x in _kept.copy().items()}
         for key in sorted(ranks, key=ranks.__getitem__):
             _kept.pop(key, None)
             if _is_within_bounds():
