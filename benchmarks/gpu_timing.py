@@ -54,7 +54,9 @@ def rotating_inputs(sizes, device, dtype, backward, most):
 
 def calls_of(contender, copies):
     """A function for each copy of the inputs. Each returns a list of tensors."""
-    if contender.startswith("fused") and copies[0][0].shape[1] <= backends.FEW_QUERIES:
+    query = copies[0][0]
+    is_step = query.shape[1] <= backends.FEW_QUERIES and not query.requires_grad
+    if contender.startswith("fused") and is_step:
         steps = [contenders.stepper(contender)(*inputs[1:]) for inputs in copies]
         return [lambda f=f, x=x: [f(x[0])] for f, x in zip(steps, copies, strict=True)]
     if contender != "reduce-overhead":

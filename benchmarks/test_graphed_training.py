@@ -3,24 +3,11 @@
 import pytest
 import torch
 
+from benchmarks.plain_reverser import PlainReverser
 from examples import graphed_training as example
 
 # Batch, length and width.
 WORKLOADS = {"small": (32, 16, 128), "medium": (64, 48, 512), "long": (32, 192, 512)}
-
-
-class PlainReverser(example.Reverser):
-    """With the keys projected once."""
-
-    def prepare(self, encoded, mask):
-        layer = self.attention
-        keys, padding = layer.key_proj(encoded), ~mask
-
-        def attend(query):
-            scores = (layer.query_proj(query)[:, None] + keys).tanh() @ layer.weight
-            return (scores.masked_fill(padding, -torch.inf).softmax(1)[:, None] @ encoded)[:, 0]
-
-        return attend
 
 
 @pytest.mark.against("eager", "eager-in-a-graph", "layer-without-a-graph")

@@ -6,6 +6,7 @@ those has its own pair of graphs.
 
 import argparse
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 
 import torch
@@ -69,6 +70,9 @@ def graphed(
         example = tuple(torch.full((batch, length), START, device="cuda") for _ in range(2))
         with casting(dtype):
             graphs[length] = torch.cuda.make_graphed_callables(_Alias(model), example, pool=pool)
+    for parameter in model.parameters():
+        # Or `.grad` would be the graph's own tensor, which the next replay overwrites.
+        parameter.register_hook(torch.clone)
 
     def forward(source: Tensor, previous: Tensor) -> Tensor:
         length = min(x for x in lengths if x >= max(source.shape[1], previous.shape[1]))
@@ -105,6 +109,8 @@ def main(arguments: list[str] | None = None) -> None:
     if not torch.cuda.is_available():
         sys.exit("this example needs a GPU")
     torch.manual_seed(0)
+    # Torch warns of the side stream in which it has itself warmed the graphs up.
+    warnings.filterwarnings("ignore", "The AccumulateGrad node's stream does not match")
     dtype, longest = torch.bfloat16 if options.bfloat16 else None, max(options.lengths)
     model = Reverser(options.width, longest).cuda()
     forward = graphed(model, options.batch, options.lengths, dtype)

@@ -5,7 +5,7 @@ import copy
 import pytest
 import torch
 
-from benchmarks.test_graphed_training import PlainReverser
+from benchmarks.plain_reverser import PlainReverser
 from examples import graphed_training as example
 
 BATCH, WIDTH, LENGTHS = 3, 16, (2, 5)
@@ -42,6 +42,17 @@ def test_losses_and_gradients_are_those_without_a_graph(gpu, dtype):
     assert error(actual) <= 2 * error(updates(plain, plain, batches, dtype))
     close = {"atol": torch.finfo(dtype).eps, "rtol": 0} if dtype else {}
     torch.testing.assert_close(actual, updates(direct, direct, batches, dtype), **close)
+
+
+def test_gradients_accumulate_over_batches_of_any_length(gpu):
+    model = example.Reverser(WIDTH, max(LENGTHS)).cuda()
+    direct = copy.deepcopy(model)
+    forward = example.graphed(model, BATCH, LENGTHS)
+    for length in (5, 5, 2):
+        batch = example.make_batch(BATCH, length)
+        for each in (forward, direct):
+            example.loss_of(each, *batch, None).backward()
+    torch.testing.assert_close(*[[x.grad for x in y.parameters()] for y in (model, direct)])
 
 
 def test_the_example_runs(gpu, capsys):
