@@ -112,6 +112,13 @@ def test_a_scaled_lookup(target, width, dtype):
     assert torch.equal(picked, definitions.scaled_embedding(table, picks, 24.9))
 
 
+def test_a_lookup_never_reads_beyond_its_table(target):
+    """A sentence that ends at its first step is fed its start again, from any table."""
+    table, picked = target.randn(5, 8), target.randn(1, 2, 8)
+    run("embed", {"table": table, "picks": target.tensor([[5, 4]]), "picked": picked})
+    assert not picked[0, 0].any() and torch.equal(picked[0, 1], table[4])
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64, torch.bool], ids=str)
 @pytest.mark.parametrize("length", [3, 2 * tiles.COPY.columns + 16])
 def test_a_refresh_sees_every_bit(target, dtype, length):

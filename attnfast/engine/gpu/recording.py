@@ -14,7 +14,7 @@ from attnfast.engine.gpu import runtime
 from attnfast.engine.refusal import Refusal, StepFailed
 
 _new_graph: Any = (
-    torch.cuda.CUDAGraph if torch.__version__ >= (2, 14) else runtime.GraphWithoutGenerator
+    torch.cuda.CUDAGraph if torch.__version__ >= "2.14" else runtime.GraphWithoutGenerator
 )
 _pool_was_released = threading.Event()
 

@@ -86,6 +86,14 @@ def lstm_cell_backward(grad_hy, grad_cy, cx, cy, workspace, has_bias):
 _NETWORKS = aten.rnn_relu, aten.rnn_tanh, aten.lstm, aten.gru
 
 
+def _shaped(weight, place, settings):
+    """Autocast hands over each matrix and bias as one column."""
+    if settings["proj_size"]:
+        return weight
+    rows = (1, 1, 4, 3)[settings["mode"]] * settings["hidden_size"]
+    return weight.reshape(rows, -1) if place % settings["weight_stride0"] < 2 else weight.flatten()
+
+
 def _network(settings, seed):
     """A function of the input, the first states and the weights. It gives the output and states."""
     network, states = _NETWORKS[settings["mode"]], 1 + (settings["cx"] is not None)
@@ -94,6 +102,7 @@ def _network(settings, seed):
 
     def run(rows, *rest):
         first, weights = rest[:2] if states == 2 else rest[0], rest[states:]
+        weights = [_shaped(x, at, settings) for at, x in enumerate(weights)]
         with torch.random.fork_rng([]), torch.backends.mkldnn.flags(False, allow_tf32=None):
             torch.default_generator.manual_seed(int(seed))
             if sizes := settings["batch_sizes"]:
