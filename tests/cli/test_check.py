@@ -59,8 +59,8 @@ def test_a_search_passes_unless_a_kernel_is_slightly_wrong(target):
     assert selftest.search_faults(device) == []
     real_run = backend.run_decoding
 
-    def run(kernel, options, tensors, *more):
-        real_run(kernel, options, tensors, *more)
+    def run(kernel, options, tensors, **more):
+        real_run(kernel, options, tensors, **more)
         if kernel == "top_tokens":
             tensors["top_scores"].mul_(1.001)
 

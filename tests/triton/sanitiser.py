@@ -142,8 +142,28 @@ def _approximate(builder):
     builder.create_fdiv = lambda x, y: _blur(divide(x, y), y, 1)
 
 
+def _reuse_types():
+    """Half of the interpreter's time goes into describing the same few types again."""
+    new_block, new_tensor, blocks, tensors = tl.block_type.__init__, tl.tensor.__init__, {}, {}
+
+    def block(self, element, shape):
+        if (key := (element.name, *map(int, shape))) not in blocks:
+            new_block(self, element, shape)
+            blocks[key] = vars(self).copy()
+        vars(self).update(blocks[key])
+
+    def tensor(self, handle, type):
+        if type.name not in tensors:
+            new_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle)
+
+    tl.block_type.__init__, tl.tensor.__init__ = block, tensor
+
+
 def skip_repeated_work(builder):
     """These save time, and change no result."""
+    _reuse_types()
     # It computes each integer result again in 64 bits, for an assertion that is switched off.
     object.__setattr__(builder.options, "sanitize_overflow", False)
     # It builds its table of dtypes anew for every look-up.
