@@ -107,7 +107,8 @@ def copy_rate(device, floats):
     """Gigabytes a second, read and written."""
     source, target = torch.randn(2, floats, device=device)
     taken = microseconds([lambda: target.copy_(source)] * 4, device, True)
-    return 2 * source.nbytes / taken["replayed"] / 1e3
+    # A graph's copy is not the driver's fastest.
+    return 2 * source.nbytes / min(taken["called"], taken["replayed"]) / 1e3
 
 
 @contextlib.contextmanager

@@ -217,6 +217,7 @@ class DecodingCall(Planner):
             "ROWS": tile.rows,
             # Unaligned rows take an address for each element, and a whole tile of those spills.
             "DEPTH": tile.depth if alignment > 1 else tile.depth // 2,
+            "STAGES": tile.stages if alignment > 1 else 1,
         }
 
     def _rows_of(self, *names: str) -> dict[str, int]:

@@ -12,7 +12,7 @@ from triton.language.target_info import is_hip
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
-def _interpreted_range(*bounds: Any) -> range:
+def _interpreted_range(*bounds: Any, num_stages: Any = None) -> range:
     return range(*(x.handle.data.item() if isinstance(x, tl.tensor) else int(x) for x in bounds))
 
 

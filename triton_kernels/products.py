@@ -19,6 +19,7 @@ def product_of(
     is_output: tl.tensor,
     ALIGN: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
 ) -> tl.tensor:
     """(rows, outputs), from pointers to a weight's rows and (pointer, stride, width) of parts."""
     if row.shape[0] >= 16:
@@ -28,7 +29,7 @@ def product_of(
     for at in tl.static_range(len(parts)):
         rows = parts[at][0] + aligned(row * parts[at][1], ALIGN)
         width = aligned(parts[at][2], ALIGN)
-        for start in span(0, width, DEPTH):
+        for start in span(0, width, DEPTH, num_stages=STAGES):
             k = start + tl.arange(0, DEPTH)
             if row.shape[0] >= 16:
                 x = tl.load(rows[:, None] + k[None, :], is_row[:, None] & (k < width)[None, :], 0.0)
@@ -94,6 +95,7 @@ def linear(
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
     """If there is a flag `stale`, and it is 0, the output is left as it is."""
@@ -106,7 +108,7 @@ def linear(
             (input_3, input_3_row, input_3_width),
         )
         weights = weight + aligned(own * weight_row, ALIGN)
-        x = product_of(parts, row, is_row, weights, is_own, ALIGN, DEPTH)
+        x = product_of(parts, row, is_row, weights, is_own, ALIGN, DEPTH, STAGES)
         x += bias_of(bias, own, is_own)
         if ACTIVATION == "maxout":
             x = tl.maximum(_group(x, 0, 2), _group(x, 1, 2), propagate_nan=tl.PropagateNan.ALL)
@@ -149,6 +151,7 @@ def cell(
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
     OUTPUTS: tl.constexpr,
 ) -> None:
     """A step of torch's GRU, which has 3 gates, or of its LSTM, which has 4."""
@@ -160,9 +163,13 @@ def cell(
         (input_3, input_3_row, input_3_width),
     )
     weights = weight + aligned(own * weight_row, ALIGN)
-    x = product_of(parts, row, is_row, weights, is_own, ALIGN, DEPTH) + bias_of(bias, own, is_own)
+    x = product_of(parts, row, is_row, weights, is_own, ALIGN, DEPTH, STAGES) + bias_of(
+        bias, own, is_own
+    )
     weights = hidden_weight + aligned(own * hidden_weight_row, ALIGN)
-    h = product_of(((hidden, hidden_row, units),), row, is_row, weights, is_own, ALIGN, DEPTH)
+    h = product_of(
+        ((hidden, hidden_row, units),), row, is_row, weights, is_own, ALIGN, DEPTH, STAGES
+    )
     h += bias_of(hidden_bias, own, is_own)
 
     gates = _sigmoid(x + h)

@@ -106,6 +106,7 @@ def shortlist(
     ALIGN: tl.constexpr,
     ROWS: tl.constexpr,
     DEPTH: tl.constexpr,
+    STAGES: tl.constexpr,
     TOKENS: tl.constexpr,
 ) -> None:
     """The output layer on one tile of tokens, for all rows. Its logits stay in registers.
@@ -121,7 +122,7 @@ def shortlist(
         (input_3, input_3_row, input_3_width),
     )
     weights = weight + aligned(token * weight_row, ALIGN)
-    x = product_of(parts, row, is_row, weights, is_token, ALIGN, DEPTH)
+    x = product_of(parts, row, is_row, weights, is_token, ALIGN, DEPTH, STAGES)
     x = tl.where(is_token[None, :], x + bias_of(bias, token, is_token), -INFINITY)
 
     own, peak = row * tl.num_programs(0) + tile, tl.max(without_nan(x), 1)

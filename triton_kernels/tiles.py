@@ -4,12 +4,13 @@ from typing import NamedTuple
 
 
 class Tile(NamedTuple):
-    """What a program holds at once. The last three are sizes along an axis each."""
+    """What a program holds at once. Rows, depth and columns are sizes along an axis each."""
 
     threads: int
     rows: int
     depth: int
     columns: int
+    stages: int = 1  # of a product's loop: above 1, its loads run ahead through shared memory
 
 
 # The keys are split until a launch has about this many programs for each multiprocessor.
@@ -51,7 +52,8 @@ ACTIVATION_BACKWARD = (Tile(128, 1, 32, 64), Tile(128, 8, 4, 64))
 # A product of more rows is cuBLAS's, and a search with more slots or ends is torch's.
 MOST_ROWS, MOST_SLOTS = 16, 32
 # Rows, inputs and outputs: for one row, for a few, and for a product that is skipped while fresh.
-PRODUCT = (Tile(128, 1, 512, 8), Tile(128, 8, 128, 8), Tile(128, 64, 32, 64))
+# The first two and the next were timed on an H200: see docs/triton.md.
+PRODUCT = (Tile(128, 1, 1024, 4), Tile(128, 8, 128, 8, stages=4), Tile(128, 64, 32, 64))
 # Rows, inputs and tokens.
 SHORTLIST = Tile(128, MOST_ROWS, 64, 64)
 # One row, nothing, and its tokens or words.

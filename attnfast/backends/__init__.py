@@ -20,7 +20,7 @@ NAMES = ("reference", "cpu", "triton", "cuda")
 FEW_QUERIES = 16
 
 # Device type -> the order of preference (for a step, for many queries).
-# The order for GPUs is reasoned, not timed: see docs/architecture.md.
+# For the order on GPUs, see docs/architecture.md.
 PREFERENCE = {
     "cpu": (("cpu",), ("cpu",)),
     "cuda": (("cuda", "triton"), ("cuda", "triton")),

@@ -11,8 +11,8 @@ from attnfast.core import torch_internals
 from attnfast.core.operands import Tensors
 
 OLDEST_CHIP = (7, 5)
-# Work is split until a launch has about this many blocks for each.
-BLOCKS_PER_MULTIPROCESSOR = 4
+# Work is split into at most this many blocks for each, which is as many as it runs at once.
+BLOCKS_PER_MULTIPROCESSOR = 2
 
 
 class CudaBackend(Backend):

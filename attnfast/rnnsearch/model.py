@@ -190,8 +190,10 @@ class RNNsearch(nn.Module):
             states = run_network(self.encoder, words[:, : max(listed)], lengths)
             if states is not None:
                 return states
-            if isinstance(self.encoder, Int8GRU | Int8LSTM) and min(listed) == words.shape[1]:
-                return self.encoder(words)[0]  # there is no padding to pack away
+            packing_is_slow = words.is_cuda or isinstance(self.encoder, Int8GRU | Int8LSTM)
+            if packing_is_slow and min(listed) == words.shape[1]:
+                with without_underflow(words.device.type):
+                    return self.encoder(words)[0]  # there is no padding to pack away
         packed = pack_padded_sequence(words, lengths, batch_first=True, enforce_sorted=False)
         with without_underflow(words.device.type):
             return pad_packed_sequence(self.encoder(packed)[0], batch_first=True)[0]

@@ -70,7 +70,7 @@ int64_t block_count(const Problem& p, const ForwardPlan& plan) {
 // Cuts `size` into parts that fill the chip, each a multiple of `step` and at most `most`.
 ForwardPlan split(const Problem& p, const Queue& queue, int64_t size, int64_t step, int64_t most) {
   ForwardPlan plan = whole_rows(p);
-  const int64_t wanted = ceil_div(queue.blocks_wanted(), block_count(p, plan));
+  const int64_t wanted = queue.parts_wanted(block_count(p, plan));
   plan.part_size = greater(step, round_up(lesser(ceil_div(size, wanted), most), step));
   plan.parts = greater(1, ceil_div(size, plan.part_size));
   return plan;

@@ -19,7 +19,11 @@ struct Queue {
   // If there is one, it gets each launch's number of blocks, and nothing is launched.
   std::vector<int64_t>* rehearsal = nullptr;
 
-  int64_t blocks_wanted() const { return blocks_each * multiprocessors; }
+  // How many parts to cut each of these blocks into. It rounds down, since a few blocks too many
+  // would wait for a second wave.
+  int64_t parts_wanted(int64_t blocks) const {
+    return greater(1, blocks_each * multiprocessors / blocks);
+  }
 };
 
 // Each queues its kernels on the current device and returns 0. If it needs a workspace and the

@@ -289,7 +289,7 @@ bool is_single_query(const Problem& p) {
 
 int64_t attend_single_query(const Problem& p, const Queue& queue) {
   const bool pays = p.keys * (p.width + p.value_width) >= queue.smallest_split;
-  const int64_t wanted = pays ? ceil_div(queue.blocks_wanted(), p.batch) : 1;
+  const int64_t wanted = pays ? queue.parts_wanted(p.batch) : 1;
   RunPlan plan{};
   plan.keys = static_cast<int>(lesser(round_up(ceil_div(p.keys, wanted), kWarps), kLongestRun));
   plan.runs = ceil_div(p.keys, plan.keys);

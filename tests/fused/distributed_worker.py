@@ -11,6 +11,7 @@ import attnfast
 from attnfast.core import products
 from attnfast.core.deferred import weights as deferred_weights
 from tests.fused.generated import Decoder, Spelling, let_small_problems_count, loss_of
+from tests.pytorch.common import agree_and_exit
 
 
 def shard(model, *parts):
@@ -56,5 +57,4 @@ if __name__ == "__main__":
         assert "of its weight" in report, report
         # No capture can hold the hooks of a layer that is sharded on its own.
         assert "tanh scores" in report or wrapper is WRAPPERS[-1], report
-    print("agrees")
-    distributed.destroy_process_group()
+    agree_and_exit()

@@ -44,6 +44,13 @@ def on_reference(function, *arguments):
         return function(*arguments)
 
 
+def agree_and_exit():
+    """Gloo's threads sometimes abort a process while Python shuts down, so it does not."""
+    print("agrees", flush=True)
+    torch.distributed.barrier()
+    os._exit(0)
+
+
 def assert_two_processes_agree(worker):
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]

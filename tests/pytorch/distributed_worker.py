@@ -5,7 +5,7 @@ from torch import distributed
 from torch.nn.parallel import DistributedDataParallel
 
 import attnfast
-from tests.pytorch.common import Decoder, batch, on_reference, with_gradients
+from tests.pytorch.common import Decoder, agree_and_exit, batch, on_reference, with_gradients
 
 if __name__ == "__main__":
     distributed.init_process_group("gloo")
@@ -21,5 +21,4 @@ if __name__ == "__main__":
         (2 * sum(y.square().sum() for y in outputs)).backward()
         _, expected = on_reference(with_gradients, model, model, *inputs)
         torch.testing.assert_close([p.grad for p in model.parameters()], expected)
-    print(f"rank {rank} agrees", flush=True)
-    distributed.destroy_process_group()
+    agree_and_exit()
