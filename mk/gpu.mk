@@ -13,6 +13,8 @@ ON_MOCK := -m tests.cuda_mock
 MOCK_TESTS := tests/cuda_mock tests/pytorch/test_torch_internals.py::test_pools_and_devices
 # With the oldest torch, which is what machines with a card usually have.
 COMPUTING := OMP_NUM_THREADS=1 $(abspath .venv-oldest)/bin/python $(ON_MOCK) --compute
+# Newer torches record graphs in another way.
+ON_NEWER_GRAPHS := tests/gpu/test_translation.py tests/gpu/test_graph_runner.py
 cuda-mock: $(VENV)/.dev
 	$(PYTHON) $(ON_MOCK) --build
 
@@ -21,6 +23,7 @@ test-mock: cuda-mock
 
 test-gpu-on-mock: cuda-mock .venv-oldest/.installed
 	$(COMPUTING) -m pytest $(WORKERS) -m gpu
+	OMP_NUM_THREADS=1 $(PYTHON) $(ON_MOCK) --compute -m pytest $(WORKERS) $(ON_NEWER_GRAPHS)
 
 # The steps of `make gpu` at tiny sizes, in a copy of the tracked files where only the mock is built.
 rehearse-gpu: cuda-mock .venv-oldest/.installed

@@ -1,5 +1,6 @@
 """A capture never costs a result or a process."""
 
+import gc
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
@@ -76,6 +77,12 @@ def test_a_wait_that_shows_only_in_the_capture(monkeypatch):
         assert len(log("spoilt")) == (attempt < 3)
     with pytest.raises(ValueError, match="its capture failed"):
         tutorial(cuda_graph=True)()
+    buckets._kept.clear()
+    gc.collect()
+    torch.empty(1 << 28, device="cuda")
+    reserved = torch.cuda.memory_reserved()
+    torch.cuda.empty_cache()  # which frees nothing while torch believes that a capture goes on
+    assert torch.cuda.memory_reserved() <= reserved - (1 << 30)
     monkeypatch.undo()
     assert log_of(tutorial(cuda_graph=True))("replay")
 
