@@ -5,6 +5,7 @@ from itertools import chain
 import pytest
 
 import attnfast
+from attnfast import backends
 from attnfast.engine.gpu import buckets
 from attnfast.rnnsearch import Translator
 from tests.rnnsearch import toy
@@ -23,3 +24,13 @@ def test_the_translations_are_the_cpus(gpu, any_gpu, request, as_graphs):
     for own, other in zip(chain(*actual), chain(*expected), strict=True):
         assert (own.text, own.score) == (other.text, pytest.approx(other.score, abs=1e-4))
     assert any(x.step.graph for x in buckets._kept.values()) == as_graphs
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("count", [1, 3], ids=["no padding", "padding"])
+def test_a_card_that_triton_refuses_gets_graphs_too(graph_tokens, monkeypatch, count):
+    """A T4 is one."""
+    monkeypatch.setattr(backends, "triton_for", lambda _: None)
+    sources, targets = zip(*toy.pairs(count, seed=1), strict=True)
+    assert Translator.load(toy.FORMAT_1, "cuda").translate(sources) == list(targets)
+    assert graph_tokens and all(bucket.backend is None for bucket in graph_tokens)
