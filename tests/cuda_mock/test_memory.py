@@ -86,14 +86,19 @@ def test_the_bound_that_ships():
     model = plain_steps.Tutorial().cuda()
     tutorial(model, MANY)()
     workspaces = reserved_for_graphs() - buckets.kept_bytes()
-    for keys in range(4000, 4010):
+
+    def reserved():
+        return sum(x.nbytes for x in buckets._kept.values()) + reserved_for_graphs() - workspaces
+
+    for keys in range(8000, 8008):
         tutorial(model, MANY, keys)()
-        fixed = sum(x.nbytes for x in buckets._kept.values())
-        assert 32 << 20 < fixed + reserved_for_graphs() - workspaces <= 513 << 20
-    for keys in range(4010, 4020):
-        tutorial(model, MANY, keys)()
-    assert not log_of(tutorial(model, MANY, 4019))("capture")
-    assert log_of(tutorial(model, MANY, 4000))("capture")
+        assert 128 << 20 < buckets.kept_bytes() <= 512 << 20 and reserved() <= 513 << 20
+    assert not log_of(tutorial(model, MANY, 8007))("capture")
+    assert log_of(tutorial(model, MANY, 8000))("capture")
+    with machine.watched() as log:
+        tutorial(model, MANY, 50_000)()  # too large to keep
+    assert log("replay") and reserved() <= 513 << 20
+    assert not log_of(tutorial(model, MANY, 8000))("capture")
 
 
 @pytest.mark.parametrize("cuda_graph", [None, True])

@@ -12,7 +12,7 @@ from tests.decoding.toy import Decoder, assert_same, sources
 from tests.rnnsearch.test_search import make_model
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("any_gpu")]
-OPTIONS = {"beam": 4, "n_best": 2, "min_length": 4, "max_length": 10, "no_repeat_ngram": 3}
+OPTIONS = {"beam": 4, "n_best": 2, "min_length": 9, "max_length": 20, "no_repeat_ngram": 3}
 
 
 @pytest.mark.parametrize("cuda_graph", [True, False])

@@ -40,7 +40,7 @@ def uses(buckets):
     return list(collections.Counter(buckets).values())
 
 
-@settings(max_examples=4)
+@settings(max_examples=8)
 @given(seeds, searches())
 def test_a_graph_gives_what_the_steps_give(graph_tokens, seed, options):
     decoder, batch = Decoder(seed), sources(len(options["max_length"]), seed=seed)
