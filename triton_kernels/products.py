@@ -163,13 +163,11 @@ def cell(
         (input_3, input_3_row, input_3_width),
     )
     weights = weight + aligned(own * weight_row, ALIGN)
-    x = product_of(parts, row, is_row, weights, is_own, ALIGN, DEPTH, STAGES) + bias_of(
-        bias, own, is_own
-    )
+    x = product_of(parts, row, is_row, weights, is_own, ALIGN, DEPTH, STAGES)
+    x += bias_of(bias, own, is_own)
+    state = ((hidden, hidden_row, units),)
     weights = hidden_weight + aligned(own * hidden_weight_row, ALIGN)
-    h = product_of(
-        ((hidden, hidden_row, units),), row, is_row, weights, is_own, ALIGN, DEPTH, STAGES
-    )
+    h = product_of(state, row, is_row, weights, is_own, ALIGN, DEPTH, STAGES)
     h += bias_of(hidden_bias, own, is_own)
 
     gates = _sigmoid(x + h)

@@ -11,7 +11,7 @@ from attnfast.core import torch_internals
 from attnfast.core.operands import Tensors
 
 OLDEST_CHIP = (7, 5)
-# Work is split into at most this many blocks for each, which is as many as it runs at once.
+# Rows are split up to this many blocks for each, which is as many as it runs at once.
 BLOCKS_PER_MULTIPROCESSOR = 2
 
 
