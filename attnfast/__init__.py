@@ -2,8 +2,8 @@
 
 from attnfast.backends import available_backends, use_backend
 from attnfast.decoding.generation import generate
-from attnfast.decoding.int8 import quantize
 from attnfast.functional import additive_attention, additive_scores
+from attnfast.int8 import quantize
 from attnfast.integrations import fused, patch, unpatch
 from attnfast.layers import (
     AdditiveAttention,

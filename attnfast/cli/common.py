@@ -9,7 +9,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from attnfast.decoding.int8 import quantize
+from attnfast.int8 import quantize
 from attnfast.rnnsearch import Translator, read_pairs, read_parallel
 from attnfast.rnnsearch.config import usable_device
 from attnfast.rnnsearch.folder import MODEL_FILES

@@ -9,8 +9,8 @@ import torch
 
 from attnfast.backends import NAMES, choose
 from attnfast.cli import common
-from attnfast.decoding.int8 import quantize
 from attnfast.engine.gpu import has_graphs
+from attnfast.int8 import quantize
 from attnfast.profiling import instruments, workloads
 from attnfast.profiling.decoding import EAGER, Decoding
 from attnfast.profiling.report import Profile, Row

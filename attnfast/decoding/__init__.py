@@ -1,1 +1,1 @@
-"""What surrounds attention in a decoder's loop: small products, cells, int8 and beam search."""
+"""`generate`: beam search and sampling for any decoder."""

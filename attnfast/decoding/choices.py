@@ -14,9 +14,9 @@ from attnfast.core.operands import DTYPES, Tensors
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.decoding import sampling
 from attnfast.decoding.beams import Beams
-from attnfast.decoding.int8 import Int8Linear
 from attnfast.decoding.rules import Rules
 from attnfast.decoding.transfers import uploaded
+from attnfast.int8 import Int8Linear
 
 # Given the vocabulary's size: a mask of the tokens that may come next, or None if all may.
 Allowed = Callable[[int], Tensor | None]

@@ -27,7 +27,7 @@ _OF_LIBRARIES = (
     "builtins.",
     "torch.",
     "attnfast.layers.",
-    "attnfast.decoding.",
+    "attnfast.int8.",
     "attnfast.rnnsearch.",
 )
 _NO_PLAIN_CALL = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR

@@ -10,9 +10,9 @@ from torch import nn
 from attnfast import backends
 from attnfast.core import torch_internals
 from attnfast.core.routing import DIRECT, route_of
-from attnfast.decoding.int8 import Int8Cell, Int8Linear
 from attnfast.engine.calls.site import AS_WRITTEN, Site
 from attnfast.engine.calls.state import PASSED_OVER, Note, Scope
+from attnfast.int8 import Int8Cell, Int8Linear
 from attnfast.integrations.report import FusionReport
 
 # The modules of torch and attnfast that are served on their own, where nothing around them is.

@@ -16,7 +16,7 @@ from attnfast.core.cells import call_cell
 from attnfast.core.modules import has_no_hooks_or_overrides
 from attnfast.core.products import call_linear, multiply
 from attnfast.core.routing import needs_gradient
-from attnfast.decoding.int8 import Int8Linear
+from attnfast.int8 import Int8Linear
 
 # From the bottom up, each layer's hidden state and, in an LSTM, its cell state. Luong's decoder
 # adds its last attentional vector.

@@ -18,7 +18,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.products import call_linear
 from attnfast.core.sequences import run_network
-from attnfast.decoding.int8.networks import Int8GRU, Int8LSTM
+from attnfast.int8.networks import Int8GRU, Int8LSTM
 from attnfast.layers import AdditiveAttention, LuongAttention
 from attnfast.memory import Memory
 from attnfast.rnnsearch.config import PAD, START, ModelConfig

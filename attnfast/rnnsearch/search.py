@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from attnfast.decoding import generation
-from attnfast.decoding.int8 import Int8Cell
 from attnfast.decoding.rules import MAX_BEAM
 from attnfast.decoding.search import Search
 from attnfast.decoding.stepper import Stepper
 from attnfast.decoding.trail import Hypothesis, NotANumberError
+from attnfast.int8 import Int8Cell
 from attnfast.rnnsearch.config import END, PAD, START, check_integer, check_number
 from attnfast.rnnsearch.model import RNNsearch, pad
 from attnfast.support.errors import InputError, argument

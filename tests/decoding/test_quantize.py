@@ -13,7 +13,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils._pytree import tree_leaves
 
 import attnfast
-from attnfast.decoding.int8 import Int8Cell, Int8Linear, conversion
+from attnfast.int8 import Int8Cell, Int8Linear, conversion
 
 each_kind = pytest.mark.parametrize("kind", [nn.Linear, nn.GRUCell, nn.LSTMCell, nn.GRU, nn.LSTM])
 

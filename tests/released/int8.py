@@ -1,6 +1,7 @@
 """A model with each kind of layer that `quantize` meets, and how it is used.
 
-int8.pt was written by version 0.2.0, with this module run as a program.
+int8.pt was written by version 0.2.0 and int8_balanced.pt by commit 8bb2eb1, with this module run as
+a program.
 """
 
 from pathlib import Path

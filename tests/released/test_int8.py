@@ -1,4 +1,4 @@
-"""What version 0.2.0 quantized loads, is as near to float as it was, and can be stored again."""
+"""What a release quantized loads, is as near to float as it was, and can be stored again."""
 
 import pickle
 
@@ -51,6 +51,12 @@ def test_it_is_as_near_to_float_as_it_was(cpu, load, again):
         else:
             assert_close(result, then, msg=name)
     assert small.lstm_cell.weight_hh.shape == (24, 6)
+
+
+@pytest.mark.parametrize("load", [pickled, loaded, assigned, assigned_on_meta, loaded_twice])
+def test_a_copy_with_balanced_weights_gives_its_results(cpu, load):
+    stored = torch.load(int8.PATH.with_stem("int8_balanced"), weights_only=False)
+    assert_close(int8.use(pickle.loads(pickle.dumps(load(stored)))), stored["results"])
 
 
 @pytest.mark.parametrize("derive", [prune.identity, parametrizations.weight_norm])

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from attnfast.core import sequences
-from attnfast.decoding.int8 import operators
-from attnfast.decoding.int8.layers import as_matrix, check_rows, checked_state, untrainable
-from attnfast.decoding.int8.storage import Int8Module, Rounder, Weight
+from attnfast.int8 import operators
+from attnfast.int8.layers import as_matrix, check_rows, checked_state, untrainable
+from attnfast.int8.storage import Int8Module, Rounder, Weight
 
 _OPTIONS = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "bidirectional")
 

@@ -11,8 +11,8 @@ from attnfast.core import torch_internals
 from attnfast.core.modules import weights_of
 from attnfast.core.operands import INT8_WEIGHT
 from attnfast.core.routing import DIRECT, route_of
-from attnfast.decoding.int8 import operators
-from attnfast.decoding.int8.rounding import Rounded
+from attnfast.int8 import operators
+from attnfast.int8.rounding import Rounded
 
 # Gives what is stored for a float module's weight and bias of these names.
 Rounder = Callable[[str, str], tuple[Rounded, nn.Parameter | None]]

@@ -13,7 +13,7 @@ from torch import Tensor
 from attnfast.core import cells, kernels, products, sequences
 from attnfast.core.operands import DTYPES, HIDDEN_INT8_WEIGHT, INT8_WEIGHT, Tensors
 from attnfast.core.operators import define_operator
-from attnfast.decoding.int8 import rounding
+from attnfast.int8 import rounding
 
 _BOTH = INT8_WEIGHT + HIDDEN_INT8_WEIGHT
 _SPLIT = len(INT8_WEIGHT)

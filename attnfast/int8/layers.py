@@ -10,8 +10,8 @@ from attnfast.core import torch_internals
 from attnfast.core.cells import State
 from attnfast.core.operands import INT8_WEIGHT, Tensors
 from attnfast.core.routing import needs_gradient
-from attnfast.decoding.int8 import operators, rounding
-from attnfast.decoding.int8.storage import Int8Module, Rounder, Weight
+from attnfast.int8 import operators, rounding
+from attnfast.int8.storage import Int8Module, Rounder, Weight
 
 _LINEAR = Weight("", "weight", "bias", "in_features")
 _EMBEDDING = Weight("", "weight", "bias")

@@ -10,9 +10,9 @@ from torch.nn.utils import parametrize
 
 from attnfast.core import torch_internals
 from attnfast.core.modules import only_recomputes_weights, recompute_weights
-from attnfast.decoding.int8 import rounding
-from attnfast.decoding.int8.layers import Int8Cell, Int8Embedding, Int8Linear
-from attnfast.decoding.int8.networks import Int8GRU, Int8LSTM
+from attnfast.int8 import rounding
+from attnfast.int8.layers import Int8Cell, Int8Embedding, Int8Linear
+from attnfast.int8.networks import Int8GRU, Int8LSTM
 
 Model = TypeVar("Model", bound=nn.Module)
 
