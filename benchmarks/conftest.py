@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import attnfast
+from attnfast import heuristics
 from attnfast.engine import cache
 from attnfast.profiling.instruments import device_name
 from benchmarks import contenders, ratios, report, turns
@@ -98,8 +99,8 @@ def captures_at_once(monkeypatch, contender):
     """`generate` is timed as it runs in a long job, whose steps have been captured."""
     if contender.startswith("fused"):
         cache._of_code.clear()  # or the wait for a capture would grow from workload to workload
-    monkeypatch.setattr(cache, "STEPS_BEFORE_FIRST_CAPTURE", 1)
-    monkeypatch.setattr(cache, "STEPS_BEFORE_CAPTURE", 1)
+    monkeypatch.setattr(heuristics, "STEPS_BEFORE_FIRST_CAPTURE", 1)
+    monkeypatch.setattr(heuristics, "STEPS_BEFORE_CAPTURE", 1)
 
 
 @pytest.fixture

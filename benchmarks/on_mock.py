@@ -12,9 +12,9 @@ from unittest import mock
 import torch
 
 import attnfast
+from attnfast import heuristics
 from attnfast.decoding.beams import SLOTS
 from attnfast.decoding.search import Search
-from attnfast.engine import cache
 from attnfast.engine.gpu import buckets, recording
 from attnfast.profiling.instruments import device_name
 from attnfast.support.tables import table
@@ -104,7 +104,7 @@ def steps():
 def main():
     if not machine.IS_LOADED:
         sys.exit("this needs the mock of the CUDA runtime: run `make bench-mock`")
-    cache.STEPS_BEFORE_FIRST_CAPTURE = cache.STEPS_BEFORE_CAPTURE = 1
+    heuristics.STEPS_BEFORE_FIRST_CAPTURE = heuristics.STEPS_BEFORE_CAPTURE = 1
     print(f"{device_name(torch.device('cpu'))}, torch {torch.__version__}; no GPU was timed\n")
     for measure in (searches, steps):
         print(table(measure(), left=1), end="\n\n", flush=True)

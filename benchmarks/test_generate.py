@@ -91,9 +91,9 @@ def test_many_searches(benchmark, contender, device):
 
 FIRST_CAPTURE = """
 import sys, time, torch
-from attnfast.engine import cache
+from attnfast import heuristics
 from benchmarks import plain_steps
-cache.STEPS_BEFORE_FIRST_CAPTURE = cache.STEPS_BEFORE_CAPTURE = 0
+heuristics.STEPS_BEFORE_FIRST_CAPTURE = heuristics.STEPS_BEFORE_CAPTURE = 0
 for model in (plain_steps.Tutorial(), plain_steps.Slanext()):
     start = time.perf_counter()
     plain_steps.with_generate(model, torch.randn(1, model.keys, model.width), 1, 2)

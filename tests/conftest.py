@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from attnfast.core import products
+from attnfast import heuristics
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.decoding.graph_loop import GraphLoop
 from attnfast.engine import cache
@@ -58,8 +58,8 @@ def _no_step_has_run(monkeypatch):
 
 @pytest.fixture
 def captures_at_once(monkeypatch):
-    monkeypatch.setattr(cache, "STEPS_BEFORE_FIRST_CAPTURE", 1)
-    monkeypatch.setattr(cache, "STEPS_BEFORE_CAPTURE", 1)
+    monkeypatch.setattr(heuristics, "STEPS_BEFORE_FIRST_CAPTURE", 1)
+    monkeypatch.setattr(heuristics, "STEPS_BEFORE_CAPTURE", 1)
 
 
 @pytest.fixture(autouse=True)
@@ -110,9 +110,9 @@ def small_problems_count(monkeypatch, any_size_pays):
 @pytest.fixture
 def any_size_pays(monkeypatch):
     """The small products and cells run on their kernels even where torch would be faster."""
-    monkeypatch.setattr(products, "SHORTEST_OF_MANY_ROWS", 0)
+    monkeypatch.setattr(heuristics, "SHORTEST_OF_MANY_ROWS", 0)
     monkeypatch.setattr(deferred_weights, "pays", lambda *_: True)
-    monkeypatch.setattr(deferred_weights, "SMALLEST_WEIGHT", 0)
+    monkeypatch.setattr(heuristics, "SMALLEST_DEFERRED_WEIGHT", 0)
     for suffix in ("", "_IN_TRAINING"):
-        monkeypatch.setattr(products, f"SMALLEST_WEIGHT{suffix}", 0)
-        monkeypatch.setattr(products, f"MOST_ROWS{suffix}", 10**9)
+        monkeypatch.setattr(heuristics, f"SMALLEST_WEIGHT{suffix}", 0)
+        monkeypatch.setattr(heuristics, f"MOST_ROWS{suffix}", 10**9)

@@ -6,21 +6,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from attnfast import heuristics
 from attnfast.core import kernels
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.deferred.weights import Deferred
 from attnfast.core.modules import has_no_hooks_or_overrides, weights_of
 from attnfast.core.operands import Tensors
 from attnfast.core.routing import DIRECT, backward_route_of, needs_gradient
-
-# Where torch measures faster, it takes over. Its backward also costs less to enter than ours.
-MOST_ROWS, MOST_ROWS_IN_TRAINING = 512, 64
-SMALLEST_WEIGHT, SMALLEST_WEIGHT_IN_TRAINING = 1 << 13, 1 << 18
-# Each result ends in a sum over a vector's lanes, which short rows do not repay.
-SHORTEST_OF_MANY_ROWS = 128
-# Torch's BLAS is tuned for Intel's CPUs. There it takes many rows, and one float32 row with a
-# weight that is larger than the caches.
-MOST_ROWS_ON_INTEL, LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL = 128, 1 << 22
 
 
 def fits(rows: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -57,16 +49,19 @@ def path_for(
     deferred = tuple([deferred_weights.token_for(*pair) for pair in weights]) if trains else ()
     path = Path(False, trains, deferred)
     count, size = rows.numel() // rows.shape[-1], sum([weight.numel() for _, weight in weights])
-    if not serves or (count > 16 and rows.shape[-1] < SHORTEST_OF_MANY_ROWS):
+    if not serves or (count > 16 and rows.shape[-1] < heuristics.SHORTEST_OF_MANY_ROWS):
         return path
     if kernels.is_intel():
-        streams = count == 1 and size > LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL
-        if count > MOST_ROWS_ON_INTEL or (streams and rows.dtype is torch.float32):
+        streams = count == 1 and size > heuristics.LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL
+        if count > heuristics.MOST_ROWS_ON_INTEL or (streams and rows.dtype is torch.float32):
             return path
     if trains and not path.defers:
-        pays = count <= MOST_ROWS_IN_TRAINING and size >= SMALLEST_WEIGHT_IN_TRAINING
+        pays = (
+            count <= heuristics.MOST_ROWS_IN_TRAINING
+            and size >= heuristics.SMALLEST_WEIGHT_IN_TRAINING
+        )
     else:
-        pays = count <= MOST_ROWS and size >= SMALLEST_WEIGHT
+        pays = count <= heuristics.MOST_ROWS and size >= heuristics.SMALLEST_WEIGHT
     return Path(pays, trains, deferred)
 
 
@@ -86,7 +81,7 @@ def multiply(rows: Tensor, weight: Tensors, outputs: int, kernel: str = "linear"
 
 def path_of(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Path:
     # Compiled code takes torch's form, and must not come to depend on a size.
-    if torch.compiler.is_compiling() or weight.numel() < SMALLEST_WEIGHT:
+    if torch.compiler.is_compiling() or weight.numel() < heuristics.SMALLEST_WEIGHT:
         return IN_TORCH
     if not fits(rows, weight, bias):
         return IN_TORCH

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from attnfast import heuristics
 from attnfast.backends.base import Backend
 from attnfast.core import kernels, products
 from attnfast.core.modules import has_no_hooks_or_overrides, weights_of
@@ -21,8 +22,6 @@ from attnfast.int8 import Int8Linear
 # Given the vocabulary's size: a mask of the tokens that may come next, or None if all may.
 Allowed = Callable[[int], Tensor | None]
 
-# From this width on, a kernel ranks a sentence's beams together. Each alone would cost W * W.
-WIDE_BEAM = 16
 _GROUP = 64  # logits that `_top` ranks as one
 
 
@@ -79,7 +78,7 @@ class Chooser:
 
     def name_of_totals(self, width: int) -> str:
         """By `living` the kernel only skips vacant slots. By `totals` it ranks beams together."""
-        return "totals" if width >= WIDE_BEAM and not self._rules.samples else "living"
+        return "totals" if width >= heuristics.WIDE_BEAM and not self._rules.samples else "living"
 
     def on_kernel(
         self,

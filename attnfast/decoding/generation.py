@@ -10,9 +10,7 @@ from attnfast.core.scripting import not_scriptable
 from attnfast.decoding.search import Search, Step
 from attnfast.decoding.stepper import Stepper
 from attnfast.decoding.trail import Hypothesis
-
-# Asking a device which sentences have finished makes the host wait for it.
-SYNC_INTERVAL = 8
+from attnfast.heuristics import SYNC_INTERVAL
 
 
 @not_scriptable

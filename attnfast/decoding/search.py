@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnfast import backends
+from attnfast import backends, heuristics
 from attnfast.backends.base import Backend
 from attnfast.core import kernels
 from attnfast.core.routing import DIRECT, route_of
@@ -25,8 +25,6 @@ from attnfast.triton_kernels.tiles import MOST_SLOTS
 
 Step = Callable[[Tensor, Any], tuple[Tensor, Any] | tuple[Tensor, Any, Any]]
 
-# A few rows cost a kernel no more than one does, and each new shape costs time.
-_FREE_ROWS = 6
 # With fewer queries the CPU's kernels take another form of tanh for large inputs. A sentence's last
 # bits would then depend on how far its batch has narrowed, and int8 magnifies them.
 _FEWEST_SLOTS = 4
@@ -119,7 +117,7 @@ class Search:
     def least_width(self) -> int:
         """The beams are narrowed once no sentence has this many."""
         batch, slots = self.beams.tokens.shape
-        return slots if batch * slots > _FREE_ROWS and slots > _FEWEST_SLOTS else 0
+        return slots if batch * slots > heuristics.FREE_ROWS and slots > _FEWEST_SLOTS else 0
 
     def advance(self) -> None:
         self.align()

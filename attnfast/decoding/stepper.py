@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from attnfast import backends
+from attnfast import backends, heuristics
 from attnfast.decoding import nests
 from attnfast.decoding.choices import check_logits
 from attnfast.decoding.search import Search, Step, checked
@@ -15,9 +15,6 @@ from attnfast.engine.refusal import Refusal, StepFailed, refuse
 
 if TYPE_CHECKING:
     from attnfast.decoding.loops import Loop
-
-# In elements. With fewer, a GPU waits for the host, which runs the step as written sooner.
-SMALLEST_STATE_WITHOUT_A_GRAPH = 1 << 22
 
 
 def _token(given: list[Tensor], structure: Any, step: Step, output: Any) -> list[Tensor]:
@@ -109,7 +106,7 @@ class Stepper:
             return None
         if search.device.type == "cuda":
             state = nests.tensors_in(search.state)
-            if sum([x.numel() for x in state]) < SMALLEST_STATE_WITHOUT_A_GRAPH:
+            if sum([x.numel() for x in state]) < heuristics.SMALLEST_STATE_WITHOUT_A_GRAPH:
                 return None
         # A first step has one beam, and perhaps another state. It is captured after the others.
         match = self._match(captures.is_due and (search.steps > 0 or self._others_are_served))

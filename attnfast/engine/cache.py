@@ -13,19 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor, nn
 
+from attnfast import heuristics
 from attnfast.core import torch_internals
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.engine.refusal import Refusal, log, refuse
 
 if TYPE_CHECKING:
     from attnfast.engine.compiler import Capture
-
-# The first in a process also loads Dynamo, which takes longer than the capture itself.
-STEPS_BEFORE_FIRST_CAPTURE, STEPS_BEFORE_CAPTURE = 5000, 1500
-# Dynamo treats a size of 1 apart, so one and many sentences, by one and many beams, take four.
-# The wait doubles with each capture after those, and with each refusal.
-_USUAL_CAPTURES = 4
-MOST_CAPTURES = 8
 
 
 class Match(NamedTuple):
@@ -65,8 +59,14 @@ class Captures:
 
     @property
     def is_due(self) -> bool:
-        wait = STEPS_BEFORE_CAPTURE if Captures.has_loaded_dynamo else STEPS_BEFORE_FIRST_CAPTURE
-        return self.steps >= wait << max(self.refusals, self.attempts - _USUAL_CAPTURES + 1, 0)
+        wait = (
+            heuristics.STEPS_BEFORE_CAPTURE
+            if Captures.has_loaded_dynamo
+            else heuristics.STEPS_BEFORE_FIRST_CAPTURE
+        )
+        return self.steps >= wait << max(
+            self.refusals, self.attempts - heuristics.USUAL_CAPTURES + 1, 0
+        )
 
     def match(
         self, function: Any, given: list[Tensor], context: Any, capture: bool
@@ -113,7 +113,7 @@ class Captures:
                     raise
                 log.debug("the capture of the step at %s failed", self.place, exc_info=True)
                 raise Refusal(f"its capture failed ({error!r:.200})") from None
-            self.kept, self.refusal = [found, *self.kept][:MOST_CAPTURES], None
+            self.kept, self.refusal = [found, *self.kept][: heuristics.MOST_CAPTURES], None
         log.info("captured the step at %s", self.place)
         log.debug("its program:\n%r", found.program)
         return found

@@ -26,6 +26,7 @@ from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._sympy.printers import PythonPrinter
 
+from attnfast import heuristics
 from attnfast.core.torch_internals import constant_when_compiled
 from attnfast.engine import fake_shapes
 from attnfast.engine.refusal import Refusal, place_in
@@ -72,8 +73,6 @@ AUTOCAST = (torch.amp._enter_autocast, torch.amp._exit_autocast)
 _WITHOUT_EFFECT = (torch._C._are_functorch_transforms_active, torch._C._log_api_usage_once)
 # A call's capture cannot answer these: see `_ignore_bases`.
 OF_VIEWS = {"_base", "_is_view", "storage_offset"}
-# Tracing takes milliseconds for each node, so it ends soon after it has entered a loop.
-MOST_NODES, MOST_USES_OF_A_PARAMETER = 1500, 6
 
 # Its node lists a step's results, also those that Dynamo would hand on outside the graph, and
 # keeps the given tensors that the step ignores.
@@ -120,13 +119,13 @@ def _refuse_loops() -> None:
 
     def create_node(*arguments: Any, **options: Any) -> fx.Node:
         node = create(*arguments, **options)
-        if len(node.graph.nodes) > MOST_NODES:
-            raise Refusal(f"it has more than {MOST_NODES} operations")
+        if len(node.graph.nodes) > heuristics.MOST_NODES:
+            raise Refusal(f"it has more than {heuristics.MOST_NODES} operations")
         if node.target in (torch.gru, torch.lstm) and not is_one_step(node):
             raise Refusal("it runs a recurrent network over a whole sequence")
         for source in node.all_input_nodes:
             is_parameter = isinstance(source.meta.get("example_value"), torch.nn.Parameter)
-            if is_parameter and len(source.users) > MOST_USES_OF_A_PARAMETER:
+            if is_parameter and len(source.users) > heuristics.MOST_USES_OF_A_PARAMETER:
                 raise Refusal("it uses one weight again and again, as a loop does")
         return node
 

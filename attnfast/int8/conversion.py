@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from attnfast import heuristics
 from attnfast.core import torch_internals
 from attnfast.core.modules import only_recomputes_weights, recompute_weights
 from attnfast.int8 import rounding
@@ -16,8 +17,6 @@ from attnfast.int8.networks import Int8GRU, Int8LSTM
 
 Model = TypeVar("Model", bound=nn.Module)
 
-# Below this, int8 gains less than leaving torch's fused operator loses.
-SMALLEST_WEIGHT_OF_AN_ENCODER_LAYER = 1 << 18
 _INT8_FORMS: dict[type, Any] = {
     nn.Linear: Int8Linear,
     nn.GRUCell: Int8Cell,
@@ -112,7 +111,7 @@ def _make_it_call_its_layers(module: nn.Module) -> None:
     if isinstance(module, nn.TransformerEncoderLayer):
         layer: Any = getattr(module, "linear1", None)
         size = layer.in_features * layer.out_features if isinstance(layer, Int8Linear) else 0
-        if size >= SMALLEST_WEIGHT_OF_AN_ENCODER_LAYER:
+        if size >= heuristics.SMALLEST_WEIGHT_OF_AN_ENCODER_LAYER:
             module.activation_relu_or_gelu = 0  # only that operator's conditions read it
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from attnfast import backends
+from attnfast import backends, heuristics
 from attnfast.core import torch_internals
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.engine.calls.site import AS_WRITTEN, Site
@@ -22,12 +22,6 @@ LAYERS = (
 )
 # The attribute that a patched module has.
 PATCH = "_attnfast_patch"
-# A call in which one method is called this often is a loop.
-CALLS_OF_A_LOOP = 3
-# A loop that repeats this many layers itself has a step written out in it.
-LAYERS_OF_A_STEP = 3
-# Watching costs a small decoder a sixth of its time, so it pauses where it has found nothing.
-UNCOUNTED_CALLS = 32
 
 _MODULES_CALL = nn.Module.__call__
 _NO_STEP = Note(PASSED_OVER, "", "its loop calls layers one by one: move the step into a method")
@@ -102,7 +96,7 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
         count = outer.counts[site] = outer.counts.get(site, 0) + 1
         in_loop = count > 1
         repeats = in_loop or outer.tries_callees or site.has_captures
-        if count == CALLS_OF_A_LOOP:
+        if count == heuristics.CALLS_OF_A_LOOP:
             outer.is_loop = True
             outer.repeated_layers += known.is_layer
     scope = known.outermost.scope if outer is None else outer.scope
@@ -147,9 +141,9 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
         thread.call = outer
         site.is_loop, site.misses = call.is_loop, 0 if call.is_loop else site.misses + repeats
         if call.is_loop:
-            notes = (_NO_STEP,) if call.repeated_layers >= LAYERS_OF_A_STEP else ()
+            notes = (_NO_STEP,) if call.repeated_layers >= heuristics.LAYERS_OF_A_STEP else ()
         if call.is_idle and (call.is_loop or (repeats and site.has_failed)):
-            site.uncounted_calls, site.uncounted_notes = UNCOUNTED_CALLS, notes
+            site.uncounted_calls, site.uncounted_notes = heuristics.UNCOUNTED_CALLS, notes
         if outer is not None:
             outer.is_loop |= call.is_loop
             outer.is_idle &= call.is_idle

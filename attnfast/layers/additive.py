@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor, nn
 
+from attnfast import heuristics
 from attnfast.core import arguments
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.products import call_linear
@@ -10,9 +11,6 @@ from attnfast.core.routing import may_be_differentiated
 from attnfast.core.torch_internals import submodules
 from attnfast.layers.base import AttentionLayer
 from attnfast.memory import Memory, checked_keys, snapshot
-
-# In multiplications. Torch has made a smaller float32 product before ours has been chosen.
-SMALLEST_PROJECTION = 1 << 19
 
 
 class AdditiveAttention(AttentionLayer):
@@ -95,6 +93,6 @@ class AdditiveAttention(AttentionLayer):
             as_written = (
                 not torch.compiler.is_compiling()
                 and rows.dtype is torch.float32
-                and rows.numel() * self.attention_dim < SMALLEST_PROJECTION
+                and rows.numel() * self.attention_dim < heuristics.SMALLEST_PROJECTION
             )
         return layer(rows) if as_written else call_linear(layer, rows)

@@ -12,8 +12,9 @@ from torch import nn
 import attnfast
 from attnfast import backends
 from attnfast.decoding.beams import Beams
-from attnfast.decoding.choices import WIDE_BEAM, Chooser
+from attnfast.decoding.choices import Chooser
 from attnfast.decoding.rules import Rules
+from attnfast.heuristics import WIDE_BEAM
 from tests.conformance.test_decoding_kernels import counts, dtypes, quick, sizes
 from tests.decoding.chains import Chain, assert_equal
 from tests.targets import cpu
@@ -63,7 +64,7 @@ def assert_ranked(choices, logits, end, allowed):
 @given(counts, sizes, st.sampled_from([1, 2, 17, 257, 1100]), st.integers(1, 20), dtypes, st.data())
 @torch.no_grad()
 def test_top_tokens(target, monkeypatch, fused, beams, width, vocabulary, count, dtype, data):
-    monkeypatch.setattr("attnfast.decoding.choices.WIDE_BEAM", 21)
+    monkeypatch.setattr("attnfast.heuristics.WIDE_BEAM", 21)
     layer, features = nn.Linear(width, vocabulary).to(dtype), target.randn(2, beams, width, scale=4)
     features, end = features.to(dtype), data.draw(st.integers(0, vocabulary - 1))
     allowed = (torch.rand(vocabulary) < 0.8) | (torch.arange(vocabulary) == end)
@@ -117,7 +118,7 @@ def test_a_wide_beam_lists_its_sentences_best(target, fused, width, vocabulary, 
     living, output = totals > -math.inf, layer if fused else lambda x: layer(x)
     wide = choices_of(features, output, totals, allowed, end=1)
     assert "totals" in target.calls[-1][2]
-    with mock.patch("attnfast.decoding.choices.WIDE_BEAM", math.inf):
+    with mock.patch("attnfast.heuristics.WIDE_BEAM", math.inf):
         each = choices_of(features, output, totals, allowed, end=1)
 
     def best(choices):

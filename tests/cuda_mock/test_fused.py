@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import attnfast
-from attnfast.engine.calls import graph_runner
+from attnfast import heuristics
 from attnfast.engine.gpu import buckets
 from benchmarks import plain_steps
 from tests.cuda_mock.decoders import Loop, inputs_of, log_of
@@ -51,7 +51,7 @@ def test_a_patched_model_serves_threads_and_takes_its_graphs_with_it():
 
 
 def test_shapes_that_never_repeat_go_back_to_the_step_as_written(monkeypatch):
-    monkeypatch.setattr(graph_runner, "FIRST_SLOW_CALLS", 4)
+    monkeypatch.setattr(heuristics, "FIRST_SLOW_CALLS", 4)
     decoder = plain_steps.Tutorial().cuda()
     (tokens,), hidden = inputs_of(Loop(decoder), 2, 1)[1], torch.empty(2, 128, device="cuda")
     with attnfast.fused(decoder) as report:

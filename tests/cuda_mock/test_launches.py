@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import attnfast
+from attnfast import heuristics
 from attnfast.cli import selftest
-from attnfast.decoding.generation import SYNC_INTERVAL
-from attnfast.engine import cache
 from attnfast.engine.gpu.interpreter import KernelInterpreter
+from attnfast.heuristics import SYNC_INTERVAL
 from benchmarks import plain_steps
 from tests.cuda_mock import machine
 from tests.cuda_mock.decoders import TOKEN_COUNT, Translator, log_of, token_replays, tutorial
@@ -58,7 +58,7 @@ def test_a_kept_graph_runs_no_step_and_waits_only_to_ask(monkeypatch, options):
 
 
 def test_a_step_as_written_has_the_kernels_of_the_search_too(monkeypatch):
-    monkeypatch.setattr(cache, "STEPS_BEFORE_FIRST_CAPTURE", 5000)
+    monkeypatch.setattr(heuristics, "STEPS_BEFORE_FIRST_CAPTURE", 5000)
     log = log_of(tutorial(sentences=3))
     assert log.kernels.count("top_tokens") == log.kernels.count("advance") == TOKEN_COUNT
     assert len(log("wait")) == WAITS and len(log.kernels) < 25 * TOKEN_COUNT and not log("replay")

@@ -9,7 +9,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import attnfast
-from attnfast import backends
+from attnfast import backends, heuristics
 from attnfast.backends import cpu as cpu_backend
 from attnfast.core import cells, kernels, products
 
@@ -17,7 +17,7 @@ from attnfast.core import cells, kernels, products
 @torch.no_grad()
 def test_torch_takes_over_for_many_rows(cpu):
     weight = torch.randn(256, 256)
-    for rows in (products.MOST_ROWS, products.MOST_ROWS + 1):
+    for rows in (heuristics.MOST_ROWS, heuristics.MOST_ROWS + 1):
         products.linear(torch.randn(rows, 256), weight)
     assert len(cpu.calls) == 1
 
@@ -25,12 +25,12 @@ def test_torch_takes_over_for_many_rows(cpu):
 @pytest.mark.parametrize(
     ("rows", "outputs", "dtype", "on_intel"),
     [
-        (products.MOST_ROWS_ON_INTEL, 256, torch.bfloat16, True),
-        (products.MOST_ROWS_ON_INTEL + 1, 256, torch.float32, False),
-        (1, products.LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL // 256, torch.float32, True),
-        (1, products.LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL // 256 + 1, torch.float32, False),
-        (2, products.LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL // 256 + 1, torch.float32, True),
-        (1, products.LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL // 256 + 1, torch.bfloat16, True),
+        (heuristics.MOST_ROWS_ON_INTEL, 256, torch.bfloat16, True),
+        (heuristics.MOST_ROWS_ON_INTEL + 1, 256, torch.float32, False),
+        (1, heuristics.LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL // 256, torch.float32, True),
+        (1, heuristics.LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL // 256 + 1, torch.float32, False),
+        (2, heuristics.LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL // 256 + 1, torch.float32, True),
+        (1, heuristics.LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL // 256 + 1, torch.bfloat16, True),
     ],
 )
 def test_torch_takes_over_sooner_on_intel(cpu, monkeypatch, rows, outputs, dtype, on_intel):

@@ -13,7 +13,8 @@ from torch.nn.utils import parametrizations, prune
 from torch.utils._pytree import tree_leaves
 
 import attnfast
-from attnfast.int8 import Int8Cell, Int8Linear, conversion
+from attnfast import heuristics
+from attnfast.int8 import Int8Cell, Int8Linear
 
 each_kind = pytest.mark.parametrize("kind", [nn.Linear, nn.GRUCell, nn.LSTMCell, nn.GRU, nn.LSTM])
 
@@ -248,7 +249,7 @@ def test_it_works_inside_layers_that_read_their_parts_weights(make):
 @pytest.mark.filterwarnings("ignore:.*nested tensors")
 @torch.no_grad()
 def test_a_wide_encoder_layer_runs_in_int8(cpu, is_wide):
-    width = conversion.SMALLEST_WEIGHT_OF_AN_ENCODER_LAYER // 32 - 1 + is_wide
+    width = heuristics.SMALLEST_WEIGHT_OF_AN_ENCODER_LAYER // 32 - 1 + is_wide
     model = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 2, width, batch_first=True), 2)
     small, x = attnfast.quantize(model.eval()), torch.randn(2, 5, 32)
     for padding in (None, torch.arange(5) >= torch.tensor([[5], [2]])):

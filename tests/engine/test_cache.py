@@ -15,6 +15,7 @@ from torch._dynamo import config, utils
 from torch._dynamo.testing import CompileCounter
 
 import attnfast
+from attnfast import heuristics
 from attnfast.core import torch_internals
 from attnfast.engine import cache, compiler, fake_shapes
 from attnfast.engine.refusal import Refusal
@@ -36,13 +37,13 @@ def test_the_thresholds_that_ship(cpu):
     def step(tokens, bias):
         return nn.functional.embedding(tokens, table) + bias, bias
 
-    captures, first = cache.captures_of(step), cache.STEPS_BEFORE_FIRST_CAPTURE
+    captures, first = cache.captures_of(step), heuristics.STEPS_BEFORE_FIRST_CAPTURE
     search(step, table[:1], nn.Identity(), **steps(first - 100))
     assert captures.attempts == 0
     check_search(step, table[:1], nn.Identity(), **steps(300))
     assert captures.attempts == 1 and native_steps(cpu) == 200
     # Two sentences need another capture, which the steps since the last must earn.
-    search(step, table[:2], nn.Identity(), **steps(cache.STEPS_BEFORE_CAPTURE - 200))
+    search(step, table[:2], nn.Identity(), **steps(heuristics.STEPS_BEFORE_CAPTURE - 200))
     assert captures.attempts == 1
     search(step, table[:2], nn.Identity(), **steps(2))
     assert captures.attempts == 2
@@ -53,7 +54,7 @@ def test_later_steps_are_captured_before_a_first(cpu, captures_at_once, monkeypa
         return x, x.tanh()
 
     search(step, torch.randn(1, 5), nn.Identity())
-    monkeypatch.setattr(cache, "STEPS_BEFORE_CAPTURE", 20)
+    monkeypatch.setattr(heuristics, "STEPS_BEFORE_CAPTURE", 20)
     for _ in range(2):
         search(step, torch.randn(2, 5), nn.Identity())
     assert [x.program.given[0].shape[1] == 1 for x in cache.captures_of(step).kept] == [False] * 2

@@ -20,6 +20,7 @@ from torch.nn import functional
 from torch.nn.utils import parametrize, prune
 
 import attnfast
+from attnfast import heuristics
 from attnfast.engine import cache
 from tests.decoding import toy
 from tests.decoding.toy import assert_same
@@ -171,7 +172,7 @@ def test_what_changes_between_two_searches_shows(cpu, monkeypatch):
 
 @pytest.mark.parametrize("name", list(CHANGES)[4:16])
 def test_what_was_changed_before_the_capture_shows(monkeypatch, name):
-    monkeypatch.setattr(cache, "STEPS_BEFORE_CAPTURE", 1000)  # one attempt is enough
+    monkeypatch.setattr(heuristics, "STEPS_BEFORE_CAPTURE", 1000)  # one attempt is enough
     model = Model()
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         CHANGES[name](model, patch, stack)
@@ -251,7 +252,7 @@ NEEDS_PYTHON = {
 
 @pytest.mark.parametrize("deed", NEEDS_PYTHON)
 def test_a_step_that_needs_python_runs_as_written(cpu, log, capsys, recwarn, monkeypatch, deed):
-    monkeypatch.setattr(cache, "STEPS_BEFORE_CAPTURE", 1000)  # one attempt is enough
+    monkeypatch.setattr(heuristics, "STEPS_BEFORE_CAPTURE", 1000)  # one attempt is enough
     function, embed, first = NEEDS_PYTHON[deed], nn.Embedding(6, 6), torch.randn(2, 6)
     warnings.simplefilter("always")
     cached_noise()

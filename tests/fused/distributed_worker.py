@@ -8,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import attnfast
-from attnfast.core import products
+from attnfast import heuristics
 from attnfast.core.deferred import weights as deferred_weights
 from tests.fused.generated import Decoder, Spelling, let_small_problems_count, loss_of
 from tests.pytorch.common import agree_and_exit
@@ -48,7 +48,7 @@ def train(wrap, block):
 
 if __name__ == "__main__":
     let_small_problems_count(setattr)
-    deferred_weights.pays, products.SMALLEST_WEIGHT = lambda *_: True, 0
+    deferred_weights.pays, heuristics.SMALLEST_WEIGHT = lambda *_: True, 0
     distributed.init_process_group("gloo")
     for wrapper in WRAPPERS:
         actual, report = train(wrapper, attnfast.fused)

@@ -11,8 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import attnfast
-from attnfast import accuracy
-from attnfast.engine.calls import attention, costs, hoisting, site
+from attnfast import accuracy, heuristics
 
 BATCH, KEYS, WIDTH, VALUES, STATE, STEPS = 3, 12, 10, 7, 6, 6
 
@@ -47,10 +46,10 @@ PLACES = ["values", "keys", "query", "sum", "activation", "scores", "weights", "
 
 
 def let_small_problems_count(setattr):
-    setattr(attention, "SMALLEST_FUSED_IN_TRAINING", 0)
-    setattr(hoisting, "SMALLEST_HOISTED_IN_TRAINING", 0)
-    setattr(costs, "SMALLEST_WORK", 0)
-    setattr(site, "SMALLEST_LAYER", 0)
+    setattr(heuristics, "SMALLEST_FUSED_IN_TRAINING", 0)
+    setattr(heuristics, "SMALLEST_HOISTED_IN_TRAINING", 0)
+    setattr(heuristics, "SMALLEST_WORK", 0)
+    setattr(heuristics, "SMALLEST_LAYER", 0)
 
 
 def nothing(decoder, place, tensor):

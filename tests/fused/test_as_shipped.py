@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 import attnfast
+from attnfast import heuristics
 from attnfast.engine.calls import site
-from attnfast.integrations import serving
 from tests.fused.generated import Decoder, infer
 from tests.integrations import decoders, models
 
@@ -88,7 +88,7 @@ def test_a_call_that_was_too_small_is_tried_again_when_it_has_grown(captured):
     model = decoders.ImageAttention(8, 8, 64)
     for keys, line in [(3, "it is too small to gain"), (900, "relu scores")]:
         with attnfast.fused(model) as report:
-            for _ in range(serving.UNCOUNTED_CALLS + 9):
+            for _ in range(heuristics.UNCOUNTED_CALLS + 9):
                 model(torch.randn(2, keys, 8), torch.randn(2, 8))
         assert line in str(report)
     assert captured() == ["ImageAttention.forward"]
@@ -109,7 +109,7 @@ def test_layers_that_cannot_gain_are_seldom_watched_but_not_given_up(monkeypatch
     assert str(report).endswith("move the step into a method (10x)")
     model.encoded.data = torch.randn(1, 300, 64)
     with attnfast.fused(model) as report:
-        for _ in range(serving.UNCOUNTED_CALLS):
+        for _ in range(heuristics.UNCOUNTED_CALLS):
             model()
     assert "hoisted: cell.of_keys" in str(report)
 

@@ -9,8 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import attnfast
-from attnfast import backends
-from attnfast.engine.calls import attention
+from attnfast import backends, heuristics
 from tests.fused.generated import (
     BATCH,
     CHOICES,
@@ -185,7 +184,7 @@ def test_a_quantized_network_is_served_with_gradients_on(cpu, read):
 
 
 def test_a_problem_that_grows_is_captured_anew(monkeypatch):
-    monkeypatch.setattr(attention, "SMALLEST_FUSED_IN_TRAINING", BATCH * KEYS * WIDTH)
+    monkeypatch.setattr(heuristics, "SMALLEST_FUSED_IN_TRAINING", BATCH * KEYS * WIDTH)
     model = Decoder(Spelling(projection="once"))
     with monkeypatch.context() as small, attnfast.fused(model) as report:
         small.setattr("tests.fused.generated.KEYS", 4)

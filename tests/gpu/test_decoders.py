@@ -8,8 +8,8 @@ import torch
 from torch.autograd import DeviceType
 
 import attnfast
+from attnfast import heuristics
 from attnfast.cli import main
-from attnfast.engine.calls import costs
 from attnfast.profiling import instruments
 from attnfast.profiling.decoding import PARTS, Decoding
 from attnfast.rnnsearch import ModelConfig, RNNsearch, TrainingConfig, train
@@ -35,7 +35,7 @@ def test_the_fused_block(gpu, request, monkeypatch, make, large):
     gpu.need(large=large)
     if not large:
         request.getfixturevalue("small_problems_count")
-    monkeypatch.setattr(costs, "SMALLEST_WORK_ON_A_GPU", 0)
+    monkeypatch.setattr(heuristics, "SMALLEST_WORK_ON_A_GPU", 0)
     with torch.device(gpu.device):
         case = models.Case(make(), "", lambda x: x(), lambda x: x())
     for run in (models.trained, models.searched):

@@ -12,6 +12,7 @@ from torch import nn
 from torch.nn import functional
 
 import attnfast
+from attnfast import heuristics
 from attnfast.decoding import search_bucket
 from attnfast.engine import cache, interpreter
 from attnfast.engine.refusal import StepFailed
@@ -112,7 +113,7 @@ def test_a_step_that_is_no_graph_runs_plainly_or_says_why(graph_tokens, make_ste
 
 
 def test_a_short_job_makes_a_graph_only_if_asked(graph_tokens, monkeypatch):
-    monkeypatch.setattr(cache, "STEPS_BEFORE_FIRST_CAPTURE", 5000)
+    monkeypatch.setattr(heuristics, "STEPS_BEFORE_FIRST_CAPTURE", 5000)
     expected = Decoder().generate(sources(2), **LONG)
     assert not graph_tokens
     assert_same(Decoder().generate(sources(2), cuda_graph=True, **LONG), expected)

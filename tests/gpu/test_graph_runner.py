@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 import attnfast
-from attnfast.engine.calls import costs, graph_runner
+from attnfast import heuristics
 from attnfast.engine.gpu import buckets
 from tests.fused import test_mischief as mischief
 from tests.fused.generated import STEPS, Decoder, Spelling, assert_as_eager, infer, spellings
@@ -25,8 +25,8 @@ target = fixture_over([triton.ON_GPU])
 
 @pytest.fixture(autouse=True)
 def _calls_of_any_size_are_served(monkeypatch, any_gpu, small_problems_count):
-    monkeypatch.setattr(costs, "SMALLEST_WORK_ON_A_GPU", 0)
-    monkeypatch.setattr(costs, "FEWEST_OPERATORS_OF_A_GRAPH", 0)
+    monkeypatch.setattr(heuristics, "SMALLEST_WORK_ON_A_GPU", 0)
+    monkeypatch.setattr(heuristics, "FEWEST_OPERATORS_OF_A_GRAPH", 0)
 
 
 @settings(max_examples=4, phases=[Phase.generate])  # each takes a capture, so none is shrunk
@@ -101,7 +101,7 @@ def test_a_step_on_the_kernels(target):
 
 @torch.no_grad()
 def test_a_projection_is_skipped_only_while_its_inputs_keep_their_bytes(target, monkeypatch):
-    monkeypatch.setattr(graph_runner, "SMALLEST_SKIPPED", 4 * 5 * 8 * 8)
+    monkeypatch.setattr(heuristics, "SMALLEST_SKIPPED", 4 * 5 * 8 * 8)
     step, seen = Step(lambda _, __, context, ___: context).cuda(), []
     state, keys = target.randn(4, 8), target.randn(4, 5, 8)
 

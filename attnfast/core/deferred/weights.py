@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from attnfast import backends
+from attnfast import backends, heuristics
 from attnfast.core import torch_internals
 from attnfast.core.deferred.matrices import (
     DeferredGradient,
@@ -20,9 +20,6 @@ from attnfast.core.deferred.matrices import (
 from attnfast.core.deferred.tokens import Grads
 from attnfast.core.operands import DTYPES
 from attnfast.core.routing import DIRECT, route_of
-
-# A smaller gradient is written and added sooner than its parts are saved.
-SMALLEST_WEIGHT = 1 << 16
 
 # By a weight's id and use (it may be tied): itself, what it was like, its gradient and its token.
 Tokens = dict[tuple[int, Product], tuple[Tensor, tuple[Any, ...], DeferredGradient, Tensor]]
@@ -61,7 +58,10 @@ def pays(rows: Tensor, weight: Tensor) -> bool:
     """Whether a step would save less than the gradient that it would otherwise write."""
     outputs, inputs = weight.shape
     size = outputs * inputs
-    return size >= SMALLEST_WEIGHT and rows.numel() // inputs * (outputs + inputs) < size
+    return (
+        size >= heuristics.SMALLEST_DEFERRED_WEIGHT
+        and rows.numel() // inputs * (outputs + inputs) < size
+    )
 
 
 def token_for(rows: Tensor, weight: Tensor) -> Deferred:

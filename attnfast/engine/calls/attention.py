@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
+from attnfast import heuristics
 from attnfast.core import operators, torch_internals
 from attnfast.engine.calls import graphs
 from attnfast.engine.calls.state import FUSED, PASSED_OVER, Note
@@ -15,8 +16,6 @@ from attnfast.engine.passes.attention.scores import fused_scores
 from attnfast.engine.passes.attention.step import StepRewriter
 from attnfast.engine.passes.attention.values import Value
 
-# With gradients, torch is through with a smaller tensor before our functions have been entered.
-SMALLEST_FUSED_IN_TRAINING = 1 << 16
 # What attnfast's own layers call. Like `fused_scores`, each takes the query and then the key.
 OPERATORS = (operators.scores, operators.attend)
 
@@ -57,7 +56,7 @@ class _TrainingRewriter(StepRewriter):
             raise Miss("a part of it is kept or returned, and so may be asked for its gradient")
         # Comparing symbolic sizes adds a guard, so a problem that grows is captured anew.
         sizes: list[Any] = [example(x).numel() for x in node.all_input_nodes if graphs.is_tensor(x)]
-        if not any(size >= SMALLEST_FUSED_IN_TRAINING for size in sizes):
+        if not any(size >= heuristics.SMALLEST_FUSED_IN_TRAINING for size in sizes):
             raise Miss("it is too small to gain in training")
         return super()._replace(node, value, stand_in, activated)
 

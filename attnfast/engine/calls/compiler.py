@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from attnfast import backends
+from attnfast import backends, heuristics
 from attnfast.engine import dynamo
 from attnfast.engine.calls import costs, graphs
 from attnfast.engine.calls.attention import OPERATORS, drop_needless_copies, fuse_call
@@ -137,7 +137,7 @@ def _runner_with(
         gains |= runner.gains
     else:
         notes += [Note(ON_KERNELS, submodule, what) for submodule, what, _ in on_kernels]
-        is_large = sum(size for _, _, size in on_kernels) >= costs.SMALLEST_WORK // 2
+        is_large = sum(size for _, _, size in on_kernels) >= heuristics.SMALLEST_WORK // 2
         gains |= is_large or len(on_kernels) > 2 or "cell" in [x[1] for x in on_kernels]
     if not gains:
         misses = [note.what for note in notes if note.kind == PASSED_OVER]

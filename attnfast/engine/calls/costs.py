@@ -4,7 +4,7 @@ import math
 
 from torch import fx
 
-from attnfast.core import products
+from attnfast import heuristics
 from attnfast.core.operands import DTYPES
 from attnfast.engine.calls import graphs
 from attnfast.engine.calls.hoisting import PRODUCTS, work_of
@@ -12,15 +12,6 @@ from attnfast.engine.passes.attention.replay import example, name_of, tensors_of
 from attnfast.engine.program import Program
 from attnfast.engine.refusal import NothingToGain
 
-# A served call costs about 0.1 ms. This many multiply-adds or operators repay that, as does a cell.
-SMALLEST_WORK, FEWEST_OPERATORS = 1 << 19, 16
-_WORK_OF_AN_ELEMENT = 8
-# A graph saves the host less than that on fewer operators, and then pays only for large attention.
-# A product counts as two of them, and a cell as four.
-FEWEST_OPERATORS_OF_A_GRAPH, SMALLEST_WORK_OF_A_SHORT_GRAPH = 15, 1 << 30
-# Without a graph a served call takes the host a millisecond or two, as this much does an H100.
-SMALLEST_WORK_ON_A_GPU = 1 << 34
-_WORK_OF_AN_ELEMENT_ON_A_GPU = 64
 # Where in their arguments these have their first weight.
 _WEIGHTS = {"linear": 1, "int8_linear": 1, "gru_cell": 2, "lstm_cell": 2, "int8_cell": 2}
 _WEIGHTS |= {"gru": 2, "lstm": 2}
@@ -32,9 +23,11 @@ def _computed(graph: fx.Graph) -> list[fx.Node]:
 
 def is_small(graph: fx.Graph) -> bool:
     computed = _computed(graph)
-    if len(computed) >= FEWEST_OPERATORS or any(_WEIGHTS.get(name_of(x)) == 2 for x in computed):
+    if len(computed) >= heuristics.FEWEST_OPERATORS or any(
+        _WEIGHTS.get(name_of(x)) == 2 for x in computed
+    ):
         return False
-    return _work_of(graph, _WORK_OF_AN_ELEMENT) < SMALLEST_WORK
+    return _work_of(graph, heuristics.WORK_OF_AN_ELEMENT) < heuristics.SMALLEST_WORK
 
 
 def _work_of(graph: fx.Graph, of_an_element: int) -> int:
@@ -57,7 +50,7 @@ def products_of_few_rows(graph: fx.Graph) -> list[tuple[str, str, int]]:
         rows, weight = node.args[0], node.args[place]
         weight = weight[0] if isinstance(weight, list | tuple) else weight
         count = math.prod(graphs.seen(rows).shape[:-1])
-        if count <= products.MOST_ROWS_IN_TRAINING and example(rows).dtype in DTYPES:
+        if count <= heuristics.MOST_ROWS_IN_TRAINING and example(rows).dtype in DTYPES:
             what = "product" if place == 1 else "cell"
             found.append((graphs.submodule_of(weight), what, graphs.seen(weight).numel()))
     return found
@@ -65,17 +58,23 @@ def products_of_few_rows(graph: fx.Graph) -> list[tuple[str, str, int]]:
 
 def is_short(graph: fx.Graph) -> bool:
     computed = _computed(graph)
-    return sum([2 ** _WEIGHTS.get(name_of(x), 0) for x in computed]) < FEWEST_OPERATORS_OF_A_GRAPH
+    return (
+        sum([2 ** _WEIGHTS.get(name_of(x), 0) for x in computed])
+        < heuristics.FEWEST_OPERATORS_OF_A_GRAPH
+    )
 
 
 def check_keeps_a_gpu_busy(graph: fx.Graph, why_no_graph: str) -> None:
     """Otherwise its time is the host's, of which our Python takes more than torch's C++."""
-    if _work_of(graph, _WORK_OF_AN_ELEMENT_ON_A_GPU) < SMALLEST_WORK_ON_A_GPU:
+    if _work_of(graph, heuristics.WORK_OF_AN_ELEMENT_ON_A_GPU) < heuristics.SMALLEST_WORK_ON_A_GPU:
         raise NothingToGain(f"on a GPU it is too small to gain without a graph, and {why_no_graph}")
 
 
 def check_short_graph_pays(graph: fx.Graph, program: Program) -> None:
     attends = any(x.kind in ("scores", "attend") for x in program.step)
-    is_large = _work_of(graph, _WORK_OF_AN_ELEMENT_ON_A_GPU) >= SMALLEST_WORK_OF_A_SHORT_GRAPH
+    is_large = (
+        _work_of(graph, heuristics.WORK_OF_AN_ELEMENT_ON_A_GPU)
+        >= heuristics.SMALLEST_WORK_OF_A_SHORT_GRAPH
+    )
     if not (is_large and (attends or any(x.name == "linear" for x in program.once))):
         raise NothingToGain("on a GPU it has too few operators to gain")

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from attnfast import backends
+from attnfast import backends, heuristics
 from attnfast.core import kernels
 from attnfast.engine import gpu
 from attnfast.engine.calls import graphs
@@ -26,11 +26,6 @@ from attnfast.engine.passes.simplify import needed_by
 from attnfast.engine.program import Operation
 from attnfast.engine.refusal import Refusal, StepFailed, log
 
-# In multiply-adds. A smaller product is over before its inputs have been compared.
-SMALLEST_SKIPPED = 1 << 28
-# A call without a graph takes the host several times as long as it would as written. So beyond the
-# first of them, only one call in so many may be such.
-FIRST_SLOW_CALLS, CALLS_FOR_A_SLOW_ONE = 256, 64
 _SKIPPED = Note(HOISTED, "", "projection of the keys")
 
 
@@ -89,7 +84,7 @@ class GraphRunner:
         return bucket
 
     def _check_may_be_slow(self) -> None:
-        if self._slow_call_cost >= FIRST_SLOW_CALLS * CALLS_FOR_A_SLOW_ONE:
+        if self._slow_call_cost >= heuristics.FIRST_SLOW_CALLS * heuristics.CALLS_FOR_A_SLOW_ONE:
             self._slow_call_cost -= 1
             raise StepFailed("its shapes or its weights seldom repeat, so a graph would not pay")
 
@@ -97,7 +92,7 @@ class GraphRunner:
         if bucket.step.is_out_of_attempts:
             raise StepFailed(bucket.step.failure)
         self._check_may_be_slow()
-        self._slow_call_cost += CALLS_FOR_A_SLOW_ONE
+        self._slow_call_cost += heuristics.CALLS_FOR_A_SLOW_ONE
         bucket.load(inputs)
         bucket.run(self, inputs)
         if bucket.has_run:  # many shapes come only once
@@ -175,4 +170,4 @@ def _is_worth_skipping(interpreter: KernelInterpreter, frame: Frame, operation: 
     if operation.name != "linear" or not interpreter.has_kernels(frame, operation):
         return False
     outputs, inputs = frame.layout(operation.arguments["layers"][0]["weight"])[0]
-    return interpreter.rows(frame, operation) * outputs * inputs >= SMALLEST_SKIPPED
+    return interpreter.rows(frame, operation) * outputs * inputs >= heuristics.SMALLEST_SKIPPED

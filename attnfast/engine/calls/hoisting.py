@@ -11,7 +11,7 @@ import sympy
 import torch
 from torch import fx
 
-from attnfast import backends
+from attnfast import backends, heuristics
 from attnfast.engine import dynamo
 from attnfast.engine.calls import graphs
 from attnfast.engine.calls.attention import OPERATORS
@@ -22,10 +22,6 @@ from attnfast.engine.passes.attention.scores import fused_scores
 from attnfast.engine.passes.attention.sums import weighted_sum
 from attnfast.engine.sizes import SizeTable
 
-# Comparing a weight reads it twice, which takes as long as multiplying it by a few rows.
-FEWEST_HOISTED_ROWS = 8
-# In multiply-adds. Sharing a result between steps costs autograd two more nodes.
-SMALLEST_HOISTED_IN_TRAINING = 1 << 21
 _NARROWEST_KEYS = 4
 
 _MATRIX_PRODUCTS = {"matmul", "mm", "bmm", "einsum"}
@@ -66,9 +62,11 @@ def split_once(
 
     behind_keys = graphs.ancestors(keys, lambda _: True)
     products = [x for x in graph.nodes if x in invariant and name_of(x) in PRODUCTS and x.users]
-    products = [x for x in products if x in behind_keys or _rows_of(x) >= FEWEST_HOISTED_ROWS]
+    products = [
+        x for x in products if x in behind_keys or _rows_of(x) >= heuristics.FEWEST_HOISTED_ROWS
+    ]
     if trains and not keys:
-        products = [x for x in products if work_of(x) >= SMALLEST_HOISTED_IN_TRAINING]
+        products = [x for x in products if work_of(x) >= heuristics.SMALLEST_HOISTED_IN_TRAINING]
     wanted = set(products)
     for key in [x for x in keys if x in invariant]:
         if trains or not graphs.ancestors([key], is_tensor).isdisjoint(products):

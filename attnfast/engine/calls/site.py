@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from attnfast import heuristics
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.core.torch_internals import tree_leaves
 from attnfast.engine.calls.state import PASSED_OVER, CaptureState, Note, Scope
@@ -18,13 +19,6 @@ from attnfast.engine.refusal import NothingToGain, Refusal, StepFailed, log
 if TYPE_CHECKING:
     from attnfast.engine.calls.compiler import CallCapture
 
-# Repeated calls that run as written before a capture. The wait grows with each one that fails.
-CALLS_BEFORE_CAPTURE, GROWTH_OF_THE_WAIT = 2, 256
-# Once there is a capture, what fails is mostly a rare kind of call, such as a first step.
-CALLS_BEFORE_ANOTHER, GROWTH_FOR_ANOTHER = 3, 8
-MOST_CAPTURES, MOST_CAPTURES_WITHOUT_HIT = 12, 2
-# Weights times rows. Torch is through with a smaller layer before its guards have been checked.
-SMALLEST_LAYER = 1 << 20
 AS_WRITTEN = object()
 
 # By a method's code, the newest first. A copy of a model, or its next layer, may use them too.
@@ -57,7 +51,7 @@ class Site:
         self._captures_without_hit = 0  # since one served any call but its own
         self._is_refused = self._has_missed = False
         self._capturing = threading.Lock()
-        self._failures, self._wait = 0, CALLS_BEFORE_CAPTURE
+        self._failures, self._wait = 0, heuristics.CALLS_BEFORE_CAPTURE
         self._size_to_retry = 0  # of its arguments, if it was too small
         self.has_captures = self.has_failed = False
         self.misses = 0  # repeated calls as written, since the last attempt
@@ -70,7 +64,7 @@ class Site:
     def is_nearly_due(self, args: Sequence[Any]) -> bool:
         if self._size_to_retry and _size_of(args) >= self._size_to_retry:
             self._size_to_retry = self._failures = self.misses = 0
-            self._wait = CALLS_BEFORE_CAPTURE
+            self._wait = heuristics.CALLS_BEFORE_CAPTURE
         return self.misses + 1 >= self._wait
 
     def run(
@@ -124,15 +118,19 @@ class Site:
             return self._attempt(local, again if in_loop or len(again) < len(tensors) else [])
         finally:
             self.misses = 0
-            self._wait = CALLS_BEFORE_CAPTURE * GROWTH_OF_THE_WAIT**self._failures
+            self._wait = (
+                heuristics.CALLS_BEFORE_CAPTURE * heuristics.GROWTH_OF_THE_WAIT**self._failures
+            )
             if self._kept:
-                self._wait = CALLS_BEFORE_ANOTHER * GROWTH_FOR_ANOTHER**self._failures
+                self._wait = (
+                    heuristics.CALLS_BEFORE_ANOTHER * heuristics.GROWTH_FOR_ANOTHER**self._failures
+                )
             self._capturing.release()
 
     def _attempt(self, local: dict[str, Any], again: list[Tensor]) -> _Kept | None:
         name = self._function.__qualname__
         try:
-            if self._captures_without_hit == MOST_CAPTURES_WITHOUT_HIT:
+            if self._captures_without_hit == heuristics.MOST_CAPTURES_WITHOUT_HIT:
                 raise Refusal("what it reads differs at every call, as a counter or a list may")
             capture = self._capture(local, again)
         except Exception as error:
@@ -152,12 +150,12 @@ class Site:
             return None
         kept = _Kept(capture)
         self._captures_without_hit, self._size_to_retry = self._captures_without_hit + 1, 0
-        self._failures += len(self._kept) == MOST_CAPTURES
-        self._kept, self.has_captures = [kept, *self._kept][:MOST_CAPTURES], True
+        self._failures += len(self._kept) == heuristics.MOST_CAPTURES
+        self._kept, self.has_captures = [kept, *self._kept][: heuristics.MOST_CAPTURES], True
         return kept
 
     def _capture(self, local: dict[str, Any], again: list[Tensor]) -> "CallCapture":
-        if self._is_layer and _work_of(local["module"], local["args"]) < SMALLEST_LAYER:
+        if self._is_layer and _work_of(local["module"], local["args"]) < heuristics.SMALLEST_LAYER:
             raise NothingToGain("it is too small to gain")
         shared = _of_code.setdefault(self._function.__code__, [])
         if found := next((x for x in shared.copy() if x.serves(local)), None):
@@ -168,7 +166,7 @@ class Site:
         if not capture.serves(local):
             raise Refusal("what it reads changes whenever it is read")
         log.info("captured %s", self._function.__qualname__)
-        shared[:] = [capture, *shared][: 2 * MOST_CAPTURES]
+        shared[:] = [capture, *shared][: 2 * heuristics.MOST_CAPTURES]
         return capture
 
 

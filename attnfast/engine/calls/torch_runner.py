@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
+from attnfast import heuristics
 from attnfast.core import cells, products
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.deferred.matrices import DeferredGradient
@@ -71,7 +72,7 @@ def _replacement(node: fx.Node, trains: bool) -> tuple[Any, ...] | None:
     if is_network and _gains(given[0], given[2][:2], trains):
         return _network, graphs.submodule_of(given[2][0]), *given
     if trains and node.target is functional.embedding and given[3:] == (None, 2.0, False, False):
-        is_large = graphs.seen(given[1]).numel() >= deferred_weights.SMALLEST_WEIGHT
+        is_large = graphs.seen(given[1]).numel() >= heuristics.SMALLEST_DEFERRED_WEIGHT
         return (_embedding, graphs.submodule_of(given[1]), *given[:3]) if is_large else None
     return None
 
@@ -83,8 +84,10 @@ def _gains(rows: fx.Node, weights: Sequence[fx.Node], trains: bool) -> bool:
         return False
     if trains and tensor.requires_grad and deferred_weights.pays(own, first):
         return True
-    is_large = sum(graphs.seen(x).numel() for x in weights) >= products.SMALLEST_WEIGHT_IN_TRAINING
-    has_few_rows = own.numel() // own.shape[-1] <= products.MOST_ROWS_IN_TRAINING
+    is_large = (
+        sum(graphs.seen(x).numel() for x in weights) >= heuristics.SMALLEST_WEIGHT_IN_TRAINING
+    )
+    has_few_rows = own.numel() // own.shape[-1] <= heuristics.MOST_ROWS_IN_TRAINING
     return tensor.device.type == "cpu" and is_large and has_few_rows
 
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from attnfast import heuristics
 from attnfast.core import arguments
 from attnfast.core.plan import Plan
 from attnfast.engine.passes.attention.recipe import Miss, Recipe
@@ -20,8 +21,6 @@ from attnfast.engine.passes.attention.values import (
     plain,
     total,
 )
-
-_WIDEST_LOW_RANK = 64
 
 
 def scoring_dtype(first: Tensor, second: Tensor, least: torch.dtype) -> torch.dtype:
@@ -52,7 +51,7 @@ def fused_scores(
 
 def is_low_rank(inputs: int, outputs: int) -> bool:
     """Whether a kernel would sooner form such a projection than read it."""
-    return inputs <= _WIDEST_LOW_RANK and 2 * inputs <= outputs
+    return inputs <= heuristics.WIDEST_LOW_RANK and 2 * inputs <= outputs
 
 
 def low_rank(features: Tensor, projection: Tensor) -> Tensor:

@@ -1,0 +1,80 @@
+"""The thresholds that decide how fast something runs, and never what it computes.
+
+Work is counted in multiply-adds, and never by the clock, so that runs repeat.
+"""
+
+# ---- Products and cells outside a Program ----
+
+# Where torch measures faster, it takes over. Its backward also costs less to enter than ours.
+MOST_ROWS, MOST_ROWS_IN_TRAINING = 512, 64
+SMALLEST_WEIGHT, SMALLEST_WEIGHT_IN_TRAINING = 1 << 13, 1 << 18
+# Each result ends in a sum over a vector's lanes, which short rows do not repay.
+SHORTEST_OF_MANY_ROWS = 128
+# Torch's BLAS is tuned for Intel's CPUs. There it takes many rows, and one float32 row with a
+# weight that is larger than the caches.
+MOST_ROWS_ON_INTEL, LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL = 128, 1 << 22
+# Torch has finished a smaller float32 projection of a query before our kernel has been chosen.
+SMALLEST_PROJECTION = 1 << 19
+# A smaller weight's gradient is written and added sooner than its parts are saved.
+SMALLEST_DEFERRED_WEIGHT = 1 << 16
+# Below this, int8 gains a Transformer's layer less than leaving torch's fused operator loses.
+SMALLEST_WEIGHT_OF_AN_ENCODER_LAYER = 1 << 18
+
+# ---- When to capture ----
+
+# A capture takes seconds, and the first also loads Dynamo. It saves a fraction of a ms a step.
+STEPS_BEFORE_FIRST_CAPTURE, STEPS_BEFORE_CAPTURE = 5000, 1500
+# One and many sentences, by one and many beams. The wait doubles with each capture after those.
+USUAL_CAPTURES = 4
+# Repeated calls of a method before its first capture, and the factor by which a failure delays it.
+CALLS_BEFORE_CAPTURE, GROWTH_OF_THE_WAIT = 2, 256
+# Once there is a capture, what fails is mostly a rare kind of call, such as a first step.
+CALLS_BEFORE_ANOTHER, GROWTH_FOR_ANOTHER = 3, 8
+# Each capture that is kept is tried at a miss. Several in a row without a hit mean a counter.
+MOST_CAPTURES, MOST_CAPTURES_WITHOUT_HIT = 12, 2
+# Tracing takes milliseconds for each node, so it ends soon after it has entered a loop.
+MOST_NODES, MOST_USES_OF_A_PARAMETER = 1500, 6
+# A call that repeats a method this often is a loop. With this many layers, its step is inline.
+CALLS_OF_A_LOOP, LAYERS_OF_A_STEP = 3, 3
+# Counting calls costs a small decoder a sixth of its time, so it pauses where nothing was found.
+UNCOUNTED_CALLS = 32
+
+# ---- What repays a served call ----
+
+# A served call costs about 0.1 ms. This much work or this many operators repay that.
+SMALLEST_WORK, FEWEST_OPERATORS = 1 << 19, 16
+WORK_OF_AN_ELEMENT, WORK_OF_AN_ELEMENT_ON_A_GPU = 8, 64
+# Torch is through with a smaller layer before its guards have been checked.
+SMALLEST_LAYER = 1 << 20
+# With gradients, torch is through with fewer elements before our functions have been entered.
+SMALLEST_FUSED_IN_TRAINING = 1 << 16
+# Comparing a weight reads it twice, which takes as long as multiplying it by a few rows.
+FEWEST_HOISTED_ROWS = 8
+# Sharing a result between steps costs autograd two more nodes.
+SMALLEST_HOISTED_IN_TRAINING = 1 << 21
+# A kernel forms the projection of this many features sooner than it reads the result.
+WIDEST_LOW_RANK = 64
+
+# ---- A search ----
+
+# From this width on, a kernel ranks a sentence's beams together. Each alone would cost W * W.
+WIDE_BEAM = 16
+# A few rows cost a kernel no more than one does, and each new shape costs time.
+FREE_ROWS = 6
+# Asking a device which sentences have finished makes the host wait for it.
+SYNC_INTERVAL = 8
+
+# ---- On a GPU ----
+
+# A CUDA graph of fewer operators saves less than a served call costs, unless its attention is
+# large. A product counts as two operators, and a cell as four.
+FEWEST_OPERATORS_OF_A_GRAPH, SMALLEST_WORK_OF_A_SHORT_GRAPH = 15, 1 << 30
+# Without a CUDA graph a served call takes the host a millisecond or two, as this does an H100.
+SMALLEST_WORK_ON_A_GPU = 1 << 34
+# With fewer elements in its state, a step waits for the host, which runs it as written sooner.
+SMALLEST_STATE_WITHOUT_A_GRAPH = 1 << 22
+# A smaller product is over before its inputs have been compared.
+SMALLEST_SKIPPED = 1 << 28
+# A call without its CUDA graph takes the host several times as long as it would as written. So
+# beyond the first such calls, only one in so many is allowed.
+FIRST_SLOW_CALLS, CALLS_FOR_A_SLOW_ONE = 256, 64
