@@ -6,7 +6,7 @@ import torch
 
 import attnfast
 from attnfast import heuristics
-from attnfast.engine import cache
+from attnfast.capture import cache
 from attnfast.profiling.instruments import device_name
 from benchmarks import contenders, ratios, report, turns
 

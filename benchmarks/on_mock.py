@@ -15,8 +15,8 @@ import attnfast
 from attnfast import heuristics
 from attnfast.decoding.beams import SLOTS
 from attnfast.decoding.search import Search
-from attnfast.engine.gpu import buckets, recording
 from attnfast.profiling.instruments import device_name
+from attnfast.runtime.gpu import buckets, recording
 from attnfast.support.tables import table
 from benchmarks import plain_steps
 from tests.cuda_mock import decoders, machine

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import attnfast
-from attnfast.engine.calls import site
+from attnfast.capture import site
 from benchmarks.whole_decoders import WORKLOADS, calls_of, results, slanext
 from tests.integrations import models
 
@@ -21,7 +21,7 @@ WARM_UP_CALLS = 6
 
 TWO_CAPTURES = """
 import time, torch, attnfast
-from attnfast.engine.calls import site
+from attnfast.capture import site
 from attnfast.profiling.plain_decoder import PlainDecoder
 for model in (PlainDecoder(64, 9), PlainDecoder(64, 9)):
     site._of_code.clear()

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from attnfast.engine import cache
+from attnfast.capture import cache
 from benchmarks import plain_steps, resident
 from benchmarks.contenders import on_threads
 

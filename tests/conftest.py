@@ -7,11 +7,10 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from attnfast import heuristics
+from attnfast.capture import cache, site
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.decoding.graph_loop import GraphLoop
-from attnfast.engine import cache
-from attnfast.engine.calls import site
-from attnfast.engine.gpu import buckets
+from attnfast.runtime.gpu import buckets
 from tests.fused.generated import let_small_problems_count
 
 pytest.register_assert_rewrite("tests.targets")

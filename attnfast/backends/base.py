@@ -117,7 +117,7 @@ class Backend(ABC):
         steps: int,
         least_width: int,
     ) -> tuple[int, bool]:
-        """Repeat the calls that `attnfast.engine.bytecode` wrote, for up to this many steps.
+        """Repeat the calls that `attnfast.program.bytecode` wrote, for up to this many steps.
 
         A search stops when a sentence finishes, or all beams are narrower than least_width. It may
         stop sooner, after any step. Returns the steps made, and whether the next met a bad index.

@@ -9,7 +9,6 @@ import torch
 
 from attnfast.backends import NAMES, choose
 from attnfast.cli import common
-from attnfast.engine.gpu import has_graphs
 from attnfast.int8 import quantize
 from attnfast.profiling import instruments, workloads
 from attnfast.profiling.decoding import EAGER, Decoding
@@ -19,6 +18,7 @@ from attnfast.rnnsearch.config import PRECISIONS, check_integer, check_number, u
 from attnfast.rnnsearch.lines import MAX_CHARACTERS
 from attnfast.rnnsearch.search import check_search
 from attnfast.rnnsearch.vocabulary import Vocabulary
+from attnfast.runtime.gpu import has_graphs
 from attnfast.support.errors import InputError
 from attnfast.support.saving import write_file
 

@@ -11,9 +11,9 @@ from attnfast import accuracy
 from attnfast.backends import use_backend
 from attnfast.decoding.generation import generate
 from attnfast.decoding.trail import Hypothesis
-from attnfast.engine.gpu import has_graphs
 from attnfast.functional import additive_attention, additive_scores
 from attnfast.memory import prepare
+from attnfast.runtime.gpu import has_graphs
 
 Results = list[Tensor | None]
 

@@ -1,6 +1,6 @@
 """The private torch APIs that attnfast uses, since any release of torch may change one.
 
-Dynamo's are in attnfast/engine/dynamo.py. tests/pytorch/test_torch_internals.py tests each of
+Dynamo's are in attnfast/capture/dynamo.py. tests/pytorch/test_torch_internals.py tests each of
 these, and that no other module has one.
 """
 

@@ -12,17 +12,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from attnfast.capture.cache import Match
 from attnfast.decoding import nests
 from attnfast.decoding.beams import Beams
 from attnfast.decoding.constraints import room_for, with_room
 from attnfast.decoding.loops import Loop
 from attnfast.decoding.search import Search
 from attnfast.decoding.search_bucket import GraphSpec, SearchBucket, form_of
-from attnfast.engine.cache import Match
-from attnfast.engine.gpu import buckets
-from attnfast.engine.gpu.stages import obstacle_in
-from attnfast.engine.interpreter import Frame
-from attnfast.engine.refusal import Refusal
+from attnfast.runtime.gpu import buckets
+from attnfast.runtime.gpu.stages import obstacle_in
+from attnfast.runtime.interpreter import Frame
+from attnfast.runtime.refusal import Refusal
 
 _LONGEST_PATH = 4096  # under a graph, each step looks for n-grams in the longest possible output
 _HOST = torch.device("cpu")

@@ -9,14 +9,14 @@ from torch import Tensor
 
 from attnfast import backends
 from attnfast.backends.base import Backend
+from attnfast.capture.cache import Match
 from attnfast.core.operands import DTYPES, Tensors
 from attnfast.decoding import bookkeeping, nests
 from attnfast.decoding.search import Search
-from attnfast.engine.cache import Match
-from attnfast.engine.kernel_calls import KernelCall, calls_for
-from attnfast.engine.native import NativeProgram, NativeRunner
-from attnfast.engine.program import Program, View, product
-from attnfast.engine.refusal import StepFailed
+from attnfast.program.ir import Program, View, product
+from attnfast.program.kernel_calls import KernelCall, calls_for
+from attnfast.runtime.native import NativeProgram, NativeRunner
+from attnfast.runtime.refusal import StepFailed
 
 _TRAIL_BYTES = 1 << 20  # for one native call, so that memory follows the tokens really made
 # Another thread may change what a step reads, as to cancel a search. So a long loop looks again.

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor
 
 from attnfast.backends.triton import TritonBackend
+from attnfast.capture.cache import Match
 from attnfast.decoding import bookkeeping
 from attnfast.decoding.beams import Beams
 from attnfast.decoding.choices import Choices, Chooser
 from attnfast.decoding.constraints import Constraints, room_for
 from attnfast.decoding.loops import without_ranking
 from attnfast.decoding.search import Search
-from attnfast.engine.cache import Match
-from attnfast.engine.gpu import buckets
-from attnfast.engine.gpu.interpreter import KernelInterpreter, operands_of
-from attnfast.engine.gpu.stages import Draws, staged
-from attnfast.engine.interpreter import Frame, span_of
-from attnfast.engine.kernel_calls import KernelCall
-from attnfast.engine.program import Operation
+from attnfast.program.ir import Operation
+from attnfast.program.kernel_calls import KernelCall
+from attnfast.runtime.gpu import buckets
+from attnfast.runtime.gpu.stages import Draws, staged
+from attnfast.runtime.interpreter import Frame, span_of
+from attnfast.runtime.triton import KernelInterpreter, operands_of
 from attnfast.triton_kernels.tiles import MOST_MOVED, MOST_MOVED_BYTES, MOST_ROWS
 
 # The trail holds the latest steps, within both of these unless it would hold fewer than eight.

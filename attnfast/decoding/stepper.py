@@ -7,11 +7,12 @@ import torch
 from torch import Tensor
 
 from attnfast import backends, heuristics
+from attnfast.capture import cache
 from attnfast.decoding import nests
 from attnfast.decoding.choices import check_logits
 from attnfast.decoding.search import Search, Step, checked
-from attnfast.engine import cache, gpu
-from attnfast.engine.refusal import Refusal, StepFailed, refuse
+from attnfast.runtime import gpu
+from attnfast.runtime.refusal import Refusal, StepFailed, refuse
 
 if TYPE_CHECKING:
     from attnfast.decoding.loops import Loop

@@ -5,8 +5,8 @@ from typing import Any
 
 from torch import fx
 
+from attnfast.capture.attention.rewrite import fuse
 from attnfast.core import torch_internals
-from attnfast.engine.passes.attention.rewrite import fuse
 
 
 def backend(

@@ -3,7 +3,7 @@
 import collections
 from typing import Any
 
-from attnfast.engine.calls.state import KINDS, Note
+from attnfast.runtime.state import KINDS, Note
 
 
 class FusionReport:

@@ -8,12 +8,12 @@ import torch
 from torch import nn
 
 from attnfast import backends, heuristics
+from attnfast.capture.site import AS_WRITTEN, Site
 from attnfast.core import torch_internals
 from attnfast.core.routing import DIRECT, route_of
-from attnfast.engine.calls.site import AS_WRITTEN, Site
-from attnfast.engine.calls.state import PASSED_OVER, Note, Scope
 from attnfast.int8 import Int8Cell, Int8Linear
 from attnfast.integrations.report import FusionReport
+from attnfast.runtime.state import PASSED_OVER, Note, Scope
 
 # The modules of torch and attnfast that are served on their own, where nothing around them is.
 LAYERS = (

@@ -13,7 +13,7 @@ import attnfast
 from attnfast import accuracy, backends
 from attnfast.core import cells, kernels, products, sequences
 from attnfast.core.operands import DTYPES
-from attnfast.engine import definitions
+from attnfast.runtime import definitions
 from tests.engine.operations import run_natively
 from tests.targets import cpu
 from tests.targets.base import fixture_over

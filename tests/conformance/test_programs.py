@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from torch import nn
 
 import attnfast
-from attnfast.engine import cache, definitions
-from attnfast.engine.refusal import StepFailed
+from attnfast.capture import cache
+from attnfast.runtime import definitions
+from attnfast.runtime.refusal import StepFailed
 from tests.engine.common import check_search, native_steps
 from tests.engine.operations import check_operator, run_natively
 from tests.engine.spellings import Decoder

@@ -15,7 +15,7 @@ from attnfast.decoding.beams import Beams
 from attnfast.decoding.choices import Choices, Chooser
 from attnfast.decoding.rules import Rules
 from attnfast.decoding.sentences import Sentences
-from attnfast.engine import definitions
+from attnfast.runtime import definitions
 from attnfast.triton_kernels import tiles
 from tests.conformance.test_decoding_kernels import dtypes, misaligned
 from tests.conformance.test_search_kernels import assert_ranked

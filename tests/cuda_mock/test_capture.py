@@ -13,8 +13,8 @@ from torch.nn import functional
 import attnfast
 from attnfast.cli import selftest
 from attnfast.decoding import graph_loop, search_bucket
-from attnfast.engine import gpu
-from attnfast.engine.gpu import buckets
+from attnfast.runtime import gpu
+from attnfast.runtime.gpu import buckets
 from benchmarks import plain_steps
 from tests.cuda_mock import machine
 from tests.cuda_mock.decoders import (

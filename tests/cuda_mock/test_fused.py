@@ -8,7 +8,7 @@ import torch
 
 import attnfast
 from attnfast import heuristics
-from attnfast.engine.gpu import buckets
+from attnfast.runtime.gpu import buckets
 from benchmarks import plain_steps
 from tests.cuda_mock.decoders import Loop, inputs_of, log_of
 

@@ -8,8 +8,8 @@ import torch
 import attnfast
 from attnfast import heuristics
 from attnfast.cli import selftest
-from attnfast.engine.gpu.interpreter import KernelInterpreter
 from attnfast.heuristics import SYNC_INTERVAL
+from attnfast.runtime.triton import KernelInterpreter
 from benchmarks import plain_steps
 from tests.cuda_mock import machine
 from tests.cuda_mock.decoders import TOKEN_COUNT, Translator, log_of, token_replays, tutorial

@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch import nn
 
-from attnfast.engine.gpu import buckets
+from attnfast.runtime.gpu import buckets
 from benchmarks import plain_steps
 from tests.cuda_mock import machine
 from tests.cuda_mock.decoders import Translator, log_of, tutorial

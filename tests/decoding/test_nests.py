@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 import attnfast
-from attnfast.engine import cache
+from attnfast.capture import cache
 from tests.decoding.toy import assert_same
 from tests.engine.common import native_steps
 

@@ -7,7 +7,7 @@ from unittest import mock
 import torch
 
 import attnfast
-from attnfast.engine import cache
+from attnfast.capture import cache
 from tests.decoding.toy import END, START, assert_same
 
 LONG = {"beam": 3, "n_best": 2, "min_length": 9, "max_length": 9}

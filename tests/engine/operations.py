@@ -6,10 +6,10 @@ import torch
 
 from attnfast import backends
 from attnfast.core.torch_internals import named_arguments
-from attnfast.engine import definitions
-from attnfast.engine.bytecode import Segment
-from attnfast.engine.native import NativeProgram, NativeRunner
-from attnfast.engine.program import Operation, Program, View, mapped
+from attnfast.program.bytecode import Segment
+from attnfast.program.ir import Operation, Program, View, mapped
+from attnfast.runtime import definitions
+from attnfast.runtime.native import NativeProgram, NativeRunner
 
 
 def _view(buffer, x):

@@ -7,10 +7,10 @@ from hypothesis import strategies as st
 
 from attnfast import backends
 from attnfast.backends.base import NO_OPTIONS
-from attnfast.engine.bytecode import encode
-from attnfast.engine.kernel_calls import KernelCall
-from attnfast.engine.program import View
-from attnfast.engine.sizes import SizeTable
+from attnfast.program.bytecode import encode
+from attnfast.program.ir import View
+from attnfast.program.kernel_calls import KernelCall
+from attnfast.program.sizes import SizeTable
 
 
 def view(buffer, shape, strides, offset=0):

@@ -16,10 +16,10 @@ from torch._dynamo.testing import CompileCounter
 
 import attnfast
 from attnfast import heuristics
+from attnfast.capture import cache, compiler, fake_shapes
 from attnfast.core import torch_internals
-from attnfast.engine import cache, compiler, fake_shapes
-from attnfast.engine.refusal import Refusal
 from attnfast.profiling.plain_decoder import PlainDecoder
+from attnfast.runtime.refusal import Refusal
 from tests.decoding import toy
 from tests.engine.common import check_search, native_steps, search
 

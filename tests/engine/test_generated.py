@@ -8,10 +8,10 @@ from torch import nn
 from torch.nn import functional
 
 from attnfast import backends
+from attnfast.capture import cache
 from attnfast.decoding import nests, stepper
-from attnfast.engine import cache
-from attnfast.engine.interpreter import Interpreter
-from attnfast.engine.native import NativeProgram, NativeRunner
+from attnfast.runtime.interpreter import Interpreter
+from attnfast.runtime.native import NativeProgram, NativeRunner
 from tests.decoding.test_generate import searches
 from tests.engine.common import as_written, check_search, native_steps, search
 

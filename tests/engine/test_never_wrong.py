@@ -21,7 +21,7 @@ from torch.nn.utils import parametrize, prune
 
 import attnfast
 from attnfast import heuristics
-from attnfast.engine import cache
+from attnfast.capture import cache
 from tests.decoding import toy
 from tests.decoding.toy import assert_same
 from tests.engine.common import as_written, check_search, native_steps, search

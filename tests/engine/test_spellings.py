@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import attnfast
-from attnfast.engine import cache
-from attnfast.engine.kernel_calls import calls_for
-from attnfast.engine.program import views_in
+from attnfast.capture import cache
+from attnfast.program.ir import views_in
+from attnfast.program.kernel_calls import calls_for
 from attnfast.rnnsearch import beam_search
 from attnfast.rnnsearch.config import ATTENTIONS
 from tests.engine.common import as_written, check_search, kinds, native_steps, program_of

@@ -8,7 +8,7 @@ from torch import nn
 
 import attnfast
 from attnfast import heuristics
-from attnfast.engine.calls import site
+from attnfast.capture import site
 from tests.fused.generated import Decoder, infer
 from tests.integrations import decoders, models
 

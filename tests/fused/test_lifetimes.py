@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 import attnfast
-from attnfast.engine.calls import once_cache
+from attnfast.runtime import once_cache
 from tests.fused.generated import Decoder, Spelling, infer, loss_of
 
 pytestmark = pytest.mark.usefixtures("small_problems_count")

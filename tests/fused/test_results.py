@@ -12,7 +12,7 @@ from torch import nn
 
 import attnfast
 from attnfast import backends
-from attnfast.engine.calls import once_cache
+from attnfast.runtime import once_cache
 
 pytestmark = pytest.mark.usefixtures("small_problems_count")
 

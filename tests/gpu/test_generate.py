@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import attnfast
-from attnfast.engine.gpu import buckets
 from attnfast.rnnsearch import beam_search
 from attnfast.rnnsearch.config import ATTENTIONS
+from attnfast.runtime.gpu import buckets
 from tests.decoding.chains import Chain, assert_equal
 from tests.decoding.toy import Decoder, assert_same, sources
 from tests.rnnsearch.test_search import make_model

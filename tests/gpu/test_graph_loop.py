@@ -13,10 +13,11 @@ from torch.nn import functional
 
 import attnfast
 from attnfast import heuristics
+from attnfast.capture import cache
 from attnfast.decoding import search_bucket
-from attnfast.engine import cache, interpreter
-from attnfast.engine.refusal import StepFailed
 from attnfast.rnnsearch import ModelConfig, RNNsearch, beam_search
+from attnfast.runtime import interpreter
+from attnfast.runtime.refusal import StepFailed
 from attnfast.triton_kernels import tiles
 from tests.decoding import chains, toy
 from tests.decoding.chains import assert_equal

@@ -11,7 +11,7 @@ from torch.nn import functional
 
 import attnfast
 from attnfast import heuristics
-from attnfast.engine.gpu import buckets
+from attnfast.runtime.gpu import buckets
 from tests.fused import test_mischief as mischief
 from tests.fused.generated import STEPS, Decoder, Spelling, assert_as_eager, infer, spellings
 from tests.fused.test_results import RESTS, WRITES, Step, results_of

@@ -6,8 +6,8 @@ import pytest
 
 import attnfast
 from attnfast import backends
-from attnfast.engine.gpu import buckets
 from attnfast.rnnsearch import Translator
+from attnfast.runtime.gpu import buckets
 from tests.rnnsearch import toy
 
 

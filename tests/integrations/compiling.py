@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from attnfast.engine.passes.attention.rewrite import fuse
+from attnfast.capture.attention.rewrite import fuse
 from tests.integrations.models import assert_same
 
 

@@ -17,7 +17,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from attnfast.core import torch_internals as internals
 from attnfast.core.cells import apply_gates
-from attnfast.engine.gpu import runtime
+from attnfast.runtime.gpu import cuda_runtime as runtime
 from tests.pytorch.common import needs_jit
 
 ROOT = Path(__file__).parents[2]
@@ -38,7 +38,7 @@ def is_private(name):
 def test_no_other_module_uses_a_private_name_that_it_does_not_define():
     paths = [*(ROOT / "attnfast").glob("**/*.py"), *(ROOT / "triton_kernels").glob("*.py")]
     used, defined = set(), set(NOT_PRIVATE)
-    of_the_tracer = [ROOT / "attnfast/engine" / x for x in ("dynamo.py", "fake_shapes.py")]
+    of_the_tracer = [ROOT / "attnfast/capture" / x for x in ("dynamo.py", "fake_shapes.py")]
     for path in set(paths) - {Path(internals.__file__), *of_the_tracer}:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute):

@@ -1,0 +1,1 @@
+"""Turns a decoder's Python into something faster, and tells which calls that serves."""

@@ -1,0 +1,52 @@
+"""Turns the reduction of weights times values into a matrix product."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from attnfast.capture.attention.recipe import Miss, Recipe
+from attnfast.capture.attention.scores import scoring_dtype
+from attnfast.capture.attention.values import Term, Value, combine, merge, total
+
+# In place of an activation. Like one, it makes a value collect its factors and wait for a sum.
+WEIGHTS = ("weights", 0.0)
+
+
+def as_weights(value: Value) -> Value:
+    return value._replace(activation=WEIGHTS)
+
+
+def weighted_sum(weights: Tensor, values: Tensor, least: torch.dtype) -> Tensor:
+    """(B, n, m) @ (B, m, Dv). It is never less precise than the operators that it replaces."""
+    if torch.is_autocast_enabled(values.device.type):
+        with torch.autocast(values.device.type, enabled=False):
+            return weighted_sum(weights, values, least)
+    dtype = scoring_dtype(weights, values, least)
+    return torch.bmm(weights.to(dtype), values.to(dtype))
+
+
+def reduce_weighted(value: Value, keys: Sequence[int], dtype: torch.dtype) -> Term:
+    """The sum of value over the axes in keys."""
+    weights, summed = total(value.terms), None
+    for how, factor in value.factors:
+        if not isinstance(factor, Term) or set(factor.axes) <= set(weights.axes):
+            weights = combine(how, weights, factor)
+        elif summed is None and how is operator.mul:
+            summed = factor
+        else:
+            raise Miss("its weights are multiplied by more than the values")
+    if summed is None or not set(keys) <= set(weights.axes) & set(summed.axes):
+        raise Miss("it is not summed over the keys")
+    batch = sorted(set(weights.axes) & set(summed.axes) - set(keys))
+    queries, width = (sorted(set(side.axes) - {*batch, *keys}) for side in (weights, summed))
+    product = Recipe(
+        weighted_sum,
+        merge(weights, value.sizes, [batch, queries, keys]),
+        merge(summed, value.sizes, [batch, keys, width]),
+        dtype,
+    )
+    product.fusion = "weighted sum"
+    axes = (*batch, *queries, *width)
+    return Term(Recipe(torch.reshape, product, [value.sizes[axis] for axis in axes]), axes)

@@ -1,0 +1,194 @@
+"""One method of one module: when it is captured, and which of its captures serves a call."""
+
+import functools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from attnfast import heuristics
+from attnfast.core.routing import DIRECT, route_of
+from attnfast.core.torch_internals import tree_leaves
+from attnfast.runtime.refusal import NothingToGain, Refusal, StepFailed, log
+from attnfast.runtime.state import PASSED_OVER, CaptureState, Note, Scope
+
+if TYPE_CHECKING:
+    from attnfast.capture.call_compiler import CallCapture
+
+AS_WRITTEN = object()
+
+# By a method's code, the newest first. A copy of a model, or its next layer, may use them too.
+_of_code: weakref.WeakKeyDictionary[Any, list["CallCapture"]] = weakref.WeakKeyDictionary()
+
+
+class _Running(threading.local):
+    state: CaptureState
+
+
+_running = _Running()
+
+
+def _run_graph(capture: "CallCapture", *arguments: Any) -> Sequence[Any]:
+    return capture.run(_running.state, *arguments)
+
+
+class _Kept:
+    def __init__(self, capture: "CallCapture") -> None:
+        self.capture = capture
+        self.call: Callable[..., Any] = capture.replay.around(
+            functools.partial(_run_graph, capture)
+        )
+
+
+class Site:
+    def __init__(self, function: Any, is_layer: bool) -> None:
+        self._function, self._is_layer = function, is_layer
+        self._kept: list[_Kept] = []  # the latest to serve first
+        self._captures_without_hit = 0  # since one served any call but its own
+        self._is_refused = self._has_missed = False
+        self._capturing = threading.Lock()
+        self._failures, self._wait = 0, heuristics.CALLS_BEFORE_CAPTURE
+        self._size_to_retry = 0  # of its arguments, if it was too small
+        self.has_captures = self.has_failed = False
+        self.misses = 0  # repeated calls as written, since the last attempt
+        self.tries_callees = False  # whether the methods that it calls should be tried in its place
+        self.refusal: tuple[Note, ...] = ()
+        # What its last call as written showed, for the calls that are then left uncounted.
+        self.is_loop, self.uncounted_calls = False, 0
+        self.uncounted_notes: Sequence[Note] = ()
+
+    def is_nearly_due(self, args: Sequence[Any]) -> bool:
+        if self._size_to_retry and _size_of(args) >= self._size_to_retry:
+            self._size_to_retry = self._failures = self.misses = 0
+            self._wait = heuristics.CALLS_BEFORE_CAPTURE
+        return self.misses + 1 >= self._wait
+
+    def run(
+        self, scope: Scope, module: nn.Module, args: Any, kwargs: Any, in_loop: bool
+    ) -> tuple[Any, Any]:
+        """The call's result or `AS_WRITTEN`, and notes for the report."""
+        local = {"function": self._function, "module": module, "args": args, "kwargs": kwargs}
+        for kept in (known := self._kept):
+            if kept.capture.serves(local):
+                self._captures_without_hit = 0
+                if kept is not known[0]:
+                    self._kept = [kept, *[x for x in known if x is not kept]]
+                break
+        else:
+            if (new := self._after_a_miss(scope, local, in_loop)) is None:
+                # One miss among hits is a first step, whose callees are not worth captures.
+                self.tries_callees, self._has_missed = self._is_refused and self._has_missed, True
+                return AS_WRITTEN, self.refusal
+            kept = new
+        if (state := scope.states.get(kept)) is None:
+            state = scope.states[kept] = CaptureState(scope, self)
+        self._has_missed = False
+        _running.state = state
+        try:
+            return kept.call(self._function, module, args, kwargs), state.notes
+        except StepFailed as failure:
+            # As written, it raises the error that its author would see, or catches it.
+            log.info("a call of %s runs as written: %s", self._function.__qualname__, failure)
+            return AS_WRITTEN, [Note(PASSED_OVER, "", str(failure))]
+        finally:
+            del _running.state
+
+    def _after_a_miss(self, scope: Scope, local: dict[str, Any], in_loop: bool) -> _Kept | None:
+        if not self.is_nearly_due(local["args"]):
+            return None
+        tensors = [
+            x for x in tree_leaves([local["args"], local["kwargs"]]) if isinstance(x, Tensor)
+        ]
+        if self.misses < self._wait:
+            matrices = [x for x in tensors if route_of(x) is DIRECT and x.dim() > 1]
+            scope.earlier[self] = [
+                x.detach().clone() for x in matrices if x.layout == torch.strided
+            ]
+            return None
+        if not self._capturing.acquire(blocking=False):
+            return None  # other threads go on as written meanwhile
+        try:
+            earlier = scope.earlier.pop(self, [])
+            again = [x for x in tensors if any(_is_start_of(y, x) for y in earlier)]
+            # A call that is just like the last one is more likely a warm-up than a step.
+            return self._attempt(local, again if in_loop or len(again) < len(tensors) else [])
+        finally:
+            self.misses = 0
+            self._wait = (
+                heuristics.CALLS_BEFORE_CAPTURE * heuristics.GROWTH_OF_THE_WAIT**self._failures
+            )
+            if self._kept:
+                self._wait = (
+                    heuristics.CALLS_BEFORE_ANOTHER * heuristics.GROWTH_FOR_ANOTHER**self._failures
+                )
+            self._capturing.release()
+
+    def _attempt(self, local: dict[str, Any], again: list[Tensor]) -> _Kept | None:
+        name = self._function.__qualname__
+        try:
+            if self._captures_without_hit == heuristics.MOST_CAPTURES_WITHOUT_HIT:
+                raise Refusal("what it reads differs at every call, as a counter or a list may")
+            capture = self._capture(local, again)
+        except Exception as error:
+            reason = (
+                str(error) if isinstance(error, Refusal) else f"its capture failed ({error!r:.200})"
+            )
+            reason += f", at {error.place}" if isinstance(error, Refusal) and error.place else ""
+            log.info("%s runs as written: %s", name, reason)
+            log.debug("the capture of %s ended here", name, exc_info=True)
+            self._failures, self.has_failed = self._failures + 1, True
+            if isinstance(error, NothingToGain):
+                self._size_to_retry = 2 * _size_of(local["args"])
+            else:
+                self._is_refused = True
+            if self._is_refused or not self._is_layer:
+                self.refusal = (Note(PASSED_OVER, "", reason),)
+            return None
+        kept = _Kept(capture)
+        self._captures_without_hit, self._size_to_retry = self._captures_without_hit + 1, 0
+        self._failures += len(self._kept) == heuristics.MOST_CAPTURES
+        self._kept, self.has_captures = [kept, *self._kept][: heuristics.MOST_CAPTURES], True
+        return kept
+
+    def _capture(self, local: dict[str, Any], again: list[Tensor]) -> "CallCapture":
+        if self._is_layer and _work_of(local["module"], local["args"]) < heuristics.SMALLEST_LAYER:
+            raise NothingToGain("it is too small to gain")
+        shared = _of_code.setdefault(self._function.__code__, [])
+        if found := next((x for x in shared.copy() if x.serves(local)), None):
+            return found
+        from attnfast.capture.call_compiler import compile_call  # with Dynamo
+
+        capture = compile_call(local, again)
+        if not capture.serves(local):
+            raise Refusal("what it reads changes whenever it is read")
+        log.info("captured %s", self._function.__qualname__)
+        shared[:] = [capture, *shared][: 2 * heuristics.MOST_CAPTURES]
+        return capture
+
+
+def _size_of(args: Sequence[Any]) -> int:
+    size = 0
+    for x in args:
+        if type(x) is Tensor or type(x) is nn.Parameter:
+            size += x.numel()
+    return size
+
+
+def _work_of(layer: nn.Module, args: Sequence[Any]) -> int:
+    weights = sum(x.numel() for x in (*layer.parameters(), *layer.buffers()))
+    if not args or not isinstance(args[0], Tensor) or not args[0].is_floating_point():
+        return weights
+    width = getattr(layer, "in_channels", None) or math.prod(args[0].shape[-1:])
+    return weights * args[0].numel() // max(width, 1)
+
+
+def _is_start_of(whole: Tensor, part: Tensor) -> bool:
+    """Whether the part equals the whole's first rows."""
+    if route_of(part) is not DIRECT or part.dim() == 0 or part.shape[1:] != whole.shape[1:]:
+        return False
+    is_alike = (part.dtype, part.device, part.layout) == (whole.dtype, whole.device, whole.layout)
+    return is_alike and part.equal(whole[: len(part)])

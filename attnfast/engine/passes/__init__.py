@@ -1,4 +1,0 @@
-"""The passes, a file each. `attnfast.engine.compiler` runs them in order.
-
-`shared_beams` and `attention` rewrite Dynamo's graph. The others map a Program to a Program.
-"""

@@ -1,0 +1,1 @@
+"""A Program, its passes and its bytecode. Nothing here imports torch, sympy or Dynamo."""

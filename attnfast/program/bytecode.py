@@ -1,0 +1,37 @@
+"""Kernel calls as bytes, which csrc/cpu/program/program.cpp reads.
+
+A call is its kernel's name, its function's, a slope, and a count of operands. An operand is its
+name, a buffer, and a rank: -1 for the buffer's tensor as it is, or else followed by the places of
+its offset, shape and strides in the table of sizes. Names take 24 bytes, and numbers 8.
+"""
+
+import struct
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from attnfast.program.kernel_calls import KernelCall
+from attnfast.program.sizes import SizeTable
+
+
+class Segment(NamedTuple):
+    """Calls that follow one another with no torch between them."""
+
+    code: bytes
+    buffers: tuple[Any, ...]  # those that it uses, in the order in which the code numbers them
+
+
+def encode(calls: Sequence[KernelCall], table: SizeTable) -> Segment:
+    code, buffers = [], dict[Any, int]()
+    for kernel, operands, function, slope in calls:
+        code.append(
+            struct.pack("24s24sdq", kernel.encode(), function.encode(), slope, len(operands))
+        )
+        for name, x in operands.items():
+            if isinstance(x, str):
+                buffer, layout = x, [-1]
+            else:
+                places = map(table.place_of, (x.offset, *x.shape, *x.strides))
+                buffer, layout = x.buffer, [len(x.shape), *places]
+            numbers = buffers.setdefault(buffer, len(buffers)), *layout
+            code.append(struct.pack(f"24s{len(numbers)}q", name.encode(), *numbers))
+    return Segment(b"".join(code), tuple(buffers))

@@ -1,0 +1,283 @@
+"""Which kernel calls do an operation's work. Where there are none, torch does it."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import sympy
+import torch
+
+from attnfast.core.operands import DTYPES, INT8_WEIGHT, KINDS
+from attnfast.program.ir import Operation, View, product, simplified, views_in
+
+_INPUTS = ("input", "input_2", "input_3")
+_NUMBERS = (torch.float32, torch.int64, torch.bool)
+_MOST_DIMENSIONS = 4
+
+
+class Scalar(NamedTuple):
+    """In place of a buffer's number: a buffer that holds this one value."""
+
+    value: Any
+    dtype: torch.dtype
+
+
+class KernelCall(NamedTuple):
+    kernel: str
+    operands: dict[str, View | str]  # a string names a whole tensor that the caller has
+    function: str = ""  # an activation, or what the kernel "strided" computes
+    negative_slope: float = 0.0
+
+
+class _Unserved(Exception):
+    pass
+
+
+def calls_for(operation: Operation) -> list[KernelCall] | None:
+    views = [*views_in(operation.arguments), *operation.results]
+    if operation.kind == "attend" and not operation.arguments["need_weights"]:
+        views.pop()  # an empty tensor stands for them
+    if operation.kind not in _CALLS or any(0 in x.shape for x in views):
+        return None
+    try:
+        return _CALLS[operation.kind](operation, *operation.arguments.values())
+    except _Unserved:
+        return None
+
+
+def _require(holds: object) -> None:
+    if not holds:
+        raise _Unserved
+
+
+# ---- Products, cells and attention ----
+
+
+def _with_dense_rows(operands: dict[str, Any]) -> dict[str, Any]:
+    for name, x in operands.items():
+        _require(x.shape[-1] == 1 or x.strides[-1] == 1 or name == "mask")
+    return operands
+
+
+def product_operands(inputs: Sequence[View], weights: dict[str, Any]) -> dict[str, Any]:
+    _require(inputs[0].dtype in DTYPES)
+    own = {name: x for name, x in weights.items() if name != "activation"}
+    return _with_dense_rows(dict(zip(_INPUTS, inputs, strict=False)) | own)
+
+
+def _linear(operation: Operation, inputs: Sequence[View], layers: Any) -> list[KernelCall]:
+    calls = []
+    for layer, result in zip(layers, operation.results, strict=True):
+        operands, activation = product_operands(inputs, layer), layer.get("activation", "")
+        if activation == "maxout":
+            return [KernelCall("maxout", operands | {"maxima": result})]
+        kernel = "linear" if layer is layers[-1] else "linear_with_next"
+        calls.append(KernelCall(kernel, operands | {"output": result}, activation))
+    return calls
+
+
+def _cell(
+    operation: Operation, inputs: Sequence[View], state: Any, weights: Any
+) -> list[KernelCall]:
+    own = dict(zip(("hidden", "cell"), state, strict=False))
+    own |= dict(zip(("new_hidden", "new_cell"), operation.results, strict=False))
+    _require(all(x.dtype == inputs[0].dtype for x in own.values()))
+    return [KernelCall("cell", product_operands(inputs, weights | own))]
+
+
+def _attention(operation: Operation, *_: Any) -> list[KernelCall]:
+    given = operation.arguments
+    _require(given["backend"] == "cpu")
+    # In this order, because the first three give the sizes.
+    names = dict.fromkeys(["key", "query", "value", *KINDS])
+    operands = {name: given[name] for name in names if given.get(name) is not None}
+    _require("dropout" not in operands or operands["dropout"].is_contiguous)
+    results = {"cache_keys": ["key_cache"], "scores": ["scores"], "attend": ["context"]}
+    written = results[operation.kind] + ["weights"] * bool(given.get("need_weights"))
+    operands |= dict(zip(written, operation.results, strict=False))
+    setting = given["activation"], given["negative_slope"]
+    return [KernelCall(operation.kind, _with_dense_rows(operands), *setting)]
+
+
+def _embedding(operation: Operation, table: View, picks: View, *_: Any) -> list[KernelCall]:
+    _require(picks.dtype == torch.int64 and picks.is_contiguous and len(table.shape) == 2)
+    picks = picks.laid_out((1, product(picks.shape)))
+    operands = {"table": table, "picks": picks, "picked": operation.results[0]}
+    return [KernelCall("gather", _with_dense_rows(operands))]
+
+
+def _int8_lookup(operation: Operation, picks: View, *_: Any) -> list[KernelCall]:
+    (result,) = operation.results
+    _require(picks.dtype == torch.int64 and picks.is_contiguous and result.dtype in DTYPES)
+    operands = {name: operation.arguments[name] for name in INT8_WEIGHT[:-1]}
+    operands |= {"picks": picks.laid_out((1, product(picks.shape))), "embedded": result}
+    return [KernelCall("int8_lookup", _with_dense_rows(operands))]
+
+
+def _index(operation: Operation, table: View, indices: Sequence[View | None]) -> list[KernelCall]:
+    """A negative index counts as out of range here, and so sends the step back to torch."""
+    (picks, *others), (result,) = indices, operation.results
+    _require(picks is not None and not others and result.is_contiguous)
+    return _embedding(operation, table, picks)  # type: ignore[arg-type]
+
+
+def _bmm(operation: Operation, left: View, right: View, *_: Any) -> list[KernelCall]:
+    _require(left.dtype == operation.results[0].dtype == torch.float32)
+    return [_strided("matmul", [left, right, operation.results[0]])]
+
+
+# ---- The kernel on tensors of any strides ----
+
+
+def _strided(function: str, views: Sequence[View]) -> KernelCall:
+    names = [*("first", "second", "third")[: len(views) - 1], "output"]
+    return KernelCall("strided", dict(zip(names, views, strict=True)), function)
+
+
+def _broadcast(view: View, shape: Sequence[Any]) -> View:
+    strides = [0 if size == 1 else x for size, x in zip(view.shape, view.strides, strict=True)]
+    return view.laid_out(shape, [0] * (len(shape) - len(strides)) + strides)
+
+
+def _merged(views: Sequence[View], apart: int = 0) -> list[View]:
+    """With as few dimensions as their strides allow. The last `apart` are left alone."""
+    shape, rank = views[0].shape, len(views[0].shape) - apart
+    sizes: list[Any] = []
+    strides: list[list[Any]] = []  # of each view, for each merged dimension
+    for dim in [dim for dim in range(rank) if shape[dim] != 1]:
+        own = [view.strides[dim] for view in views]
+        if sizes and strides[-1] == [product([stride, shape[dim]]) for stride in own]:
+            sizes[-1], strides[-1] = product([sizes[-1], shape[dim]]), own
+        else:
+            sizes, strides = [*sizes, shape[dim]], [*strides, own]
+    _require(len(sizes) + apart <= _MOST_DIMENSIONS)
+    return [
+        view.laid_out(
+            [*sizes, *view.shape[rank:]], [*[x[at] for x in strides], *view.strides[rank:]]
+        )
+        for at, view in enumerate(views)
+    ]
+
+
+def elementwise(function: str, inputs: Sequence[Any], result: View, apart: int = 0) -> KernelCall:
+    """An input is a view that broadcasts to the result, or a number."""
+    views = [x for x in (*inputs, result) if isinstance(x, View)]
+    if function != "copy" or views[0].dtype != result.dtype or len(views) == 1:
+        _require(all(x.dtype in _NUMBERS for x in views))
+    numbers = [x for x in inputs if not isinstance(x, View)]
+    in_floats = any(x.dtype == torch.float32 for x in views) or not all(map(_is_whole, numbers))
+    _require(not in_floats or result.dtype != torch.int64)
+    dtype = torch.float32 if in_floats else torch.int64
+
+    def operand(x: Any) -> View:
+        if not isinstance(x, View):
+            _require(isinstance(x, int | float | sympy.Expr))
+            x = View(Scalar(x, dtype), (), (), 0, dtype, result.device)
+        return _broadcast(x, result.shape)
+
+    return _strided(function, _merged([*map(operand, inputs), result], apart))
+
+
+def _is_whole(number: Any) -> bool:
+    return isinstance(number, int) or bool(isinstance(number, sympy.Expr) and number.is_integer)
+
+
+def _pointwise(
+    function: str, arrange: Callable[..., Sequence[Any]]
+) -> Callable[..., list[KernelCall]]:
+    """arrange turns an operator's arguments into the function's inputs."""
+    return lambda operation, *given: [elementwise(function, arrange(*given), operation.results[0])]
+
+
+def _plain_pair(first: Any, second: Any, alpha: Any = 1) -> list[Any]:
+    """For add and sub, which may scale their second argument."""
+    _require(alpha == 1)
+    return [first, second]
+
+
+def _quotient(first: Any, second: Any, rounding_mode: str | None = None) -> list[Any]:
+    _require(rounding_mode is None)
+    return [first, second]
+
+
+def _booleans(*given: Any) -> Sequence[Any]:
+    _require(all(isinstance(x, View) and x.dtype == torch.bool for x in given))
+    return given
+
+
+def _one_hot(operation: Operation, classes: View, _: int) -> list[KernelCall]:
+    column = classes.laid_out((*classes.shape, 1), (*classes.strides, 1))
+    return [elementwise("one_hot", [column], operation.results[0], apart=1)]
+
+
+def _cat(operation: Operation, pieces: Sequence[View], dim: int = 0) -> list[KernelCall]:
+    (result,), calls = operation.results, []
+    for piece in pieces:
+        calls.append(elementwise("copy", [piece], result._replace(shape=piece.shape)))
+        offset = result.offset + piece.shape[dim] * result.strides[dim]
+        result = result._replace(offset=simplified(offset))
+    return calls
+
+
+def _update(operation: Operation, whole: View, part: View, offset: Any) -> list[KernelCall]:
+    (result,) = operation.results
+    place = part._replace(buffer=result.buffer, offset=offset)
+    return [elementwise("copy", [whole], result), elementwise("copy", [part], place)]
+
+
+def _along_rows(function: str) -> Callable[..., list[KernelCall]]:
+    def calls(operation: Operation, x: View, dims: Any = None, *_: Any) -> list[KernelCall]:
+        (result,), dims = operation.results, [dims] if isinstance(dims, int) else dims
+        _require(isinstance(dims, list) and len(dims) == 1 and x.shape and x.dtype in _NUMBERS)
+        _require(result.dtype == torch.float32 or result.dtype == x.dtype == torch.bool)
+        _require(result.dtype == torch.float32 or function == "amax")
+        dim = dims[0] % len(x.shape)
+        if len(result.shape) < len(x.shape):
+            kept = [[*part[:dim], 1, *part[dim:]] for part in (result.shape, result.strides)]
+            result = result.laid_out(*kept)
+        order = [*range(dim), *range(dim + 1, len(x.shape)), dim]
+        moved = [
+            view.laid_out([view.shape[at] for at in order], [view.strides[at] for at in order])
+            for view in (x, result)
+        ]
+        return [_strided(function, _merged(moved, apart=1))]
+
+    return calls
+
+
+# By an operation's kind. Each gets the operation and its arguments, in their order.
+_CALLS: dict[str, Callable[..., list[KernelCall]]] = {
+    "linear": _linear,
+    "cell": _cell,
+    "embedding": _embedding,
+    "int8_lookup": _int8_lookup,
+    "index": _index,
+    "bmm": _bmm,
+    **dict.fromkeys(["attend", "scores", "cache_keys"], _attention),
+    "one_hot": _one_hot,
+    "cat": _cat,
+    "update": _update,
+    **{
+        name: _pointwise(name, lambda *given: given)
+        for name in "copy mul minimum maximum eq ne lt le tanh sigmoid exp log".split()  # noqa: SIM905
+    },
+    "add": _pointwise("add", _plain_pair),
+    "sub": _pointwise("sub", _plain_pair),
+    "rsub": _pointwise("sub", lambda *given: _plain_pair(*given)[::-1]),
+    "div": _pointwise("div", _quotient),
+    "neg": _pointwise("mul", lambda x: [x, -1]),
+    "reciprocal": _pointwise("div", lambda x: [1.0, x]),
+    "relu": _pointwise("maximum", lambda x: [x, 0]),
+    "gt": _pointwise("lt", lambda *given: given[::-1]),
+    "ge": _pointwise("le", lambda *given: given[::-1]),
+    "where": _pointwise("where", lambda condition, x, y: [x, y, condition]),
+    "masked_fill": _pointwise("where", lambda x, mask, value: [value, x, mask]),
+    "fill": _pointwise("copy", lambda _, value: [value]),
+    "zero": _pointwise("copy", lambda _: [0]),
+    **dict.fromkeys(["bitwise_and", "logical_and"], _pointwise("minimum", _booleans)),
+    **dict.fromkeys(["bitwise_or", "logical_or"], _pointwise("maximum", _booleans)),
+    **dict.fromkeys(["bitwise_not", "logical_not"], _pointwise("eq", lambda x: [*_booleans(x), 0])),
+    "_softmax": _along_rows("softmax"),
+    "_log_softmax": _along_rows("log_softmax"),
+    "any": _along_rows("amax"),
+    **{name: _along_rows(name) for name in ("sum", "mean", "amax")},
+}

@@ -1,0 +1,117 @@
+"""What each operation of a Program means, in torch.
+
+Most are torch's operators, under their own names. The engine's own are the functions below.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfast.core.operands import HIDDEN_INT8_WEIGHT, INT8_WEIGHT
+from attnfast.core.torch_internals import edited_arguments, tree_leaves
+from attnfast.program.ir import Operation
+
+# A user may have wrapped one of torch's functions, and a Program has that wrapper's work already.
+aten = torch.ops.aten
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "relu": torch.relu,
+    "maxout": lambda x: aten.maximum.default(*x.chunk(2, -1)),
+}
+
+# Gives an empty tensor that is laid out as the operation's first result.
+NewResult = Callable[[], Tensor]
+
+
+def _joined(inputs: Sequence[Tensor]) -> Tensor:
+    return inputs[0] if len(inputs) == 1 else aten.cat.default(list(inputs), -1)
+
+
+def linear(inputs: Sequence[Tensor], layers: Sequence[dict[str, Any]]) -> list[Tensor]:
+    """The concatenated inputs times each layer's weight, and then its activation."""
+    rows, results = _joined(inputs), []
+    for layer in layers:
+        if "weight" in layer:
+            result = aten.linear.default(rows, layer["weight"], layer.get("bias"))
+        else:
+            result = torch.ops.attnfast.int8_linear(rows, *map(layer.get, INT8_WEIGHT))
+        results.append(
+            ACTIVATIONS[layer["activation"]](result) if "activation" in layer else result
+        )
+    return results
+
+
+def cell(inputs: Sequence[Tensor], state: Sequence[Tensor], weights: dict[str, Any]) -> Any:
+    """A GRU's step or, with a second state, an LSTM's."""
+    if "weight" not in weights:
+        rounded = map(weights.get, INT8_WEIGHT + HIDDEN_INT8_WEIGHT)
+        return torch.ops.attnfast.int8_cell(_joined(inputs), state, *rounded)
+    floats = [weights.get(name) for name in ("weight", "hidden_weight", "bias", "hidden_bias")]
+    if len(state) == 1:
+        return aten.gru_cell.default(_joined(inputs), state[0], *floats)
+    return aten.lstm_cell.default(_joined(inputs), list(state), *floats)
+
+
+def scaled_embedding(weight: Tensor, indices: Tensor, factor: float) -> Tensor:
+    return aten.embedding.default(weight, indices) * factor
+
+
+def copy(new: NewResult, source: Tensor) -> Tensor:
+    return new().copy_(source)
+
+
+def update(new: NewResult, whole: Tensor, part: Tensor, offset: int) -> Tensor:
+    """A copy of the whole, with the part at this offset, under its own strides."""
+    result = new().copy_(whole)
+    result.as_strided(part.shape, part.stride(), offset).copy_(part)
+    return result
+
+
+def canonical(operation: Operation) -> Operation:
+    """A product or a cell as `linear` or `cell`, whichever operator it came as."""
+    given = {name: x for name, x in operation.arguments.items() if x is not None}
+    kind, names = operation.kind, {"w_ih": "weight", "b_ih": "bias", "hx": "state"}
+    if kind not in ("linear", "int8_linear", "gru_cell", "lstm_cell", "int8_cell"):
+        return operation
+    names |= {"w_hh": "hidden_weight", "b_hh": "hidden_bias"}
+    weights = {names.get(name, name): x for name, x in given.items()}
+    inputs = [weights.pop("input")]
+    if kind.endswith("linear"):
+        return Operation("linear", {"inputs": inputs, "layers": [weights]}, operation.results)
+    state = weights.pop("state")
+    arguments = {"inputs": inputs, "state": [state] if kind == "gru_cell" else state}
+    return Operation("cell", {**arguments, "weights": weights}, operation.results)
+
+
+def _operator(name: str) -> Any:
+    return functools.reduce(getattr, name.split("."), torch.ops)
+
+
+def tags_of(name: str) -> Sequence[torch.Tag]:
+    return _operator(name).tags if "." in name else ()
+
+
+@functools.cache
+def function_of(name: str) -> Callable[[NewResult, dict[str, Any]], list[Tensor]]:
+    """From an operation's arguments to its results, which may have any strides."""
+    if name in ("copy", "update"):
+        into_new: Any = copy if name == "copy" else update
+        return lambda new, arguments: [into_new(new, **arguments)]
+    function: Any = {"linear": linear, "cell": cell, "scaled_embedding": scaled_embedding}.get(name)
+    if function is None:
+        function = _operator(name)
+        if edited_arguments(function):
+            return lambda new, given: [function(**given | {"self": copy(new, given["self"])})]
+
+    def run(_: NewResult, arguments: dict[str, Any]) -> list[Tensor]:
+        result = function(**arguments)
+        if isinstance(result, Tensor):
+            return [result]
+        return [x for x in tree_leaves(result) if x is not None]
+
+    return run

@@ -1,0 +1,141 @@
+"""Keeps the graphs of each shape, with the tensors that they work on.
+
+A graph holds addresses. It reads weights where they lie, so their addresses are in its key, and it
+goes when one of them is freed. All else is copied into the bucket's own tensors.
+"""
+
+import itertools
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfast.core import torch_internals
+from attnfast.runtime.gpu import recording
+from attnfast.runtime.interpreter import span_of
+from attnfast.runtime.refusal import Refusal
+
+# For the buckets of a process, with all that torch has reserved for the pools of their graphs.
+MOST_BYTES, MOST_BUCKETS = 512 << 20, 256
+# A pool never shrinks, so work with more temporary bytes than this gets one that goes with it.
+MOST_SHARED_SCRATCH = MOST_BYTES // 8
+_MOST_ATTEMPTS = 3
+
+_kept: dict[Hashable, "Bucket"] = {}
+_uses = itertools.count()
+
+
+class Replay:
+    """Work that is the same at every run: it is done directly, until it has been recorded."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._attempts, self.failure = device, 0, ""
+        self.graph: recording.Graph | None = None
+        self.scratch_bytes = 0  # of the work's temporary tensors, as far as they are known
+
+    @property
+    def is_out_of_attempts(self) -> bool:
+        return self.graph is None and self._attempts == _MOST_ATTEMPTS
+
+    @property
+    def shares_pool(self) -> bool:
+        return self.scratch_bytes <= MOST_SHARED_SCRATCH
+
+    def record(self, work: Callable[[], None]) -> None:
+        """Record work that has been done directly before, or raise a `Refusal`."""
+        if self.is_out_of_attempts:
+            raise Refusal(self.failure)
+        self._attempts += 1
+        try:
+            self.graph = recording.record(work, self._device, self.shares_pool)
+        except Refusal as refusal:
+            self.failure = str(refusal)
+            raise
+
+
+class Bucket:
+    """The fixed tensors and the graphs of one shape. It holds none of the user's tensors."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device, self.nbytes, self.last_use = device, 0, next(_uses)
+        self.once, self.step = Replay(device), Replay(device)
+        self.in_use = threading.Lock()
+        self._watches: list[Any] = []
+
+    def new(self, shape: Sequence[int], dtype: torch.dtype, device: Any = None) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=device or self.device)
+        self.nbytes += tensor.nbytes
+        return tensor
+
+    def new_for(self, tensor: Tensor) -> Tensor:
+        """A buffer of a Program, to be given its `memory_of`."""
+        return self.new(memory_of(tensor).shape, tensor.dtype, tensor.device)
+
+    def keep(self, key: Hashable, weights: Iterable[Tensor]) -> None:
+        storages = [x.untyped_storage() for x in weights]
+        self._watches = [weakref.ref(x, lambda _: _kept.pop(key, None)) for x in storages]
+        _kept[key] = self
+
+    def is_worth_recording(self, replay: Replay) -> bool:
+        """False if the graph's own pool could not be kept. Such work keeps a GPU busy anyway."""
+        return replay.shares_pool or self.nbytes + replay.scratch_bytes <= MOST_BYTES
+
+
+def memory_of(tensor: Tensor) -> Tensor:
+    return tensor if tensor.is_contiguous() else span_of(tensor)
+
+
+def setting_of(device: torch.device) -> Hashable:
+    """What a graph depends on, and Dynamo's guards do not know of."""
+    cudnn: Any = torch.backends.cudnn
+    precisions = cudnn.conv.fp32_precision, cudnn.rnn.fp32_precision
+    return device.index, torch_internals.current_cuda_stream(device.index), precisions
+
+
+def find(key: Hashable) -> Bucket | None:
+    if (bucket := _kept.get(key)) is not None:
+        bucket.last_use = next(_uses)
+    return bucket
+
+
+def _bytes_of(*buckets: Bucket, with_shared_pools: bool = True) -> int:
+    replays = [x for bucket in buckets for x in (bucket.once, bucket.step)]
+    pools = {x.graph.pool for x in replays if x.graph and (with_shared_pools or not x.shares_pool)}
+    return sum([x.nbytes for x in buckets]) + sum([x.nbytes for x in pools])
+
+
+def kept_bytes() -> int:
+    return _bytes_of(*_kept.copy().values())
+
+
+def _is_within_bounds() -> bool:
+    return len(_kept) <= MOST_BUCKETS and kept_bytes() <= MOST_BYTES
+
+
+def _is_oversized(bucket: Bucket) -> bool:
+    takes_half = _bytes_of(bucket, with_shared_pools=False) > MOST_BYTES // 2
+    return takes_half or not bucket.is_worth_recording(bucket.step)
+
+
+def trim() -> None:
+    """Evict buckets down to the bounds: first any oversized one, then the least recently used."""
+    if not _is_within_bounds():
+        ranks = {key: (not _is_oversized(x), x.last_use) for key, x in _kept.copy().items()}
+        for key in sorted(ranks, key=ranks.__getitem__):
+            _kept.pop(key, None)
+            if _is_within_bounds():
+                break
+    recording.free_released_pools()
+
+
+def made(make: Callable[[], Any]) -> Any:
+    """A bucket's tensors come on top of what the step needs as written."""
+    try:
+        with torch.inference_mode(False), torch.no_grad():  # or only that mode could write to them
+            return make()
+    except torch.OutOfMemoryError:
+        _kept.clear()
+        raise Refusal("the device has no memory for a graph's own tensors") from None

@@ -1,0 +1,1 @@
+"""Runs a captured fx graph that records gradients."""
