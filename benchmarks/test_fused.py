@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import attnfast
-from attnfast.capture import site
+from attnfast.capture import cache
 from benchmarks.whole_decoders import WORKLOADS, calls_of, results, slanext
 from tests.integrations import models
 
@@ -21,10 +21,10 @@ WARM_UP_CALLS = 6
 
 TWO_CAPTURES = """
 import time, torch, attnfast
-from attnfast.capture import site
+from attnfast.capture import cache
 from attnfast.profiling.plain_decoder import PlainDecoder
 for model in (PlainDecoder(64, 9), PlainDecoder(64, 9)):
-    site._of_code.clear()
+    cache._of_code.clear()
     start = time.perf_counter()
     with attnfast.fused(model) as report, torch.no_grad():
         model(torch.randn(2, 9, 64), torch.randint(9, (2, 5)))
@@ -44,7 +44,7 @@ def loading_seconds():
 def warm_up(run):
     """The seconds that a new process loses to captures."""
     loading, seconds = loading_seconds(), []
-    site._of_code.clear()
+    cache._of_code.clear()
     for _ in range(WARM_UP_CALLS + 2):
         start = time.perf_counter()
         run()

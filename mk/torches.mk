@@ -19,7 +19,7 @@ test-oldest test-newest: test-%: .venv-%/.installed cuda-mock
 .venv-%/.installed: pyproject.toml mk/torches.mk tests/requirements-hosts.txt | $(VENV)/.dev
 	$(VENV)/bin/uv venv --clear --python $(PYTHON) .venv-$*
 	$(VENV)/bin/uv pip install -q --python .venv-$* $(TORCH_$*) pytest-xdist hypothesis pybind11 \
-		--requirements pyproject.toml --extra all
+		cloudpickle dill --requirements pyproject.toml --extra all
 	$(VENV)/bin/uv pip install -q --python .venv-$* --no-deps -r tests/requirements-hosts.txt
 	site=$$(echo .venv-$*/lib/*/site-packages) && echo "$(CURDIR)" > $$site/attnfast.pth && \
 		cp -r $(VENV)/lib/*/site-packages/attnfast-*.dist-info $$site

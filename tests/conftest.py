@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from attnfast import heuristics
-from attnfast.capture import cache, site
+from attnfast.capture import cache
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.decoding.graph_loop import GraphLoop
 from attnfast.runtime.gpu import buckets
@@ -50,7 +50,6 @@ def pytest_runtest_call():
 def _no_step_has_run(monkeypatch):
     """Or whether a step is captured would depend on the tests that ran before."""
     monkeypatch.setattr(cache, "_of_code", weakref.WeakKeyDictionary())
-    monkeypatch.setattr(site, "_of_code", weakref.WeakKeyDictionary())
     monkeypatch.setattr(buckets, "_kept", {})
     monkeypatch.setattr(cache.Captures, "has_loaded_dynamo", False)
 

@@ -1,129 +1,122 @@
-"""When a step is captured, and which of its captures serves a call.
+"""The captures of each step's code, and the one way to a new one.
 
-A capture takes seconds and saves a fraction of a millisecond a step. So a step must have run often
-before it is captured, and again before each further capture. The clock plays no part.
+A capture takes seconds, and never depends on the clock. What the engine cannot confirm about torch
+turns it off: everything then runs as written, after one warning.
 """
 
 import functools
 import inspect
+import os
 import threading
 import types
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from attnfast import heuristics
+from attnfast.capture import signals
 from attnfast.core import torch_internals
 from attnfast.core.routing import DIRECT, route_of
-from attnfast.runtime.refusal import Refusal, log, refuse
+from attnfast.runtime.refusal import CompilerUnavailable, Refusal, log, refuse
+from attnfast.runtime.state import thread
 
-if TYPE_CHECKING:
-    from attnfast.capture.compiler import Capture
+_MODULES_CALL = nn.Module.__call__
+_capturing = threading.RLock()
 
 
-class Match(NamedTuple):
-    """A capture whose guards hold for a call, and what its Program reads in that call."""
+class Engine:
+    is_checked = False
+    failure: str | None = None  # why nothing is captured in this process
 
-    capture: "Capture"
-    inputs: list[Tensor]
-    symbols: list[int]
-    call: dict[str, Any]
-    result_shapes: list[tuple[int, ...]]
-    has_empty_tensors: bool  # beyond those that are empty at any size, which the Program shows
+    @classmethod
+    def load(cls) -> Any:
+        """The compiler, which imports Dynamo."""
+        try:
+            from attnfast.capture import compiler, self_check
 
-    def still_holds(self) -> bool:
-        return not torch_internals.has_global_hooks() and self.capture.serves(self.call)
+            if not cls.is_checked:
+                self_check.check_guards_fire()
+        except CompilerUnavailable:
+            raise
+        except Exception as error:
+            log.debug("the engine is off", exc_info=True)
+            cls.failure = f"attnfast's engine does not work with torch {torch.__version__}"
+            torch_internals.warn_once(f"{error!r:.200}", "steps run as written")
+            raise Refusal(cls.failure) from None
+        cls.is_checked = True
+        return compiler
 
-    def keeps_its_state(self) -> bool:
-        """Whether the new state has the shapes and dtypes of the old."""
-        program = self.capture.program
-        state = self.inputs[1 : len(program.given)]
-        triples = zip(self.result_shapes[1:], program.results[1:], state, strict=False)
-        return all(shape == x.shape and view.dtype == x.dtype for shape, view, x in triples)
+
+def _after_fork() -> None:
+    if not _capturing.acquire(blocking=False):
+        Engine.failure = "the process was forked in the middle of a capture"
+    else:
+        _capturing.release()
+
+
+os.register_at_fork(after_in_child=_after_fork)
 
 
 class Captures:
-    """Those of one step's code, whichever closure or model it comes with."""
+    """The captures cached for one code object, whichever closure or model it comes with."""
 
     has_loaded_dynamo = False
 
-    def __init__(self, place: str) -> None:
-        self.place = place
-        self.kept: list[Capture] = []  # the newest first
+    def __init__(self, place: str, name: str | None) -> None:
+        self.place, self.name = place, name or f"the step at {place}"
+        self.kept: list[Any] = []  # the newest first
+        # These are for `generate`, whose steps have no module to count on.
         self.steps = 0  # since the last attempt, however they ran
         self.attempts = self.refusals = 0
         self.has_missed = False  # whether the latest search had a later step that none served
         self.refusal: str | None = None  # the last one that was logged
-        self._capturing = threading.Lock()
 
     @property
     def is_due(self) -> bool:
-        wait = (
-            heuristics.STEPS_BEFORE_CAPTURE
-            if Captures.has_loaded_dynamo
-            else heuristics.STEPS_BEFORE_FIRST_CAPTURE
-        )
-        return self.steps >= wait << max(
-            self.refusals, self.attempts - heuristics.USUAL_CAPTURES + 1, 0
-        )
+        first, later = heuristics.STEPS_BEFORE_FIRST_CAPTURE, heuristics.STEPS_BEFORE_CAPTURE
+        doublings = max(self.refusals, self.attempts - heuristics.USUAL_CAPTURES + 1, 0)
+        return self.steps >= (later if Captures.has_loaded_dynamo else first) << doublings
 
-    def match(
-        self, function: Any, given: list[Tensor], context: Any, capture: bool
-    ) -> Match | None:
-        """For function(given, *context). `capture` says whether to make one if none serves."""
-        given = [x.detach() for x in given]  # or Dynamo would guard on which of them are views
-        local = {"function": function, "given": given, "context": context}
-        try:
-            _check_nothing_watches(given)
-            found = next((x for x in self.kept if x.serves(local)), None)
-            if found is None and capture:
-                found = self._capture(local)
-        except Refusal as refusal:
-            self.note(str(refusal), refusal.place)
-            return None
-        if found is None:
-            return None
-        read, count = found.read(local), len(found.sources)
-        return Match(found, read[:count], read[count:], local, *found.shapes(read[count:]))
+    def find(self, local: dict[str, Any]) -> Any:
+        return next((x for x in self.kept if x.serves(local)), None)
+
+    def capture(self, local: dict[str, Any], again: Sequence[Tensor] = ()) -> Any:
+        """Return a capture that serves the call, or raise a `Refusal`."""
+        if Engine.failure:
+            raise Refusal(Engine.failure)
+        with _capturing, signals.raising_at_the_end():
+            if found := self.find(local):  # another thread or another module has made it
+                return found
+            self.steps, self.attempts, self.refusals = 0, self.attempts + 1, self.refusals + 1
+            Captures.has_loaded_dynamo = True
+            was_uncounted, thread.is_uncounted = thread.is_uncounted, True
+            try:
+                found = Engine.load().compile_capture(local, again)
+            except Refusal:
+                raise
+            except Exception as error:
+                log.debug("the capture of %s failed", self.name, exc_info=True)
+                raise Refusal(f"its capture failed ({error!r:.200})") from None
+            finally:
+                description, thread.description = thread.description, None
+                thread.is_uncounted = was_uncounted
+            found.description, self.refusals, self.refusal = description, self.refusals - 1, None
+            self.kept = [found, *self.kept][: 2 * heuristics.MOST_CAPTURES]
+        log.info("captured %s", self.name)
+        return found
 
     def note(self, reason: str, place: str | None = None) -> None:
         refusal = f"{reason}, at {place or self.place}"
         if refusal != self.refusal:
-            log.info("the step at %s runs as written: %s", self.place, refusal)
+            log.info("%s runs as written: %s", self.name, refusal)
         self.refusal = refusal
-
-    def _capture(self, local: dict[str, Any]) -> "Capture | None":
-        from attnfast.capture.compiler import compile_step
-
-        with self._capturing:
-            # Another thread may have made it meanwhile.
-            if found := next((x for x in self.kept if x.serves(local)), None):
-                return found
-            Captures.has_loaded_dynamo, self.steps = True, 0
-            self.attempts += 1
-            try:
-                found = compile_step(local)
-                found.description = vars(_traced).pop("description", None)
-                if not found.serves(local):
-                    raise Refusal("what it reads changes whenever it is read")
-            except Exception as error:
-                self.refusals += 1
-                if isinstance(error, Refusal):
-                    raise
-                log.debug("the capture of the step at %s failed", self.place, exc_info=True)
-                raise Refusal(f"its capture failed ({error!r:.200})") from None
-            self.kept, self.refusal = [found, *self.kept][: heuristics.MOST_CAPTURES], None
-        log.info("captured the step at %s", self.place)
-        log.debug("its program:\n%r", found.program)
-        return found
-
-
-_traced = threading.local()
 
 
 def describe_results(description: Any) -> None:
-    """Leaves nested tuples of constants with the capture that is being made, under its guards."""
+    """Leave nested tuples of constants with the capture that is being made, under its guards."""
     _check_is_constant(description)
     _keep_description(description)
 
@@ -139,28 +132,34 @@ def _check_is_constant(part: Any) -> None:
 
 @torch_internals.constant_when_compiled
 def _keep_description(description: Any) -> None:
-    _traced.description = description
+    thread.description = description
 
 
-def _check_nothing_watches(given: list[Tensor]) -> None:
-    if torch_internals.has_global_hooks():
-        raise Refusal("a hook is registered for all modules")
-    if route_of(*given) is not DIRECT or torch_internals.function_mode_name():
-        raise Refusal("a tensor subclass, a mode or a transform watches its operators")
+def watcher(*tensors: Tensor) -> str | None:
+    """Why no capture may serve a call just now. No guard knows of these."""
+    if torch_internals.missing:
+        torch_internals.warn_once(f"it lacks {torch_internals.missing[0]}", "steps run as written")
+        return f"torch lacks {torch_internals.missing[0]}"
+    if route_of(*tensors) is not DIRECT or nn.Module.__call__ is not _MODULES_CALL:
+        return "a transform, a tracer, a tensor subclass or a dispatch mode watches its operators"
+    if mode := torch_internals.function_mode_name():
+        return f"{mode} may change what its operators do"
+    return "a hook is registered for all modules" if torch_internals.has_global_hooks() else None
 
 
-_of_code: weakref.WeakKeyDictionary[Any, Captures] = weakref.WeakKeyDictionary()
+# By a code object, and then by whether `generate` calls it.
+_of_code: weakref.WeakKeyDictionary[Any, dict[bool, Captures]] = weakref.WeakKeyDictionary()
 
 
-def captures_of(step: Any) -> Captures:
+def captures_of(step: Any, in_search: bool = True) -> Captures:
     """A closure or a bound method is new for each search, but its code is not."""
     while isinstance(step, functools.partial):
         step = step.func
     if not isinstance(step, types.FunctionType | types.MethodType | types.BuiltinFunctionType):
         step = type(step).forward if isinstance(step, nn.Module) else type(step).__call__
     code = getattr(inspect.unwrap(step) if hasattr(step, "__wrapped__") else step, "__code__", None)
-    key = code or type(step)
-    if (captures := _of_code.get(key)) is None:
+    known = _of_code.setdefault(code or type(step), {})
+    if in_search not in known:
         place = f"{code.co_filename}:{code.co_firstlineno}" if code else repr(step)
-        captures = _of_code.setdefault(key, Captures(place))
-    return captures
+        known.setdefault(in_search, Captures(place, None if in_search else step.__qualname__))
+    return known[in_search]

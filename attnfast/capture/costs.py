@@ -1,33 +1,25 @@
 """Whether a call is large enough to repay being served."""
 
-import math
+from collections.abc import Mapping
 
 from torch import fx
 
 from attnfast import heuristics
-from attnfast.capture.attention.replay import example, name_of, tensors_of
-from attnfast.core.operands import DTYPES
-from attnfast.program.ir import Program
+from attnfast.program.ir import Program, product
+from attnfast.program.kernel_calls import FLOATS
+from attnfast.program.sizes import value_of
 from attnfast.runtime import fx_graphs
+from attnfast.runtime.fx_graphs import PRODUCTS, module_in, name_of, tensors_of, work_of
 from attnfast.runtime.refusal import NothingToGain
-from attnfast.training.hoisting import PRODUCTS, work_of
+from attnfast.runtime.state import ON_KERNELS, Note
 
-# Where in their arguments these have their first weight.
-_WEIGHTS = {"linear": 1, "int8_linear": 1, "gru_cell": 2, "lstm_cell": 2, "int8_cell": 2}
-_WEIGHTS |= {"gru": 2, "lstm": 2}
+_CELLS = ("gru_cell", "lstm_cell", "int8_cell", "gru", "lstm")
+# How many operators each counts as.
+_OPERATORS = dict.fromkeys(_CELLS, 4) | {"linear": 2, "int8_linear": 2}
 
 
 def _computed(graph: fx.Graph) -> list[fx.Node]:
     return [x for x in graph.nodes if x.op != "placeholder" and tensors_of(x)]
-
-
-def is_small(graph: fx.Graph) -> bool:
-    computed = _computed(graph)
-    if len(computed) >= heuristics.FEWEST_OPERATORS or any(
-        _WEIGHTS.get(name_of(x)) == 2 for x in computed
-    ):
-        return False
-    return _work_of(graph, heuristics.WORK_OF_AN_ELEMENT) < heuristics.SMALLEST_WORK
 
 
 def _work_of(graph: fx.Graph, of_an_element: int) -> int:
@@ -36,45 +28,56 @@ def _work_of(graph: fx.Graph, of_an_element: int) -> int:
     for node in filter(fx_graphs.is_tensor, _computed(graph)):
         sizes = [fx_graphs.seen(x).numel() for x in node.all_input_nodes if fx_graphs.is_tensor(x)]
         work += sum(sizes) + fx_graphs.seen(node).numel() * of_an_element
-        if name_of(node) in PRODUCTS:
-            work += work_of(node)
+        work += work_of(node) if name_of(node) in PRODUCTS else 0
     return work
 
 
-def products_of_few_rows(graph: fx.Graph) -> list[tuple[str, str, int]]:
-    """For each, the name of its module, what it is, and the size of its first weight."""
-    found = []
-    for node in graph.nodes:
-        if (place := _WEIGHTS.get(name_of(node))) is None or len(node.args) <= place:
+def is_small(graph: fx.Graph) -> bool:
+    names = list(map(name_of, _computed(graph)))
+    is_brief = len(names) < heuristics.FEWEST_OPERATORS and set(names).isdisjoint(_CELLS)
+    return is_brief and _work_of(graph, heuristics.WORK_OF_AN_ELEMENT) < heuristics.SMALLEST_WORK
+
+
+def on_kernels(program: Program, sizes: Mapping[str, int]) -> tuple[list[Note], bool]:
+    """Notes on the step's products and cells of few rows, and whether they alone repay a call."""
+    notes, weights = [], 0
+    for x in [x for x in program.step if x.name in ("linear", "cell")]:
+        rows = x.arguments["inputs"][0]
+        if (
+            value_of(rows.shape[0], sizes) > heuristics.MOST_ROWS_IN_TRAINING
+            or rows.dtype not in FLOATS
+        ):
             continue
-        rows, weight = node.args[0], node.args[place]
-        weight = weight[0] if isinstance(weight, list | tuple) else weight
-        count = math.prod(fx_graphs.seen(rows).shape[:-1])
-        if count <= heuristics.MOST_ROWS_IN_TRAINING and example(rows).dtype in DTYPES:
-            what = "product" if place == 1 else "cell"
-            found.append((fx_graphs.submodule_of(weight), what, fx_graphs.seen(weight).numel()))
-    return found
+        for layer in x.arguments.get("layers") or [x.arguments["weights"]]:
+            weight = layer.get("weight") or layer["weight_int8"]
+            source = "".join(program.names[weight.buffer : weight.buffer + 1])
+            if not source or "_parameters[" in source or "_buffers[" in source:
+                notes.append(
+                    Note(
+                        ON_KERNELS,
+                        module_in(source) or x.module,
+                        x.name.replace("linear", "product"),
+                    )
+                )
+                weights += value_of(product(weight.shape), sizes)
+    has_cell = any(note.what == "cell" for note in notes)
+    return notes, has_cell or len(notes) > 2 or weights >= heuristics.SMALLEST_WORK // 2
 
 
 def is_short(graph: fx.Graph) -> bool:
-    computed = _computed(graph)
-    return (
-        sum([2 ** _WEIGHTS.get(name_of(x), 0) for x in computed])
-        < heuristics.FEWEST_OPERATORS_OF_A_GRAPH
-    )
+    operators = sum([_OPERATORS.get(name_of(x), 1) for x in _computed(graph)])
+    return operators < heuristics.FEWEST_OPERATORS_OF_A_GRAPH
 
 
 def check_keeps_a_gpu_busy(graph: fx.Graph, why_no_graph: str) -> None:
-    """Otherwise its time is the host's, of which our Python takes more than torch's C++."""
+    """A smaller call's time is the host's, of which our Python takes more than torch's C++."""
     if _work_of(graph, heuristics.WORK_OF_AN_ELEMENT_ON_A_GPU) < heuristics.SMALLEST_WORK_ON_A_GPU:
         raise NothingToGain(f"on a GPU it is too small to gain without a graph, and {why_no_graph}")
 
 
 def check_short_graph_pays(graph: fx.Graph, program: Program) -> None:
     attends = any(x.kind in ("scores", "attend") for x in program.step)
-    is_large = (
-        _work_of(graph, heuristics.WORK_OF_AN_ELEMENT_ON_A_GPU)
-        >= heuristics.SMALLEST_WORK_OF_A_SHORT_GRAPH
-    )
-    if not (is_large and (attends or any(x.name == "linear" for x in program.once))):
+    work = _work_of(graph, heuristics.WORK_OF_AN_ELEMENT_ON_A_GPU)
+    has_use = attends or any(x.name == "linear" for x in program.once)
+    if work < heuristics.SMALLEST_WORK_OF_A_SHORT_GRAPH or not has_use:
         raise NothingToGain("on a GPU it has too few operators to gain")

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
+from attnfast.runtime.fused_operators import is_stack_of_cells, stack_of_cells
+
 aten = torch.ops.aten
 
 # Torch's own decompositions serve for these. Any other operator stays whole, and so is one call.
@@ -87,31 +89,14 @@ def _cell(operator: Any) -> Callable[..., Any]:
     return with_dense_rows
 
 
-def _network(
-    x: Tensor,
-    state: Any,
-    weights: Sequence[Tensor],
-    has_biases: bool,
-    layers: int,
-    dropout: float,
-    train: bool,
-    bidirectional: bool,
-    batch_first: bool,
-) -> Any:
-    """On one position, a GRU or an LSTM is a stack of cells."""
-    each, time = 4 if has_biases else 2, int(batch_first)
-    is_plain = not bidirectional and len(weights) == each * layers  # or it has projections
-    if not (is_plain and known(x.shape[time] == 1)) or (train and dropout and layers > 1):
-        return NotImplemented
-    rows, new = x.squeeze(time), []
-    for layer in range(layers):
-        own = weights[layer * each : (layer + 1) * each]
-        if isinstance(state, Tensor):
-            new.append([aten.gru_cell(rows, state[layer], *own)])
-        else:
-            new.append(aten.lstm_cell(rows, [part[layer] for part in state], *own))
-        rows = new[-1][0]
-    return rows.unsqueeze(time).clone(), *[torch.stack(part) for part in zip(*new, strict=True)]
+def _network(x: Tensor, state: Any, weights: Sequence[Tensor], *settings: Any) -> Any:
+    def cell(rows: Tensor, parts: Sequence[Tensor], *own: Tensor) -> Sequence[Tensor]:
+        return (
+            aten.lstm_cell(rows, parts, *own) if parts[1:] else [aten.gru_cell(rows, *parts, *own)]
+        )
+
+    serves = is_stack_of_cells(weights, *settings) and known(x.shape[int(settings[-1])] == 1)
+    return stack_of_cells(cell, x, state, weights, *settings) if serves else NotImplemented
 
 
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:

@@ -1,4 +1,4 @@
-"""Records a step with Dynamo. This file has all of Dynamo's private APIs that attnfast uses.
+"""Traces a call with Dynamo. This file has all of Dynamo's private APIs that attnfast uses.
 
 It calls the tracer and not `torch.compile`. So no frame is intercepted, nothing is cached on any
 code object, and the user's own caches, limits and stance play no part.
@@ -7,31 +7,47 @@ code object, and the user's own caches, limits and stance play no part.
 import contextlib
 import copy
 import dataclasses
-import random
+import math
+import re
 import traceback
 import types
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any, NoReturn
+from unittest import mock
 
 import sympy
 import torch
 from torch import Tensor, fx
-from torch._dynamo import config, convert_frame, exc, guards, utils
+from torch._dynamo import config, convert_frame, guards, utils
+from torch._dynamo.exc import TorchDynamoException
+from torch._dynamo.guards import GuardBuilder, install_guard
 from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._dynamo.variables import torch as torch_variables
 from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutationExisting
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
+from torch._guards import TracingContext
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils._sympy.printers import PythonPrinter
 
 from attnfast import heuristics
 from attnfast.capture import fake_shapes
+from attnfast.core.compiler_internals import MODULE_CALL
 from attnfast.core.torch_internals import constant_when_compiled
-from attnfast.runtime.refusal import Refusal, place_in
+from attnfast.runtime.fx_graphs import SYMBOLIC, example, placeholders
+from attnfast.runtime.refusal import (
+    OUR_CODE,
+    CompilerUnavailable,
+    Refusal,
+    is_ours,
+    place_in,
+    raise_if_from_a_handler,
+)
 
-# Whatever the user has set. A torch that lacks one of these has no such shortcut.
+Local = dict[str, Any]  # the arguments of `step_frame` or `call_frame`, by name
+
+# Whatever the user has set. If torch lacks one of these, nothing is captured.
 _SETTINGS = {
     "allow_rnn": True,
     # All sizes but those of parameters are symbols, so that one capture serves every length.
@@ -84,186 +100,199 @@ STEP_RESULTS = torch.ops.attnfast.step_results.default
 dict_version: Any = torch._C._dynamo.guards.dict_version  # it changes whenever the dict does
 OUR_GLOBALS = "G['__import_attnfast"  # how a source starts that is a global of one of our modules
 
-_tracing: list[Any] = []  # Dynamo's output graph, under its lock
+_CLASS_MATCH = GuardBuilder.CLASS_MATCH
+_tracing: list["Trace"] = []  # under Dynamo's lock
+
+
+def step_frame(function: Any, given: list[Tensor], context: tuple[Any, ...]) -> Tensor:
+    """The frame of a step that `generate` repeats without Python."""
+    _begin(False)
+    results = function(given, *context)
+    _end(False)
+    return STEP_RESULTS(results, given)
+
+
+def call_frame(function: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """The frame of a method that the user's own loop calls."""
+    _begin(True)
+    result = function(module, *args, **kwargs)
+    _end(True)
+    return result
 
 
 @constant_when_compiled
-def _note_tracer() -> None:
-    output: Any = InstructionTranslator.current_tx().output
+def _begin(is_call: bool) -> None:
+    (trace,) = _tracing
+    trace.output = InstructionTranslator.current_tx().output
+    output: Any = trace.output
     output.side_effects._capture_user_stacks = True  # newer torches keep them only for their logs
-    _tracing[:] = [output]
+    output.random_calls, dispatch = _NoRandomCalls(), output.fake_mode.dispatch
+
+    def note_effects(operator: Any, *arguments: Any) -> Any:
+        # A batch norm updates its statistics without declaring it.
+        is_random = torch.Tag.nondeterministic_seeded in getattr(operator, "tags", ())
+        trace.has_effects |= is_random or "batch_norm" in str(operator)
+        return dispatch(operator, *arguments)
+
+    output.fake_mode.dispatch = note_effects
+    if is_call:
+        _ignore_bases(output)
+        _refuse_loops(output)
 
 
 @constant_when_compiled
-def _ignore_bases() -> None:
-    """Or there would be guards on whether each tensor is a view, on its base and on its offset."""
-    (output,) = _tracing
+def _end(is_call: bool) -> None:
+    """Check the side effects, and note what Dynamo forgets once it is done."""
+    (trace,) = _tracing
+    output, effects = trace.output, trace.output.side_effects
+    output.random_calls = output.random_calls[:]
+    if output.random_calls or effects.tensor_hooks:
+        raise Refusal("it registers a hook on a tensor, or calls Python's random")
+    existing = AttributeMutationExisting | ValueMutationExisting
+    for edited in [
+        x for x in effects._get_modified_vars() if isinstance(x.mutation_type, existing)
+    ]:
+        trace.edits_objects = True
+        if not is_call:
+            (stack, *_) = effects.mutation_user_stacks.get(edited) or [()]
+            raise Refusal("it changes a Python object or variable that outlives it", _place(stack))
+        with contextlib.suppress(NotImplementedError):  # such as a closure's cell
+            kind = edited.python_type()  # Dynamo keeps the order of plain lists and dicts only
+            if issubclass(kind, list | dict | set) and kind not in (list, dict):
+                raise Refusal(f"it edits a container of type {kind.__name__}")
+    # Dynamo takes any class that it finds through a closure for `__class__`, and trusts it.
+    for source, variable in output.variable_tracker_cache.items():
+        if issubclass(type(variable), UserDefinedClassVariable):
+            install_guard(source.make_guard(_CLASS_MATCH))
+    numbers = [x for x in output.graph.nodes if isinstance(example(x), (*SYMBOLIC, int, float))]
+    trace.numbers = {x: (x.target, x.args, example(x)) for x in numbers}
+
+
+class _NoRandomCalls(list[Any]):
+    def __len__(self) -> NoReturn:
+        """Dynamo asks this just before it really draws a number from Python's generator."""
+        raise Refusal("it calls Python's random", _place(TracingContext.extract_stack()))
+
+
+def _ignore_bases(output: Any) -> None:
+    """Stop Dynamo from guarding on view metadata."""
     describer = output.fake_mode.fake_tensor_converter.meta_converter.describer
-    describe = describer.describe_tensor
+    describe, no_view = describer.describe_tensor, dict.fromkeys(["base", "view_func"])
 
     def describe_tensor(*arguments: Any, **options: Any) -> Any:
         # No guard says which inputs share memory, so the graph must not learn it either.
         describer.lookup_storage.clear()
         whole = describe(*arguments, **options)
-        return dataclasses.replace(
-            whole, is_view=False, base=None, view_func=None, storage_offset=0
-        )
+        return dataclasses.replace(whole, is_view=False, storage_offset=0, **no_view)
 
     describer.describe_tensor = describe_tensor
 
 
-@constant_when_compiled
-def _refuse_loops() -> None:
-    (output,) = _tracing
+def _refuse_loops(output: Any) -> None:
     create = output.root_tracer.create_node
 
     def create_node(*arguments: Any, **options: Any) -> fx.Node:
         node = create(*arguments, **options)
         if len(node.graph.nodes) > heuristics.MOST_NODES:
             raise Refusal(f"it has more than {heuristics.MOST_NODES} operations")
-        if node.target in (torch.gru, torch.lstm) and not is_one_step(node):
+        if node.target in (torch.gru, torch.lstm) and not _is_one_step(*node.args):
             raise Refusal("it runs a recurrent network over a whole sequence")
-        for source in node.all_input_nodes:
-            is_parameter = isinstance(source.meta.get("example_value"), torch.nn.Parameter)
-            if is_parameter and len(source.users) > heuristics.MOST_USES_OF_A_PARAMETER:
-                raise Refusal("it uses one weight again and again, as a loop does")
+        parameters = [x for x in node.all_input_nodes if isinstance(example(x), torch.nn.Parameter)]
+        if any(len(x.users) > heuristics.MOST_USES_OF_A_PARAMETER for x in parameters):
+            raise Refusal("it uses one weight again and again, as a loop does")
         return node
 
     output.root_tracer.create_node = create_node
 
 
-def is_one_step(network: fx.Node) -> bool:
-    """For a node of `torch.gru` or `torch.lstm`."""
-    given: Any = network.args
-    if len(given) != 9 or not isinstance(given[2], list | tuple):  # a packed sequence
-        return False
-    return statically_known_true(given[0].meta["example_value"].shape[int(given[8])] == 1)
-
-
-@constant_when_compiled
-def _check_can_be_replayed() -> None:
-    """Dynamo draws such numbers before its graph, and registers such hooks after it."""
-    (output,) = _tracing
-    if output.random_calls:
-        codes = [code for code in output.traced_code if "random" in code.co_names]
-        place = place_in((code.co_filename, code.co_firstlineno) for code in codes)
-        raise Refusal("it calls Python's random", place)
-    if output.side_effects.tensor_hooks:
-        raise Refusal("it registers a hook on a tensor")
-
-
-def _edited_objects(effects: Any) -> list[Any]:
-    """Dynamo's variables for those that were there before the call."""
-    existing = AttributeMutationExisting | ValueMutationExisting
-    return [x for x in effects._get_modified_vars() if isinstance(x.mutation_type, existing)]
-
-
-@constant_when_compiled
-def _check_edited_containers() -> None:
-    """Dynamo keeps the order of plain lists and dicts only."""
-    (output,) = _tracing
-    for variable in _edited_objects(output.side_effects):
-        with contextlib.suppress(NotImplementedError):  # such as a closure's cell
-            kind = variable.python_type()
-            if issubclass(kind, list | dict | set) and kind not in (list, dict):
-                raise Refusal(f"it edits a container of type {kind.__name__}")
-
-
-@constant_when_compiled
-def _check_has_no_side_effects() -> None:
-    """Dynamo would do these outside its graph, at every call. It forgets them once it is done."""
-    (output,) = _tracing
-    if edited := _edited_objects(output.side_effects):
-        (stack, *_) = output.side_effects.mutation_user_stacks.get(edited[0]) or [()]
-        raise Refusal("it changes a Python object or variable that outlives it", _place(stack))
-
-
-@constant_when_compiled
-def _guard_classes() -> None:
-    """Dynamo takes any class that it finds through a closure for `__class__`, and trusts it."""
-    (output,) = _tracing
-    for source, variable in output.variable_tracker_cache.items():
-        if issubclass(type(variable), UserDefinedClassVariable):
-            guards.install_guard(source.make_guard(guards.GuardBuilder.CLASS_MATCH))
-
-
-def step_frame(function: Any, given: list[Tensor], context: tuple[Any, ...]) -> Tensor:
-    """For a step that a loop of ours repeats without Python."""
-    _note_tracer()
-    results = function(given, *context)
-    _check_can_be_replayed()
-    _check_has_no_side_effects()
-    _guard_classes()
-    return STEP_RESULTS(results, given)
-
-
-def call_frame(function: Any, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """For a method that the user's own loop calls."""
-    _note_tracer()
-    _ignore_bases()
-    _refuse_loops()
-    result = function(module, *args, **kwargs)
-    _check_can_be_replayed()
-    _check_edited_containers()
-    _guard_classes()
-    return result
-
-
-def source_of_given(place: int) -> str:
-    return f"L['given'][{place}]"
-
-
-def source_of_context(place: int) -> str:
-    return f"L['context'][{place}]"
+def _is_one_step(rows: Any, _: Any, weights: Any, *settings: Any) -> bool:
+    """Whether `torch.gru` or `torch.lstm` with these arguments runs on a single position."""
+    is_packed = len(settings) != 6 or not isinstance(weights, list | tuple)
+    return not is_packed and statically_known_true(example(rows).shape[int(settings[-1])] == 1)
 
 
 class DynamoGuards(guards.CheckFunctionManager):
-    """Dynamo tells its cache when an object that it knows by id dies. Here there is no cache."""
+    """Dynamo's guards, without the cache that they usually report to."""
 
     def __init__(self, code: types.CodeType, output: Any) -> None:
         self._known: list[weakref.ref[Any]] = []
         self._dead: list[weakref.ref[Any]] = []
-        super().__init__(code, output)
+        # Dynamo would call these from C++, and drop what a signal handler raises meanwhile.
+        self.in_python: list[Callable[[Local], bool]] = []
+
+        def keep(builder: Any, parts: Any, _: Any, closure_vars: Any = None, **__: Any) -> None:
+            names = {**(closure_vars or guards._get_closure_vars()), "G": builder.scope["G"]}
+            exec(compile(guards.build_guard_function(parts, "")[1], OUR_CODE, "exec"), names)
+            self.in_python.append(names["___make_guard_fn"]())
+
+        with mock.patch.object(GuardBuilder, "add_python_lambda_leaf_guard_to_root", keep):
+            super().__init__(code, output)
 
     def id_ref(self, obj: object, obj_str: str) -> int:
         with contextlib.suppress(TypeError):
             self._known.append(weakref.ref(obj, self._dead.append))
         return id(obj)
 
-    def hold(self, local: dict[str, Any]) -> bool:
-        return not self._dead and self.guard_manager.check(local)
+    def hold(self, local: Local) -> bool:
+        if self._dead or not self.guard_manager.check(local):
+            return False
+        try:
+            return all(holds(local) for holds in self.in_python)
+        except Exception as error:
+            raise_if_from_a_handler(error)
+            return False
 
 
-class RewrittenFrame(NamedTuple):
-    """Dynamo's rewrite of a frame. It calls the graph, then builds the result and the effects."""
+class Trace:
+    """One traced call. A source is a Python expression for what it read, starting at L or G."""
 
-    code: types.CodeType
-    names: dict[str, Any]
-    graph_name: str
-
-    def around(self, run: Callable[..., Any]) -> Callable[..., Any]:
-        """It takes the frame's arguments. `run` takes the graph's place."""
-        return types.FunctionType(self.code, {**self.names, self.graph_name: run})
-
-
-class Trace(NamedTuple):
-    """A source is a Python expression for something that the step read, starting at L or G."""
-
-    graph: fx.Graph
     output: Any  # Dynamo's own record
-    names: dict[str, Any]  # G, and the helpers that sources call
-    fake_mode: Any
-    frame: types.CodeType
-    replay: RewrittenFrame
-    arguments: list[Any]  # the real ones, for the graph's placeholders
+    # Each node that gives a number, even if nothing uses it, with its function, arguments, value.
+    numbers: dict[fx.Node, tuple[Any, tuple[Any, ...], Any]]
+    has_effects = False  # whether it may draw random numbers or update statistics
+    edits_objects = False  # Python's, that outlive it
 
-    @property
-    def codes(self) -> list[types.CodeType]:
-        return self.output.traced_code
+    def __init__(self, frame: Callable[..., Any], local: Local) -> None:
+        self.local, self._code = local, frame.__code__
+        self._globals = dict(globals())  # Dynamo leaves names there, so each trace gets its own
+        self.names = {
+            **guards._get_closure_vars(),
+            "G": self._globals,
+            "math": math,
+            "torch": torch,
+        }
+
+    def _record(self) -> None:
+        try:
+            frame = types.FunctionType(self._code, self._globals)
+            captured = convert_frame.fullgraph_capture(frame, tuple(self.local.values()))
+        except TorchDynamoException as error:
+            if isinstance(cause := error.__cause__ or error.__context__, Refusal):
+                raise cause from None
+            said = str(error).strip().splitlines()[0]
+            reason = f"Dynamo cannot follow it ({said})"
+            if "data-dependent" in said.lower():
+                reason = "it reads a tensor's values into Python, as `if tensor:` does"
+            raise Refusal(reason, _place(getattr(error, "real_stack", None) or ())) from None
+        if (recorded := captured.backend_input) is None:
+            raise Refusal("it computes nothing with tensors")
+        self.graph: fx.Graph = recorded.graph_module.graph
+        self.codes: list[types.CodeType] = self.output.traced_code
+        self.arguments: list[Any] = recorded.example_inputs  # the real ones, for the placeholders
+        self._shapes: Any = recorded.fake_mode.shape_env
+        self._rewritten = captured.graph_capture_output.bytecode, recorded.backend_id
+        erase_calls(self.graph, _WITHOUT_EFFECT)
+        for node in placeholders(self.graph):
+            node.meta["source"] = node._dynamo_source.name  # type: ignore[attr-defined]
+
+    def frame_around(self, run: Callable[..., Any]) -> Callable[..., Any]:
+        """Dynamo's rewrite of the frame: it calls `run`, then builds the result and the effects."""
+        code, graph_name = self._rewritten
+        return types.FunctionType(code, {**self._globals, graph_name: run})
 
     @property
     def guarded_sources(self) -> list[str]:
-        """With all that lies on the way to each."""
+        """The guarded expressions and their parents."""
         found = {}
         for guard in self.output.guards:
             source = guard.originating_source
@@ -272,102 +301,90 @@ class Trace(NamedTuple):
                 source = getattr(source, "base", None)
         return [name for name in found.values() if name]
 
-    def source_of(self, placeholder: fx.Node) -> str:
-        return placeholder._dynamo_source.name  # type: ignore[attr-defined]
+    def source_of_size(self, text: str) -> str:
+        """An expression of symbols, with each symbol's source in its place."""
+        sources = {str(symbol): x for symbol, x in self._shapes.var_to_sources.items()}
 
-    def source_of_symbol(self, symbol: sympy.Symbol) -> str:
-        sources = self.fake_mode.shape_env.var_to_sources[symbol]
-        return next(source.name for source in sources if not source.is_ephemeral())
+        def source(symbol: re.Match[str]) -> str:
+            return next(x.name for x in sources[symbol[0]] if not x.is_ephemeral())
+
+        return re.sub(r"\bs\d+\b", source, text)
+
+    def reader(self, sources: Iterable[str]) -> Callable[[Local], list[Any]]:
+        return eval(compile(f"lambda L: [{', '.join(sources)}]", OUR_CODE, "eval"), self.names)
 
     def fix_bound_sizes(self) -> None:
         """Sizes whose product must be a constant become constants, which compare as they should."""
-        shapes = self.fake_mode.shape_env
-        equations = [x.expr for x in shapes.guards if isinstance(x.expr, sympy.Eq)]
+        equations = [x.expr for x in self._shapes.guards if isinstance(x.expr, sympy.Eq)]
         bound = {y for x in equations if x.rhs.is_Integer and x.lhs.is_Mul for y in x.free_symbols}
-        for node in self.graph.find_nodes(op="placeholder"):
-            size = node.meta.get("example_value")
+        for size in map(example, placeholders(self.graph)):
             if isinstance(size, torch.SymInt) and size.node.expr in bound:
                 int(size)
 
     def free_unused_strides(self) -> None:
-        """Those of a size of 1, in which a loop's first state often differs from the later ones."""
+        """Do not guard the stride of a size of 1, in which a loop's first state often differs."""
         for layout in self.output.input_source_to_sizes_strides.values():
             pairs = zip(layout["size"], layout["stride"], strict=True)
             layout["stride"] = [None if type(x) is int and x == 1 else step for x, step in pairs]
 
-    def reader(self, sources: Iterable[str]) -> Callable[[dict[str, Any]], list[Any]]:
-        return eval(f"lambda L: [{', '.join(sources)}]", self.names)
-
     def build_guards(self, without: Container[str]) -> DynamoGuards:
-        """On all but these sources. Last, since whatever compares symbolic sizes adds to them."""
-        kept = self.output.guards.inner
+        """Guard all but these sources. It comes last, as comparing symbolic sizes adds guards."""
+        kept, tracked = self.output.guards.inner, self.output.tracked_fakes
         for guard in [guard for guard in kept if guard.name in without]:
             kept.remove(guard)
-        tracked = self.output.tracked_fakes
-        if self.frame is call_frame.__code__:  # see `_ignore_bases`
+        if self._code is call_frame.__code__:  # see `_ignore_bases`
             tracked[:] = [x for x in tracked if not x.source.name.endswith("._base")]
-        return DynamoGuards(self.frame, self.output)
+        return DynamoGuards(self._code, self.output)
 
 
 @contextlib.contextmanager
-def tracing(frame: Callable[..., Any], local: dict[str, Any]) -> Iterator[Trace]:
-    """local has the arguments of one of the two frames, by name. Nothing of the user's is run."""
+def tracing(frame: Callable[..., Any], local: Local) -> Iterator[Trace]:
+    """Trace one of the two frames. Nothing of the user's is run."""
+    if config.disable:
+        raise CompilerUnavailable("torch's compiler is disabled")
+    # A forked process may have the lock without the thread that would release it.
+    if not convert_frame.compile_lock.acquire(blocking=False):
+        raise CompilerUnavailable("torch's compiler is busy in another thread")
     with contextlib.ExitStack() as stack:
-        stack.enter_context(convert_frame.compile_lock)
-        if config.disable:
-            raise Refusal("torch's compiler is disabled")
-        for module, settings in ((config, _SETTINGS), (shapes_config, _SHAPE_SETTINGS)):
-            known = {name: x for name, x in settings.items() if hasattr(module, name)}
-            stack.enter_context(module.patch(known))  # type: ignore[attr-defined]
-        stack.callback(_restore, utils.counters, copy.deepcopy(utils.counters))
-        stack.callback(_tracing.clear)
+        stack.callback(convert_frame.compile_lock.release)
+        stack.enter_context(config.patch(_SETTINGS))
+        stack.enter_context(shapes_config.patch(_SHAPE_SETTINGS))  # type: ignore[attr-defined]
+        stack.callback(utils.counters.update, copy.deepcopy(utils.counters))
+        stack.callback(utils.counters.clear)
         stack.enter_context(fake_shapes.corrected())
         stack.enter_context(utils.get_metrics_context())
         stack.enter_context(utils.dynamo_timed("attnfast"))
-        yield _trace(frame.__code__, local)
+        _tracing.append(trace := Trace(frame, local))
+        stack.callback(_tracing.clear)
+        stack.callback(vars(trace).clear)  # Dynamo's objects outlive it, and know of it
+        stack.enter_context(mock.patch.object(convert_frame, "trace_frame", _trace_frame))
+        stack.enter_context(mock.patch.object(torch_variables, "tracing_state_functions", _answers))
+        with torch_function_mode_stack_state_mgr:  # or the tracer would miss a default device
+            trace._record()
+        yield trace
 
 
-def _restore(counters: Any, saved: Any) -> None:
-    counters.clear()
-    counters.update(saved)
+_bare_trace_frame = convert_frame.trace_frame.__wrapped__  # type: ignore[attr-defined]
+_DYNAMOS_ANSWERS = torch_variables.tracing_state_functions()
 
 
-def _with_function_modes() -> contextlib.AbstractContextManager[Any]:
-    """Or the tracer would miss a default device. Older torches do so themselves."""
-    wrapper = convert_frame.preserve_global_state(lambda: None)
-    is_done = "torch_function_mode_stack_state_mgr" in wrapper.__code__.co_names
-    return contextlib.nullcontext() if is_done else torch_function_mode_stack_state_mgr
+def _answers() -> dict[Any, Any]:
+    """Code that asks whether it is compiled hears no, as it does when it runs as written."""
+    code = _tracing[0].output.current_tx.f_code if "output" in vars(_tracing[0]) else None
+    if code is None or is_ours(code.co_filename) or code.co_name == MODULE_CALL:
+        return _DYNAMOS_ANSWERS
+    return dict.fromkeys(_DYNAMOS_ANSWERS, False)
 
 
-def _trace(code: types.CodeType, local: dict[str, Any]) -> Trace:
-    # Dynamo leaves names among a frame's globals, so each capture gets its own.
-    frame = types.FunctionType(code, dict(globals()))
-    random_state = random.getstate()
-    try:
-        with _with_function_modes():
-            captured = convert_frame.fullgraph_capture(frame, tuple(local.values()))
-    except exc.TorchDynamoException as error:
-        if isinstance(cause := error.__cause__ or error.__context__, Refusal):
-            raise cause from None
-        said = str(error).strip().splitlines()[0]
-        reason = f"Dynamo cannot follow it ({said})"
-        if "data-dependent" in said.lower():
-            reason = "it reads a tensor's values into Python, as `if tensor:` does"
-        place = _place(getattr(error, "real_stack", None) or ())
-        raise Refusal(reason, place) from None
-    finally:
-        if _tracing and _tracing[0].random_calls:  # Dynamo really made those calls
-            random.setstate(random_state)
-    (output,) = _tracing
-    if (recorded := captured.backend_input) is None:
-        raise Refusal("it computes nothing with tensors")
-    graph = recorded.graph_module.graph
-    erase_calls(graph, _WITHOUT_EFFECT)
-    names = {**guards._get_closure_vars(), "G": frame.__globals__}
-    replay = RewrittenFrame(
-        captured.graph_capture_output.bytecode, frame.__globals__, recorded.backend_id
-    )
-    return Trace(graph, output, names, recorded.fake_mode, code, replay, recorded.example_inputs)
+def _trace_frame(*arguments: Any, **options: Any) -> Any:
+    """Restores this thread's modes. Dynamo would also rewind all threads' random generators."""
+    with (
+        torch._C._PreserveDispatchKeyGuard(),
+        torch.set_grad_enabled(torch.is_grad_enabled()),
+        utils.maybe_disable_inference_mode(),
+        utils.maybe_disable_inference_mode_for_fake_prop(),
+    ):
+        return _bare_trace_frame(*arguments, **options)
 
 
 def erase_calls(graph: fx.Graph, functions: Container[Any]) -> None:
@@ -378,8 +395,3 @@ def erase_calls(graph: fx.Graph, functions: Container[Any]) -> None:
 
 def _place(stack: Iterable[traceback.FrameSummary]) -> str | None:
     return place_in((frame.filename, frame.lineno) for frame in stack)
-
-
-def as_python(size: Any) -> str:
-    """An int, or an expression that may hold torch's own sympy functions."""
-    return PythonPrinter().doprint(size)

@@ -2,14 +2,12 @@
 
 Dynamo trusts torch's own classes. It can miss a method that is replaced on a class or shadowed on a
 module, and an attribute that becomes a property. So we watch the namespaces in which the step's
-names were looked up. `cache` tests for global hooks, which Dynamo misses too.
+names were looked up. It also misses a key that was absent, and global hooks: see `cache.watcher`.
 """
 
-import collections
 import contextlib
-import functools
 import gc
-import operator
+import os
 import re
 import types
 from collections.abc import Iterator, Mapping
@@ -17,19 +15,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from attnfast.capture.dynamo import OF_VIEWS, OUR_GLOBALS, Trace, dict_version
+from attnfast import backends
+from attnfast.capture import arithmetic, checks
+from attnfast.capture.dynamo import OUR_GLOBALS, Local, Trace, dict_version
 from attnfast.core import torch_internals
+from attnfast.core.compiler_internals import MODULE_CALL
 from attnfast.memory import Memory
-from attnfast.runtime.refusal import Refusal, is_users, is_users_function, place_of
+from attnfast.runtime.refusal import Refusal, is_users_function, place_of
 
 # Names that a step uses without spelling them.
-_IMPLIED = {"forward", "__call__", "__getattr__", "__getattribute__", torch_internals.MODULE_CALL}
+_IMPLIED = {"forward", "__call__", "__getattr__", "__getattribute__", MODULE_CALL}
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
-_CACHED_FUNCTION = type(functools.cache(abs))
 _KEYS: Any = type({}.keys())
-_is_current = operator.methodcaller("_is_current")
 _ABSENT = object()
-_MOST_ORDERED_KEYS = 256
+_MOST_COPIED_KEYS = 256
 # Sources of the tables that Python, torch and attnfast keep.
 _OF_LIBRARIES = re.compile(
     r"^G\['__(builtins|import_torch_|import_attnfast)|^G$"
@@ -39,13 +38,14 @@ _NameBinding = tuple[Mapping[str, Any], str, Any]  # a namespace, a name, and wh
 
 
 class Guards:
-    def __init__(self, trace: Trace, local: dict[str, Any]) -> None:
-        read = _objects_read(trace, local)
+    def __init__(self, trace: Trace) -> None:
+        read = _objects_read(trace)
         seen = dict({id(x): (source, x) for source, x in read.items()}.values())  # each once
-        _check_is_traced_faithfully(trace, seen)
+        data = {source: x for source, x in seen.items() if not _OF_LIBRARIES.search(source)}
+        checks.check_is_imitated_exactly(trace, read, data)
         modules = {source: x for source, x in seen.items() if isinstance(x, nn.Module)}
         self._names = _IMPLIED.union(
-            *map(_names_in, trace.codes), *map(_registered_names, modules.values())
+            *map(checks.names_in, trace.codes), *map(_registered_names, modules.values())
         )
         types_read = {Tensor, *[x if isinstance(x, type) else type(x) for x in seen.values()]}
         classes = {base for kind in types_read if not _is_internal(kind) for base in kind.__mro__}
@@ -56,18 +56,32 @@ class Guards:
         self._versions = list(map(dict_version, self._namespaces))
         self._read_attributes = trace.reader(f"{source}.__dict__.keys()" for source in modules)
         self._unshadowed = [self._could_be_shadowed(module) for module in modules.values()]
-        self._read_memories = trace.reader(s for s, x in seen.items() if isinstance(x, Memory))
-        dicts = [source for source, x in seen.items() if _has_order(x) and _is_users_data(source)]
-        self._read_orders = trace.reader(f"[*{source}]" for source in dicts)
-        self._orders = self._read_orders(local)
+
+        trace.names |= {"backends": backends, "dict_version": dict_version, "os": os}
+        facts = ["backends.forced.name", "torch.is_inference_mode_enabled()"]
+        facts += [_keys_of(source, x) for source, x in data.items() if isinstance(x, dict)]
+        if (
+            "environ" in self._names
+            or "getenv" in self._names
+            or any(x is os.environ for x in seen.values())
+        ):
+            facts.append("os.environ._data.copy()")
+        self._read_facts = trace.reader([x for x in facts if x])
+        self._facts = self._read_facts(trace.local)
+        # A memory and an int8 layer say themselves whether they are out of date.
+        conditions = [
+            f"{source}._is_current()"
+            for source, x in seen.items()
+            if hasattr(type(x), "_is_current")
+        ]
+        read_conditions = trace.reader([*conditions, *arithmetic.conditions(trace)])
         # Most of Dynamo's guards would ask whether attnfast's own code has been replaced.
         own = {s for s, x in read.items() if s.startswith(OUR_GLOBALS) and _is_internal(x)}
         self._dynamos = trace.build_guards(without=own)
+        self._dynamos.in_python.append(lambda local: all(read_conditions(local)))
 
-    def hold(self, local: dict[str, Any]) -> bool:
-        if not self._dynamos.hold(local):
-            return False
-        if self._orders and self._read_orders(local) != self._orders:
+    def hold(self, local: Local) -> bool:
+        if not self._dynamos.hold(local) or self._read_facts(local) != self._facts:
             return False
         if not all(map(_KEYS.isdisjoint, self._read_attributes(local), self._unshadowed)):
             return False
@@ -75,7 +89,7 @@ class Guards:
             if not self._has_same_names():
                 return False
             self._versions = versions
-        return all(map(_is_current, self._read_memories(local)))
+        return True
 
     def _could_be_shadowed(self, module: nn.Module) -> frozenset[str]:
         inherited = [name for name in self._names if hasattr(type(module), name)]
@@ -92,37 +106,36 @@ class Guards:
 
 
 def _namespace_of(kind: type) -> dict[str, Any]:
-    """The dict behind its read-only `__dict__`."""
+    """The dict behind a class's read-only `__dict__`."""
     (namespace,) = gc.get_referents(vars(kind))
     return namespace
 
 
-def _has_order(x: object) -> bool:
-    """A larger dict is a table to look things up in."""
-    is_small = isinstance(x, dict) and 1 < len(x) <= _MOST_ORDERED_KEYS
-    return is_small and all(isinstance(key, str | int) for key in x)  # type: ignore[attr-defined]
+def _keys_of(source: str, table: dict[Any, Any]) -> str:
+    """The source of a value that changes with the dict's keys and their order."""
+    if len(table) > _MOST_COPIED_KEYS:
+        return f"dict_version({source})"
+    if len(table) < 2 and "_hooks" in source:  # which Dynamo guards
+        return ""
+    is_plain = all(isinstance(key, str | int) for key in table)
+    return f"[*{source}]" if is_plain else f"[*map(hash, {source})]"
 
 
-def _is_users_data(source: str) -> bool:
-    return not _OF_LIBRARIES.search(source)
-
-
-def _objects_read(trace: Trace, local: dict[str, Any]) -> dict[str, Any]:
+def _objects_read(trace: Trace) -> dict[str, Any]:
     found = {}
     for source in trace.guarded_sources:
         # A source may name what is absent, or exist only for one kind of guard.
         with contextlib.suppress(AttributeError, LookupError, NameError, SyntaxError, TypeError):
-            (found[source],) = trace.reader([source])(local)
+            (found[source],) = trace.reader([source])(trace.local)
     return found
 
 
 def _bindings_in_graph(trace: Trace) -> list[_NameBinding]:
-    """What torch's Python functions in the graph go on to call. Dynamo does not look into them."""
+    """The functions that torch's own Python functions call, which Dynamo does not look into."""
     found: dict[tuple[int, str], _NameBinding] = {}
     for node in trace.graph.nodes:
-        function = (
-            getattr(Tensor, str(node.target), None) if node.op == "call_method" else node.target
-        )
+        is_method = node.op == "call_method"
+        function = getattr(Tensor, str(node.target), None) if is_method else node.target
         bindings = list(_bindings_of(function))
         if any(map(is_users_function, [function, *[value for _, _, value in bindings]])):
             raise Refusal("it calls a function of torch that has been replaced", place_of(node))
@@ -139,42 +152,12 @@ def _bindings_of(function: Any) -> Iterator[_NameBinding]:
 
 
 def _is_internal(x: Any) -> bool:
-    """A Python module, or a function or a class of attnfast's other than a layer or a memory."""
+    """Whether it is a Python module, or attnfast's own code other than a layer or a memory."""
     if isinstance(x, type) and issubclass(x, nn.Module | Memory):
         return False
     is_ours = isinstance(x, type | types.FunctionType) and x.__module__.startswith("attnfast.")
     return is_ours or isinstance(x, types.ModuleType)
 
 
-def _names_in(code: types.CodeType) -> list[str]:
-    """With its strings, which it may give to `getattr`."""
-    return [*code.co_names, *[x for x in code.co_consts if isinstance(x, str)]]
-
-
 def _registered_names(module: nn.Module) -> set[str]:
-    tables = torch_internals.own_parameters, torch_internals.own_buffers, torch_internals.submodules
-    return {name for table in tables for name in table(module)}
-
-
-def _check_is_traced_faithfully(trace: Trace, seen: dict[str, Any]) -> None:
-    """Refuse what Dynamo traces in another way than it runs."""
-    for source, value in seen.items():
-        # It forgets a deque's `maxlen`, and the order of a set.
-        is_set = isinstance(value, set | frozenset) and len(value) > 1 and _is_users_data(source)
-        if is_set or isinstance(value, collections.deque):
-            raise Refusal(
-                f"it uses a {type(value).__name__}, which Dynamo does not imitate exactly"
-            )
-        if isinstance(value, _CACHED_FUNCTION) and is_users_function(value.__wrapped__):
-            place = _at(value.__wrapped__.__code__)
-            raise Refusal("it calls a cached function, which Dynamo would run anew", place)
-    for code in trace.codes:
-        asks = {"is_compiling", "is_dynamo_compiling"}.intersection(code.co_names)
-        if asks and is_users(code.co_filename):
-            raise Refusal("it asks whether it is being compiled", _at(code))
-        if not OF_VIEWS.isdisjoint(_names_in(code)) and is_users(code.co_filename):
-            raise Refusal("it asks where a tensor lies in its storage", _at(code))
-
-
-def _at(code: types.CodeType) -> str:
-    return f"{code.co_filename}:{code.co_firstlineno}"
+    return {name for table in torch_internals.MODULE_TABLES for name in table(module)}

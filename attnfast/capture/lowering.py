@@ -1,24 +1,25 @@
-"""From Dynamo's graph to a Program: run the graph on fake tensors, and record its operators.
+"""From an fx graph to a Program: run the graph on fake tensors, and record its operators.
 
 A fake tensor knows its storage and its symbolic strides, so a view needs no operation. An edit in
 place becomes an operation that writes a new buffer, for which the storage stands from then on.
 """
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
 from attnfast.capture import decompositions
-from attnfast.capture.attention.replay import example, is_ordinary, name_of, tensors_of
-from attnfast.capture.dynamo import STEP_RESULTS
-from attnfast.core import torch_internals
-from attnfast.core.torch_internals import storage_of, tree_leaves
-from attnfast.program.ir import Operation, Program, Size, View, mapped, simplified
-from attnfast.runtime import definitions
+from attnfast.capture.dynamo import SET_GRAD_MODE, STEP_RESULTS
+from attnfast.core import compiler_internals
+from attnfast.core.compiler_internals import is_fake, tree_leaves
+from attnfast.core.torch_internals import edited_arguments, storage_of
+from attnfast.program.ir import Operation, Program, View, contents_of, mapped, symbols_in
+from attnfast.program.sizes import Size
+from attnfast.runtime import definitions, fx_graphs
+from attnfast.runtime.fx_graphs import example, size_of
 from attnfast.runtime.refusal import Refusal, place_of
 
 # These reach beyond a tensor's own elements.
@@ -30,18 +31,6 @@ _ABOUT_METADATA = """
     """.split()  # noqa: SIM905
 
 
-def lower(graph: fx.Graph, inputs: Sequence[fx.Node], given: int) -> Program:
-    """inputs are the graph's tensors, of which the first `given` belong to the step."""
-    with recorded(graph, inputs, given) as (recorder, results):
-        views = [recorder.view(x) for x in results]
-        for at, view in enumerate(views):
-            # The next step's state is gathered from these, into the buffers of this step's.
-            is_in_the_way = view.buffer < len(inputs) or not view.is_contiguous
-            if is_in_the_way and (not 0 < at < given or view != recorder.inputs[at]):
-                views[at] = recorder.copy(view, view.laid_out(view.shape))
-        return recorder.program(views)._replace(output_count=max(len(views) - given, 0))
-
-
 @contextlib.contextmanager
 def recorded(
     graph: fx.Graph, inputs: Sequence[fx.Node], editable: int
@@ -51,87 +40,66 @@ def recorded(
     # Only in inference mode does a recorder see a composite operator, such as a cell, as a whole.
     # Autocast works on its parts, though.
     whole = not torch.is_autocast_enabled(first.device.type)
-    with torch.inference_mode(whole), torch.no_grad(), torch_internals.with_fakes_like(first):
-        values: dict[fx.Node, Any] = {node: _fresh(example(node)) for node in inputs}
-        recorder = Recorder([values[node] for node in inputs], editable)
-        for node in graph.nodes:
+    with torch.inference_mode(whole), torch.no_grad(), compiler_internals.with_fakes_like(first):
+        values = {node: example(node) for node in fx_graphs.placeholders(graph)}
+        values |= {node: _fresh(example(node)) for node in inputs}
+        recorder = Recorder({node.meta["source"]: values[node] for node in inputs}, editable)
+        for node in [x for x in graph.nodes if x not in values and x.target is not SET_GRAD_MODE]:
             if node.target is STEP_RESULTS or node.op == "output":
-                yield recorder, [values[x] for x in tree_leaves(list(node.args[0]))]
-                return
-            if node.op == "placeholder":
-                if not isinstance(values.setdefault(node, example(node)), Tensor | torch.SymInt):
-                    raise Refusal("it hands torch an object that is no tensor, such as a generator")
-                continue
-            check_is_plain(node)
+                break
+            recorder.origin = {"module": fx_graphs.module_of(node), "line": place_of(node)}
             try:
+                if "nesting" in node.meta:
+                    raise Refusal("it switches autocast on or off")
                 with recorder:
-                    values[node] = evaluate(node, values.__getitem__)
+                    values[node] = fx_graphs.evaluate(node, values.__getitem__)
             except Refusal as refusal:
                 raise Refusal(str(refusal), place_of(node)) from None
+        for own in filter(fx_graphs.is_tensor, values):
+            if fx_graphs.seen_shape(values[own]) != fx_graphs.seen_shape(example(own)):
+                raise Refusal(
+                    f"torch infers two shapes for its {fx_graphs.name_of(own)}", place_of(own)
+                )
+        yield recorder, [values[x] for x in tree_leaves(list(node.args[0]))]
 
 
 def _fresh(tensor: Tensor) -> Tensor:
-    if not torch_internals.is_fake(tensor) or tensor.layout != torch.strided or tensor.is_complex():
+    if not is_fake(tensor) or tensor.layout != torch.strided or tensor.is_complex():
         raise Refusal("it uses a tensor that is sparse, complex or of a subclass")
-    return torch.empty_strided(
-        tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device
-    )
-
-
-def check_is_plain(node: fx.Node) -> None:
-    """Python that Dynamo has not looked into would run once here, and never again."""
-    name, module = name_of(node), getattr(node.target, "__module__", None) or ""
-    is_ours = module.partition(".")[0] == "attnfast" or module.endswith(".attnfast")
-    is_attribute = node.target in (getattr, torch_internals.DATA_ATTRIBUTE)
-    if not (is_ordinary(node) or is_ours or module == "math" or is_attribute):
-        raise Refusal(f"it calls {name}, which is no plain operator of torch", place_of(node))
-    if free_unbacked_symbols([*tensors_of(node), *_numbers_of(node)]):
-        reason = f"its {name} gives a size or a number that depends on the data"
-        raise Refusal(reason, place_of(node))
-
-
-def _numbers_of(node: fx.Node) -> list[Any]:
-    symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
-    return [x for x in tree_leaves(example(node)) if isinstance(x, symbolic)]
-
-
-def evaluate(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
-    arguments, options = fx.node.map_arg((node.args, node.kwargs), value_of)
-    if isinstance(node.target, str):
-        return getattr(arguments[0], node.target)(*arguments[1:], **options)
-    return node.target(*arguments, **options)
-
-
-def size_of(size: Any) -> Size:
-    if not isinstance(size, torch.SymInt | torch.SymFloat | torch.SymBool):
-        return size
-    node: Any = size.node
-    return simplified(node.shape_env.simplify(node.expr))
+    layout = tensor.shape, tensor.stride()
+    return torch.empty_strided(*layout, dtype=tensor.dtype, device=tensor.device)
 
 
 def _laid_out(buffer: int, tensor: Tensor, offset: Size = 0) -> View:
     shape = tuple(map(size_of, tensor.shape))
     # The stride of a single element means nothing, and would keep equal views from being equal.
     strides = [1 if a == 1 else size_of(b) for a, b in zip(shape, tensor.stride(), strict=True)]
-    return View(buffer, shape, tuple(strides), offset, tensor.dtype, tensor.device)
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return View(buffer, shape, tuple(strides), offset, dtype, str(tensor.device))
 
 
-class Recorder(torch_internals.DispatchMode):
-    def __init__(self, inputs: Sequence[Tensor], editable: int) -> None:
+class Recorder(compiler_internals.DispatchMode):
+    def __init__(self, inputs: dict[str, Tensor], editable: int) -> None:
         super().__init__()
         self.operations: list[Operation] = []
-        self.constants: dict[int, Tensor] = {}
+        self.constants: dict[View, Any] = {}
         # By storage: the view of a buffer that now holds it, and a tensor with that view's layout.
         self.contents: dict[int | None, tuple[View, Tensor]] = {}
-        self.buffers = 0
-        self.inputs = tuple(map(self._in_new_buffer, inputs))
-        self.stand_ins = inputs
-        self.outside = {storage_of(x) for x in inputs[editable:]}
+        self.overwritten: set[int | None] = set()  # the storages that one edit has written wholly
+        self.origin: dict[str, Any] = {}  # the module and the line of the present node
+        self.buffers, self.names, self.stand_ins = 0, tuple(inputs), list(inputs.values())
+        self.inputs = tuple(map(self._in_new_buffer, self.stand_ins))
+        self.editable = {storage_of(x): at < editable for at, x in enumerate(self.stand_ins)}
 
-    def program(self, views: Sequence[View]) -> Program:
-        program = Program((), self.inputs, self.constants, (), tuple(self.operations), tuple(views))
-        symbols = {symbol for size in program.sizes() for symbol in size.free_symbols}
-        return program._replace(symbols=tuple(sorted(symbols, key=str)))
+    def program(self, results: Sequence[View]) -> Program:
+        symbols = sorted(symbols_in([self.inputs, results, contents_of(self.operations)]))
+        inputs = self.inputs, self.names, self.constants
+        return Program(tuple(symbols), *inputs, (), tuple(self.operations), tuple(results))
+
+    def edited_inputs(self) -> dict[int, View]:
+        """For each, what it holds in the end."""
+        last = [self.contents[storage_of(x)][0] for x in self.stand_ins]
+        return {at: view for at, view in enumerate(last) if view != self.inputs[at]}
 
     def __torch_dispatch__(self, op: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, op.overloadpacket.__name__
@@ -145,16 +113,15 @@ class Recorder(torch_internals.DispatchMode):
                 result = op.decompose(*args, **kwargs)
         if result is not NotImplemented:
             return result
-        named = torch_internals.named_arguments(op, args, kwargs)
+        named = compiler_internals.named_arguments(op, args, kwargs)
         # A batch norm updates its statistics without declaring it.
-        updates = named.get("running_mean") is not None and (
-            named.get("training") or named.get("use_input_stats")
-        )
+        trains = named.get("training") or named.get("use_input_stats")
+        updates = trains and named.get("running_mean") is not None
         if name in _UNSAFE or updates or op.namespace not in ("aten", "attnfast"):
             raise Refusal(f"its {name} may reach beyond its own arguments and results")
-        if name == "lift_fresh" and not torch_internals.is_fake(args[0]):
+        if name == "lift_fresh" and not is_fake(args[0]):
             result = _fresh(op(*args))
-            self.constants[self._in_new_buffer(result).buffer] = args[0]
+            self.constants[self._in_new_buffer(result)] = compiler_internals.numbers_in(args[0])
             return result
         arguments = mapped(named, lambda x: self.view(x) if isinstance(x, Tensor) else size_of(x))
         result = op(*args, **kwargs)
@@ -162,14 +129,14 @@ class Recorder(torch_internals.DispatchMode):
         return result
 
     def _record(self, op: Any, named: Any, arguments: Any, results: list[Any]) -> None:
-        is_random = torch.Tag.nondeterministic_seeded in op.tags and named.get("dropout_p") != 0
-        has_effects = is_random or not results
-        operation = Operation(str(op), arguments, (), has_effects)
+        switches = map(named.get, ("dropout_p", "dropout", "train", "training"))
+        is_random = torch.Tag.nondeterministic_seeded in op.tags and 0 not in switches
+        operation = Operation(str(op), arguments, (), is_random or not results, **self.origin)
         if not all(isinstance(x, Tensor) for x in results):
             raise Refusal(f"its {operation.kind} reads a tensor into Python")
         if torch.Tag.inplace_view in op.tags:
             return
-        if edited := torch_internals.edited_arguments(op):
+        if edited := edited_arguments(op):
             if edited != ["self"] or not isinstance(named["self"], Tensor):
                 raise Refusal(f"its {operation.kind} writes into another argument than its first")
             return self._edit(named["self"], operation)
@@ -190,34 +157,32 @@ class Recorder(torch_internals.DispatchMode):
 
     def _edit(self, tensor: Tensor, operation: Operation) -> None:
         storage = storage_of(tensor)
-        if storage in self.outside:
+        if not self.editable.get(storage, True):
             raise Refusal(f"its {operation.kind} edits a tensor that is no part of the state")
         (whole, layout), part = self.contents[storage], self.view(tensor)
-        is_whole = part == whole or (part.is_contiguous and part.extent == whole.extent)
         if operation.kind == "copy":
-            new = self.copy(operation.arguments["src"], part)
-        else:
+            operation = operation._replace(
+                name="copy", arguments={"source": operation.arguments["src"]}
+            )
+        is_whole = part == whole or (part.is_contiguous and part.extent == whole.extent)
+        is_dense = definitions.writes_every_element(operation.name)
+        if is_whole and (is_dense or storage not in self.editable):
             new = self._renumbered(part)
-            self.operations.append(operation._replace(results=(new,)))
-        updated = whole._replace(buffer=new.buffer, offset=0)
-        if not is_whole:
-            updated = self._renumbered(whole)
-            arguments = {
-                "whole": whole,
-                "part": new,
-                "offset": simplified(part.offset - whole.offset),
-            }
-            self.operations.append(Operation("update", arguments, (updated,)))
-        self.contents[storage] = updated, layout
+            self.overwritten.add(storage)
+        else:
+            new, own = self._renumbered(whole), {"self": part, "whole": whole}
+            operation = operation._replace(arguments=operation.arguments | own)
+        self.operations.append(operation._replace(results=(new,)))
+        self.contents[storage] = whole._replace(buffer=new.buffer, offset=0), layout
 
     def view(self, tensor: Tensor) -> View:
         if storage_of(tensor) not in self.contents:
             raise Refusal("it uses a tensor that Dynamo did not see")
         held, layout = self.contents[storage_of(tensor)]
-        if tensor.dtype != held.dtype:
+        if tensor.dtype != layout.dtype:
             raise Refusal("it views a tensor as another dtype")
         offset = size_of(tensor.storage_offset()) - size_of(layout.storage_offset()) + held.offset
-        return _laid_out(held.buffer, tensor, simplified(offset))
+        return _laid_out(held.buffer, tensor, offset)
 
     def _renumbered(self, view: View) -> View:
         self.buffers += 1
@@ -231,5 +196,5 @@ class Recorder(torch_internals.DispatchMode):
 
     def copy(self, source: View, layout: View) -> View:
         result = self._renumbered(layout)
-        self.operations.append(Operation("copy", {"source": source}, (result,)))
+        self.operations.append(Operation("copy", {"source": source}, (result,), **self.origin))
         return result

@@ -1,53 +1,29 @@
 """One method of one module: when it is captured, and which of its captures serves a call."""
 
-import functools
 import math
 import threading
-import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
 from attnfast import heuristics
+from attnfast.capture.cache import captures_of
 from attnfast.core.routing import DIRECT, route_of
-from attnfast.core.torch_internals import tree_leaves
 from attnfast.runtime.refusal import NothingToGain, Refusal, StepFailed, log
 from attnfast.runtime.state import PASSED_OVER, CaptureState, Note, Scope
 
 if TYPE_CHECKING:
-    from attnfast.capture.call_compiler import CallCapture
+    from attnfast.capture.calls import CallCapture
 
 AS_WRITTEN = object()
-
-# By a method's code, the newest first. A copy of a model, or its next layer, may use them too.
-_of_code: weakref.WeakKeyDictionary[Any, list["CallCapture"]] = weakref.WeakKeyDictionary()
-
-
-class _Running(threading.local):
-    state: CaptureState
-
-
-_running = _Running()
-
-
-def _run_graph(capture: "CallCapture", *arguments: Any) -> Sequence[Any]:
-    return capture.run(_running.state, *arguments)
-
-
-class _Kept:
-    def __init__(self, capture: "CallCapture") -> None:
-        self.capture = capture
-        self.call: Callable[..., Any] = capture.replay.around(
-            functools.partial(_run_graph, capture)
-        )
 
 
 class Site:
     def __init__(self, function: Any, is_layer: bool) -> None:
         self._function, self._is_layer = function, is_layer
-        self._kept: list[_Kept] = []  # the latest to serve first
+        self._kept: list[CallCapture] = []  # the latest to serve first
         self._captures_without_hit = 0  # since one served any call but its own
         self._is_refused = self._has_missed = False
         self._capturing = threading.Lock()
@@ -73,7 +49,7 @@ class Site:
         """The call's result or `AS_WRITTEN`, and notes for the report."""
         local = {"function": self._function, "module": module, "args": args, "kwargs": kwargs}
         for kept in (known := self._kept):
-            if kept.capture.serves(local):
+            if kept.serves(local):
                 self._captures_without_hit = 0
                 if kept is not known[0]:
                     self._kept = [kept, *[x for x in known if x is not kept]]
@@ -87,27 +63,22 @@ class Site:
         if (state := scope.states.get(kept)) is None:
             state = scope.states[kept] = CaptureState(scope, self)
         self._has_missed = False
-        _running.state = state
         try:
-            return kept.call(self._function, module, args, kwargs), state.notes
+            return kept.call(state, local), state.notes
         except StepFailed as failure:
             # As written, it raises the error that its author would see, or catches it.
             log.info("a call of %s runs as written: %s", self._function.__qualname__, failure)
             return AS_WRITTEN, [Note(PASSED_OVER, "", str(failure))]
-        finally:
-            del _running.state
 
-    def _after_a_miss(self, scope: Scope, local: dict[str, Any], in_loop: bool) -> _Kept | None:
+    def _after_a_miss(
+        self, scope: Scope, local: dict[str, Any], in_loop: bool
+    ) -> "CallCapture | None":
         if not self.is_nearly_due(local["args"]):
             return None
-        tensors = [
-            x for x in tree_leaves([local["args"], local["kwargs"]]) if isinstance(x, Tensor)
-        ]
+        tensors = list(_tensors_in([local["args"], local["kwargs"]]))
         if self.misses < self._wait:
-            matrices = [x for x in tensors if route_of(x) is DIRECT and x.dim() > 1]
-            scope.earlier[self] = [
-                x.detach().clone() for x in matrices if x.layout == torch.strided
-            ]
+            dense = [x for x in tensors if route_of(x) is DIRECT and x.layout == torch.strided]
+            scope.earlier[self] = [x.detach().clone() for x in dense if x.dim() > 1]
             return None
         if not self._capturing.acquire(blocking=False):
             return None  # other threads go on as written meanwhile
@@ -117,65 +88,48 @@ class Site:
             # A call that is just like the last one is more likely a warm-up than a step.
             return self._attempt(local, again if in_loop or len(again) < len(tensors) else [])
         finally:
-            self.misses = 0
-            self._wait = (
-                heuristics.CALLS_BEFORE_CAPTURE * heuristics.GROWTH_OF_THE_WAIT**self._failures
-            )
-            if self._kept:
-                self._wait = (
-                    heuristics.CALLS_BEFORE_ANOTHER * heuristics.GROWTH_FOR_ANOTHER**self._failures
-                )
+            first = heuristics.CALLS_BEFORE_CAPTURE * heuristics.GROWTH_OF_THE_WAIT**self._failures
+            later = heuristics.CALLS_BEFORE_ANOTHER * heuristics.GROWTH_FOR_ANOTHER**self._failures
+            self.misses, self._wait = 0, later if self._kept else first
             self._capturing.release()
 
-    def _attempt(self, local: dict[str, Any], again: list[Tensor]) -> _Kept | None:
-        name = self._function.__qualname__
+    def _attempt(self, local: dict[str, Any], again: list[Tensor]) -> "CallCapture | None":
         try:
             if self._captures_without_hit == heuristics.MOST_CAPTURES_WITHOUT_HIT:
                 raise Refusal("what it reads differs at every call, as a counter or a list may")
-            capture = self._capture(local, again)
-        except Exception as error:
-            reason = (
-                str(error) if isinstance(error, Refusal) else f"its capture failed ({error!r:.200})"
-            )
-            reason += f", at {error.place}" if isinstance(error, Refusal) and error.place else ""
-            log.info("%s runs as written: %s", name, reason)
-            log.debug("the capture of %s ended here", name, exc_info=True)
+            if (
+                self._is_layer
+                and _work_of(local["module"], local["args"]) < heuristics.SMALLEST_LAYER
+            ):
+                raise NothingToGain("it is too small to gain")
+            capture = captures_of(self._function, in_search=False).capture(local, again)
+        except Refusal as refusal:
+            reason = f"{refusal}, at {refusal.place}" if refusal.place else str(refusal)
+            log.info("%s runs as written: %s", self._function.__qualname__, reason)
             self._failures, self.has_failed = self._failures + 1, True
-            if isinstance(error, NothingToGain):
+            if isinstance(refusal, NothingToGain):
                 self._size_to_retry = 2 * _size_of(local["args"])
             else:
                 self._is_refused = True
             if self._is_refused or not self._is_layer:
                 self.refusal = (Note(PASSED_OVER, "", reason),)
             return None
-        kept = _Kept(capture)
         self._captures_without_hit, self._size_to_retry = self._captures_without_hit + 1, 0
         self._failures += len(self._kept) == heuristics.MOST_CAPTURES
-        self._kept, self.has_captures = [kept, *self._kept][: heuristics.MOST_CAPTURES], True
-        return kept
-
-    def _capture(self, local: dict[str, Any], again: list[Tensor]) -> "CallCapture":
-        if self._is_layer and _work_of(local["module"], local["args"]) < heuristics.SMALLEST_LAYER:
-            raise NothingToGain("it is too small to gain")
-        shared = _of_code.setdefault(self._function.__code__, [])
-        if found := next((x for x in shared.copy() if x.serves(local)), None):
-            return found
-        from attnfast.capture.call_compiler import compile_call  # with Dynamo
-
-        capture = compile_call(local, again)
-        if not capture.serves(local):
-            raise Refusal("what it reads changes whenever it is read")
-        log.info("captured %s", self._function.__qualname__)
-        shared[:] = [capture, *shared][: 2 * heuristics.MOST_CAPTURES]
+        self._kept, self.has_captures = [capture, *self._kept][: heuristics.MOST_CAPTURES], True
         return capture
 
 
+def _tensors_in(nest: object) -> Iterator[Tensor]:
+    if isinstance(nest, Tensor):
+        yield nest
+    elif isinstance(nest, list | tuple | dict):
+        for part in nest.values() if isinstance(nest, dict) else nest:
+            yield from _tensors_in(part)
+
+
 def _size_of(args: Sequence[Any]) -> int:
-    size = 0
-    for x in args:
-        if type(x) is Tensor or type(x) is nn.Parameter:
-            size += x.numel()
-    return size
+    return sum([x.numel() for x in args if type(x) is Tensor or type(x) is nn.Parameter])
 
 
 def _work_of(layer: nn.Module, args: Sequence[Any]) -> int:

@@ -74,7 +74,10 @@ def step_by(path: Path, rows: Tensor, state: State, weights: Sequence[Any]) -> S
     """Off the kernel, rows is (B, inputs)."""
     if path.on_kernel and path.trains:
         deferred, tokens = zip(*path.deferred, strict=True)
-        return _Cell.apply(deferred, *tokens, rows, *weights, *state)
+        # Torch saves an input only for its weight's gradient, so the caller may edit the others.
+        pairs = zip((rows, state[0]), weights, strict=False)
+        rows, hidden = (x if weight.requires_grad else x.clone() for x, weight in pairs)
+        return _Cell.apply(deferred, *tokens, rows, *weights, hidden, *state[1:])
     if path.on_kernel:
         return step({"input": rows.contiguous(), **operands_of_cell(weights)}, state)
     if not path.defers:

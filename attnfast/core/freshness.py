@@ -70,6 +70,7 @@ class Watch:
             if len(kept) == len(self._seen):
                 return self
             self._of_copies = Watch(kept, self._places)
+            self._of_copies.frozen = self.frozen  # no gradient could reach these through the copy
         return self._of_copies
 
     def change(self) -> str | None:

@@ -91,6 +91,10 @@ def _fake_attend(query: Tensor, key: Tensor, value: Tensor, *rest: Any) -> tuple
     return context, _fake_scores(query, key) if rest[-1] else _no_weights(query)
 
 
+def _dense_copy(x: Tensor) -> Tensor:
+    return x.clone(memory_format=torch.contiguous_format)
+
+
 def _differentiated(operands: Operands) -> list[str]:
     """The inputs whose gradients a backward operator returns."""
     return [name for name in INPUTS if name != "value" and name in operands]
@@ -119,6 +123,9 @@ scores = define_operator(f"scores({_CALL}) -> Tensor", _run_scores, _fake_scores
 attend = define_operator(
     f"attend({_CALL}, bool need_weights) -> (Tensor, Tensor)", _run_attend, _fake_attend
 )
+# A copy that no compiler removes.
+copy = define_operator("copy(Tensor x) -> Tensor", _dense_copy, _dense_copy)
+torch.library.register_autograd(copy, lambda _, gradient: gradient, lib=library)
 scores_backward = _backward_operator("scores_backward", _SCORES_GIVEN)
 attend_backward = _backward_operator("attend_backward", _ATTEND_GIVEN)
 

@@ -107,6 +107,14 @@ class Plan:
             return self._run_in_torch(checked, fold, attends, need_matrix, score)
 
         flat = _flatten(checked, fold, key_side["key"])
+        if route is COMPILED and needs_gradient(*(key_side | flat).values()):
+            originals = {
+                **given,
+                "key": self.keys.key,
+                "value": self.keys.value,
+                "score_vector": self.keys.score_vector,
+            }
+            key_side, flat = (_without_views(x, originals) for x in (key_side, flat))
         problem = problem_of(key_side | flat, setting) if route is DIRECT else None
         dispatch = _Dispatch(binding, key_side, setting, problem)
         if route is DIRECT and all(flat.get(name) is given[name] for name in given):
@@ -244,6 +252,16 @@ def _flatten(checked: Tensors, fold: Fold, key: Tensor) -> Operands:
             tensor = fold.rows(tensor, *[sizes.get(axes[at], tensor.shape[at]) for at in last])
         flat[name] = laid_out(name, tensor)
     return flat
+
+
+def _without_views(operands: Operands, originals: dict[str, Any]) -> Operands:
+    """Copy what was reshaped. Inductor would save a view of an input, and miss an edit of that."""
+    copies = {}
+    for name, x in operands.items():
+        own = originals.get(name) if x.is_floating_point() else None
+        is_view = own is not None and (own.dim() != x.dim() or own.numel() != x.numel())
+        copies[name] = operators.copy(x) if is_view else x
+    return copies
 
 
 def _launch(dispatch: _Dispatch, flat: Operands, route: Route, need_matrix: bool) -> Outputs:

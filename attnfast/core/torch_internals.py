@@ -1,44 +1,67 @@
 """The private torch APIs that attnfast uses, since any release of torch may change one.
 
-Dynamo's are in attnfast/capture/dynamo.py. tests/pytorch/test_torch_internals.py tests each of
-these, and that no other module has one.
+Those of the compiler alone are in `compiler_internals` and attnfast/capture/dynamo.py. If one here
+is missing, nothing is captured and, unless only the engine needs it, the layers run the reference.
 """
 
 import contextlib
 import functools
 import operator
+import pkgutil
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
-from torch._subclasses.fake_tensor import FakeTensor
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.autograd import forward_ad
-from torch.utils import _pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
+missing: list[str] = []
+_warnings: list[str] = []
+
+
+def _find(name: str, stand_in: Any = lambda *_: None) -> Any:
+    try:
+        return pkgutil.resolve_name(f"torch.{name}")
+    except (AttributeError, ImportError):
+        missing.append(f"torch.{name}")
+        return stand_in
+
+
+def warn_once(cause: str, consequence: str) -> None:
+    """Say that this torch is not what attnfast knows."""
+    if not _warnings:
+        _warnings.append(cause)
+        message = f"attnfast does not know torch {torch.__version__} ({cause}), so {consequence}"
+        warnings.warn(f"{message}. A newer attnfast may be faster", RuntimeWarning, stacklevel=2)
+
+
 # What stands for a tensor while operators are recorded.
-STAND_INS = (FakeTensor, FunctionalTensor)
+STAND_INS = (
+    _find("_subclasses.fake_tensor.FakeTensor", ()),
+    _find("_subclasses.functional_tensor.FunctionalTensor", ()),
+)
 
 # ---- The mode that a call runs in ----
 
-count_dispatch_modes = torch._C._len_torch_dispatch_stack
+count_dispatch_modes = _find("_C._len_torch_dispatch_stack")
 # torch.jit.is_tracing takes five times as long, and every step asks.
-is_tracing = torch._C._is_tracing
-is_profiling = torch.autograd._profiler_enabled
+is_tracing = _find("_C._is_tracing")
+is_profiling = _find("autograd._profiler_enabled")
 # The profiler gives a GPU's kernels to the operator that launched them, and none to a
 # `record_function`. This scope counts as an operator, and Inductor launches in it too.
-profiled_as_operator = torch._C._profiler._RecordFunctionFast
+profiled_as_operator = _find("_C._profiler._RecordFunctionFast", contextlib.nullcontext)
+_are_transforms_active = _find("_C._are_functorch_transforms_active")
+_find("autograd.forward_ad._current_level")
 
 
 def is_transformed() -> bool:
-    """Whether torch.func or forward-mode differentiation is at work."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    """Whether torch.func or forward-mode differentiation is at work, or might be."""
+    return _layers_lack_a_name or _are_transforms_active() or forward_ad._current_level >= 0
 
 
 _HAS_EXPORT_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
@@ -57,9 +80,11 @@ def constant_when_compiled(function: Function) -> Function:
 
 # ---- The backward pass ----
 
-is_batched_gradient = torch._C._functorch.is_legacy_batchedtensor
+is_batched_gradient = _find("_C._functorch.is_legacy_batchedtensor")
 # A number that no other pass has, or -1 outside one.
-current_backward_pass = torch._C._current_graph_task_id
+current_backward_pass = _find("_C._current_graph_task_id")
+_queue_callback = _find("autograd.Variable._execution_engine.queue_callback")
+_top_saved_tensor_hooks = _find("_C._autograd._top_saved_tensors_default_hooks")
 
 
 def in_compiled_autograd() -> bool:
@@ -67,26 +92,27 @@ def in_compiled_autograd() -> bool:
     if torch.compiler.is_compiling():
         return True
     module = sys.modules.get("torch._dynamo.compiled_autograd")
-    return module is not None and bool(module.in_compiled_autograd_region)
+    return module is not None and bool(getattr(module, "in_compiled_autograd_region", True))
 
 
 def after_backward_pass(callback: Callable[[], Any]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
+    _queue_callback(callback)
 
 
 def has_saved_tensor_hooks() -> bool:
     """Checkpointing has them, in the forward and when it runs that again."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+    return _top_saved_tensor_hooks(True) is not None
 
 
 # ---- Tensors and modules ----
 
 version: Callable[[Tensor], int] = operator.attrgetter("_version")
+_has_storage = _find("_C._has_storage", lambda x: x.layout == torch.strided)
 
 
 def storage_of(tensor: Tensor) -> int | None:
     """What all views of one storage have in common. A sparse tensor has none."""
-    return tensor.untyped_storage()._cdata if torch._C._has_storage(tensor) else None
+    return tensor.untyped_storage()._cdata if _has_storage(tensor) else None
 
 
 def viewed_tensor(tensor: Tensor) -> Tensor:
@@ -107,6 +133,13 @@ def submodules(module: nn.Module) -> Mapping[str, Any]:
     return module._modules
 
 
+MODULE_TABLES = own_parameters, own_buffers, submodules
+
+
+def unstored_buffers(module: nn.Module) -> set[str]:
+    return module._non_persistent_buffers_set
+
+
 def forward_pre_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_pre_hooks.values())
 
@@ -115,9 +148,12 @@ def forward_hooks(module: nn.Module) -> list[Callable[..., Any]]:
     return list(module._forward_hooks.values())
 
 
+_CONVOLUTIONS = _find("nn.Conv1d._conv_forward"), _find("nn.Conv2d._conv_forward")
+
+
 def overrides_convolution(conv: nn.Conv1d | nn.Conv2d) -> bool:
     """Subclasses often change this method, which `forward` calls, and not `forward`."""
-    return type(conv)._conv_forward not in (nn.Conv1d._conv_forward, nn.Conv2d._conv_forward)
+    return getattr(type(conv), "_conv_forward", None) not in _CONVOLUTIONS
 
 
 def has_hooks(module: nn.Module) -> bool:
@@ -126,12 +162,18 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(forward or backward)
 
 
+def has_older_backward_hook(module: nn.Module) -> bool:
+    """Whether it has one from `register_backward_hook`, and not `register_full_backward_hook`."""
+    return bool(module._backward_hooks) and not module._is_full_backward_hook
+
+
 # Whether a hook is registered for all modules.
-has_global_hooks = torch.nn.modules.module._has_any_global_hook
+has_global_hooks = _find("nn.modules.module._has_any_global_hook", lambda: True)
+_linear = _find("_C._nn.linear")
 
 
 def has_torchs_linear() -> bool:
-    return torch.nn.functional.linear is torch._C._nn.linear
+    return torch.nn.functional.linear is _linear
 
 
 # ---- Native code ----
@@ -197,41 +239,34 @@ def fused_gates(from_input: Tensor, from_hidden: Tensor, state: Sequence[Tensor]
     return torch.ops.aten._thnn_fused_lstm_cell(from_input, from_hidden, state[1])[:2]
 
 
-# ---- Watching a call ----
+if torch.backends.cuda.is_built():
+    _find("_C._cuda_getCurrentRawStream"), _find("_C._cuda_getDevice")
+_find("ops.aten._thnn_fused_gru_cell"), _find("ops.aten._thnn_fused_lstm_cell")
+_layers_lack_a_name = bool(missing)
+if _layers_lack_a_name:
+    warn_once(f"it lacks {missing[0]}", "attnfast runs in plain PyTorch")
+
+# ---- The layers need none of these ----
+
+# A copy that shares its memory until either is written, through any alias.
+copy_on_write = _find("_lazy_clone", torch.clone)
+is_unwritten = _find("_C._is_cow_tensor")
+
+_count_function_modes = _find("_C._len_torch_function_stack")
+_function_mode_at = _find("_C._get_function_stack_at")
 
 
 def function_mode_name() -> str | None:
     """Names an active TorchFunctionMode, other than the one that sets the default device."""
-    for index in range(torch._C._len_torch_function_stack()):
-        name = type(torch._C._get_function_stack_at(index)).__name__
+    for index in range(_count_function_modes()):
+        name = type(_function_mode_at(index)).__name__
         if name != "DeviceContext":
             return name
     return None
 
 
 # None unless the Python functions that are called now would be compiled.
-compiler_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
-
-
-# The method that runs a module's hooks and its forward.
-MODULE_CALL = "_call_impl"
-
-
-# ---- The engine and the compile backend ----
-
-DispatchMode = TorchDispatchMode
-tree_leaves, tree_map_only = _pytree.tree_leaves, _pytree.tree_map_only
-
-# The modules that torch's own functions, as a captured graph calls them, say that they are from.
-OPERATOR_MODULES = ("torch._C._linalg", "torch._C._nn", "torch._ops.aten")
-
-
-# What `tensor.data` is in a captured graph.
-DATA_ATTRIBUTE = torch._C._autograd._get_data_attr  # type: ignore[attr-defined]
-
-
-def is_fake(tensor: object) -> bool:
-    return type(tensor) is FakeTensor
+compiler_callback = _find("_C._dynamo.eval_frame.get_eval_frame_callback")
 
 
 def edited_arguments(aten_operator: Any) -> list[str]:
@@ -239,36 +274,12 @@ def edited_arguments(aten_operator: Any) -> list[str]:
     return [x.name for x in arguments if x.alias_info is not None and x.alias_info.is_write]
 
 
-def named_arguments(
-    aten_operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> dict[str, Any]:
-    """All of a call's, with the defaults, in the order of the operator's schema."""
-    arguments = aten_operator._schema.arguments
-    given = dict(zip([x.name for x in arguments], args, strict=False)) | dict(kwargs)
-    return {x.name: given.get(x.name, x.default_value) for x in arguments}
-
-
-@contextlib.contextmanager
-def with_fakes_like(example: Tensor) -> Iterator[None]:
-    """Run operators on fake tensors like this one, with symbolic sizes."""
-    from torch._dispatch.python import enable_python_dispatcher
-
-    assert isinstance(example, FakeTensor)
-    with example.fake_mode, enable_python_dispatcher():
-        yield
-
-
-@contextlib.contextmanager
-def as_captured(example: Tensor) -> Iterator[None]:
-    """As `with_fakes_like`, and without autocast."""
-    with torch._C._DisableAutocast(), with_fakes_like(example):
-        yield
-
-
 def compile_by_default(
     graph: fx.GraphModule, inputs: Sequence[Any], mode: str | None, options: Mapping[str, Any]
 ) -> Callable[..., Any]:
-    from torch import _inductor
-
-    settings = {**_inductor.list_mode_options(mode or "default"), **options}
-    return _inductor.compile(graph, list(inputs), settings)
+    try:
+        from torch._inductor import compile, list_mode_options
+    except ImportError as error:
+        warn_once(repr(error), "the compile backend leaves out Inductor")
+        return graph
+    return compile(graph, list(inputs), {**list_mode_options(mode or "default"), **options})

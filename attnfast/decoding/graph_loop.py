@@ -12,24 +12,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnfast.capture.cache import Match
 from attnfast.decoding import nests
 from attnfast.decoding.beams import Beams
 from attnfast.decoding.constraints import room_for, with_room
-from attnfast.decoding.loops import Loop
+from attnfast.decoding.loops import Loop, Match
 from attnfast.decoding.search import Search
 from attnfast.decoding.search_bucket import GraphSpec, SearchBucket, form_of
 from attnfast.runtime.gpu import buckets
 from attnfast.runtime.gpu.stages import obstacle_in
-from attnfast.runtime.interpreter import Frame
 from attnfast.runtime.refusal import Refusal
 
 _LONGEST_PATH = 4096  # under a graph, each step looks for n-grams in the longest possible output
-_HOST = torch.device("cpu")
 
 
 class GraphLoop(Loop):
-    """It may raise a `Refusal`, and the search is then as it was.
+    """Making one may raise a `Refusal`, and the search is then as it was.
 
     It can also make a search's first step, as one with all beams, of which only one is living. The
     match is then for a state that has them all, but whose tensors need hold nothing.
@@ -39,15 +36,15 @@ class GraphLoop(Loop):
         self._needs_graph, self._has_grown = needs_graph, False
         if search.has_paths and search.last_step > _LONGEST_PATH:
             raise Refusal(f"no_repeat_ngram needs a max_length of at most {_LONGEST_PATH:,}")
-        if not match.keeps_its_state():
+        if not match.keeps_its_state:
             raise Refusal("its state changes in shape or in dtype")
         form = form_of(search, match)
-        search.check_vocabulary(match.result_shapes[0][-1])
+        search.check_vocabulary(match.vocabulary)
         # An alias keeps its memory, even if another thread gives a weight new data meanwhile.
         self._weights = {at: match.inputs[at].detach() for at in form.weights}
         beams = search.beams if search.steps else search.first_beams(are_all_stepped=True)
         self._bucket = bucket = self._take_bucket(search, match, form, beams)
-        self._first_unread, self._symbols = search.steps, match.symbols
+        self._first_unread = search.steps
         try:
             self._load(search, match, beams)
         except BaseException:
@@ -56,13 +53,13 @@ class GraphLoop(Loop):
         search.beams, search.stepped = bucket.beams, (len(beams.limits), beams.tokens.shape[1])
         super().__init__(search, match)
         # With other rows than as written, it would draw other random numbers.
-        self.follows_the_batch = bool(form.interpreter.draws)
+        self.follows_the_batch = bool(form.executable.draws)
 
     def _take_bucket(
         self, search: Search, match: Match, form: GraphSpec, beams: Beams
     ) -> SearchBucket:
         key = (
-            form.interpreter,
+            form.executable,
             buckets.setting_of(search.device),
             search.rules,
             *match.symbols,
@@ -76,9 +73,8 @@ class GraphLoop(Loop):
                 break
             if bucket.in_use.acquire(blocking=False):
                 return bucket
-        bucket = buckets.made(
-            lambda: SearchBucket(search, match, form, beams if search.steps else beams.on(_HOST))
-        )
+        beams = beams if search.steps else beams.on(torch.device("cpu"))
+        bucket = buckets.made(lambda: SearchBucket(search, match, form, beams))
         bucket.in_use.acquire()
         self._has_grown = True
         bucket.keep((searches, key), self._weights.values())
@@ -101,20 +97,17 @@ class GraphLoop(Loop):
                 bucket.buffers[at].copy_(state[at - 1])
             else:
                 bucket.buffers[at].copy_(buckets.memory_of(match.inputs[at]))
-        once = bucket.form.interpreter.program.once
+        once = bucket.executable.program.once
         if bucket.once.graph is not None:
             bucket.once.graph.replay()
         elif once:
-            bucket.run_once(self._frame())
+            bucket.executable.run_once(bucket.frame(self._weights))
             if bucket.is_worth_recording(bucket.once) and not obstacle_in(once, search.device):
                 self._has_grown = True
                 with contextlib.suppress(Refusal):  # it then runs directly for each search
-                    bucket.once.record(lambda: bucket.run_once(self._frame()))
-
-    def _frame(self) -> Frame:
-        frame = self._bucket.form.interpreter.frame((), self._symbols)
-        frame.buffers |= self._weights | self._bucket.buffers
-        return frame
+                    bucket.once.record(
+                        lambda: bucket.executable.run_once(bucket.frame(self._weights))
+                    )
 
     def advance(self, most: int) -> None:
         """After a `Refusal`, it has made one token."""
@@ -122,16 +115,16 @@ class GraphLoop(Loop):
         if search.steps % room == 0 and search.steps > self._first_unread:
             self._read()
         if (graph := bucket.step.graph) is None:
-            bucket.draws.run()
-            bucket.run_token(self._frame())
+            bucket.draw()
+            bucket.run_token(bucket.frame(self._weights))
             search.steps += 1
             if self._needs_graph or bucket.is_worth_recording(bucket.step):
                 self._has_grown = True
-                bucket.step.record(lambda: bucket.run_token(self._frame()))
+                bucket.step.record(lambda: bucket.run_token(bucket.frame(self._weights)))
             return
         for _ in range(min(most, search.steps_left, room - search.steps % room)):
             if self.follows_the_batch:
-                bucket.draws.run()
+                bucket.draw()
             graph.replay()
             search.steps += 1
 
@@ -160,15 +153,14 @@ class GraphLoop(Loop):
             buckets.trim()
 
     def _read(self) -> Beams:
-        """Gives the search's trail the steps that it lacks."""
+        """Give the search's trail the steps that it lacks."""
         search, bucket = self.search, self._bucket
         first = self._first_unread % len(bucket.trail)
         last = first + search.steps - self._first_unread
         beams, trail = bucket.download(last)
         if last > first:
-            outputs = nests.filled(
-                self.structure_of_outputs, [x[first:last] for x in bucket.outputs]
-            )
+            made = [x[first:last] for x in bucket.outputs]
+            outputs = nests.filled(self.structure_of_outputs, made)
             totals = trail[first:, 1].view(np.float64)
             search.trail.note_steps(trail[first:, 0], totals, search.stepped, outputs)
         self._first_unread = search.steps

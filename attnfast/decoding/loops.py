@@ -2,32 +2,51 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnfast import backends
-from attnfast.backends.base import Backend
-from attnfast.capture.cache import Match
-from attnfast.core.operands import DTYPES, Tensors
+from attnfast.capture import cache
+from attnfast.core.operands import Tensors
 from attnfast.decoding import bookkeeping, nests
 from attnfast.decoding.search import Search
 from attnfast.program.ir import Program, View, product
-from attnfast.program.kernel_calls import KernelCall, calls_for
-from attnfast.runtime.native import NativeProgram, NativeRunner
+from attnfast.program.kernel_calls import FLOATS, KernelCall, calls_for
+from attnfast.runtime.interpreter import dtype_of
+from attnfast.runtime.native import NativeExecutable
 from attnfast.runtime.refusal import StepFailed
+
+if TYPE_CHECKING:
+    from attnfast.capture.steps import StepCapture
 
 _TRAIL_BYTES = 1 << 20  # for one native call, so that memory follows the tokens really made
 # Another thread may change what a step reads, as to cancel a search. So a long loop looks again.
 _GUARD_INTERVAL = 32
 
 
+class Match:
+    """A capture whose guards hold for a call, and what its Program reads in that call."""
+
+    def __init__(self, capture: "StepCapture", local: dict[str, Any]) -> None:
+        self.capture, self.local, program = capture, local, capture.program
+        self.inputs, self.symbols = capture.read_inputs(local), capture.read_symbols(local)
+        sizes = capture.executable.frame(self.symbols)
+        shapes, given = list(map(sizes.shape, program.results)), len(program.given)
+        self.vocabulary, self.has_empty_tensors = (
+            shapes[0][-1],
+            capture.executable.has_empty_tensors(sizes),
+        )
+        kinds = list(zip(shapes, map(dtype_of, program.results), strict=True))
+        self.keeps_its_state = kinds[1:given] == [(x.shape, x.dtype) for x in self.inputs[1:given]]
+        self.outputs = kinds[given:]  # the shape and the dtype of each
+
+
 class Loop(ABC):
-    """The search is aligned, and the match is for its next step."""
+    """It starts from an aligned search, and a match for that search's next step."""
 
     follows_the_batch = True  # whether it ends when a sentence leaves or the beams narrow
-    may_draw = False  # if it does, it makes one token at a time
 
     def __init__(self, search: Search, match: Match) -> None:
         self.search, self._beams = search, search.beams
@@ -36,11 +55,9 @@ class Loop(ABC):
         self.structure = nests.structure_of(search.state)
         self.structure_of_outputs = match.capture.description
         self.shared = frozenset([at - 1 for at in match.capture.invariant])
-        self.output_shapes = match.result_shapes[len(self.program.given) :]
-        self.vocabulary = match.result_shapes[0][-1]
-        search.check_vocabulary(self.vocabulary)
+        search.check_vocabulary(match.vocabulary)
         # Whether each step is given tensors like those of the last.
-        self.repeats = search.stepped == search.beams.tokens.shape and match.keeps_its_state()
+        self.repeats = search.stepped == search.beams.tokens.shape and match.keeps_its_state
 
     def goes_on(self) -> bool:
         if not self.repeats or self.search.beams is not self._beams:
@@ -48,24 +65,21 @@ class Loop(ABC):
         if self.search.steps < self._checked_at + _GUARD_INTERVAL:
             return True
         self._checked_at = self.search.steps
-        return self._match.still_holds()
+        return not cache.watcher() and self._match.capture.serves(self._match.local)
 
     @abstractmethod
     def advance(self, most: int) -> None:
-        """By up to this many tokens. After a StepFailed, the step that failed is the next."""
+        """Make up to this many tokens. After a `StepFailed`, the step that failed is the next."""
 
     def close(self, is_last: bool) -> None:  # noqa: B027
         """Leave the search as it must be to go on without this loop, or to end."""
 
 
 def start(search: Search, match: Match) -> Loop:
-    backend = backends.for_decoding(search.device.type) if search.is_native else None
-    program = match.capture.program
-    logits = program.results[0]
-    has_kernels = logits.dtype in DTYPES and all(x.device == search.device for x in program.results)
-    if backend and has_kernels and not match.has_empty_tensors:
-        return NativeLoop(search, match, backend)
-    return TorchLoop(search, match)
+    results = match.capture.program.results
+    has_kernels = results[0].dtype in FLOATS and {x.device for x in results} == {"cpu"}
+    is_native = search.is_native and backends.for_decoding("cpu") and not match.has_empty_tensors
+    return (NativeLoop if has_kernels and is_native else TorchLoop)(search, match)
 
 
 class TorchLoop(Loop):
@@ -73,14 +87,16 @@ class TorchLoop(Loop):
 
     def __init__(self, search: Search, match: Match) -> None:
         super().__init__(search, match)
-        self._interpreter, self.may_draw = match.capture.interpreter, self.program.may_draw
-        self._frame = self._interpreter.start(match.inputs, match.symbols)
+        self._frame = match.capture.executable.frame(match.symbols, match.inputs)
+        match.capture.executable.run_once(self._frame)
 
     def advance(self, most: int) -> None:
-        search = self.search
+        search, frame = self.search, self._frame
         search.align()
         given = [search.tokens.contiguous(), *nests.tensors_in(search.state)]
-        logits, *rest = self._interpreter.step(self._frame, given)
+        frame.buffers.update(enumerate(given))
+        self._match.capture.executable.run_step(frame)
+        logits, *rest = map(frame.tensor, self.program.results)
         new = nests.filled(self.structure, rest)
         outputs = nests.filled(self.structure_of_outputs, rest[len(given) - 1 :])
         search.conclude(search.choose_from_logits(logits), new, self.shared, outputs)
@@ -98,19 +114,21 @@ class _SearchKey(NamedTuple):
 class NativeLoop(Loop):
     """The step, the ranking, the bookkeeping and the moving of states, in one native call."""
 
-    def __init__(self, search: Search, match: Match, backend: Backend) -> None:
+    def __init__(self, search: Search, match: Match) -> None:
         super().__init__(search, match)
         totals = search.chooser.name_of_totals(search.beams.tokens.shape[1])
         constraints = tuple(search.constraints.operands())
         form = _SearchKey(self.repeats, totals, constraints, search.rules.samples)
-        derived, key = match.capture.derived, (form, backend.operations)
+        derived, key = match.capture.derived, (form, backends.loaded["cpu"].operations)
         if key not in derived:
-            derived[key] = _with_search(self.program, backend, form)
-        self._trails, self.may_draw = self._new_trails(), self.program.may_draw
-        self._arrays = self._arrays_of_search(form)
-        self._runner = NativeRunner(
-            derived[key], backend, match.inputs, match.symbols, self._arrays
+            derived[key] = _with_search(self.program, form)
+        self._executable, self._trails = derived[key], self._new_trails()
+        self._arrays, self._frame = (
+            self._arrays_of_search(form),
+            derived[key].frame(match.symbols, match.inputs),
         )
+        self._frame.buffers |= self._arrays
+        self._executable.run_once(self._frame)
 
     def goes_on(self) -> bool:
         return super().goes_on() and self._room_in_paths > 0
@@ -125,7 +143,7 @@ class NativeLoop(Loop):
         steps = min(len(self._trails[0]), search.steps_left, self._room_in_paths, most)
         options = search.rules.kernel_options(search.steps)
         try:
-            made = self._runner.run(options, steps, search.least_width)
+            made = self._executable.repeat(self._frame, options, steps, search.least_width)
         except StepFailed as failure:
             self._note(failure.steps, self.program.given)
             search.paths, search.is_aligned = self._arrays.get("paths"), True
@@ -139,26 +157,25 @@ class NativeLoop(Loop):
             moves, totals, *outputs = [x if len(x) == steps else x[:steps] for x in self._trails]
             nest = nests.filled(self.structure_of_outputs, outputs)
             search.trail.note_steps(moves, totals, search.stepped, nest)
-        state = self._runner.tensors(views[1 : len(self.program.given)])
+        state = list(map(self._frame.tensor, views[1 : len(self.program.given)]))
         search.move_on(steps, nests.filled(self.structure, state), self.shared)
 
     def _new_trails(self) -> list[Tensor]:
         """Room for the moves, the totals and each output of the steps of one call."""
-        beams, dtypes = self.search.beams, [view.dtype for view in self.program.outputs]
-        kinds: list[tuple[tuple[int, ...], torch.dtype]] = [
-            (x.shape, x.dtype) for x in (beams.moves, beams.totals)
+        beams = self.search.beams
+        kinds = [
+            *[(tuple(x.shape), x.dtype) for x in (beams.moves, beams.totals)],
+            *self._match.outputs,
         ]
-        kinds += zip(self.output_shapes, dtypes, strict=True)
         size = sum([math.prod(shape) * dtype.itemsize for shape, dtype in kinds])
         steps = min(self.search.steps_left, max(_TRAIL_BYTES // size, 1)) if self.repeats else 1
         return [beams.moves.new_empty((steps, *shape), dtype=dtype) for shape, dtype in kinds]
 
     def _arrays_of_search(self, form: _SearchKey) -> Tensors:
-        """By the names that `_with_search` gives them."""
+        """The search's tensors, by the names that `_with_search` gives them."""
         search, totals = self.search, self.search.beams.totals
-        arrays = (
-            search.beams.operands() | search.constraints.operands() | {"ends": search.chooser.ends}
-        )
+        arrays = search.beams.operands() | search.constraints.operands()
+        arrays["ends"] = search.chooser.ends
         choices = search.chooser.room_for(search.stepped[1], totals)
         arrays["choice_scores"], arrays["choice_tokens"] = choices
         arrays["moves trail"], arrays["totals trail"], *outputs = self._trails
@@ -166,7 +183,7 @@ class NativeLoop(Loop):
             arrays[f"trail {at}"] = trail[..., None].flatten(3).flatten(1, 2)
         if not form.repeats:
             arrays["stepped_totals"] = totals[:, : search.stepped[1]]
-        shape = *search.stepped, self.vocabulary
+        shape = *search.stepped, self._match.vocabulary
         if search.constraints.differ_by_beam:
             arrays["allowed"] = totals.new_empty(shape, dtype=torch.bool)
         elif search.permitted is not None:
@@ -176,9 +193,9 @@ class NativeLoop(Loop):
         return arrays
 
 
-def _with_search(program: Program, backend: Backend, form: _SearchKey) -> NativeProgram:
+def _with_search(program: Program, form: _SearchKey) -> NativeExecutable:
     """Each step ends with the calls that `Search` would make after it."""
-    program, ranking = without_ranking(program)
+    invariant, (program, ranking) = program.invariant, without_ranking(program)
     has_paths, calls = "paths" in form.constraints, []
     if has_paths or "prefixes" in form.constraints:
         names = _named("allowed", *form.constraints, *["new_paths"] * has_paths)
@@ -188,21 +205,24 @@ def _with_search(program: Program, backend: Backend, form: _SearchKey) -> Native
     operands[form.totals] = "totals" if form.repeats else "stepped_totals"
     calls.append(ranking._replace(operands={**ranking.operands, **operands}))
     calls.append(KernelCall("advance", _named(*bookkeeping.OPERANDS)))
-    calls += [
-        KernelCall("record", {"table": x, "trail": f"{x} trail"}) for x in ("moves", "totals")
-    ]
+    for name in ("moves", "totals"):
+        calls.append(KernelCall("record", {"table": name, "trail": f"{name} trail"}))
     for at, view in enumerate(program.outputs):
         if view.extent != 0:
             calls.append(KernelCall("record", {"table": _as_table(view), "trail": f"trail {at}"}))
     if form.repeats:
         calls.append(KernelCall("strided", {"first": "tokens", "output": program.given[0]}, "copy"))
-        pairs = list(zip(program.results, program.given, strict=False))[1:]
-        moved: list[tuple[View | str, View | str]] = [
-            (_as_table(new), _as_table(old)) for new, old in pairs if new != old and new.extent != 0
+        changed = [
+            at
+            for at in range(1, len(program.given))
+            if at not in invariant and program.given[at].extent != 0
+        ]
+        moved: list[Any] = [
+            (_as_table(program.results[at]), _as_table(program.given[at])) for at in changed
         ]
         for new, old in moved + [("new_paths", "paths")] * has_paths:
             calls.append(KernelCall("gather", {"table": new, "picks": "origins", "picked": old}))
-    return NativeProgram(program, backend, calls)
+    return NativeExecutable(program, calls)
 
 
 def _named(*names: str) -> dict[str, View | str]:

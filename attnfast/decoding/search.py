@@ -68,7 +68,7 @@ class Search:
     def steps_left(self) -> int:
         return self.last_step + 1 - self.steps
 
-    # A graph has its own of the next four, so they are made only when they are needed.
+    # The next four are lazy, because a CUDA graph supplies its own buffers.
 
     @functools.cached_property
     def beams(self) -> Beams:

@@ -9,19 +9,18 @@ import torch
 from torch import Tensor
 
 from attnfast.backends.triton import TritonBackend
-from attnfast.capture.cache import Match
 from attnfast.decoding import bookkeeping
 from attnfast.decoding.beams import Beams
 from attnfast.decoding.choices import Choices, Chooser
 from attnfast.decoding.constraints import Constraints, room_for
-from attnfast.decoding.loops import without_ranking
+from attnfast.decoding.loops import Match, without_ranking
 from attnfast.decoding.search import Search
-from attnfast.program.ir import Operation
+from attnfast.program.ir import Operation, written_by
 from attnfast.program.kernel_calls import KernelCall
 from attnfast.runtime.gpu import buckets
-from attnfast.runtime.gpu.stages import Draws, staged
-from attnfast.runtime.interpreter import Frame, span_of
-from attnfast.runtime.triton import KernelInterpreter, operands_of
+from attnfast.runtime.gpu.stages import GraphExecutable
+from attnfast.runtime.interpreter import Frame
+from attnfast.runtime.triton import operands_of
 from attnfast.triton_kernels.tiles import MOST_MOVED, MOST_MOVED_BYTES, MOST_ROWS
 
 # The trail holds the latest steps, within both of these unless it would hold fewer than eight.
@@ -32,7 +31,7 @@ _BEST = slice(Beams._fields.index("best_scores"), Beams._fields.index("best_endi
 class GraphSpec(NamedTuple):
     """What the graphs of one capture have in common, whatever their sizes."""
 
-    interpreter: KernelInterpreter
+    executable: GraphExecutable
     step: tuple[Operation, ...]  # without the output layer, if there is a ranking
     ranking: KernelCall | None
     weights: list[int]  # the inputs that are read where they lie
@@ -40,24 +39,20 @@ class GraphSpec(NamedTuple):
 
 
 def form_of(search: Search, match: Match) -> GraphSpec:
-    capture, vocabulary = match.capture, match.result_shapes[0][-1]
+    capture, vocabulary = match.capture, match.vocabulary
     backend: Any = search.backend if isinstance(search.backend, TritonBackend) else None
     rows = match.inputs[0].numel()
     fuses = backend is not None and rows <= MOST_ROWS and not search.rules.samples
     if (key := ("graph", backend, fuses, vocabulary)) not in capture.derived:
-        interpreter = KernelInterpreter(staged(capture.program, search.device), backend, vocabulary)
-        program = interpreter.program
+        executable = GraphExecutable(capture.program, search.device, backend, vocabulary)
+        program = executable.program
         shorter, ranking = without_ranking(program)
         fuses = fuses and "weight" in ranking.operands and not match.has_empty_tensors
-        of_memories, given = capture.inputs_in_context(0), len(program.given)
-        weights = [at for at in range(given, len(program.inputs)) if at not in of_memories]
-        capture.derived[key] = GraphSpec(
-            interpreter,
-            (shorter if fuses else program).step,
-            ranking if fuses else None,
-            weights,
-            [*range(1, given), *of_memories],
-        )
+        of_memories = [at for at, x in enumerate(program.names) if x.startswith("L['context'][0]")]
+        copied = [*range(1, len(program.given)), *of_memories]
+        weights = [at for at in range(1, len(program.inputs)) if at not in copied]
+        step, fused = (shorter.step, ranking) if fuses else (program.step, None)
+        capture.derived[key] = GraphSpec(executable, step, fused, weights, copied)
     return capture.derived[key]
 
 
@@ -65,11 +60,11 @@ class SearchBucket(buckets.Bucket):
     """The beams and the trail lie in one array, which one copy loads and one brings back."""
 
     def __init__(self, search: Search, match: Match, form: GraphSpec, beams: Beams) -> None:
-        super().__init__(search.device)
-        self.form, self.rules, self.backend = form, search.rules, form.interpreter.backend
-        program, shape = form.interpreter.program, beams.tokens.shape
-        dtypes = [x.dtype for x in program.outputs]
-        outputs = list(zip(match.result_shapes[len(program.given) :], dtypes, strict=True))
+        program, shape, outputs = form.executable.program, beams.tokens.shape, match.outputs
+        copied = {at: match.inputs[at] for at in form.copied}
+        super().__init__(form.executable, match.symbols, copied, program.hoisted)
+        self.form, self.rules, self.backend = form, search.rules, form.executable.backend
+        self.step.scratch_bytes = self.frame().bytes_in(written_by(form.step).values())
         each = 16 * shape.numel() + sum([math.prod(a) * b.itemsize for a, b in outputs])
         room = min(max(_TRAIL_BYTES // each, 8), _TRAIL_STEPS)
         self.outputs = [self.new((room, *size), dtype) for size, dtype in outputs]
@@ -84,45 +79,26 @@ class SearchBucket(buckets.Bucket):
             [b if b is None else a.view(b.dtype).view(b.shape) for a, b in pairs]
         )
 
-        self.vocabulary, paths = match.result_shapes[0][-1], None
+        self.vocabulary, paths = match.vocabulary, None
         if search.has_paths:
             paths = self.new((*shape, room_for(search.last_step)), torch.int64)
         self.constraints = Constraints(search.permitted, paths, self.beams.prefixes)
         self.chooser = Chooser(self.rules, self.device, self.backend)
         self.chooser.room_for(shape[1], self.beams.totals)
         self.nbytes += self.chooser.nbytes + self.vocabulary * (search.permitted is not None)
-
-        self.buffers = {at: self.new_for(match.inputs[at]) for at in form.copied}
         self.buffers[0] = self.beams.tokens
-        frame = form.interpreter.frame((), match.symbols)
-        self.once.scratch_bytes = frame.bytes_written_by(program.once)
-        self.step.scratch_bytes = frame.bytes_written_by(form.step)
-        invariant_buffers = form.interpreter.invariant_buffers
-        self.hoisted = [y for x in program.once for y in x.results if y.buffer in invariant_buffers]
-        for view in self.hoisted:
-            self.buffers[view.buffer] = self.new([frame.extent(view)], view.dtype, view.device)
-        self.draws = Draws(form.interpreter.draws, frame, self)
-        self.buffers |= self.draws.buffers
-
-    def run_once(self, frame: Frame) -> None:
-        self.form.interpreter.run(frame, self.form.interpreter.program.once)
-        for view in self.hoisted:
-            fixed = self.buffers[view.buffer]
-            fixed.copy_(span_of(frame.buffers[view.buffer]))
 
     def run_token(self, frame: Frame) -> None:
         """If the step raises, nothing has changed."""
-        interpreter, beams = self.form.interpreter, self.beams
-        program, given = interpreter.program, len(interpreter.program.given)
-        interpreter.run(frame, self.form.step)
+        program, beams = self.executable.program, self.beams
+        self.executable.run(frame, self.form.step)
         choices = self._choose(frame)
         assert beams.step_counters is not None
-        place = (
-            beams.step_counters[:1] % len(self.trail) if self.outputs or not self.backend else None
-        )
+        needs_place = self.outputs or not self.backend
+        place = beams.step_counters[:1] % len(self.trail) if needs_place else None
         for trail, view in zip(self.outputs, program.outputs, strict=True):
             trail.index_copy_(0, place, frame.tensor(view)[None])  # type: ignore[arg-type]
-        changed = [at for at in range(1, given) if at not in program.invariant]
+        changed = [at for at in range(1, len(program.given)) if at not in program.invariant]
         moved = [(frame.tensor(program.results[at]), self.buffers[at]) for at in changed]
         if (paths := self.constraints.paths) is not None:
             moved.append((paths.clone(), paths))
@@ -139,15 +115,13 @@ class SearchBucket(buckets.Bucket):
         beams, ranking = self.beams, self.form.ranking
         mask = self.constraints.allowed(beams.tokens, self.rules, beams.now(0), self.vocabulary)
         if ranking is None:
-            logits = frame.tensor(self.form.interpreter.program.results[0])
+            logits = frame.tensor(self.executable.program.results[0])
             return self.chooser.from_logits(logits, beams, lambda _: mask, 0)
-        operands = operands_of(ranking, frame)
-        return self.chooser.on_kernel(
-            operands, beams.tokens.shape[1], beams, mask, 0, ranking.function
-        )
+        operands, width = operands_of(ranking, frame), beams.tokens.shape[1]
+        return self.chooser.on_kernel(operands, width, beams, mask, 0, ranking.function)
 
     def _moved_by_the_kernel(self, tables: list[list[Tensor]]) -> dict[str, Tensor]:
-        """It takes from the list those that one program for each sentence moves soon enough."""
+        """Take from the list the tables that are small enough for the kernel `advance` to move."""
         operands: dict[str, Tensor] = {}
         left = MOST_MOVED_BYTES // self.beams.tokens.shape[1]
         for at, (new, fixed) in reversed(list(enumerate(tables))):

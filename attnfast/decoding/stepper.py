@@ -1,21 +1,20 @@
 """Decides what makes a search's next tokens: the step as written, or a loop over its Program."""
 
 import contextlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnfast import backends, heuristics
 from attnfast.capture import cache
-from attnfast.decoding import nests
+from attnfast.decoding import loops, nests
 from attnfast.decoding.choices import check_logits
+from attnfast.decoding.graph_loop import GraphLoop
+from attnfast.decoding.loops import Loop, Match
 from attnfast.decoding.search import Search, Step, checked
 from attnfast.runtime import gpu
-from attnfast.runtime.refusal import Refusal, StepFailed, refuse
-
-if TYPE_CHECKING:
-    from attnfast.decoding.loops import Loop
+from attnfast.runtime.refusal import Refusal, StepFailed, log, refuse
 
 
 def _token(given: list[Tensor], structure: Any, step: Step, output: Any) -> list[Tensor]:
@@ -66,27 +65,22 @@ class Stepper:
         self._loop: Loop | None = None
 
     def advance(self, most: int) -> None:
-        """By one token or, in a loop, by up to this many."""
+        """Make one token or, in a loop, up to this many."""
         search, before = self._search, self._search.steps
-        generator_state = None
         try:
             if not (self._loop and self._loop.goes_on()):
                 self.close(is_last=False)
                 self._loop = self._start_graph() if self._wants_graph else self._start_loop()
-            if self._loop and self._loop.may_draw:
-                generator_state = torch.get_rng_state()
             self._loop.advance(most) if self._loop else search.advance()
         except StepFailed as failure:
             # As written, it raises the error that its author would see, or catches it.
-            if generator_state is not None:
-                torch.set_rng_state(generator_state)
             self._captures.note(str(failure))
             self.close(is_last=False)
             self._compiles = self._wants_graph = False
         except Refusal as refusal:
             if self._needs_graph:
                 raise ValueError(f"cuda_graph=True, but this step is no graph: {refusal}") from None
-            cache.log.info("the step at %s is no CUDA graph: %s", self._captures.place, refusal)
+            log.info("the step at %s is no CUDA graph: %s", self._captures.place, refusal)
             self.close(is_last=False)
             self._wants_graph = False
         self._captures.steps += search.steps - before
@@ -101,7 +95,7 @@ class Stepper:
         if loop is not None:
             loop.close(is_last)
 
-    def _start_loop(self) -> "Loop | None":
+    def _start_loop(self) -> Loop | None:
         search, captures = self._search, self._captures
         if not self._compiles or not (captures.kept or captures.is_due):
             return None
@@ -114,11 +108,9 @@ class Stepper:
         if match is None:
             captures.has_missed |= search.steps > 0
             return None
-        from attnfast.decoding import loops  # with sympy, which a short job does without
-
         return loops.start(search, match)
 
-    def _start_graph(self) -> "Loop | None":
+    def _start_graph(self) -> Loop | None:
         search, captures = self._search, self._captures
         if search.steps == 0:
             return self._start_at_first_step() if captures.kept else None
@@ -129,37 +121,41 @@ class Stepper:
             if is_needed:
                 raise Refusal(captures.refusal or "its state differs between a sentence's beams")
             return None
-        from attnfast.decoding.graph_loop import GraphLoop
-
         return GraphLoop(search, match, self._needs_graph)
 
-    def _start_at_first_step(self) -> "Loop | None":
-        """On the graph of the later steps, if their guards hold for a first one with all beams."""
-        from attnfast.decoding.graph_loop import GraphLoop
-        from attnfast.decoding.search_bucket import form_of
-
+    def _start_at_first_step(self) -> Loop | None:
+        """Use the graph of the later steps, if their guards hold for a first one with all beams."""
         search = self._search
         shape, state = (search.stepped[0], search.rules.width), nests.tensors_in(search.state)
         tokens = torch.empty(shape, dtype=torch.int64, device=search.device)
-        given = [tokens, *[x.new_empty(shape + x.shape[2:]) for x in state]]
-        match = self._captures.match(_token, given, self._context(), capture=False)
+        match = self._match_for([tokens, *[x.new_empty(shape + x.shape[2:]) for x in state]], False)
         # A graph takes it for granted that each token is one of the output's.
-        if match is None or max(search.sentences.starts) >= match.result_shapes[0][-1]:
+        if match is None or max(search.sentences.starts) >= match.vocabulary or match.capture.draws:
             return None
         with contextlib.suppress(Refusal):  # the next step will meet it again, if it lasts
-            if not form_of(search, match).interpreter.draws:
-                return GraphLoop(search, match, self._needs_graph)
+            return GraphLoop(search, match, self._needs_graph)
         return None
 
-    def _context(self) -> tuple[Any, ...]:
-        return nests.structure_of(self._search.state), self._search.step, self._search.output
+    def _match_for(self, given: list[Tensor], may_capture: bool) -> Match | None:
+        search, captures = self._search, self._captures
+        context = nests.structure_of(search.state), search.step, search.output
+        # Detached, or Dynamo would guard on which of them are views.
+        local = {"function": _token, "given": [x.detach() for x in given], "context": context}
+        try:
+            if watcher := cache.watcher(*given):
+                raise Refusal(watcher)
+            found = captures.find(local) or (may_capture and captures.capture(local))
+        except Refusal as refusal:
+            captures.note(str(refusal), refusal.place)
+            return None
+        return Match(found, local) if found else None
 
-    def _match(self, may_capture: bool) -> cache.Match | None:
+    def _match(self, may_capture: bool) -> Match | None:
         search = self._search
         search.align()
         tokens = search.tokens.clone(memory_format=torch.contiguous_format)
         given = [tokens, *nests.tensors_in(search.state)]
-        match = self._captures.match(_token, given, self._context(), may_capture)
+        match = self._match_for(given, may_capture)
         if match is None:
             return None
         # A Program reads one beam's copy of what it never changes. Other code may have changed it.

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import inspect
 from typing import Any, TypeVar
 
 import torch
@@ -12,15 +13,15 @@ from attnfast import heuristics
 from attnfast.core import torch_internals
 from attnfast.core.modules import only_recomputes_weights, recompute_weights
 from attnfast.int8 import rounding
-from attnfast.int8.layers import Int8Cell, Int8Embedding, Int8Linear
+from attnfast.int8.layers import Int8Embedding, Int8GRUCell, Int8Linear, Int8LSTMCell
 from attnfast.int8.networks import Int8GRU, Int8LSTM
 
 Model = TypeVar("Model", bound=nn.Module)
 
 _INT8_FORMS: dict[type, Any] = {
     nn.Linear: Int8Linear,
-    nn.GRUCell: Int8Cell,
-    nn.LSTMCell: Int8Cell,
+    nn.GRUCell: Int8GRUCell,
+    nn.LSTMCell: Int8LSTMCell,
     nn.GRU: Int8GRU,
     nn.LSTM: Int8LSTM,
     nn.Embedding: Int8Embedding,
@@ -36,7 +37,8 @@ def quantize(model: Model) -> Model:
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     with torch.inference_mode(False), torch.no_grad():
-        chosen, tied_to_floats = _choose(list(model.modules()))
+        in_float = _must_stay_float(model)
+        chosen, tied_to_floats = _choose(list(model.modules()), set(map(id, in_float)))
         # deepcopy takes these in place of copies of its own.
         stand_ins: dict[int, Any] = {}
         for module in model.modules():
@@ -47,6 +49,10 @@ def quantize(model: Model) -> Model:
             rounder = functools.partial(_round, source, rounded, stand_ins)
             stand_ins[id(module)] = _form_of(module)(source, rounder)
         small = copy.deepcopy(model, stand_ins)
+        for module in chosen:
+            _copy_additions(module, stand_ins)
+        for layer in in_float:
+            stand_ins[id(layer)].register_load_state_dict_pre_hook(_load_int8_as_floats)
         for layer in tied_to_floats:
             stand_ins[id(layer)].register_load_state_dict_pre_hook(_drop_stored_int8)
         for module in small.modules():
@@ -68,9 +74,30 @@ def _has_derived_weights(module: nn.Module) -> bool:
     return torch_internals.has_hooks(module) or parametrize.is_parametrized(module)
 
 
-def _choose(modules: list[nn.Module]) -> tuple[list[nn.Module], list[nn.Module]]:
-    """Those to round, and the linear layers that stay float because their weight must."""
-    forms = [(module, _form_of(module)) for module in modules]
+def _must_stay_float(model: nn.Module) -> list[nn.Module]:
+    """The layers whose weight something else sets, or whose exact type a `forward` may ask for."""
+    found: dict[int, Any] = {}
+    for parent in model.modules():
+        code = getattr(inspect.unwrap(type(parent).forward), "__code__", None)
+        names = (
+            {*code.co_names, *filter(lambda x: isinstance(x, str), code.co_consts)}
+            if code
+            else set()
+        )
+        for x in parent.modules() if names & {"type", "__class__"} else ():
+            found[id(x)] = x if type(x).__name__ in names else found.get(id(x))
+        form = not _has_derived_weights(parent) and _form_of(parent)
+        own = torch_internals.own_parameters(parent)
+        if form and any(x.float_name not in own for x in form.weights(parent)):
+            found[id(parent)] = parent
+    return [x for x in found.values() if x is not None and _form_of(x)]
+
+
+def _choose(
+    modules: list[nn.Module], in_float: set[int]
+) -> tuple[list[nn.Module], list[nn.Module]]:
+    """The modules to round, and the linear layers that stay float because their weight must."""
+    forms = [(x, None if id(x) in in_float else _form_of(x)) for x in modules]
     floats = {key for module, form in forms if not form for key in _matrices_of(module)}
     tied = [x for x, form in forms if form is Int8Linear and _matrices_of(x) & floats]
     chosen = [x for x, form in forms if form not in (None, Int8Embedding)]
@@ -104,6 +131,34 @@ def _round(
         rounded[id(bias)] = bias
         copies[id(bias)] = nn.Parameter(bias.detach().to("cpu", copy=True), False)
     return rounded[key][0], None if bias is None else copies[id(bias)]
+
+
+def _copy_additions(module: nn.Module, copies: dict[int, Any]) -> None:
+    """Give the int8 layer the attributes, tensors and submodules that the user has added."""
+    small = copies[id(module)]
+    own = [name for x in small.weights() for name in (x.float_name, x.bias_name, *x.names)]
+    ends = ("orig", "mask", "g", "u", "v") if _has_derived_weights(module) else ()
+    taken = {*own, *[f"{name}_{end}" for name in own for end in ends]}
+    taken |= {"parametrizations", "_flat_weight_refs"}
+    for table in (vars, *torch_internals.MODULE_TABLES):
+        for name in [x for x in table(module) if x not in taken and x not in table(small)]:
+            table(small)[name] = copy.deepcopy(table(module)[name], copies)  # type: ignore[index]
+    torch_internals.unstored_buffers(small).update(torch_internals.unstored_buffers(module) - taken)
+
+
+def _load_int8_as_floats(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+    """Earlier versions rounded this layer, which now stays float."""
+    for weight in _form_of(layer).weights(layer):
+        if prefix + weight.names[0] in state:
+            lines, scales, balance, bias = [state.pop(prefix + x, None) for x in weight.names]
+            balance = torch.ones(getattr(layer, weight.width)) if balance is None else balance
+            floats = rounding.as_floats(lines, scales.float(), balance, torch.float32)
+            given = {weight.float_name: floats, weight.bias_name: bias}
+            state |= {
+                prefix + x: given[x]
+                for x in given
+                if torch_internals.own_parameters(layer).get(x) is not None
+            }
 
 
 def _make_it_call_its_layers(module: nn.Module) -> None:

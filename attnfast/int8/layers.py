@@ -90,16 +90,16 @@ def as_matrix(rows: Tensor) -> Tensor:
     return rows.reshape(-1, rows.shape[-1]).contiguous()
 
 
-class Int8Linear(Int8Module):
+class Int8Linear(Int8Module, nn.Linear):
     def __init__(self, layer: nn.Linear, rounder: Rounder) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.out_features, self.in_features = layer.weight.shape
         self.store_weights(rounder, layer.weight.dtype)
 
     def weights(self) -> tuple[Weight, ...]:
         return (_LINEAR,)
 
-    weight = property(lambda self: _LINEAR.as_floats(self))
+    weight = property(lambda self: _LINEAR.as_floats(self))  # type: ignore[assignment]
 
     def operands(self, dtype: torch.dtype) -> Tensors:
         return operators.by_name(INT8_WEIGHT, _LINEAR.tensors(self, dtype))
@@ -121,9 +121,6 @@ class Int8Linear(Int8Module):
         else:
             result = operators.linear(input, *weight)
         return untrainable(result, input, weight[-1])
-
-    def extra_repr(self) -> str:
-        return f"in_features={self.in_features}, out_features={self.out_features}"
 
 
 class Int8Embedding(Int8Module, nn.Embedding):
@@ -163,7 +160,7 @@ class Int8Cell(Int8Module):
     """Called like the `nn.GRUCell` or `nn.LSTMCell` that it is made from."""
 
     def __init__(self, cell: nn.GRUCell | nn.LSTMCell, rounder: Rounder) -> None:
-        super().__init__()
+        nn.Module.__init__(self)
         self.input_size, self.hidden_size = cell.input_size, cell.hidden_size
         self.is_lstm = isinstance(cell, nn.LSTMCell)
         self.store_weights(rounder, cell.weight_ih.dtype)
@@ -192,4 +189,17 @@ class Int8Cell(Int8Module):
         return tuple([untrainable(x, rows, *state, first[-1], second[-1]) for x in new])
 
     def extra_repr(self) -> str:
-        return f"{'LSTM' if self.is_lstm else 'GRU'}, {self.input_size}, {self.hidden_size}"
+        return f"{self.input_size}, {self.hidden_size}"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Earlier versions stored both kinds of cell as this class."""
+        self.__class__ = Int8LSTMCell if state["is_lstm"] else Int8GRUCell
+        super().__setstate__(state)
+
+
+class Int8GRUCell(Int8Cell, nn.GRUCell):  # type: ignore[misc]
+    pass
+
+
+class Int8LSTMCell(Int8Cell, nn.LSTMCell):  # type: ignore[misc]
+    pass

@@ -42,9 +42,6 @@ class _Network(Int8Module, nn.RNNBase):
                 return getattr(self, weight.names[-1])
         return super().__getattr__(name)
 
-    # Torch's own would build every weight as floats.
-    __getstate__ = nn.Module.__getstate__
-
     def flatten_parameters(self) -> None:
         """It is for cuDNN."""
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from attnfast.core import cells, kernels, products, sequences
 from attnfast.core.operands import DTYPES, HIDDEN_INT8_WEIGHT, INT8_WEIGHT, Tensors
 from attnfast.core.operators import define_operator
-from attnfast.int8 import rounding
+from attnfast.int8 import floats, rounding
 
 _BOTH = INT8_WEIGHT + HIDDEN_INT8_WEIGHT
 _SPLIT = len(INT8_WEIGHT)
@@ -85,8 +85,14 @@ def _declared(names: Sequence[str]) -> str:
 
 
 def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any]) -> Callable[..., Any]:
-    """Gives the operator while torch compiles, and otherwise `run`, which costs less to call."""
-    operator = define_operator(schema, run, fake)
+    """Return a function that calls the operator while torch compiles, and otherwise `run`."""
+
+    def checked(*arguments: Any) -> Any:
+        for argument in arguments if floats.read else ():
+            floats.check_is_unedited(argument)
+        return run(*arguments)
+
+    operator = define_operator(schema, checked, fake)
 
     def call(*arguments: Any) -> Any:
         if not torch.compiler.is_compiling():

@@ -1,6 +1,5 @@
 """How a module holds int8 weights: through casts, in stored files, and when they are read."""
 
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn, Self
 
@@ -11,7 +10,7 @@ from attnfast.core import torch_internals
 from attnfast.core.modules import weights_of
 from attnfast.core.operands import INT8_WEIGHT
 from attnfast.core.routing import DIRECT, route_of
-from attnfast.int8 import operators
+from attnfast.int8 import floats, operators
 from attnfast.int8.rounding import Rounded
 
 # Gives what is stored for a float module's weight and bias of these names.
@@ -46,35 +45,17 @@ class Weight:
             own = torch_internals.own_parameters(module)
             first, second, third, last = self.names
             lines, scales, balance = buffers[first], buffers[second], buffers[third]
+            if floats.read:
+                floats.check_is_unedited(lines)
             bias = own[last] if last in own else getattr(module, last)
         bias = None if bias is None else _as(bias, dtype)
         return lines, _as(scales, torch.float32), _as(balance, torch.float32), bias
 
     def as_floats(self, module: "Int8Module") -> Tensor:
-        """For a parent that reads the weight. It is built at the first read, and then kept."""
         dtype = module.float_dtype()
         lines, scales, balance, _ = self.tensors(module, dtype)
-        if route_of(lines) is not DIRECT or not lines.is_cpu:
-            return operators.as_floats(lines, scales, balance, dtype)
-        if (kept := _floats.get(id(lines))) is None:
-            weakref.finalize(lines, _floats.pop, id(lines), None)
-        elif kept[0].dtype is dtype and kept[1] == _marks(kept[0], lines, scales, balance):
-            return kept[0]
-        with torch.inference_mode(False):
-            floats = operators.as_floats(lines, scales, balance, dtype)
-        _floats[id(lines)] = floats, _marks(floats, lines, scales, balance)
-        return floats
-
-
-# By the id of the lines, so that tied layers share one.
-_floats: dict[int, tuple[Tensor, tuple[Any, ...]]] = {}
-
-
-def _marks(floats: Tensor, lines: Tensor, scales: Tensor, balance: Tensor) -> tuple[Any, ...]:
-    """Comparing the lines would take as long as a product, and new ones come with new factors."""
-    of_lines = lines.is_inference() or torch_internals.version(lines)
-    factors = scales.numpy().tobytes(), balance.numpy().tobytes()
-    return torch_internals.version(floats), of_lines, factors
+        is_kept = route_of(lines) is DIRECT and lines.is_cpu
+        return (floats.floats_of if is_kept else operators.as_floats)(lines, scales, balance, dtype)
 
 
 def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
@@ -102,9 +83,36 @@ class Int8Module(nn.Module):
         self.register_buffer("dtype_example", torch.empty(0, dtype=dtype, device="cpu"), False)
         for weight in self.weights():
             weight.store(self, rounder)
+        if next(self.parameters(), None) is None:  # for `next(model.parameters()).device`
+            self.unstored = nn.Parameter(self.dtype_example.clone(), False)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        for weight in self.weights() if name.startswith(("weight", "bias_")) else ():
+            if name in (weight.float_name, weight.bias_name):
+                raise TypeError(
+                    f"a quantized layer's {name} cannot be replaced: "
+                    "replace it in the original model, then call attnfast.quantize again"
+                )
+        nn.Module.__setattr__(self, name, value)
+
+    def _is_current(self) -> bool:
+        """Whether a call would not raise for an edited weight. Compiled code cannot tell."""
+        return not (floats.read and any(map(floats.is_edited, self.buffers(recurse=False))))
+
+    def __getstate__(self) -> dict[str, Any]:
+        for buffer in self.buffers(recurse=False):
+            floats.check_is_unedited(buffer)
+        return nn.Module.__getstate__(
+            self
+        )  # a recurrent layer's would build every weight as floats
+
+    def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self.__getstate__()
+        nn.Module._save_to_state_dict(self, state, prefix, keep_vars)
+        state.pop(prefix + "unstored", None)
 
     def float_dtype(self) -> torch.dtype:
-        """That of the original's weights, or of the last cast."""
+        """The dtype of the original's weights, or of the last cast."""
         return torch_internals.own_buffers(self)["dtype_example"].dtype
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -135,6 +143,11 @@ class Int8Module(nn.Module):
                 if prefix + weight.names[0] in state:
                     like = getattr(self, weight.names[2])
                     state.setdefault(prefix + weight.names[2], torch.ones_like(like, device="cpu"))
+            # Earlier versions dropped the user's own parameters, buffers and submodules.
+            stored = [name for weight in self.weights() for name in weight.names]
+            for name, tensor in [*self.state_dict().items(), *self.named_parameters()]:
+                if name not in stored:
+                    state.setdefault(prefix + name, tensor)
         nn.Module._load_from_state_dict(self, state, prefix, *rest)
 
     def _become_float(self, kind: type[nn.Module]) -> None:
@@ -144,6 +157,7 @@ class Int8Module(nn.Module):
             parameters[weight.bias_name] = getattr(self, weight.names[-1])
         for name in ["dtype_example", *[x for weight in self.weights() for x in weight.names]]:
             delattr(self, name)
+        torch_internals.own_parameters(self).pop("unstored", None)  # type: ignore[attr-defined]
         self.__class__ = kind  # type: ignore[assignment]
         for name, parameter in parameters.items():
             if parameter is not None:

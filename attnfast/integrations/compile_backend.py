@@ -5,7 +5,6 @@ from typing import Any
 
 from torch import fx
 
-from attnfast.capture.attention.rewrite import fuse
 from attnfast.core import torch_internals
 
 
@@ -16,5 +15,10 @@ def backend(
     options: dict[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """Fuse the additive scores in graph, then compile it as the default backend would."""
-    fuse(graph)
+    try:
+        from attnfast.capture.attention.rewrite import fuse
+    except (AttributeError, ImportError) as error:
+        torch_internals.warn_once(repr(error), "nothing is fused")
+    else:
+        fuse(graph)
     return torch_internals.compile_by_default(graph, example_inputs, mode, options or {})

@@ -12,8 +12,6 @@ from attnfast.integrations.patching import check_model
 from attnfast.integrations.report import FusionReport
 from attnfast.integrations.serving import served
 
-_lock = threading.RLock()
-
 
 def fused(model: nn.Module) -> contextlib.AbstractContextManager[FusionReport]:
     """A block in which the model's own decoder code runs faster, with the same results.
@@ -22,9 +20,8 @@ def fused(model: nn.Module) -> contextlib.AbstractContextManager[FusionReport]:
     `str(report)` says what was done, and what was passed over and why.
     """
     check_model(model)
-    return (
-        contextlib.nullcontext(FusionReport()) if torch.compiler.is_compiling() else _block(model)
-    )
+    is_traced = torch.compiler.is_compiling()
+    return contextlib.nullcontext(FusionReport()) if is_traced else _block(model)
 
 
 @contextlib.contextmanager
@@ -36,13 +33,13 @@ def _block(model: nn.Module) -> Iterator[FusionReport]:
     known = [(served(module), name) for name, module, _ in found]
     del found
     methods.wrap(wrapped)
-    with _lock:
+    with methods.lock:
         for each, name in known:
             each.blocks[thread] = (*each.blocks.get(thread, ()), (report, name))
     try:
         yield report
     finally:
-        with _lock:
+        with methods.lock:
             for each, _ in known:
                 if others := [block for block in each.blocks[thread] if block[0] is not report]:
                     each.blocks[thread] = tuple(others)

@@ -7,6 +7,7 @@ a module that is not served it only passes the call on.
 import collections
 import functools
 import inspect
+import os
 import threading
 import types
 import weakref
@@ -18,7 +19,8 @@ from torch import nn
 
 from attnfast.core import torch_internals
 from attnfast.core.torch_internals import own_buffers, own_parameters, submodules
-from attnfast.integrations.serving import LAYERS, serve, thread
+from attnfast.integrations.serving import LAYERS, serve
+from attnfast.runtime.state import thread
 
 Method = tuple[type, str]  # the class that defines it, and its name
 
@@ -26,9 +28,7 @@ _SERVED_AS_THEY_ARE = (*LAYERS, nn.Sequential)
 _OF_LIBRARIES = (
     "builtins.",
     "torch.",
-    "attnfast.layers.",
-    "attnfast.int8.",
-    "attnfast.rnnsearch.",
+    *[f"attnfast.{x}." for x in ("layers", "int8", "rnnsearch")],
 )
 _NO_PLAIN_CALL = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
@@ -38,9 +38,8 @@ def candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module, tuple[str, ..
     has_weights: dict[int, bool] = {}
     found = []
     for name, module in reversed(list(model.named_modules())):
-        children = [
-            key for key, x in submodules(module).items() if has_weights.get(id(x), x is not None)
-        ]
+        parts = submodules(module).items()
+        children = [key for key, x in parts if has_weights.get(id(x), x is not None)]
         used = (*own_parameters(module), *own_buffers(module), *children)
         has_weights[id(module)] = bool(used)
         if used and (names := _names_of_methods(type(module), used)):
@@ -98,15 +97,16 @@ def methods_of(kind: type, names: Iterable[str]) -> list[Method]:
 
 
 # A finaliser may release methods in the middle of anything.
-_lock = threading.RLock()
+lock = threading.RLock()
+os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 _uses: collections.Counter[Method] = collections.Counter()
 # By the id of the function within. Guards know a wrapper by its identity, so it is made once.
 _wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
 def wrap(methods: Iterable[Method]) -> None:
-    """Until `release` is called for each call of this."""
-    with _lock:
+    """Wrap the methods, until `release` has been called as often as this."""
+    with lock:
         for owner, name in methods:
             _uses[owner, name] += 1
             if _is_plain_method(function := vars(owner).get(name)) and not _wrapped_by(function):
@@ -116,7 +116,7 @@ def wrap(methods: Iterable[Method]) -> None:
 
 
 def release(methods: Iterable[Method]) -> None:
-    with _lock:
+    with lock:
         for owner, name in methods:
             _uses[owner, name] -= 1
             if not _uses[owner, name]:
@@ -127,21 +127,34 @@ def release(methods: Iterable[Method]) -> None:
 
 
 def _wrapped_by(wrapper: Any) -> Any:
-    function = getattr(wrapper, "__wrapped__", None)
-    return function if function and _wrappers.get(id(function)) is wrapper else None
+    """The function in a wrapper. It may have been unpickled, so its code tells."""
+    is_wrapper = getattr(getattr(wrapper, "__code__", None), "co_filename", None) == __file__
+    return wrapper.__wrapped__ if is_wrapper else None
+
+
+# Each function's wrapper has lasting code of its own, on which torch.compile counts compilations.
+_codes: weakref.WeakKeyDictionary[types.CodeType, types.CodeType] = weakref.WeakKeyDictionary()
+
+
+class _Calls:
+    """What a wrapper uses. Cloudpickle and dill store its closure, but a class only by its name."""
+
+    is_traced, callback = torch.compiler.is_dynamo_compiling, torch_internals.compiler_callback
+    thread, serve = thread, serve
 
 
 def _wrapper_of(_function: Any, _name: str) -> Callable[..., Any]:
     # It uses no globals, so that it can have the function's, in which TorchScript looks names up.
-    _is_traced, _callback = torch.compiler.is_dynamo_compiling, torch_internals.compiler_callback
-    _serve, _thread = serve, thread
+    _calls = _Calls
 
     def method(module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_traced() or _thread.is_uncounted or _callback() is not None:
+        if _calls.is_traced() or _calls.thread.is_uncounted or _calls.callback() is not None:
             return _function(module, *args, **kwargs)
-        return _serve(_function, _name, module, args, kwargs)
+        return _calls.serve(_function, _name, module, args, kwargs)
 
-    # Code of its own, on which torch.compile counts its recompilations.
-    code = method.__code__.replace(co_name=_function.__name__)
-    wrapper = types.FunctionType(code, _function.__globals__, closure=method.__closure__)
-    return functools.update_wrapper(wrapper, _function)
+    code = _codes.setdefault(
+        _function.__code__, method.__code__.replace(co_name=_function.__name__)
+    )
+    wrapper: Any = types.FunctionType(code, _function.__globals__, closure=method.__closure__)
+    functools.update_wrapper(wrapper, _function).__signature__ = inspect.signature(_function)  # type: ignore[attr-defined]
+    return wrapper

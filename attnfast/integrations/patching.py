@@ -43,7 +43,7 @@ def check_model(model: object) -> None:
 
 
 class Patch:
-    """These methods are wrapped while it lives."""
+    """Keeps these methods of a class wrapped, for as long as it lives."""
 
     def __init__(self, kind: type, names: tuple[str, ...]) -> None:
         wrapped = methods.methods_of(kind, names)

@@ -8,22 +8,29 @@ import torch
 from torch import nn
 
 from attnfast import backends, heuristics
+from attnfast.capture import cache
 from attnfast.capture.site import AS_WRITTEN, Site
 from attnfast.core import torch_internals
-from attnfast.core.routing import DIRECT, route_of
 from attnfast.int8 import Int8Cell, Int8Linear
 from attnfast.integrations.report import FusionReport
-from attnfast.runtime.state import PASSED_OVER, Note, Scope
+from attnfast.runtime.state import PASSED_OVER, Note, Scope, thread
 
 # The modules of torch and attnfast that are served on their own, where nothing around them is.
 LAYERS = (
-    *(nn.Linear, nn.Conv1d, nn.Conv2d, nn.Embedding, Int8Linear),
-    *(nn.GRUCell, nn.LSTMCell, nn.GRU, nn.LSTM, Int8Cell),
+    nn.Linear,
+    nn.Conv1d,
+    nn.Conv2d,
+    nn.Embedding,
+    nn.GRUCell,
+    nn.LSTMCell,
+    nn.GRU,
+    nn.LSTM,
+    Int8Linear,
+    Int8Cell,
 )
 # The attribute that a patched module has.
 PATCH = "_attnfast_patch"
 
-_MODULES_CALL = nn.Module.__call__
 _NO_STEP = Note(PASSED_OVER, "", "its loop calls layers one by one: move the step into a method")
 
 
@@ -42,7 +49,7 @@ class Served:
 
 
 class _Outermost(threading.local):
-    """For a loop outside the model, whose end does not show."""
+    """The scope of a loop outside the model, whose end does not show."""
 
     def __init__(self) -> None:
         self.scope = Scope()
@@ -59,7 +66,7 @@ def served(module: nn.Module) -> Served:
 
 
 class _RunningCall:
-    """One that is running as written."""
+    """A wrapped call that is running as written."""
 
     __slots__ = ("counts", "is_idle", "is_loop", "repeated_layers", "scope", "tries_callees")
 
@@ -71,20 +78,14 @@ class _RunningCall:
         self.is_idle = True  # nothing in it is served, is soon to be tried, or has to be reported
 
 
-class _Thread(threading.local):
-    def __init__(self) -> None:
-        self.call: _RunningCall | None = None
-        self.is_uncounted = False  # then wrappers pass their calls straight on
-
-
-thread = _Thread()
-
-
 def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
     known = _served.get(id(module))
     reports = known.blocks.get(threading.get_ident(), ()) if known else ()
     if not reports and PATCH not in getattr(module, "__dict__", ()):
         return function(module, *args, **kwargs)
+    if torch_internals.has_older_backward_hook(module):
+        # It gets the gradients of the last autograd node, which must be the one that torch makes.
+        return _uncounted(function, module, args, kwargs)
     known = known or served(module)
     # One method may train and search, or encode and decode. A refusal holds for one such use.
     use = function, torch.is_grad_enabled(), len(args), *kwargs
@@ -111,9 +112,7 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
             if result is not AS_WRITTEN:
                 _report(reports, name, notes)
                 return result
-    elif (
-        outer is not None and repeats and (not site.has_failed or (in_loop and site.tries_callees))
-    ):
+    elif outer and repeats and (not site.has_failed or (in_loop and site.tries_callees)):
         outer.is_idle = False
 
     if known.is_layer:
@@ -127,11 +126,7 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
         if outer is not None:
             outer.is_loop |= site.is_loop
         _report(reports, name, site.uncounted_notes)
-        thread.is_uncounted = True
-        try:
-            return function(module, *args, **kwargs)
-        finally:
-            thread.is_uncounted = False
+        return _uncounted(function, module, args, kwargs)
 
     tries_callees = repeats and site.tries_callees
     call = thread.call = _RunningCall(scope if outer or tries_callees else Scope(), tries_callees)
@@ -150,6 +145,14 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
         _report(reports, name, notes)
 
 
+def _uncounted(function: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
+    thread.is_uncounted = True
+    try:
+        return function(module, *args, **kwargs)
+    finally:
+        thread.is_uncounted = False
+
+
 def _report(reports: tuple[tuple[FusionReport, str], ...], method: str, notes: Any) -> None:
     for report, module in reports if notes else ():
         report._calls[module, method, tuple(notes)] += 1
@@ -157,12 +160,8 @@ def _report(reports: tuple[tuple[FusionReport, str], ...], method: str, notes: A
 
 def _watcher() -> str | None:
     """Why no call may be served just now."""
-    if route_of() is not DIRECT or nn.Module.__call__ is not _MODULES_CALL:
-        return "a transform, a tracer or a dispatch mode watches its operators"
-    if mode := torch_internals.function_mode_name():
-        return f"{mode} may change what its operators do"
-    if torch_internals.has_global_hooks():
-        return "a hook is registered for all modules"
+    if reason := cache.watcher():
+        return reason
     # A checkpoint must save the same tensors when it runs again.
     if torch_internals.has_saved_tensor_hooks() or torch_internals.current_backward_pass() >= 0:
         return "it runs under a checkpoint, or with hooks on saved tensors"

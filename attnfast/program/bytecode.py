@@ -6,8 +6,8 @@ its offset, shape and strides in the table of sizes. Names take 24 bytes, and nu
 """
 
 import struct
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from attnfast.program.kernel_calls import KernelCall
 from attnfast.program.sizes import SizeTable
@@ -17,11 +17,11 @@ class Segment(NamedTuple):
     """Calls that follow one another with no torch between them."""
 
     code: bytes
-    buffers: tuple[Any, ...]  # those that it uses, in the order in which the code numbers them
+    buffers: tuple[Hashable, ...]  # in the order in which the code numbers them
 
 
 def encode(calls: Sequence[KernelCall], table: SizeTable) -> Segment:
-    code, buffers = [], dict[Any, int]()
+    code, buffers = [], dict[Hashable, int]()
     for kernel, operands, function, slope in calls:
         code.append(
             struct.pack("24s24sdq", kernel.encode(), function.encode(), slope, len(operands))

@@ -1,30 +1,21 @@
 """A Program: typed operations over numbered buffers. It is plain data, and prints.
 
-No operation edits an argument, and none only makes a view: an argument is itself a `View`. Until
-`passes.buffers` shares them, each buffer is written once.
+No operation only makes a view: an argument is itself a `View`. Until `passes.buffers` has run, no
+operation edits an argument, and each buffer is written once.
 """
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-import sympy
-import torch
-from torch import Tensor
+from attnfast.program.sizes import Polynomial, Size
 
-Size = Any  # an int, or a sympy expression in the Program's symbols
 Sizes = tuple[Size, ...]
 
 
-def simplified(size: Size) -> Size:
-    """In a form in which equal sizes compare equal."""
-    size = sympy.expand(size) if isinstance(size, sympy.Expr) else size
-    return int(size) if isinstance(size, sympy.Integer) else size
-
-
-def product(sizes: Iterable[Size]) -> Size:
-    return simplified(math.prod(sizes))
+def product(sizes: Sequence[Size]) -> Size:
+    return math.prod(sizes)  # type: ignore[return-value]
 
 
 def dense_strides(shape: Sizes) -> Sizes:
@@ -38,14 +29,14 @@ class View(NamedTuple):
     shape: Sizes
     strides: Sizes
     offset: Size
-    dtype: torch.dtype
-    device: torch.device
+    dtype: str  # as torch names it, such as "float32"
+    device: str
 
     @property
     def extent(self) -> Size:
-        """The elements from its first to its last."""
+        """The number of elements from its first to its last, gaps included."""
         reaches = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
-        return 0 if 0 in self.shape else simplified(sum(reaches) + 1)
+        return 0 if 0 in self.shape else sum(reaches) + 1
 
     @property
     def is_contiguous(self) -> bool:
@@ -53,18 +44,15 @@ class View(NamedTuple):
         return all(size == 1 or stride == dense for size, stride, dense in pairs)
 
     def laid_out(self, shape: Sequence[Size], strides: Sequence[Size] | None = None) -> "View":
-        shape = tuple(shape)
-        own = dense_strides(shape) if strides is None else tuple(strides)
-        return self._replace(shape=shape, strides=own)
+        own = dense_strides(tuple(shape)) if strides is None else tuple(strides)
+        return self._replace(shape=tuple(shape), strides=own)
 
     def as_rows(self) -> "View | None":
-        """As a matrix, if its rows are dense and evenly spaced."""
+        """The same elements as a matrix, if its rows are dense and evenly spaced."""
         *leading, columns = self.shape
-        if columns != 1 and self.strides[-1] != 1:
-            return None
-        spaced = [(size, step) for size, step in zip(leading, self.strides[:-1], strict=True)]
-        spaced = [pair for pair in spaced if pair[0] != 1]
-        if any(a[1] != product(b) for a, b in itertools.pairwise(spaced)):
+        spaced = [pair for pair in zip(leading, self.strides, strict=False) if pair[0] != 1]
+        is_even = all(a[1] == product(b) for a, b in itertools.pairwise(spaced))
+        if not is_even or (columns != 1 and self.strides[-1] != 1):
             return None
         return self.laid_out((product(leading), columns), (spaced[-1][1] if spaced else columns, 1))
 
@@ -85,22 +73,44 @@ def mapped(nest: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def views_in(nest: Any) -> Iterator[View]:
-    found: list[Any] = []
+    found: list[object] = []
     mapped(nest, found.append)
     return (x for x in found if isinstance(x, View))
 
 
+def sizes_in(nest: Any) -> list[Polynomial]:
+    """The symbolic numbers in a nest, and the symbolic sizes, strides and offsets of its views."""
+    found: list[object] = []
+    mapped([nest, [view[1:4] for view in views_in(nest)]], found.append)
+    return [size for size in found if isinstance(size, Polynomial)]
+
+
+def symbols_in(nest: Any) -> set[str]:
+    return {name for size in sizes_in(nest) for name in size.symbols}
+
+
 class Operation(NamedTuple):
+    """An edit also has the argument `whole`: its result is a copy of that, with `self` edited."""
+
     name: str  # of a torch operator, as "aten.add.Tensor", or of a function in `definitions`
     arguments: dict[str, Any]
-    results: tuple[View, ...]  # each fills a buffer of its own
+    results: tuple[View, ...]  # each fills a buffer of its own, unless it is in place
     # It draws random numbers or only checks something, so it runs at every step, in its turn.
     has_effects: bool = False
+    module: str = ""  # the path of the submodule that it comes from
+    line: str | None = None  # of the user's code
+    is_in_place: bool = False
+    # The step may have drawn numbers or edited an input by now, so it cannot start again.
+    is_past_retry: bool = False
 
     @property
     def kind(self) -> str:
         """Its name without a namespace, an overload, or the mark of an operator in place."""
         return self.name.split(".")[1].removesuffix("_") if "." in self.name else self.name
+
+    @property
+    def views(self) -> list[View]:
+        return [*views_in(self.arguments), *self.results]
 
     @property
     def reads(self) -> set[int]:
@@ -110,22 +120,48 @@ class Operation(NamedTuple):
     def writes(self) -> set[int]:
         return {view.buffer for view in self.results}
 
+    def with_views(self, change: Callable[[View], View]) -> "Operation":
+        arguments = mapped(self.arguments, lambda x: change(x) if isinstance(x, View) else x)
+        return self._replace(arguments=arguments, results=tuple(map(change, self.results)))
+
     def __repr__(self) -> str:
-        results = ", ".join(f"{x}: {str(x.dtype).removeprefix('torch.')}" for x in self.results)
+        results = ", ".join(f"{x}: {x.dtype}" for x in self.results)
         given = ", ".join(f"{name}={x}" for name, x in self.arguments.items() if x is not None)
         return f"{results or '_'} = {self.name}({given})"
 
 
+Operations = tuple[Operation, ...]
+
+
+def read_by(operations: Sequence[Operation]) -> set[int]:
+    return {buffer for operation in operations for buffer in operation.reads}
+
+
+def written_by(operations: Sequence[Operation]) -> dict[int, View]:
+    """For each buffer, the first result in it, which spans it."""
+    return {view.buffer: view for x in reversed(operations) for view in x.results}
+
+
+def contents_of(operations: Sequence[Operation]) -> list[Any]:
+    """Their views and constants, as a nest."""
+    return [[x.arguments, x.results] for x in operations]
+
+
 class Program(NamedTuple):
-    symbols: tuple[sympy.Symbol, ...]  # run-time sizes, such as the numbers of rows and of keys
+    symbols: tuple[str, ...]  # run-time sizes, such as the numbers of rows and of keys
     # Buffers 0, 1, ... are the inputs, read where they lie. The first few are the step's `given`.
     inputs: tuple[View, ...]
-    constants: dict[int, Tensor]  # by buffer: tensors that the step spells out
-    once: tuple[Operation, ...]  # what does not change from step to step
-    step: tuple[Operation, ...]
+    names: tuple[str, ...]  # of the inputs: how Python reaches each from the call's arguments
+    constants: dict[View, Any]  # tensors that the step spells out, as nested lists
+    once: Operations  # what does not change from step to step
+    step: Operations
     # One for each that is given and then, as `outputs`, those that no later step reads.
     results: tuple[View, ...]
     output_count: int = 0
+
+    @property
+    def operations(self) -> Operations:
+        return self.once + self.step
 
     @property
     def given(self) -> tuple[View, ...]:
@@ -138,46 +174,32 @@ class Program(NamedTuple):
     @property
     def invariant(self) -> frozenset[int]:
         """The places of the state that a step returns as they came."""
-        places = range(1, len(self.given))
+        places = set(range(1, len(self.given))).difference(written_by(self.step))
         return frozenset([at for at in places if self.results[at] == self.inputs[at]])
 
     @property
-    def may_draw(self) -> bool:
-        """Whether its step may use torch's random generator."""
-        return any(x.has_effects and x.results for x in self.step)
+    def hoisted(self) -> list[View]:
+        """The results of `once` that the step uses."""
+        used = read_by(self.step) | {view.buffer for view in self.results}
+        return [view for buffer, view in written_by(self.once).items() if buffer in used]
 
     @property
     def contents(self) -> list[Any]:
-        """All its views and constants, as a nest."""
-        operations = [[x.arguments, x.results] for x in (*self.once, *self.step)]
-        return [self.inputs, self.results, operations]
-
-    def sizes(self) -> list[sympy.Basic]:
-        """All that depend on its symbols."""
-        found: list[Any] = []
-        mapped([self.contents, [view[1:4] for view in views_in(self.contents)]], found.append)
-        return [size for size in found if isinstance(size, sympy.Basic)]
-
-    def readers(self, buffer: int) -> int:
-        """How many operations and results use it."""
-        operations = sum([buffer in x.reads for x in (*self.once, *self.step)])
-        return operations + sum([x.buffer == buffer for x in self.results])
+        return [self.inputs, self.results, contents_of(self.operations)]
 
     def new_buffer(self) -> int:
-        written = [buffer for x in (*self.once, *self.step) for buffer in x.writes]
-        return max([len(self.inputs) - 1, *self.constants, *written]) + 1
+        known = [len(self.inputs) - 1, *[x.buffer for x in self.constants]]
+        return max([*known, *written_by(self.operations)]) + 1
 
-    def with_views(self, change: Callable[[View], View]) -> "Program":
-        def changed(x: Operation) -> Operation:
-            arguments = mapped(x.arguments, lambda y: change(y) if isinstance(y, View) else y)
-            return x._replace(arguments=arguments, results=tuple(map(change, x.results)))
+    def renumbered(self, numbers: dict[int, int]) -> "Program":
+        def change(view: View) -> View:
+            return view._replace(buffer=numbers.get(view.buffer, view.buffer))
 
-        once, step = (tuple(map(changed, part)) for part in (self.once, self.step))
+        once, step = (tuple([x.with_views(change) for x in y]) for y in (self.once, self.step))
         return self._replace(once=once, step=step, results=tuple(map(change, self.results)))
 
     def __repr__(self) -> str:
-        parts = {"once": self.once, "each step": self.step}
         lines = [f"given {list(self.given)}"]
-        for title, operations in parts.items():
+        for title, operations in (("once", self.once), ("each step", self.step)):
             lines += [f"{title}:", *[f"  {operation}" for operation in operations]]
         return "\n".join([*lines, f"return {list(self.results)}"])

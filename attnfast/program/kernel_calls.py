@@ -1,24 +1,24 @@
-"""Which kernel calls do an operation's work. Where there are none, torch does it."""
+"""Turns an operation into the kernel calls that do its work, where there are any."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import sympy
-import torch
-
-from attnfast.core.operands import DTYPES, INT8_WEIGHT, KINDS
-from attnfast.program.ir import Operation, View, product, simplified, views_in
+from attnfast.program.ir import Operation, View, product
+from attnfast.program.sizes import Polynomial, Size
 
 _INPUTS = ("input", "input_2", "input_3")
-_NUMBERS = (torch.float32, torch.int64, torch.bool)
+FLOATS = ("float32", "float16", "bfloat16")
+_NUMBERS = ("float32", "int64", "bool")
 _MOST_DIMENSIONS = 4
+# Their kernels cannot raise torch's error for a bad index, and leave that to the step as written.
+_WITH_INDICES = ("embedding", "int8_lookup", "index", "one_hot")
 
 
 class Scalar(NamedTuple):
-    """In place of a buffer's number: a buffer that holds this one value."""
+    """Stands where a buffer's number would, for a buffer that holds this one value."""
 
-    value: Any
-    dtype: torch.dtype
+    value: float | Polynomial
+    dtype: str
 
 
 class KernelCall(NamedTuple):
@@ -33,12 +33,13 @@ class _Unserved(Exception):
 
 
 def calls_for(operation: Operation) -> list[KernelCall] | None:
-    views = [*views_in(operation.arguments), *operation.results]
+    views = operation.views
     if operation.kind == "attend" and not operation.arguments["need_weights"]:
         views.pop()  # an empty tensor stands for them
     if operation.kind not in _CALLS or any(0 in x.shape for x in views):
         return None
     try:
+        _require(not (operation.is_past_retry and operation.kind in _WITH_INDICES))
         return _CALLS[operation.kind](operation, *operation.arguments.values())
     except _Unserved:
         return None
@@ -58,8 +59,8 @@ def _with_dense_rows(operands: dict[str, Any]) -> dict[str, Any]:
     return operands
 
 
-def product_operands(inputs: Sequence[View], weights: dict[str, Any]) -> dict[str, Any]:
-    _require(inputs[0].dtype in DTYPES)
+def _product_operands(inputs: Sequence[View], weights: dict[str, Any]) -> dict[str, Any]:
+    _require(inputs[0].dtype in FLOATS)
     own = {name: x for name, x in weights.items() if name != "activation"}
     return _with_dense_rows(dict(zip(_INPUTS, inputs, strict=False)) | own)
 
@@ -67,7 +68,7 @@ def product_operands(inputs: Sequence[View], weights: dict[str, Any]) -> dict[st
 def _linear(operation: Operation, inputs: Sequence[View], layers: Any) -> list[KernelCall]:
     calls = []
     for layer, result in zip(layers, operation.results, strict=True):
-        operands, activation = product_operands(inputs, layer), layer.get("activation", "")
+        operands, activation = _product_operands(inputs, layer), layer.get("activation", "")
         if activation == "maxout":
             return [KernelCall("maxout", operands | {"maxima": result})]
         kernel = "linear" if layer is layers[-1] else "linear_with_next"
@@ -81,15 +82,15 @@ def _cell(
     own = dict(zip(("hidden", "cell"), state, strict=False))
     own |= dict(zip(("new_hidden", "new_cell"), operation.results, strict=False))
     _require(all(x.dtype == inputs[0].dtype for x in own.values()))
-    return [KernelCall("cell", product_operands(inputs, weights | own))]
+    return [KernelCall("cell", _product_operands(inputs, weights | own))]
 
 
 def _attention(operation: Operation, *_: Any) -> list[KernelCall]:
     given = operation.arguments
     _require(given["backend"] == "cpu")
     # In this order, because the first three give the sizes.
-    names = dict.fromkeys(["key", "query", "value", *KINDS])
-    operands = {name: given[name] for name in names if given.get(name) is not None}
+    names = dict.fromkeys(["key", "query", "value", *given])
+    operands = {name: given[name] for name in names if isinstance(given.get(name), View)}
     _require("dropout" not in operands or operands["dropout"].is_contiguous)
     results = {"cache_keys": ["key_cache"], "scores": ["scores"], "attend": ["context"]}
     written = results[operation.kind] + ["weights"] * bool(given.get("need_weights"))
@@ -99,7 +100,7 @@ def _attention(operation: Operation, *_: Any) -> list[KernelCall]:
 
 
 def _embedding(operation: Operation, table: View, picks: View, *_: Any) -> list[KernelCall]:
-    _require(picks.dtype == torch.int64 and picks.is_contiguous and len(table.shape) == 2)
+    _require(picks.dtype == "int64" and picks.is_contiguous and len(table.shape) == 2)
     picks = picks.laid_out((1, product(picks.shape)))
     operands = {"table": table, "picks": picks, "picked": operation.results[0]}
     return [KernelCall("gather", _with_dense_rows(operands))]
@@ -107,8 +108,8 @@ def _embedding(operation: Operation, table: View, picks: View, *_: Any) -> list[
 
 def _int8_lookup(operation: Operation, picks: View, *_: Any) -> list[KernelCall]:
     (result,) = operation.results
-    _require(picks.dtype == torch.int64 and picks.is_contiguous and result.dtype in DTYPES)
-    operands = {name: operation.arguments[name] for name in INT8_WEIGHT[:-1]}
+    _require(picks.dtype == "int64" and picks.is_contiguous and result.dtype in FLOATS)
+    operands = {name: operation.arguments[name] for name in ("weight_int8", "scales", "balance")}
     operands |= {"picks": picks.laid_out((1, product(picks.shape))), "embedded": result}
     return [KernelCall("int8_lookup", _with_dense_rows(operands))]
 
@@ -121,7 +122,7 @@ def _index(operation: Operation, table: View, indices: Sequence[View | None]) ->
 
 
 def _bmm(operation: Operation, left: View, right: View, *_: Any) -> list[KernelCall]:
-    _require(left.dtype == operation.results[0].dtype == torch.float32)
+    _require(left.dtype == operation.results[0].dtype == "float32")
     return [_strided("matmul", [left, right, operation.results[0]])]
 
 
@@ -133,20 +134,20 @@ def _strided(function: str, views: Sequence[View]) -> KernelCall:
     return KernelCall("strided", dict(zip(names, views, strict=True)), function)
 
 
-def _broadcast(view: View, shape: Sequence[Any]) -> View:
+def _broadcast(view: View, shape: Sequence[Size]) -> View:
     strides = [0 if size == 1 else x for size, x in zip(view.shape, view.strides, strict=True)]
     return view.laid_out(shape, [0] * (len(shape) - len(strides)) + strides)
 
 
 def _merged(views: Sequence[View], apart: int = 0) -> list[View]:
-    """With as few dimensions as their strides allow. The last `apart` are left alone."""
+    """The views with as few dimensions as their strides allow. The last `apart` stay."""
     shape, rank = views[0].shape, len(views[0].shape) - apart
-    sizes: list[Any] = []
-    strides: list[list[Any]] = []  # of each view, for each merged dimension
+    sizes: list[Size] = []
+    strides: list[list[Size]] = []  # of each view, for each merged dimension
     for dim in [dim for dim in range(rank) if shape[dim] != 1]:
         own = [view.strides[dim] for view in views]
-        if sizes and strides[-1] == [product([stride, shape[dim]]) for stride in own]:
-            sizes[-1], strides[-1] = product([sizes[-1], shape[dim]]), own
+        if sizes and strides[-1] == [stride * shape[dim] for stride in own]:
+            sizes[-1], strides[-1] = sizes[-1] * shape[dim], own
         else:
             sizes, strides = [*sizes, shape[dim]], [*strides, own]
     _require(len(sizes) + apart <= _MOST_DIMENSIONS)
@@ -158,38 +159,38 @@ def _merged(views: Sequence[View], apart: int = 0) -> list[View]:
     ]
 
 
-def elementwise(function: str, inputs: Sequence[Any], result: View, apart: int = 0) -> KernelCall:
+def _elementwise(function: str, inputs: Sequence[Any], result: View, apart: int = 0) -> KernelCall:
     """An input is a view that broadcasts to the result, or a number."""
     views = [x for x in (*inputs, result) if isinstance(x, View)]
     if function != "copy" or views[0].dtype != result.dtype or len(views) == 1:
         _require(all(x.dtype in _NUMBERS for x in views))
     numbers = [x for x in inputs if not isinstance(x, View)]
-    in_floats = any(x.dtype == torch.float32 for x in views) or not all(map(_is_whole, numbers))
-    _require(not in_floats or result.dtype != torch.int64)
-    dtype = torch.float32 if in_floats else torch.int64
+    in_floats = any(x.dtype == "float32" for x in views) or not all(map(_is_whole, numbers))
+    _require(not in_floats or result.dtype != "int64")
+    dtype = "float32" if in_floats else "int64"
 
     def operand(x: Any) -> View:
         if not isinstance(x, View):
-            _require(isinstance(x, int | float | sympy.Expr))
+            _require(isinstance(x, int | float | Polynomial))
             x = View(Scalar(x, dtype), (), (), 0, dtype, result.device)
         return _broadcast(x, result.shape)
 
     return _strided(function, _merged([*map(operand, inputs), result], apart))
 
 
-def _is_whole(number: Any) -> bool:
-    return isinstance(number, int) or bool(isinstance(number, sympy.Expr) and number.is_integer)
+def _is_whole(number: object) -> bool:
+    return isinstance(number, int) or (isinstance(number, Polynomial) and number.is_integer)
 
 
 def _pointwise(
     function: str, arrange: Callable[..., Sequence[Any]]
 ) -> Callable[..., list[KernelCall]]:
     """arrange turns an operator's arguments into the function's inputs."""
-    return lambda operation, *given: [elementwise(function, arrange(*given), operation.results[0])]
+    return lambda operation, *given: [_elementwise(function, arrange(*given), operation.results[0])]
 
 
 def _plain_pair(first: Any, second: Any, alpha: Any = 1) -> list[Any]:
-    """For add and sub, which may scale their second argument."""
+    """The arguments of add or sub, unless the second is scaled."""
     _require(alpha == 1)
     return [first, second]
 
@@ -200,36 +201,29 @@ def _quotient(first: Any, second: Any, rounding_mode: str | None = None) -> list
 
 
 def _booleans(*given: Any) -> Sequence[Any]:
-    _require(all(isinstance(x, View) and x.dtype == torch.bool for x in given))
+    _require(all(isinstance(x, View) and x.dtype == "bool" for x in given))
     return given
 
 
 def _one_hot(operation: Operation, classes: View, _: int) -> list[KernelCall]:
     column = classes.laid_out((*classes.shape, 1), (*classes.strides, 1))
-    return [elementwise("one_hot", [column], operation.results[0], apart=1)]
+    return [_elementwise("one_hot", [column], operation.results[0], apart=1)]
 
 
 def _cat(operation: Operation, pieces: Sequence[View], dim: int = 0) -> list[KernelCall]:
     (result,), calls = operation.results, []
     for piece in pieces:
-        calls.append(elementwise("copy", [piece], result._replace(shape=piece.shape)))
-        offset = result.offset + piece.shape[dim] * result.strides[dim]
-        result = result._replace(offset=simplified(offset))
+        calls.append(_elementwise("copy", [piece], result._replace(shape=piece.shape)))
+        result = result._replace(offset=result.offset + piece.shape[dim] * result.strides[dim])
     return calls
-
-
-def _update(operation: Operation, whole: View, part: View, offset: Any) -> list[KernelCall]:
-    (result,) = operation.results
-    place = part._replace(buffer=result.buffer, offset=offset)
-    return [elementwise("copy", [whole], result), elementwise("copy", [part], place)]
 
 
 def _along_rows(function: str) -> Callable[..., list[KernelCall]]:
     def calls(operation: Operation, x: View, dims: Any = None, *_: Any) -> list[KernelCall]:
         (result,), dims = operation.results, [dims] if isinstance(dims, int) else dims
         _require(isinstance(dims, list) and len(dims) == 1 and x.shape and x.dtype in _NUMBERS)
-        _require(result.dtype == torch.float32 or result.dtype == x.dtype == torch.bool)
-        _require(result.dtype == torch.float32 or function == "amax")
+        _require(result.dtype == "float32" or result.dtype == x.dtype == "bool")
+        _require(result.dtype == "float32" or function == "amax")
         dim = dims[0] % len(x.shape)
         if len(result.shape) < len(x.shape):
             kept = [[*part[:dim], 1, *part[dim:]] for part in (result.shape, result.strides)]
@@ -255,7 +249,6 @@ _CALLS: dict[str, Callable[..., list[KernelCall]]] = {
     **dict.fromkeys(["attend", "scores", "cache_keys"], _attention),
     "one_hot": _one_hot,
     "cat": _cat,
-    "update": _update,
     **{
         name: _pointwise(name, lambda *given: given)
         for name in "copy mul minimum maximum eq ne lt le tanh sigmoid exp log".split()  # noqa: SIM905

@@ -1,33 +1,81 @@
-"""From the values of a Program's symbols to those of all its sizes."""
+"""A Program's sizes, which are integer polynomials in symbols that get their values at run time."""
 
+import collections
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import sympy
-import torch
-
-from attnfast.capture import dynamo
-from attnfast.program.ir import Size
+_Term = tuple[tuple[str, ...], int]  # the symbols that it multiplies, and its coefficient
 
 
-def function_of(symbols: Sequence[sympy.Symbol], nest: Any) -> Callable[..., Any]:
-    """From the symbols' values to the same lists, with the value of each size in its place."""
+class Polynomial:
+    """Equal polynomials compare equal. Arithmetic gives an int where no symbol is left."""
 
-    def spelled(x: Any) -> str:
-        if isinstance(x, list):
-            return f"[{', '.join(map(spelled, x))}]"
-        return "None" if x is None else dynamo.as_python(x)
+    def __init__(self, terms: Sequence[_Term], is_integer: bool = True) -> None:
+        """Only a single symbol, which stands for a factor such as 1 / sqrt(n), may be a float."""
+        self.terms, self.is_integer = terms, is_integer
+        self.symbols = frozenset([name for names, _ in terms for name in names])
+        self._text = self.spelled(str)
 
-    names = ", ".join(map(str, symbols))
-    return eval(f"lambda {names}: {spelled(nest)}", {"math": math, "torch": torch})
+    def spelled(self, spell_symbol: Callable[[str], str]) -> str:
+        factors = [
+            [str(k)] * (k != 1 or not names) + [*map(spell_symbol, names)]
+            for names, k in self.terms
+        ]
+        return " + ".join(map("*".join, factors))
+
+    def __add__(self, other: "Size") -> "Size":
+        return _sum_of([*self.terms, *_terms_of(other)])
+
+    def __mul__(self, other: "Size") -> "Size":
+        return _sum_of((a + b, i * j) for a, i in self.terms for b, j in _terms_of(other))
+
+    def __sub__(self, other: "Size") -> "Size":
+        return self + other * -1
+
+    def __rsub__(self, other: int) -> "Size":
+        return self * -1 + other
+
+    __radd__, __rmul__ = __add__, __mul__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Polynomial) and self._text == other._text
+
+    def __hash__(self) -> int:
+        return hash(self._text)
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+Size = int | Polynomial
+
+
+def symbol(name: str, is_integer: bool = True) -> Polynomial:
+    return Polynomial([((name,), 1)], is_integer)
+
+
+def _terms_of(size: Size) -> Sequence[_Term]:
+    return size.terms if isinstance(size, Polynomial) else [((), size)]
+
+
+def _sum_of(terms: Iterable[_Term]) -> Size:
+    total = collections.Counter[tuple[str, ...]]()
+    for names, coefficient in terms:
+        total[tuple(sorted(names))] += coefficient
+    kept = sorted([term for term in total.items() if term[1]], reverse=True)
+    return Polynomial(kept) if kept and kept[0][0] else total[()]
+
+
+def value_of(size: Size, values: Mapping[str, int]) -> int:
+    return sum([k * math.prod([values[x] for x in names]) for names, k in _terms_of(size)])
 
 
 class SizeTable:
-    """Sizes are entered first, and then evaluated together, by one generated function."""
+    """Sizes are entered first, and then evaluated together by one generated function."""
 
-    def __init__(self, symbols: Sequence[sympy.Symbol]) -> None:
+    def __init__(self, symbols: Sequence[str]) -> None:
         self._symbols = symbols
         self.places: dict[Size, int] = {}
 
@@ -35,6 +83,8 @@ class SizeTable:
         return self.places.setdefault(size, len(self.places))
 
     @functools.cached_property
-    def evaluate(self) -> Callable[..., list[Any]]:
-        """evaluate(*the symbols' values) -> each size, at its place."""
-        return function_of(self._symbols, list(self.places))
+    def evaluate(self) -> Callable[[Sequence[Any]], list[Any]]:
+        """Maps the symbols' values to the value of each size, at its place."""
+        spell = {name: f"x[{at}]" for at, name in enumerate(self._symbols)}.__getitem__
+        sizes = [x.spelled(spell) if isinstance(x, Polynomial) else str(x) for x in self.places]
+        return eval(f"lambda x: [{', '.join(sizes)}]")

@@ -1,1 +1,1 @@
-"""Runs Programs."""
+"""Runs Programs. `executables.compile_program` gives a backend's `Executable` for one."""

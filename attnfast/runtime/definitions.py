@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfast.core import torch_internals
 from attnfast.core.operands import HIDDEN_INT8_WEIGHT, INT8_WEIGHT
-from attnfast.core.torch_internals import edited_arguments, tree_leaves
 from attnfast.program.ir import Operation
 
 # A user may have wrapped one of torch's functions, and a Program has that wrapper's work already.
@@ -24,7 +24,7 @@ ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "maxout": lambda x: aten.maximum.default(*x.chunk(2, -1)),
 }
 
-# Gives an empty tensor that is laid out as the operation's first result.
+# Gives the tensor into which the operation's first result is written.
 NewResult = Callable[[], Tensor]
 
 
@@ -47,7 +47,7 @@ def linear(inputs: Sequence[Tensor], layers: Sequence[dict[str, Any]]) -> list[T
 
 
 def cell(inputs: Sequence[Tensor], state: Sequence[Tensor], weights: dict[str, Any]) -> Any:
-    """A GRU's step or, with a second state, an LSTM's."""
+    """One step of a GRU or, given a second state, of an LSTM."""
     if "weight" not in weights:
         rounded = map(weights.get, INT8_WEIGHT + HIDDEN_INT8_WEIGHT)
         return torch.ops.attnfast.int8_cell(_joined(inputs), state, *rounded)
@@ -61,17 +61,6 @@ def scaled_embedding(weight: Tensor, indices: Tensor, factor: float) -> Tensor:
     return aten.embedding.default(weight, indices) * factor
 
 
-def copy(new: NewResult, source: Tensor) -> Tensor:
-    return new().copy_(source)
-
-
-def update(new: NewResult, whole: Tensor, part: Tensor, offset: int) -> Tensor:
-    """A copy of the whole, with the part at this offset, under its own strides."""
-    result = new().copy_(whole)
-    result.as_strided(part.shape, part.stride(), offset).copy_(part)
-    return result
-
-
 def canonical(operation: Operation) -> Operation:
     """A product or a cell as `linear` or `cell`, whichever operator it came as."""
     given = {name: x for name, x in operation.arguments.items() if x is not None}
@@ -82,10 +71,10 @@ def canonical(operation: Operation) -> Operation:
     weights = {names.get(name, name): x for name, x in given.items()}
     inputs = [weights.pop("input")]
     if kind.endswith("linear"):
-        return Operation("linear", {"inputs": inputs, "layers": [weights]}, operation.results)
-    state = weights.pop("state")
-    arguments = {"inputs": inputs, "state": [state] if kind == "gru_cell" else state}
-    return Operation("cell", {**arguments, "weights": weights}, operation.results)
+        return operation._replace(name="linear", arguments={"inputs": inputs, "layers": [weights]})
+    state = [weights.pop("state")] if kind == "gru_cell" else weights.pop("state")
+    arguments = {"inputs": inputs, "state": state, "weights": weights}
+    return operation._replace(name="cell", arguments=arguments)
 
 
 def _operator(name: str) -> Any:
@@ -96,22 +85,28 @@ def tags_of(name: str) -> Sequence[torch.Tag]:
     return _operator(name).tags if "." in name else ()
 
 
+def writes_every_element(name: str) -> bool:
+    """Whether such an edit writes all of its tensor, and not what an index or a mask selects."""
+    is_dense = {torch.Tag.pointwise, torch.Tag.nondeterministic_seeded}.intersection(tags_of(name))
+    kind = Operation(name, {}, ()).kind
+    return kind in ("copy", "fill", "zero") or (bool(is_dense) and kind != "masked_fill")
+
+
 @functools.cache
 def function_of(name: str) -> Callable[[NewResult, dict[str, Any]], list[Tensor]]:
-    """From an operation's arguments to its results, which may have any strides."""
-    if name in ("copy", "update"):
-        into_new: Any = copy if name == "copy" else update
-        return lambda new, arguments: [into_new(new, **arguments)]
+    """The function from an operation's arguments to its results, which may have any strides."""
+    if name == "copy":
+        return lambda new, given: [new().copy_(given["source"])]
     function: Any = {"linear": linear, "cell": cell, "scaled_embedding": scaled_embedding}.get(name)
     if function is None:
         function = _operator(name)
-        if edited_arguments(function):
-            return lambda new, given: [function(**given | {"self": copy(new, given["self"])})]
+        if torch_internals.edited_arguments(function):
+            return lambda new, given: [function(**given | {"self": new().copy_(given["self"])})]
 
     def run(_: NewResult, arguments: dict[str, Any]) -> list[Tensor]:
         result = function(**arguments)
-        if isinstance(result, Tensor):
-            return [result]
-        return [x for x in tree_leaves(result) if x is not None]
+        return (
+            [result] if isinstance(result, Tensor) else [x for x in result or () if x is not None]
+        )
 
     return run

@@ -1,5 +1,8 @@
-"""What a captured graph holds, and the way from one to a plain function."""
+"""Reads an fx graph of Dynamo's, whose nodes have fake tensors and symbolic sizes as examples."""
 
+import functools
+import math
+import operator
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -8,8 +11,37 @@ import sympy
 import torch
 from torch import Tensor, fx
 
-from attnfast.capture.attention.replay import example, is_edited, tensors_of
-from attnfast.core.torch_internals import storage_of
+from attnfast.core.compiler_internals import as_python, tree_leaves
+from attnfast.core.torch_internals import storage_of, version
+from attnfast.program.sizes import Polynomial, Size, symbol
+from attnfast.runtime.refusal import OUR_CODE
+
+SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+MATRIX_PRODUCTS = {"matmul", "mm", "bmm", "einsum"}
+PRODUCTS = {"linear", "int8_linear", "conv1d", "conv2d", "project", *MATRIX_PRODUCTS}
+
+
+def example(node: fx.Node) -> Any:
+    return node.meta.get("example_value")
+
+
+def is_tensor(node: object) -> bool:
+    return isinstance(node, fx.Node) and isinstance(example(node), Tensor)
+
+
+def tensors_of(node: fx.Node) -> list[Tensor]:
+    return [x for x in tree_leaves(example(node)) if isinstance(x, Tensor)]
+
+
+def name_of(node: fx.Node) -> str:
+    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
+
+
+def evaluate(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
+    arguments, options = fx.node.map_arg((node.args, node.kwargs), value_of)
+    if isinstance(node.target, str):
+        return getattr(arguments[0], node.target)(*arguments[1:], **options)
+    return node.target(*arguments, **options)
 
 
 def placeholders(graph: fx.Graph) -> list[fx.Node]:
@@ -22,6 +54,11 @@ def results(graph: fx.Graph) -> list[fx.Node]:
 
 def storages(nodes: Iterable[fx.Node]) -> set[int | None]:
     return {storage_of(x) for node in nodes for x in tensors_of(node)}
+
+
+def is_edited(tensor: Tensor) -> bool:
+    """Examples start unedited, and went through the whole graph when it was traced."""
+    return not tensor.is_inference() and version(tensor) > 0
 
 
 def edited_storages(graph: fx.Graph) -> set[int | None]:
@@ -39,31 +76,101 @@ def ancestors(nodes: Iterable[fx.Node], goes_into: Callable[[fx.Node], bool]) ->
     return found
 
 
-def is_tensor(node: Any) -> bool:
-    return isinstance(node, fx.Node) and isinstance(example(node), Tensor)
-
-
 def seen_shape(tensor: Tensor) -> list[int]:
-    """In the call that was captured. Asking adds no guard."""
+    """The shape that a fake tensor had in the call that was traced. Asking adds no guard."""
     return [x.node.hint if isinstance(x, torch.SymInt) else x for x in tensor.shape]
 
 
 def seen(node: fx.Node) -> Tensor:
-    """A tensor without data, with the shape that the node had in the call that was captured."""
     return torch.empty(seen_shape(example(node)), device="meta")
 
 
-def expression(size: Any) -> Any:
-    return size.node.expr if isinstance(size, torch.SymInt) else sympy.Integer(size)
+def is_weight(node: fx.Node) -> bool:
+    source = node.meta.get("source", "")
+    return isinstance(example(node), torch.nn.Parameter) or "._buffers[" in source
 
 
-def submodule_of(node: Any) -> str:
-    """The name of the submodule whose weight the node is or is derived from, or ""."""
-    while isinstance(node, fx.Node) and "source" not in node.meta and node.all_input_nodes:
+def weight_of(product: fx.Node) -> fx.Node:
+    return list(filter(is_tensor, product.all_input_nodes))[:2][-1]
+
+
+def rows_of(product: fx.Node) -> int:
+    shape = seen(product).shape
+    return shape.numel() // max(shape[1 if "conv" in name_of(product) else -1] if shape else 1, 1)
+
+
+def work_of(product: fx.Node) -> int:
+    return rows_of(product) * seen(weight_of(product)).numel()
+
+
+def module_in(source: str) -> str:
+    """The path of the submodule that a source leads through, or ""."""
+    return ".".join(re.findall(r"_modules\['([^']*)'\]", source)) if source.startswith("L[") else ""
+
+
+def owner_of(node: fx.Node) -> str:
+    """The path of the submodule whose weight the node is or is derived from, or ""."""
+    while "source" not in node.meta and node.all_input_nodes:
         node = node.all_input_nodes[0]
-    source = node.meta.get("source", "") if isinstance(node, fx.Node) else ""
-    names = re.findall(r"_modules\['([^']*)'\]", source)
-    return ".".join(names) if source.startswith("L['module']") else ""
+    return module_in(node.meta.get("source", ""))
+
+
+def module_of(node: fx.Node) -> str:
+    """The path of the submodule whose weight a product uses, or else of the one that made it."""
+    stack = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+    innermost = re.sub(r"^.*\]\.?", "", stack[-1]) if stack else ""
+    return (name_of(node) in PRODUCTS and owner_of(weight_of(node))) or innermost
+
+
+def as_function(graph: fx.Graph) -> Callable[..., Sequence[Any]]:
+    """The graph as a plain function, which holds none of its examples."""
+    code = graph.python_code("self")
+    exec(compile(code.src, OUR_CODE, "exec"), code.globals)
+    return code.globals["forward"].__get__(object())
+
+
+# ---- Sizes ----
+
+
+def expression(size: Any) -> sympy.Basic:
+    if not isinstance(size, SYMBOLIC):
+        return sympy.Integer(size)
+    node: Any = size.node
+    return node.shape_env.simplify(node.expr)
+
+
+def size_of(size: Any) -> Any:
+    """A symbolic number as a Program has it. Any other constant stays as it is."""
+    if isinstance(size, torch.SymInt):
+        return _polynomial(expression(size))
+    if isinstance(size, SYMBOLIC):
+        return symbol(as_python(expression(size)), isinstance(size, torch.SymBool))
+    return size
+
+
+def _polynomial(x: Any) -> Size:
+    """Whatever is no sum or product becomes a symbol, whose name is its source in Python."""
+    parts = [x.base] * int(x.exp) if x.is_Pow and x.exp.is_Integer else x.args
+    if (x.is_Add or x.is_Mul or x.is_Pow) and parts and all(part.is_integer for part in parts):
+        return functools.reduce(operator.add if x.is_Add else operator.mul, map(_polynomial, parts))
+    return int(x) if x.is_Integer else symbol(as_python(x))
+
+
+def function_of(symbols: Sequence[sympy.Symbol], nest: Any) -> Callable[..., Any]:
+    """A function from the symbols' values to the same lists, with values in place of sizes."""
+
+    def spelled(x: Any) -> str:
+        if isinstance(x, list):
+            return f"[{', '.join(map(spelled, x))}]"
+        if isinstance(x, sympy.Basic):
+            return as_python(x)
+        return x.spelled("({})".format) if isinstance(x, Polynomial) else repr(x)
+
+    names = ", ".join(map(str, symbols))
+    return eval(
+        compile(f"lambda {names}: {spelled(nest)}", OUR_CODE, "eval"),
+        {"math": math, "torch": torch},
+    )
 
 
 def symbol_reader(graph: fx.Graph) -> tuple[list[sympy.Symbol], Callable[..., tuple[int, ...]]]:
@@ -78,10 +185,3 @@ def symbol_reader(graph: fx.Graph) -> tuple[list[sympy.Symbol], Callable[..., tu
                 found.setdefault(expression(size), f"x[{at}].{method}({dim})")
     symbols = [x for x in found if x.is_Symbol]
     return symbols, eval(f"lambda x: ({''.join(found[x] + ', ' for x in symbols)})")
-
-
-def as_function(graph: fx.Graph) -> Callable[..., Sequence[Any]]:
-    """It holds none of the graph's examples."""
-    code = graph.python_code("self")
-    exec(compile(code.src, "<attnfast graph>", "exec"), code.globals)
-    return code.globals["forward"].__get__(object())

@@ -1,26 +1,27 @@
-"""Runs a Program in torch, on any device. Every other runner must agree with this one."""
+"""The interface of a compiled Program. It runs in torch, and backends must agree with that."""
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 
-from attnfast.program.ir import Operation, Program, View, mapped
-from attnfast.program.sizes import SizeTable
+from attnfast.program import ir
+from attnfast.program.ir import Operation, Program, View
+from attnfast.program.sizes import Polynomial, SizeTable
 from attnfast.runtime import definitions
-from attnfast.runtime.refusal import StepFailed
+from attnfast.runtime.refusal import failure_from
+
+_device = functools.cache(torch.device)
 
 
-def span_of(tensor: Tensor) -> Tensor:
-    """Its memory from its first element to its last, which is what a Program's buffer is."""
-    return tensor.as_strided([_extent(tensor.shape, tensor.stride())], [1])
+def dtype_of(view: View) -> torch.dtype:
+    return getattr(torch, view.dtype)
 
 
-def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
+def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
     reaches = [(size - 1) * step for size, step in zip(shape, strides, strict=True)]
     return 0 if 0 in shape else sum(reaches) + 1
 
@@ -28,103 +29,118 @@ def _extent(shape: Sequence[int], strides: Sequence[int]) -> int:
 class Frame:
     """A Program's buffers and sizes, for one set of inputs."""
 
-    def __init__(
-        self, program: Program, table: SizeTable, inputs: Sequence[Tensor], symbols: Sequence[int]
-    ) -> None:
-        # An alias keeps its memory, even if another thread gives a weight new data meanwhile.
-        aliases = map(Tensor.detach, inputs)
-        self.buffers: dict[Any, Tensor] = dict(enumerate(aliases)) | program.constants
-        self.sizes, self._places = table.evaluate(*symbols), table.places
+    def __init__(self, table: SizeTable, symbols: Sequence[float]) -> None:
+        self.sizes, self._places = table.evaluate(symbols), table.places
+        self.buffers: dict[Any, Tensor] = {}
+        self.fixed: set[int] = set()  # buffers that results are written into, and do not replace
+        self.replaced: set[int] = set()  # buffers that the caller brings to each step
+        self.operands: dict[int, Any] = {}  # a backend's, by the id of their operation
 
     def size(self, size: Any) -> Any:
-        return self.sizes[self._places[size]] if isinstance(size, sympy.Basic) else size
+        return self.sizes[self._places[size]] if type(size) is Polynomial else size
 
-    def layout(self, view: View) -> tuple[list[int], list[int]]:
-        return list(map(self.size, view.shape)), list(map(self.size, view.strides))
+    def shape(self, view: View) -> tuple[int, ...]:
+        return tuple(map(self.size, view.shape))
 
-    def extent(self, view: View) -> int:
-        return _extent(*self.layout(view))
+    def layout(self, view: View) -> tuple[tuple[int, ...], list[int]]:
+        return self.shape(view), list(map(self.size, view.strides))
+
+    def bytes_in(self, views: Iterable[View]) -> int:
+        return sum([extent(*self.layout(x)) * dtype_of(x).itemsize for x in views])
 
     def tensor(self, view: View) -> Tensor:
         buffer = self.buffers[view.buffer]
-        return buffer.as_strided(
-            *self.layout(view), buffer.storage_offset() + self.size(view.offset)
-        )
+        offset = buffer.storage_offset() + self.size(view.offset)
+        return buffer.as_strided(*self.layout(view), offset)
 
     def new(self, view: View) -> Tensor:
-        return torch.empty_strided(*self.layout(view), dtype=view.dtype, device=view.device)
+        kind = {"dtype": dtype_of(view), "device": _device(view.device)}
+        return torch.empty_strided(*self.layout(view), **kind)  # type: ignore[arg-type]
+
+    def room_for(self, operation: Operation, view: View) -> Tensor:
+        """The tensor into which a result is written."""
+        is_there = operation.is_in_place or view.buffer in self.fixed
+        return self.tensor(view) if is_there else self.new(view)
 
     def arguments(self, operation: Operation) -> dict[str, Any]:
-        return mapped(
+        return ir.mapped(
             operation.arguments, lambda x: self.tensor(x) if isinstance(x, View) else self.size(x)
         )
 
-    def bytes_written_by(self, operations: Sequence[Operation]) -> int:
-        views = {view.buffer: view for x in operations for view in x.results}
-        return sum([self.extent(x) * x.dtype.itemsize for x in views.values()])
 
-    def evaluate(self, operation: Operation, arguments: dict[str, Any]) -> list[Tensor]:
-        run = definitions.function_of(operation.name)
-        try:
-            return run(lambda: self.new(operation.results[0]), arguments)
-        except (IndexError, RuntimeError) as error:
-            raise StepFailed(f"{operation.kind} raised {error!r}") from error
+class Executable:
+    """A Program, compiled for one backend. Torch runs each operation that it does not support."""
 
+    def __init__(self, program: Program, table: SizeTable | None = None) -> None:
+        self.program, self.table = program, table or SizeTable(program.symbols)
+        for size in ir.sizes_in(program.contents):
+            self.table.place_of(size)
+        shapes = [view.shape for view in ir.views_in(program.contents)]
+        self._lengths = set(map(self.table.place_of, ir.sizes_in(shapes)))
+        self._unneeded = ir.written_by(program.once).keys() - {x.buffer for x in program.hoisted}
+        self._device_type = _device(program.inputs[0].device).type
+        self.constants: dict[Any, Tensor] = {}
+        for view, numbers in program.constants.items():
+            self.constants[view.buffer] = torch.tensor(
+                numbers, dtype=dtype_of(view), device=view.device
+            )
 
-def table_of(program: Program) -> SizeTable:
-    """With every symbolic size that the Program has."""
-    table = SizeTable(program.symbols)
-    for size in program.sizes():
-        table.place_of(size)
-    return table
+    def supports(self, operation: Operation) -> bool:
+        """Whether the backend's own kernels run it."""
+        return False
 
-
-def without_autocast(program: Program) -> contextlib.AbstractContextManager[Any]:
-    """A Program has its casts already."""
-    device = program.inputs[0].device.type
-    is_on = torch.is_autocast_enabled(device)
-    return torch.autocast(device, enabled=False) if is_on else contextlib.nullcontext()
-
-
-class Interpreter:
-    def __init__(self, program: Program) -> None:
-        self.program, self._table = program, table_of(program)
-
-    def frame(self, inputs: Sequence[Tensor], symbols: Sequence[int]) -> Frame:
-        return Frame(self.program, self._table, inputs, symbols)
-
-    def start(self, inputs: Sequence[Tensor], symbols: Sequence[int]) -> Frame:
-        """Do what is done once."""
-        frame = self.frame(inputs, symbols)
-        self.run(frame, self.program.once)
-        frame.buffers = {x: frame.buffers[x] for x in self.invariant_buffers}
+    def frame(self, symbols: Sequence[float], inputs: Sequence[Tensor] = ()) -> Frame:
+        frame = Frame(self.table, symbols)
+        # An alias keeps its memory, even if another thread gives a weight new data meanwhile.
+        frame.buffers = self.constants | dict(enumerate(map(Tensor.detach, inputs)))
         return frame
 
-    @functools.cached_property
-    def invariant_buffers(self) -> list[int]:
-        """The buffers that a step reads and does not write, other than its `given`."""
-        step, results = self.program.step, self.program.results
-        read = {x.buffer for x in results}.union(*[x.reads for x in step])
-        return sorted(read.difference(range(len(self.program.given)), *[x.writes for x in step]))
+    def has_empty_tensors(self, frame: Frame) -> bool:
+        """Whether a symbolic length is 0, which kernels do not take."""
+        return 0 in [frame.sizes[at] for at in self._lengths]
 
-    def step(self, frame: Frame, given: Sequence[Tensor]) -> list[Tensor]:
-        """The results are plain tensors that no later step touches."""
-        frame.buffers.update(enumerate(given))
+    def run_once(self, frame: Frame) -> None:
+        self.run(frame, self.program.once)
+        self.free_temporaries_of_once(frame)
+
+    def free_temporaries_of_once(self, frame: Frame) -> None:
+        for buffer in self._unneeded:
+            del frame.buffers[buffer]
+
+    def run_step(self, frame: Frame) -> None:
         self.run(frame, self.program.step)
-        return [frame.tensor(view) for view in self.program.results]
 
-    def evaluate(self, frame: Frame, operation: Operation) -> Sequence[Tensor]:
-        return frame.evaluate(operation, frame.arguments(operation))
-
-    def run(self, frame: Frame, operations: Sequence[Operation]) -> None:
-        with without_autocast(self.program):
+    def run(self, frame: Frame, operations: Iterable[Operation]) -> None:
+        """After a `StepFailed` nothing has changed, and the step can run as written."""
+        is_on = torch.is_autocast_enabled(self._device_type)  # a Program has its casts already
+        with (
+            torch.autocast(self._device_type, enabled=False) if is_on else contextlib.nullcontext()
+        ):
             for operation in operations:
-                results = self.evaluate(frame, operation)
-                for view, result in zip(operation.results, results, strict=True):
-                    shape, strides = frame.layout(view)
-                    if list(result.shape) != shape:
-                        raise StepFailed(f"{operation.kind} gave another shape than torch inferred")
-                    pairs = zip(shape, strides, result.stride(), strict=True)
-                    if any(size > 1 and wanted != got for size, wanted, got in pairs):
-                        result = frame.new(view).copy_(result)
-                    frame.buffers[view.buffer] = result
+                try:
+                    self.execute(frame, operation)
+                except Exception as error:
+                    if operation.is_past_retry:
+                        raise
+                    raise failure_from(error, operation.kind) from error
+
+    def execute(self, frame: Frame, operation: Operation) -> None:
+        def room() -> Tensor:
+            return frame.room_for(operation, operation.results[0])
+
+        results = definitions.function_of(operation.name)(room, frame.arguments(operation))
+        for view, result in zip(operation.results, results, strict=True):
+            shape, strides = frame.layout(view)
+            check_shape(result, shape)
+            pairs = zip(shape, strides, result.stride(), strict=True)
+            if operation.is_in_place or view.buffer in frame.fixed:
+                frame.tensor(view).copy_(result)
+            elif any(size > 1 and wanted != got for size, wanted, got in pairs):
+                frame.buffers[view.buffer] = frame.new(view).copy_(result)
+            else:
+                frame.buffers[view.buffer] = result
+
+
+def check_shape(result: Tensor, inferred: Sequence[int]) -> None:
+    if result.shape != inferred:
+        raise RuntimeError(f"a result has shape {result.shape}, but torch inferred {inferred}")

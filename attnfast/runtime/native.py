@@ -1,159 +1,126 @@
-"""Runs a Program on a backend's kernels, in buffers that last from step to step.
-
-An operation that no kernel serves runs in torch, between two segments of native calls.
-"""
+"""Runs a Program on the CPU's kernels, in buffers that last from step to step."""
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import sympy
 import torch
 from torch import Tensor
 
-from attnfast.backends.base import NO_OPTIONS, Backend, Options
+from attnfast import backends
+from attnfast.backends.base import NO_OPTIONS, Options
 from attnfast.core import torch_internals
-from attnfast.program import bytecode
-from attnfast.program.bytecode import Segment
-from attnfast.program.ir import Operation, Program, View, views_in
+from attnfast.program.bytecode import Segment, encode
+from attnfast.program.ir import Operation, Operations, Program, views_in, written_by
 from attnfast.program.kernel_calls import KernelCall, Scalar, calls_for
-from attnfast.program.sizes import SizeTable
-from attnfast.runtime.interpreter import Frame, table_of, without_autocast
-from attnfast.runtime.refusal import StepFailed
+from attnfast.program.sizes import Polynomial, SizeTable
+from attnfast.runtime import definitions
+from attnfast.runtime.interpreter import Executable, Frame, check_shape, dtype_of
+from attnfast.runtime.refusal import StepFailed, failure_from
+
+_Parts = list[Segment | list[Operation]]
+_CPU = torch.device("cpu")
 
 
-class NativeProgram:
-    def __init__(
-        self, program: Program, backend: Backend, after: Sequence[KernelCall] = ()
-    ) -> None:
+class NativeExecutable(Executable):
+    """Consecutive kernel calls run as one segment. Torch runs the operations between segments."""
+
+    def __init__(self, program: Program, after: Sequence[KernelCall] = ()) -> None:
         """The calls in `after` end each step. They are the caller's own, such as a search's."""
-        self.program, self.table = program, table_of(program)
-        self.native_sizes = SizeTable(program.symbols)  # integers only
-        self.once = self._parts(program.once, backend, ())
-        self.step = self._parts(program.step, backend, after)
-        results = [view for x in (*program.once, *program.step) for view in x.results]
-        self.extents = {x.buffer: (self.native_sizes.place_of(x.extent), x) for x in results}
+        self.table = table = SizeTable(program.symbols)
+        self.once, self.step = self._parts(program.once, ()), self._parts(program.step, after)
+        self._integers = len(table.places)  # the sizes that follow may be floats
+        self._of_once, self._of_step = (
+            [
+                (b, table.place_of(x.extent), dtype_of(x))
+                for b, x in written_by(part).items()
+                if b >= len(program.inputs)
+            ]
+            for part in (program.once, program.step)
+        )
+        super().__init__(program, table)
+        used = {x for part in self.once + self.step if type(part) is Segment for x in part.buffers}
+        self._unneeded -= {y.buffer for x in after for y in views_in(x.operands)}
+        scalars = [x for x in used if isinstance(x, Scalar)]
+        self._symbolic = [x for x in scalars if isinstance(x.value, Polynomial)]
+        self._touched = {id(x): x.reads | x.writes for x in program.step}
+        self.constants |= {x: _scalar(*x) for x in scalars if x not in self._symbolic}
 
-        self.touched = {id(x): x.reads | x.writes for x in (*program.once, *program.step)}
+    def supports(self, operation: Operation) -> bool:
+        calls = calls_for(operation) if {x.device for x in operation.views} == {"cpu"} else None
+        return bool(calls) and {x.kernel for x in calls or ()} <= backends.load("cpu").operations
 
-        segments = [x for x in (*self.once, *self.step) if isinstance(x, Segment)]
-        scalars = {x for segment in segments for x in segment.buffers if isinstance(x, Scalar)}
-        self.symbolic_scalars = [x for x in scalars if isinstance(x.value, sympy.Basic)]
-        self.scalars = {x: scalar_tensor(*x) for x in scalars.difference(self.symbolic_scalars)}
+    def _parts(self, operations: Operations, after: Sequence[KernelCall]) -> _Parts:
+        work: Any = [y for x in operations for y in (self.supports(x) and calls_for(x)) or [x]]  # type: ignore[list-item]
+        groups: Any = [list(group) for _, group in itertools.groupby([*work, *after], type)]
+        return [encode(x, self.table) if type(x[0]) is KernelCall else x for x in groups]
 
-    def _parts(
-        self, operations: Sequence[Operation], backend: Backend, after: Sequence[KernelCall]
-    ) -> list[Segment | Operation]:
-        work: list[Any] = []
-        for operation in operations:
-            views = *views_in(operation.arguments), *operation.results
-            calls = calls_for(operation) if all(x.device.type == "cpu" for x in views) else None
-            is_served = calls and all(call.kernel in backend.operations for call in calls)
-            work += calls if calls and is_served else [operation]
-        parts: list[Segment | Operation] = []
-        for kind, group in itertools.groupby([*work, *after], type):
-            alike: list[Any] = list(group)
-            parts += [bytecode.encode(alike, self.native_sizes)] if kind is KernelCall else alike
-        return parts
+    def frame(self, symbols: Sequence[float], inputs: Sequence[Tensor] = ()) -> Frame:
+        frame = super().frame(symbols, inputs)
+        frame.buffers |= {x: _scalar(frame.size(x.value), x.dtype) for x in self._symbolic}
+        _allocate(frame, self._of_step)
+        return frame
 
+    def run_once(self, frame: Frame) -> None:
+        _allocate(frame, self._of_once)
+        self._run_parts(frame, self.once)
+        self.free_temporaries_of_once(frame)
 
-def scalar_tensor(value: Any, dtype: torch.dtype) -> Tensor:
-    return torch.tensor(value, dtype=dtype, device="cpu")
+    def run_step(self, frame: Frame) -> None:
+        self._run_parts(frame, self.step)
 
+    def repeat(self, frame: Frame, options: Options, steps: int, least_width: int) -> int:
+        """Make up to this many steps of a search, and return how many: see `run_program`."""
+        return self._run_parts(
+            frame, self.step, options, steps if len(self.step) == 1 else 1, least_width
+        )
 
-class NativeRunner:
-    """It takes over the tensors that the step is given, and reads each step's from them."""
-
-    def __init__(
+    def _run_parts(
         self,
-        native: NativeProgram,
-        backend: Backend,
-        inputs: Sequence[Tensor],
-        symbols: Sequence[int],
-        named: Mapping[str, Tensor],
-        external: Sequence[int] = (),
-    ) -> None:
-        """named has the tensors of the caller's own calls. It may change them in `buffers`.
-
-        external numbers the buffers that the caller brings to each step.
-        """
-        self._external: dict[int, Any] = dict.fromkeys(external)
-        self._native, self._backend = native, backend
-        self.frame = frame = Frame(
-            native.program, native.table, () if external else inputs, symbols
-        )
-        self._sizes = sizes = native.native_sizes.evaluate(*symbols)
-        self.buffers = buffers = frame.buffers
-        buffers |= named
-        buffers.update(enumerate(inputs if external else ()))
-        buffers |= native.scalars
-        for scalar in native.symbolic_scalars:
-            buffers[scalar] = scalar_tensor(frame.size(scalar.value), scalar.dtype)
-        for number, (place, view) in native.extents.items():
-            if number not in self._external:
-                buffers[number] = torch.empty(sizes[place], dtype=view.dtype, device=view.device)
-        # By the operation's id: its arguments and results, which are the same views at each step.
-        self._in_torch: dict[int, tuple[dict[str, Any], list[Tensor]]] = {}
-        self._run_each(native.once)
-
-    def run(self, options: Options = NO_OPTIONS, steps: int = 1, least_width: int = 0) -> int:
-        """Make up to this many steps, and return how many.
-
-        A step that is one segment repeats natively: see `Backend.run_program`.
-        """
-        *parts, last = self._native.step
-        if parts or not isinstance(last, Segment):
-            self._run_each(parts)
-            steps = 1
-        return self._run(last, options, steps, least_width)
-
-    def run_on(self, tensors: Sequence[Tensor]) -> None:
-        """One step, with these as the buffers that are external. It keeps none of them."""
-        self.buffers.update(zip(self._external, tensors, strict=True))
-        try:
-            for part in self._native.step:
-                self._run(part, NO_OPTIONS, 1, 0)
-        finally:
-            self.buffers.update(self._external)
-
-    def tensors(self, views: Sequence[View]) -> list[Tensor]:
-        """The next step overwrites them."""
-        return list(map(self.frame.tensor, views))
-
-    def _run_each(self, parts: Sequence[Segment | Operation]) -> None:
+        frame: Frame,
+        parts: _Parts,
+        options: Options = NO_OPTIONS,
+        steps: int = 1,
+        width: int = 0,
+    ) -> int:
+        made, run, sizes = 1, backends.loaded["cpu"].run_program, frame.sizes[: self._integers]
         for part in parts:
-            self._run(part, NO_OPTIONS, 1, 0)
-
-    def _run(self, part: Segment | Operation, options: Options, steps: int, width: int) -> int:
-        if isinstance(part, Operation):
-            self._run_in_torch(part)
-            return 1
-        call = (
-            part.code,
-            self._sizes,
-            [self.buffers[x] for x in part.buffers],
-            options,
-            steps,
-            width,
-        )
-        if torch_internals.is_profiling():
-            with torch_internals.profiled_as_operator("attnfast program"):
-                made, met_bad_index = self._backend.run_program(*call)
-        else:
-            made, met_bad_index = self._backend.run_program(*call)
-        if met_bad_index:
-            raise StepFailed(
-                "an index that it took from a tensor is negative or out of range", made
-            )
+            if isinstance(part, list):
+                self.run(frame, part)
+                continue
+            call = part.code, sizes, [frame.buffers[x] for x in part.buffers], options, steps, width
+            try:
+                if torch_internals.is_profiling():
+                    with torch_internals.profiled_as_operator("attnfast program"):
+                        made, met_bad_index = run(*call)
+                else:
+                    made, met_bad_index = run(*call)
+            except ValueError as error:  # a segment is checked before any of it runs
+                if part is not parts[0] and self.program.step[-1].is_past_retry:
+                    raise
+                raise failure_from(error, "a kernel") from error
+            if met_bad_index:
+                raise StepFailed("an index in one of its tensors is negative or out of range", made)
         return made
 
-    def _run_in_torch(self, operation: Operation) -> None:
-        if (views := self._in_torch.get(id(operation))) is None:
-            views = self.frame.arguments(operation), self.tensors(operation.results)
-            if self._external.keys().isdisjoint(self._native.touched[id(operation)]):
-                self._in_torch[id(operation)] = views
-        arguments, targets = views
-        with without_autocast(self._native.program):
-            results = self.frame.evaluate(operation, arguments)
+    def execute(self, frame: Frame, operation: Operation) -> None:
+        """Making views takes longer than a small operator, so they last while their buffers do."""
+        key, known = id(operation), frame.operands.get(id(operation))
+        if known is None:
+            known = frame.arguments(operation), list(map(frame.tensor, operation.results))
+            if key in self._touched and frame.replaced.isdisjoint(self._touched[key]):
+                frame.operands[key] = known
+        arguments, targets = known
+        results = definitions.function_of(operation.name)(lambda: targets[0], arguments)
         for target, result in zip(targets, results, strict=True):
+            check_shape(result, target.shape)
             target.copy_(result)
+
+
+def _allocate(frame: Frame, buffers: Sequence[tuple[int, int, torch.dtype]]) -> None:
+    for buffer, place, dtype in buffers:
+        frame.buffers[buffer] = torch.empty(frame.sizes[place], dtype=dtype, device=_CPU)
+
+
+def _scalar(value: Any, dtype: str) -> Tensor:
+    return torch.tensor(value, dtype=getattr(torch, dtype), device=_CPU)

@@ -1,94 +1,77 @@
-"""Keeps the results of `once` for as long as its inputs keep their bytes.
+"""Keeps the results of `once` between calls, for as long as its inputs keep their bytes.
 
 An address or a version proves nothing: NumPy, `.data` and a CUDA graph all write without a trace.
 """
 
-from collections.abc import Callable, Sequence
-from typing import Any
+import weakref
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from attnfast import backends
-from attnfast.runtime.interpreter import span_of
-from attnfast.runtime.state import CaptureState
-from attnfast.training.hoisting import Once
-from attnfast.training.sharing import Attachment, Computation
+from attnfast.memory import snapshot
+from attnfast.runtime.state import CaptureState, Note
+
+_INTEGERS = {x.itemsize: x for x in (torch.uint8, torch.int16, torch.int32, torch.int64)}
 
 
-class CachedResults:
-    """One evaluation of `once`, on private copies of its inputs."""
+class Entry:
+    """Private copies of the inputs of one evaluation. The caller fills in what it computes."""
 
-    def __init__(
-        self,
-        once: Once,
-        inputs: list[Tensor],
-        rows: int,
-        fixed: list[int],
-        sizes: list[int],
-        trains: bool,
-    ) -> None:
-        self._has_rows, self._fixed, self.attachment = once.has_rows, fixed, None
-        self.rows = self.all_rows = rows
-        self._copies = [span_of(x.detach()).clone().as_strided(x.shape, x.stride()) for x in inputs]
-        self._same_bytes = comparison_for(inputs)
-        if trains:
-            needs = [x.requires_grad for x in inputs]
-            computation = Computation(lambda *x: once.function(*sizes, *x), self._copies, needs)
-            self.attachment = Attachment(computation, inputs, is_first=True)
-        self.whole = (
-            self.attachment.results if self.attachment else once.function(*sizes, *self._copies)
+    def __init__(self, inputs: Sequence[Tensor], rows: int, fixed: list[int]) -> None:
+        self.copies, self.rows, self.fixed = [snapshot(x.detach()) for x in inputs], rows, fixed
+        backend: Any = all(x.is_cpu for x in inputs) and backends.for_decoding("cpu")
+        self.same_bytes = backend.same_bytes if backend else same_bytes_in_torch
+        self.results: Any = None
+        self.has_lasting_inputs = False  # they came again, and not just equal ones
+
+
+class OnceCache(NamedTuple):
+    identity: str  # the same for two captures whose `once` gives the same results
+    fixed: list[int]  # the places of the symbols that it depends on, other than `rows`
+    rows: int | None  # the place of a symbol for whose smaller values the first rows will do
+    notes: list[Note]
+
+    def rows_in(self, symbols: Sequence[int]) -> int:
+        return 1 if self.rows is None else symbols[self.rows]
+
+    def find(
+        self, state: CaptureState, inputs: list[Tensor], symbols: Sequence[int]
+    ) -> Entry | None:
+        slot, storages = state.shared.get(self.identity, ((), ()))
+        for entry in slot[:]:
+            fits = self.rows_in(symbols) <= entry.rows and entry.results is not None
+            fits = fits and [symbols[at] for at in self.fixed] == entry.fixed
+            if fits and entry.same_bytes(inputs, entry.copies):
+                if not entry.has_lasting_inputs:
+                    own = map(Tensor.untyped_storage, inputs)
+                    entry.has_lasting_inputs = all(
+                        a() is b for a, b in zip(storages, own, strict=True)
+                    )
+                return entry
+        return None
+
+    def add(self, state: CaptureState, inputs: list[Tensor], symbols: Sequence[int]) -> Entry:
+        """The new entry goes with its inputs, unless each step brings new copies of those."""
+        state.shared.pop(self.identity, None)  # which frees the last one first
+        slot = [Entry(inputs, self.rows_in(symbols), [symbols[at] for at in self.fixed])]
+
+        def expire(_: object) -> None:
+            slot[:] = [entry for entry in slot if not entry.has_lasting_inputs]
+
+        state.shared[self.identity] = (
+            slot,
+            [weakref.ref(x.untyped_storage(), expire) for x in inputs],
         )
-        self.results = self.whole  # with the rows of the latest call
-
-    def serves(self, inputs: list[Tensor], rows: int, fixed: list[int]) -> bool:
-        attachment = self.attachment
-        if rows > self.all_rows or fixed != self._fixed:
-            return False
-        is_detached = attachment is not None and not attachment.leads_to(inputs)
-        if (is_detached and rows != self.all_rows) or not self._same_bytes(inputs, self._copies):
-            return False
-        if attachment is not None and is_detached:
-            self.attachment = Attachment(attachment.computation, inputs, is_first=False)
-            self.whole = self.attachment.results
-        if is_detached or rows != self.rows:
-            self.rows, pairs = rows, zip(self.whole, self._has_rows, strict=True)
-            is_part = rows != self.all_rows
-            self.results = [
-                x[: len(x) // self.all_rows * rows] if has_rows and is_part else x
-                for x, has_rows in pairs
-            ]
-        return True
-
-
-def cached_results(
-    once: Once, state: CaptureState, arguments: Sequence[Any], symbols: Sequence[int], trains: bool
-) -> CachedResults:
-    inputs = [arguments[at] for at in once.inputs]
-    rows = 1 if once.rows is None else symbols[once.rows]
-    fixed, known = [symbols[at] for at in once.fixed], state.shared.get(once.identity)
-    if known is not None and known.serves(inputs, rows, fixed):
-        state.notes += once.notes
-    else:
-        known = state.shared[once.identity] = state.cached = state.runner = None  # to free it
-        known = CachedResults(once, inputs, rows, fixed, once.sizes(*symbols), trains)
-        state.shared[once.identity] = known
-    if known is not state.cached:
-        state.cached, state.runner = known, None
-    return known
-
-
-def comparison_for(tensors: list[Tensor]) -> Callable[[list[Tensor], list[Tensor]], bool]:
-    """Of such tensors with copies, which have their strides and may have more rows."""
-    backend: Any = backends.for_decoding("cpu")
-    is_native = backend is not None and all(x.is_cpu for x in tensors)
-    return backend.same_bytes if is_native else same_bytes_in_torch
+        return slot[0]
 
 
 def same_bytes_in_torch(tensors: list[Tensor], copies: list[Tensor]) -> bool:
-    """It compares on the device, and waits for one flag."""
+    """Compares on the device, and waits for one flag. A copy may have more rows."""
     differs: Any = False
-    for tensor, copy in zip(tensors, copies, strict=True):
-        own, kept = (span_of(x.detach()).view(torch.uint8) for x in (tensor, copy))
+    for pair in zip(tensors, copies, strict=True):
+        own, kept = (torch.atleast_1d(x.detach()).view(_INTEGERS[x.itemsize]) for x in pair)
         differs = (own != kept[: len(own)]).any() | differs
     return not differs

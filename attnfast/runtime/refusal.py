@@ -3,6 +3,7 @@
 import logging
 import os
 import re
+import traceback
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from torch import fx
 from attnfast.core.torch_internals import constant_when_compiled
 
 log = logging.getLogger("attnfast")
+OUR_CODE = "<attnfast>"  # the file name of the code that attnfast generates
 
 _TORCH, _OURS = torch.__path__[0] + os.sep, str(Path(__file__).parents[1]) + os.sep
 _PYTHON = os.path.dirname(os.__file__) + os.sep
@@ -24,12 +26,16 @@ class Refusal(Exception):
 
 
 class NothingToGain(Refusal):
-    """Neither in it, nor in any of its parts."""
+    """Compiling this method or its callees would not help."""
+
+
+class CompilerUnavailable(Refusal):
+    """Nothing can be traced just now, whatever the step."""
 
 
 @constant_when_compiled
 def refuse(reason: str) -> None:
-    """For code that is being captured. Dynamo really calls it, and so the reason comes through."""
+    """Refuse from code that is being traced. Dynamo really calls it, so the reason arrives."""
     raise Refusal(reason)
 
 
@@ -41,13 +47,28 @@ class StepFailed(Exception):
         self.steps = steps  # that the same call completed before
 
 
+def raise_if_from_a_handler(error: Exception) -> None:
+    """A capture runs none of the user's code, so an error from that is a signal handler's."""
+    if any(is_users(x.f_code.co_filename) for x, _ in traceback.walk_tb(error.__traceback__)):
+        raise error
+
+
+def failure_from(error: Exception, what: str) -> StepFailed:
+    raise_if_from_a_handler(error)
+    return StepFailed(f"{what} raised {error!r:.200}")
+
+
+def is_ours(filename: str) -> bool:
+    return filename.startswith(_OURS)
+
+
 def is_users(filename: str) -> bool:
     is_pythons = filename.startswith(_PYTHON) and "-packages" not in filename
-    return not (is_pythons or filename.startswith((_TORCH, _OURS)))
+    return not (is_pythons or filename.startswith((_TORCH, _OURS, OUR_CODE)))
 
 
 def is_users_function(function: object) -> bool:
-    """By its code, since `functools.wraps` gives a replacement the names of the original."""
+    """Judged by its code, since `functools.wraps` gives a replacement the names of the original."""
     code = getattr(function, "__code__", None)
     return code is not None and is_users(code.co_filename)
 

@@ -1,14 +1,14 @@
 """What the calls of one loop share, and what each of them has to report."""
 
+import threading
 from typing import Any, NamedTuple
 
-HOISTED, FUSED, DEFERRED, ON_KERNELS, PASSED_OVER = KINDS = (
-    "hoisted",
-    "fused",
-    "deferred",
-    "on kernels",
-    "passed over",
-)
+from torch import Tensor
+
+from attnfast.core.deferred.weights import Tokens
+
+KINDS = ("hoisted", "fused", "deferred", "on kernels", "passed over")
+HOISTED, FUSED, DEFERRED, ON_KERNELS, PASSED_OVER = KINDS
 
 
 class Note(NamedTuple):
@@ -18,22 +18,32 @@ class Note(NamedTuple):
 
 
 class Scope:
-    """It belongs to one thread, and lasts as long as the outermost call that holds the loop."""
+    """One thread's loop. It lasts as long as the outermost call that holds the loop."""
 
     def __init__(self) -> None:
-        self.tokens: dict[Any, Any] = {}  # of the weights whose gradients are deferred
-        self.states: dict[Any, CaptureState] = {}
-        self.cached: dict[Any, dict[Any, Any]] = {}  # by site, and then by what was computed
-        self.earlier: dict[Any, Any] = {}  # the tensors of the call before a capture
+        self.tokens: Tokens = {}  # of the weights whose gradients are deferred
+        self.states: dict[object, CaptureState] = {}
+        self.cached: dict[object, dict[str, Any]] = {}  # of `once`: by site, then by identity
+        self.earlier: dict[object, list[Tensor]] = {}  # the tensors of the call before a capture
 
 
 class CaptureState:
-    """Of one capture, for one module, in one scope."""
+    """What one capture keeps between its calls, for one module in one scope."""
 
     def __init__(self, scope: Scope, site: object) -> None:
         self.tokens = scope.tokens
         # A first step often has a capture of its own, but the same keys as the later ones.
         self.shared = scope.cached.setdefault(site, {})
         self.notes: list[Note] = []  # of the latest call
-        self.cached: Any = None
-        self.runner: Any = None
+        self.prepared: Any = None  # the runner's own, such as its buffers for the latest sizes
+
+
+class _Thread(threading.local):
+    def __init__(self) -> None:
+        self.call: Any = None  # the innermost wrapped call that is running as written
+        self.is_uncounted = False  # then wrappers pass their calls straight on
+        self.running: Any = None  # the capture that serves a call, and its state
+        self.description: Any = None  # of the results of the step that is being traced
+
+
+thread = _Thread()

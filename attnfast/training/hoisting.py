@@ -1,6 +1,6 @@
-"""Splits a call's graph into `once` and the rest.
+"""Guesses which inputs of a call will come again, and splits its fx graph into `once` and the rest.
 
-Which inputs will come again is a guess, and only speed depends on it: `once_cache` compares them.
+Only speed depends on the guess, because `OnceCache` compares those inputs.
 """
 
 import math
@@ -12,22 +12,15 @@ import torch
 from torch import fx
 
 from attnfast import backends, heuristics
-from attnfast.capture import dynamo
-from attnfast.capture.attention.call import OPERATORS
-from attnfast.capture.attention.replay import example, name_of
-from attnfast.capture.attention.scores import fused_scores
-from attnfast.capture.attention.sums import weighted_sum
-from attnfast.program.sizes import SizeTable
 from attnfast.runtime import fx_graphs
-from attnfast.runtime.fx_graphs import is_tensor
+from attnfast.runtime.fused_operators import OPERATORS, fused_scores, weighted_sum
+from attnfast.runtime.fx_graphs import MATRIX_PRODUCTS, PRODUCTS, example, is_tensor, name_of
+from attnfast.runtime.once_cache import OnceCache
 from attnfast.runtime.state import HOISTED, Note
 
 _NARROWEST_KEYS = 4
-
-_MATRIX_PRODUCTS = {"matmul", "mm", "bmm", "einsum"}
-PRODUCTS = {"linear", "int8_linear", "conv1d", "conv2d", "project", *_MATRIX_PRODUCTS}
 # Given the first rows of their inputs, these give the first rows of their results.
-_ROW_WISE = PRODUCTS - _MATRIX_PRODUCTS | set(
+_ROW_WISE = PRODUCTS - MATRIX_PRODUCTS | set(
     """
     add broadcast_to clone contiguous detach expand flatten float lay_out mT mul numpy_T permute
     relu reshape squeeze tanh to transpose truediv type_as unflatten unsqueeze view widen
@@ -44,60 +37,58 @@ _PURE = {*PRODUCTS, *_ROW_WISE} | set(
 class Once(NamedTuple):
     function: Callable[..., Sequence[Any]]  # from its sizes and its inputs to its results
     inputs: list[int]  # their places among the call's arguments
-    sizes: Callable[..., list[int]]  # from the call's symbols
-    fixed: list[int]  # the places of the symbols that it depends on, other than `rows`
-    rows: int | None  # the place of a symbol for whose smaller values the first rows will do
-    has_rows: list[bool]  # for each result
-    notes: list[Note]
-    identity: str  # the same for two that give the same results, in the same layout
+    sizes: Callable[..., list[Any]]  # from the call's symbols
+    has_rows: list[bool]  # for each result, whether its first rows serve a smaller batch
+    cache: OnceCache
 
 
 def split_once(
-    graph: fx.Graph, symbols: list[sympy.Symbol], repeated: Collection[fx.Node], trains: bool
+    graph: fx.Graph, symbols: list[sympy.Symbol], repeated: Collection[int], trains: bool
 ) -> Once | None:
-    """The graph takes the results of `once` as further arguments. repeated came last time too."""
-    exposed = fx_graphs.edited_storages(graph) | fx_graphs.storages(fx_graphs.results(graph))
+    """The graph takes the results of `once` as further arguments."""
     keys = _keys_of_attention(graph, trains)
-    invariant = _invariant_nodes(graph, invariant_inputs(graph, repeated, trains), exposed)
-
+    invariant = _invariant_nodes(graph, invariant_inputs(graph, repeated, trains))
     behind_keys = fx_graphs.ancestors(keys, lambda _: True)
     products = [x for x in graph.nodes if x in invariant and name_of(x) in PRODUCTS and x.users]
     products = [
-        x for x in products if x in behind_keys or _rows_of(x) >= heuristics.FEWEST_HOISTED_ROWS
+        x
+        for x in products
+        if x in behind_keys or fx_graphs.rows_of(x) >= heuristics.FEWEST_HOISTED_ROWS
     ]
     if trains and not keys:
-        products = [x for x in products if work_of(x) >= heuristics.SMALLEST_HOISTED_IN_TRAINING]
+        products = [
+            x for x in products if fx_graphs.work_of(x) >= heuristics.SMALLEST_HOISTED_IN_TRAINING
+        ]
     wanted = set(products)
     for key in [x for x in keys if x in invariant]:
         if trains or not fx_graphs.ancestors([key], is_tensor).isdisjoint(products):
             wanted.add(key)
-    # A score vector's gradient is deferred along with its key's. An int8 one has to be unpacked.
+    # A score vector's gradient is deferred along with its key's.
     scores = [x for x in graph.nodes if x.target is fused_scores and x.args[1] in wanted]
-    vectors = [x.args[2] for x in scores if x.args[2] in invariant]
-    wanted |= {x for x in vectors if trains or _comes_from_int8(x)}
-    if not wanted:
-        return None
+    wanted |= {x.args[2] for x in scores if trains and x.args[2] in invariant}
     moved = fx_graphs.ancestors(wanted, is_tensor)
-    notes = [
-        Note(HOISTED, fx_graphs.submodule_of(_weight_of(x)), "projection of the keys")
-        for x in products
-    ]
-    return _extract(graph, [x for x in graph.nodes if x in moved], symbols, exposed, notes, trains)
+    owners = [fx_graphs.owner_of(fx_graphs.weight_of(x)) for x in products]
+    notes = [Note(HOISTED, owner, "projection of the keys") for owner in owners]
+    return (
+        _extract(graph, [x for x in graph.nodes if x in moved], symbols, notes) if moved else None
+    )
 
 
-def invariant_inputs(graph: fx.Graph, repeated: Collection[fx.Node], trains: bool) -> set[fx.Node]:
-    """Those that are likely to come again. One that is edited or returned is the call's own."""
-    exposed = fx_graphs.edited_storages(graph) | fx_graphs.storages(fx_graphs.results(graph))
-    invariant = {
-        *repeated,
-        *[x for key in _keys_of_attention(graph, trains) for x in _sources_of(key)],
-    }
-    invariant |= {x for x in fx_graphs.placeholders(graph) if is_weight(x)}
+def invariant_inputs(graph: fx.Graph, repeated: Collection[int], trains: bool) -> set[fx.Node]:
+    """The inputs that are likely to come again. Those at the repeated places came last time too."""
+    inputs, exposed = fx_graphs.placeholders(graph), _exposed(graph)
+    invariant = {x for at, x in enumerate(inputs) if at in repeated or fx_graphs.is_weight(x)}
+    invariant.update(*map(_sources_of, _keys_of_attention(graph, trains)))
     return {x for x in invariant if exposed.isdisjoint(fx_graphs.storages([x]))}
 
 
+def _exposed(graph: fx.Graph) -> set[int | None]:
+    """The storages that are edited or returned, and so must be the call's own."""
+    return fx_graphs.edited_storages(graph) | fx_graphs.storages(fx_graphs.results(graph))
+
+
 def _keys_of_attention(graph: fx.Graph, trains: bool) -> list[fx.Node]:
-    """With gradients the values too."""
+    """The keys that attention reads and, with gradients, the values."""
     functions = (fused_scores, *OPERATORS, *([weighted_sum] if trains else []))
     return [node.args[1] for node in graph.nodes if node.target in functions]
 
@@ -109,58 +100,33 @@ def _sources_of(key: fx.Node) -> list[fx.Node]:
     return [x for x in found if is_tensor(x) and fx_graphs.seen(x).numel() >= least]
 
 
-def _comes_from_int8(node: fx.Node) -> bool:
-    sources = filter(is_tensor, fx_graphs.ancestors([node], is_tensor))
-    return any(example(x).dtype == torch.int8 for x in sources)
-
-
-def is_weight(node: fx.Node) -> bool:
-    return isinstance(example(node), torch.nn.Parameter) or "._buffers[" in node.meta["source"]
-
-
-def _weight_of(product: fx.Node) -> fx.Node:
-    return list(filter(is_tensor, product.all_input_nodes))[:2][-1]
-
-
-def _rows_of(product: fx.Node) -> int:
-    shape = fx_graphs.seen(product).shape
-    return shape.numel() // max(shape[1 if "conv" in name_of(product) else -1] if shape else 1, 1)
-
-
-def work_of(product: fx.Node) -> int:
-    return _rows_of(product) * fx_graphs.seen(_weight_of(product)).numel()
-
-
-def _invariant_nodes(
-    graph: fx.Graph, inputs: set[fx.Node], exposed: set[int | None]
-) -> set[fx.Node]:
-    """The tensors that depend on those inputs and on sizes alone.
-
-    One that is edited or returned must be the call's own, so nothing is derived from it earlier.
-    """
-    invariant, usable, modes = set(inputs), set(inputs), 0
+def _invariant_nodes(graph: fx.Graph, inputs: set[fx.Node]) -> set[fx.Node]:
+    """The tensors that depend on those inputs and on sizes alone."""
+    invariant, usable, modes, exposed = set(inputs), set(inputs), 0, _exposed(graph)
     for node in graph.nodes:
-        if node.target in (dynamo.SET_GRAD_MODE, *dynamo.AUTOCAST):
-            modes += node.meta["nesting"]
-        elif is_tensor(node) and name_of(node) in _PURE and not modes and node.all_input_nodes:
-            sources = [x for x in node.all_input_nodes if not _sizes_in([x])]
-            is_pure = "out" not in node.kwargs and not node.kwargs.get("inplace")
-            if is_pure and sources and usable.issuperset(sources):
-                invariant.add(node)
-                if exposed.isdisjoint(fx_graphs.storages([node])):
-                    usable.add(node)
-                elif not fx_graphs.storages([node]).isdisjoint(fx_graphs.storages(sources)):
-                    invariant.remove(node)
+        modes += node.meta.get("nesting", 0)
+        if not is_tensor(node) or name_of(node) not in _PURE or modes:
+            continue
+        sources = [x for x in node.all_input_nodes if not _sizes_in([x])]
+        is_pure = "out" not in node.kwargs and not node.kwargs.get("inplace")
+        if not (is_pure and sources and usable.issuperset(sources)):
+            continue
+        # Each call would compare the whole for the sake of a small part. Asking adds a guard.
+        if (
+            name_of(node) in ("getitem", "narrow")
+            and example(sources[0]).numel() > 4 * example(node).numel()
+        ):
+            continue
+        own = fx_graphs.storages([node])
+        if exposed.isdisjoint(own):
+            usable.add(node)
+        if node in usable or own.isdisjoint(fx_graphs.storages(sources)):
+            invariant.add(node)
     return invariant
 
 
 def _extract(
-    graph: fx.Graph,
-    moved: list[fx.Node],
-    symbols: list[sympy.Symbol],
-    exposed: set[int | None],
-    notes: list[Note],
-    trains: bool,
+    graph: fx.Graph, moved: list[fx.Node], symbols: list[sympy.Symbol], notes: list[Note]
 ) -> Once:
     arguments, tensors = fx_graphs.placeholders(graph), list(filter(is_tensor, moved))
     inputs = [x for x in tensors if x.op == "placeholder"]
@@ -168,13 +134,12 @@ def _extract(
     sizes = list(dict.fromkeys(x for y in computed for x in y.all_input_nodes if not is_tensor(x)))
     results = [x for x in computed if not set(x.users) <= set(computed)]
 
-    once, table = fx.Graph(), SizeTable(symbols)
-    places = [[table.place_of(fx_graphs.expression(y)) for y in _sizes_in([x])] for x in sizes]
-    given = [once.placeholder(f"size_{at}") for at in range(len(table.places))]
-    copies: dict[fx.Node, Any] = {
-        x: tuple([given[at] for at in own]) if isinstance(example(x), tuple) else given[own[0]]
-        for x, own in zip(sizes, places, strict=True)
-    }
+    once, exposed = fx.Graph(), _exposed(graph)
+    copies = {x: once.placeholder(f"size_{at}") for at, x in enumerate(sizes)}
+    values = [
+        [*map(fx_graphs.expression, x)] if isinstance(x, tuple) else fx_graphs.expression(x)
+        for x in map(example, sizes)
+    ]
     copies |= {x: once.placeholder(f"input_{at}") for at, x in enumerate(inputs)}
     for node in computed:
         copies[node] = once.node_copy(node, copies.__getitem__)
@@ -198,30 +163,22 @@ def _extract(
     for node in reversed(computed):
         graph.erase_node(node)
     fixed = sorted(used - {rows}, key=str)
-    described = [
-        *[
-            (x.target, fx.node.map_arg((x.args, x.kwargs), list(once.nodes).index))
-            for x in once.nodes
-        ],
-        *[(x.dtype, x.device, x.requires_grad) for x in map(example, inputs)],
-        *[(x.shape, x.stride(), x.dtype) for x in map(example, (*inputs, *results))],
-        (list(table.places), fixed, rows, torch.is_grad_enabled(), trains, backends.forced.name),
-        torch.is_inference_mode_enabled(),
+    order = list(once.nodes).index
+    operations = [(x.target, fx.node.map_arg((x.args, x.kwargs), order)) for x in once.nodes]
+    kinds = [
+        (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
+        for x in map(example, inputs + results)
     ]
-    return Once(
-        fx_graphs.as_function(once),
-        [arguments.index(x) for x in inputs],
-        table.evaluate,
-        list(map(symbols.index, fixed)),
-        None if rows is None else symbols.index(rows),
-        has_rows,
-        notes,
-        repr(described),
-    )
+    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), backends.forced.name
+    identity = repr([operations, kinds, values, fixed, rows, modes])
+    place = None if rows is None else symbols.index(rows)
+    cache = OnceCache(identity, list(map(symbols.index, fixed)), place, notes)
+    function, places = fx_graphs.as_function(once), list(map(arguments.index, inputs))
+    return Once(function, places, fx_graphs.function_of(symbols, values), has_rows, cache)
 
 
 def _sizes_in(nodes: Sequence[fx.Node]) -> list[Any]:
-    """Of those that are a size or a whole shape."""
+    """The sizes of the nodes that give a size or a whole shape."""
     kept = [x for x in map(example, nodes) if isinstance(x, torch.SymInt | torch.Size)]
     return [y for x in kept for y in (x if isinstance(x, tuple) else [x])]
 

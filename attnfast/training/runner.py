@@ -1,12 +1,11 @@
-"""Runs a call's graph in torch, with our autograd functions in place of its large operators.
+"""Runs a call's fx graph in torch, with our autograd functions in place of its large operators.
 
 A Program has forgotten which tensors are views, detached or edited, and autograd must know. So with
-gradients the graph itself runs, as it does wherever no backend runs Programs.
+gradients the graph itself runs, as it does wherever no backend runs a Program.
 """
 
-import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -14,9 +13,6 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from attnfast import heuristics
-from attnfast.capture.attention.replay import example
-from attnfast.capture.attention.scores import fused_scores, scoring_dtype
-from attnfast.capture.attention.sums import weighted_sum
 from attnfast.core import cells, products
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.deferred.matrices import DeferredGradient
@@ -24,15 +20,27 @@ from attnfast.core.deferred.tokens import Grads
 from attnfast.core.operands import DTYPES
 from attnfast.memory import Memory, checked_keys
 from attnfast.runtime import fx_graphs
+from attnfast.runtime.fused_operators import (
+    fused_scores,
+    is_stack_of_cells,
+    scoring_dtype,
+    stack_of_cells,
+    weighted_sum,
+    without_autocast,
+)
+from attnfast.runtime.fx_graphs import example, owner_of
+from attnfast.runtime.refusal import failure_from
 from attnfast.runtime.state import DEFERRED, ON_KERNELS, CaptureState, Note
+from attnfast.training.hoisting import Once
+from attnfast.training.sharing import Computation
 
 
 class TorchRunner:
-    def __init__(self, graph: fx.Graph, trains: bool) -> None:
-        """It changes the graph. `gains` says whether any operator was replaced."""
+    def __init__(self, graph: fx.Graph, once: Once | None, trains: bool, can_retry: bool) -> None:
+        """This changes the graph. `gains` says whether anything was hoisted or replaced."""
+        self._once, self._can_retry, self.gains = once, can_retry, once is not None
         with graph.inserting_before(next(iter(graph.nodes))):
             state = graph.placeholder("state")
-        self.gains = False
         for node in list(graph.nodes):
             if replacement := _replacement(node, trains):
                 function, *arguments = replacement
@@ -44,14 +52,44 @@ class TorchRunner:
                     user.replace_input_with(result, graph.call_function(_anchored, (state, result)))
         self._function = fx_graphs.as_function(graph)
 
-    def run(self, state: CaptureState, arguments: Sequence[Any], _: Sequence[int]) -> Sequence[Any]:
-        records = torch.is_grad_enabled()
+    def run(
+        self, state: CaptureState, arguments: Sequence[Any], symbols: Sequence[int]
+    ) -> Sequence[Any]:
+        records, can_retry = torch.is_grad_enabled(), True
         try:
+            cached = _results_of(self._once, state, arguments, symbols) if self._once else ()
+            can_retry = self._can_retry
             with deferred_weights.deferring(state.tokens):
-                return self._function(state, *arguments)
-        except BaseException:
+                return self._function(state, *arguments, *cached)
+        except BaseException as error:
             torch.set_grad_enabled(records)
+            if can_retry and isinstance(error, Exception):
+                raise failure_from(error, "it") from error
             raise
+        finally:
+            state.prepared = None
+
+
+def _results_of(
+    once: Once, state: CaptureState, arguments: Sequence[Any], symbols: Sequence[int]
+) -> Sequence[Tensor]:
+    """Also make their attachment the state's `prepared`, for the length of the call."""
+    inputs, rows = [arguments[at] for at in once.inputs], once.cache.rows_in(symbols)
+    needs = [x.requires_grad and torch.is_grad_enabled() for x in inputs]
+    entry = once.cache.find(state, inputs, symbols)
+    if entry and (attachment := entry.results[0].attached_to(inputs, rows == entry.rows)):
+        state.notes += once.cache.notes
+    else:
+        entry, sizes = None, once.sizes(*symbols)
+        entry = once.cache.add(state, inputs, symbols)
+        computation = Computation(lambda *x: once.function(*sizes, *x), entry.copies, needs)
+        attachment = computation.attached_to(inputs, True)
+    # The cache must not keep the caller's autograd graph alive.
+    entry.results, state.prepared = (attachment.computation, any(needs) or attachment), attachment
+    if rows != entry.rows and rows not in attachment.derived:
+        pairs = zip(attachment.results, once.has_rows, strict=True)
+        attachment.derived[rows] = [x[: len(x) // entry.rows * rows] if y else x for x, y in pairs]
+    return attachment.derived.get(rows, attachment.results)
 
 
 def _replacement(node: fx.Node, trains: bool) -> tuple[Any, ...] | None:
@@ -65,38 +103,29 @@ def _replacement(node: fx.Node, trains: bool) -> tuple[Any, ...] | None:
     if trains and node.target is weighted_sum and places[1] is not None:
         return _weighted_sum, places[1], *given
     if node.target is functional.linear and _gains(given[0], given[1:2], trains):
-        return _linear, fx_graphs.submodule_of(given[1]), *given
+        return _linear, owner_of(given[1]), *given
     if node.target in (torch.gru_cell, torch.lstm_cell) and _gains(given[0], given[2:4], trains):
-        return _cell, fx_graphs.submodule_of(given[2]), *given
-    is_network = node.target in (torch.gru, torch.lstm) and _is_stack_of_cells(*given[2:8])
+        return _cell, owner_of(given[2]), *given
+    is_network = node.target in (torch.gru, torch.lstm) and is_stack_of_cells(*given[2:])
     if is_network and _gains(given[0], given[2][:2], trains):
-        return _network, fx_graphs.submodule_of(given[2][0]), *given
+        return _network, owner_of(given[2][0]), *given
     if trains and node.target is functional.embedding and given[3:] == (None, 2.0, False, False):
         is_large = fx_graphs.seen(given[1]).numel() >= heuristics.SMALLEST_DEFERRED_WEIGHT
-        return (_embedding, fx_graphs.submodule_of(given[1]), *given[:3]) if is_large else None
+        return (_embedding, owner_of(given[1]), *given[:3]) if is_large else None
     return None
 
 
 def _gains(rows: fx.Node, weights: Sequence[fx.Node], trains: bool) -> bool:
-    """In the call that was captured. Each later one chooses its own path."""
+    """Whether our product gains in the captured call. Each later call chooses its own path."""
     own, first, tensor = fx_graphs.seen(rows), fx_graphs.seen(weights[0]), example(weights[0])
     if first.dim() != 2 or not own.numel() or tensor.dtype not in DTYPES:
         return False
     if trains and tensor.requires_grad and deferred_weights.pays(own, first):
         return True
-    is_large = (
-        sum(fx_graphs.seen(x).numel() for x in weights) >= heuristics.SMALLEST_WEIGHT_IN_TRAINING
-    )
+    size = sum([fx_graphs.seen(x).numel() for x in weights])
+    is_large = size >= heuristics.SMALLEST_WEIGHT_IN_TRAINING
     has_few_rows = own.numel() // own.shape[-1] <= heuristics.MOST_ROWS_IN_TRAINING
     return tensor.device.type == "cpu" and is_large and has_few_rows
-
-
-def _is_stack_of_cells(
-    weights: Any, has_biases: bool, layers: int, dropout: float, train: bool, bidirectional: bool
-) -> bool:
-    """A capture has networks on one position only."""
-    is_plain = not bidirectional and len(weights) == layers * (4 if has_biases else 2)
-    return is_plain and not (train and dropout and layers > 1)
 
 
 def _note(state: CaptureState, submodule: str, path: products.Path, what: str) -> None:
@@ -123,20 +152,11 @@ def _cell(state: CaptureState, submodule: str, rows: Tensor, hidden: Any, *weigh
     return new[0] if isinstance(hidden, Tensor) else new
 
 
-def _network(
-    state: CaptureState, submodule: str, rows: Tensor, hidden: Any, weights: Any, *settings: Any
-) -> tuple[Tensor, ...]:
-    """On one position, a GRU or an LSTM is a stack of cells."""
-    if torch.is_autocast_enabled(rows.device.type):  # which treats the two differently
+def _network(state: CaptureState, submodule: str, rows: Tensor, hidden: Any, *others: Any) -> Any:
+    if torch.is_autocast_enabled(rows.device.type):  # which treats cells in another way
         whole: Any = torch.gru if isinstance(hidden, Tensor) else torch.lstm
-        return whole(rows, hidden, weights, *settings)
-    parts, time = [hidden] if isinstance(hidden, Tensor) else hidden, int(settings[-1])
-    rows, each, new = rows.squeeze(time), 4 if settings[0] else 2, []
-    for layer in range(settings[1]):
-        own = weights[layer * each : (layer + 1) * each]
-        new.append(_cell(state, submodule, rows, [x[layer] for x in parts], *own))
-        rows = new[-1][0]
-    return rows.unsqueeze(time).clone(), *[torch.stack(x) for x in zip(*new, strict=True)]
+        return whole(rows, hidden, *others)
+    return stack_of_cells(lambda *x: _cell(state, submodule, *x), rows, hidden, *others)
 
 
 def _embedding(
@@ -150,33 +170,23 @@ def _embedding(
 
 
 def _anchored(state: CaptureState, result: Tensor) -> Tensor:
-    return state.cached.attachment.anchored(result)
+    return state.prepared.anchored(result)
 
 
-def _without_autocast(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    @functools.wraps(function)
-    def run(state: CaptureState, places: Any, first: Tensor, *others: Any) -> Tensor:
-        device = first.device.type
-        if not torch.is_autocast_enabled(device):
-            return function(state, places, first, *others)
-        with torch.autocast(device, enabled=False):
-            return function(state, places, first, *others)
-
-    return run
-
-
-@_without_autocast
+@without_autocast(2)
 def _scores(
     state: CaptureState, places: tuple[int, int], query: Tensor, key: Tensor, _: Tensor, *rest: Any
 ) -> Tensor:
     """`fused_scores`, on a memory that the steps share."""
-    (activation, slope, least, *term), attachment = rest, state.cached.attachment
+    (activation, slope, least, *term), attachment = rest, state.prepared
     dtype, derived = scoring_dtype(query, key, least), attachment.derived
     name = places, activation, slope, dtype, torch.is_grad_enabled()
     whole, weight = (attachment.results[at] for at in places)
     if name not in derived:
         keys = checked_keys(whole.to(dtype), None, weight.to(dtype), activation, slope)
-        derived[name] = memory = Memory(keys, cache=attachment.is_first and not term)
+        derived[name] = memory = Memory(
+            keys, cache=attachment.computation.attachments == 1 and not term
+        )
         # It would hold the keys for as long as a step's node lives, and so a loss that is kept.
         if (binding := memory._plan.binding) is not None and binding.deferred is not None:
             weakref.finalize(memory, setattr, binding.deferred, "whole", None)
@@ -190,11 +200,11 @@ def _scores(
     return attachment.anchored(derived[name].scores(query.to(dtype), **terms))
 
 
-@_without_autocast
+@without_autocast(2)
 def _weighted_sum(
     state: CaptureState, place: int, weights: Tensor, values: Tensor, least: Any
 ) -> Tensor:
-    attachment, dtype = state.cached.attachment, scoring_dtype(weights, values, least)
+    attachment, dtype = state.prepared, scoring_dtype(weights, values, least)
     if not (values.requires_grad and torch.is_grad_enabled()):
         return weighted_sum(weights, values, least)
     if (place, dtype) not in attachment.derived:

@@ -29,6 +29,18 @@ class Computation:
         )
         self.leaves = [x.detach().requires_grad_(y) for x, y in zip(copies, needs, strict=True)]
         self.results = function(*self.leaves)
+        self._attachment: Callable[[], Attachment | None] = lambda: None
+        self.attachments = 0
+
+    def attached_to(self, inputs: list[Tensor], has_all_rows: bool) -> "Attachment | None":
+        """The results as those of these inputs. A smaller batch needs the last attachment."""
+        if (found := self._attachment()) is not None and found.leads_to(inputs):
+            return found
+        if not has_all_rows:
+            return None
+        new, self.attachments = Attachment(self, inputs), self.attachments + 1
+        self._attachment = weakref.ref(new)
+        return new
 
     def gradients(self, stand_ins: Sequence[Tensor], grad_results: Grads) -> Grads:
         inputs, results, create_graph = self.leaves, self.results, torch.is_grad_enabled()
@@ -46,26 +58,19 @@ class Computation:
         return tuple([next(found) if x.requires_grad else None for x in inputs])
 
 
-class _Source:
-    """What the shared node's backward needs."""
-
-    def __init__(self, computation: Computation, stand_ins: Sequence[Tensor]) -> None:
-        self.computation, self.stand_ins = computation, stand_ins
-
-
 class Link:
-    """From a node to the source, which the node does not keep alive."""
+    """From autograd's nodes to an attachment, which only the steps' anchors keep alive."""
 
-    def __init__(self, source: _Source) -> None:
-        self.source, self.was_used = weakref.ref(source), False
-        self._for_good: _Source | None = None
+    def __init__(self, attachment: "Attachment") -> None:
+        self.attachment, self.was_used = weakref.ref(attachment), False
+        self._for_good: Attachment | None = None
 
     def hold(self) -> None:
-        """In a step's backward, after which autograd frees that step's anchor."""
-        source, self.was_used = self.source(), True
+        """Call it in a step's backward, after which autograd frees that step's anchor."""
+        attachment, self.was_used = self.attachment(), True
         if torch.is_grad_enabled():  # the gradient's own graph leads around the steps
-            self._for_good = source
-        torch_internals.after_backward_pass(lambda: source and None)
+            self._for_good = attachment
+        torch_internals.after_backward_pass(lambda: attachment and None)
 
 
 class Attachment:
@@ -74,15 +79,13 @@ class Attachment:
     Equal tensors are not interchangeable: each may be hooked, or asked for its gradient.
     """
 
-    def __init__(self, computation: Computation, inputs: list[Tensor], is_first: bool) -> None:
-        self.computation, self.is_first = computation, is_first
-        self._inputs = [(weakref.ref(x), x.grad_fn) if x.requires_grad else None for x in inputs]
-        source = _Source(computation, _StandIns.apply(computation.leaves, *inputs))
-        self.link = Link(source)
-        self.results: Sequence[Tensor] = _Shared.apply(self.link, *source.stand_ins)
+    def __init__(self, computation: Computation, inputs: list[Tensor]) -> None:
+        self.computation, self.link = computation, Link(self)
+        pairs = zip(inputs, computation.leaves, strict=True)
+        self._inputs = [(weakref.ref(x), x.grad_fn) if y.requires_grad else None for x, y in pairs]
+        self.stand_ins = _StandIns.apply(computation.leaves, *inputs)
+        self.results: Sequence[Tensor] = _Shared.apply(self.link, *self.stand_ins)
         self.derived: dict[Any, Any] = {}  # from the results, such as tokens
-        self.anchor = torch.empty(0, device="cpu")
-        vars(self.anchor)["held"] = source, self.derived
 
     def leads_to(self, inputs: list[Tensor]) -> bool:
         for tensor, known in zip(inputs, self._inputs, strict=True):
@@ -92,8 +95,11 @@ class Attachment:
         return not self.link.was_used
 
     def anchored(self, tensor: Tensor) -> Tensor:
-        """For a step: a result, or something small through which all its use of them goes."""
-        return _Anchored.apply(tensor, self.anchor, self.link) if tensor.requires_grad else tensor
+        """Wrap a result, or something small through which all of a step's use of them goes."""
+        if not tensor.requires_grad:
+            return tensor
+        vars(anchor := torch.empty(0, device="cpu"))["held"] = self
+        return _Anchored.apply(tensor, anchor, self.link)
 
 
 def _aliases(ctx: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
@@ -120,12 +126,12 @@ class _Shared(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, link: Any, *_: Tensor) -> tuple[Tensor, ...]:
         ctx.link = link
-        return _aliases(ctx, link.source().computation.results)
+        return _aliases(ctx, link.attachment().computation.results)
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor | None) -> Grads:
-        source = ctx.link.source()
-        return None, *source.computation.gradients(source.stand_ins, gradients)
+        attachment = ctx.link.attachment()
+        return None, *attachment.computation.gradients(attachment.stand_ins, gradients)
 
 
 class _Anchored(torch.autograd.Function):

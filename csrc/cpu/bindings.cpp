@@ -6,6 +6,7 @@
 
 #include "common/binding.h"
 #include "cpu/dispatch.h"
+#include "cpu/program/comparison.h"
 #include "cpu/program/program.h"
 #include "cpu/runtime.h"
 
@@ -50,21 +51,17 @@ PYBIND11_MODULE(_cpu, module) {
     cpu::run(instruction_set, kernel, builder.call());
   });
   module.def("same_bytes", [reader](const py::list& tensors, const py::list& copies) {
-    std::vector<std::pair<std::string_view, std::string_view>> pairs;
-    size_t bytes = 0;
+    std::vector<cpu::program::Comparison> pairs;
+    int64_t bytes = 0;
     for (size_t at = 0; at < tensors.size(); ++at) {
-      const auto own = cpu::program::bytes_of(reader->view_of(tensors[at], "a tensor"));
-      const auto copy = cpu::program::bytes_of(reader->view_of(copies[at], "a copy"));
-      if (own.size() > copy.size()) return false;
-      pairs.emplace_back(own, copy);
-      bytes += own.size();
+      pairs.emplace_back(reader->view_of(tensors[at], "a tensor"),
+                         reader->view_of(copies[at], "a copy"));
+      bytes += pairs.back().bytes();
     }
     // Another thread would keep the GIL for much longer than a small comparison takes.
     std::optional<py::gil_scoped_release> released;
     if (bytes > (1 << 18)) released.emplace();
-    return std::all_of(pairs.begin(), pairs.end(), [](const auto& pair) {
-      return cpu::same_bytes(pair.first.data(), pair.second.data(), pair.first.size());
-    });
+    return std::all_of(pairs.begin(), pairs.end(), [](const auto& x) { return x.is_equal(); });
   });
   module.def("run_program", [reader](std::string_view instruction_set, std::string_view code,
                                      const std::vector<int64_t>& sizes, const py::list& tensors,

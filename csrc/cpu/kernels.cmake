@@ -11,7 +11,8 @@ function(attnfast_cpu_kernels target)
   add_library(${target} STATIC ${here}/dispatch.cpp ${here}/runtime.cpp
                                ${here}/decoding/call.cpp ${here}/decoding/advance.cpp
                                ${here}/decoding/constraints.cpp ${here}/decoding/gather.cpp
-                               ${here}/program/strided.cpp ${here}/program/program.cpp)
+                               ${here}/program/strided.cpp ${here}/program/program.cpp
+                               ${here}/program/comparison.cpp)
   target_include_directories(${target} PUBLIC ${here}/..)
   target_compile_options(${target} PUBLIC ${options})
 

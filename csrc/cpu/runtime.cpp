@@ -195,18 +195,6 @@ void run_with_team(void (*lead)(const void*), const void* context) {
   if (shared.error) std::rethrow_exception(shared.error);
 }
 
-bool same_bytes(const char* first, const char* second, int64_t count) {
-  // Most that differ do so at once, and need wake no thread.
-  if (std::memcmp(first, second, lesser(count, 256)) != 0) return false;
-  const int64_t threads = threads_for(count / 4), share = ceil_div(count, threads);
-  std::atomic<bool> same{true};
-  for_each_task(threads, threads, [&](int64_t part) {
-    const int64_t begin = part * share;
-    if (std::memcmp(first + begin, second + begin, lesser(share, count - begin)) != 0) same = false;
-  });
-  return same;
-}
-
 Scratch::Scratch() : first_(buffers.used) {}
 
 Scratch::~Scratch() {

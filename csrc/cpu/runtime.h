@@ -38,9 +38,6 @@ void with_team(const Lead& lead) {
   run_with_team([](const void* context) { (*static_cast<const Lead*>(context))(); }, &lead);
 }
 
-// memcmp, on all threads.
-bool same_bytes(const char* first, const char* second, int64_t count);
-
 // Uninitialised, 64-byte aligned buffers that last as long as this object. Each thread keeps its
 // small ones for the next call.
 class Scratch {

@@ -57,7 +57,8 @@ def test_shapes_that_never_repeat_go_back_to_the_step_as_written(monkeypatch):
     with attnfast.fused(decoder) as report:
         for keys in range(2, 140):
             decoder(tokens, hidden, torch.empty(2, keys, 128, device="cuda"))
-    assert "one graph (7x)" in str(report) and "seldom repeat" in str(report)
+    # The check of the new capture was the first slow call.
+    assert "one graph (6x)" in str(report) and "seldom repeat" in str(report)
 
 
 @torch.enable_grad()

@@ -9,7 +9,7 @@ import attnfast
 from attnfast import heuristics
 from attnfast.cli import selftest
 from attnfast.heuristics import SYNC_INTERVAL
-from attnfast.runtime.triton import KernelInterpreter
+from attnfast.runtime.triton import TritonExecutable
 from benchmarks import plain_steps
 from tests.cuda_mock import machine
 from tests.cuda_mock.decoders import TOKEN_COUNT, Translator, log_of, token_replays, tutorial
@@ -51,7 +51,7 @@ def test_a_token_of_a_plain_step(options):
 def test_a_kept_graph_runs_no_step_and_waits_only_to_ask(monkeypatch, options):
     model = plain_steps.Tutorial().cuda()
     tutorial(model, 3, **options)()
-    monkeypatch.setattr(KernelInterpreter, "run", None)
+    monkeypatch.setattr(TritonExecutable, "run", None)
     log = log_of(tutorial(model, 3, **options))
     assert len(log("wait")) == len(log("download")) == WAITS and len(log("upload")) == 1
     assert not log("capture") and len(log.kernels) <= 3  # which bring in the state

@@ -10,7 +10,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 
 import attnfast
-from attnfast.core.torch_internals import DispatchMode
+from attnfast.core.compiler_internals import DispatchMode
 from attnfast.decoding.choices import _top
 from tests.decoding.toy import END, START, Decoder, assert_same, sources
 

@@ -5,16 +5,16 @@ import functools
 import torch
 
 from attnfast import backends
-from attnfast.core.torch_internals import named_arguments
+from attnfast.core.compiler_internals import named_arguments
 from attnfast.program.bytecode import Segment
 from attnfast.program.ir import Operation, Program, View, mapped
 from attnfast.runtime import definitions
-from attnfast.runtime.native import NativeProgram, NativeRunner
+from attnfast.runtime.native import NativeExecutable
 
 
 def _view(buffer, x):
     strides = [1 if size == 1 else stride for size, stride in zip(x.shape, x.stride(), strict=True)]
-    return View(buffer, tuple(x.shape), tuple(strides), 0, x.dtype, x.device)
+    return View(buffer, tuple(x.shape), tuple(strides), 0, str(x.dtype)[6:], "cpu")
 
 
 def run_natively(name, like=None, **arguments):
@@ -31,14 +31,13 @@ def run_natively(name, like=None, **arguments):
     like = like or _defined(name, arguments)
     results = tuple(_view(len(inputs) + at, x) for at, x in enumerate(like))
     given = tuple(_view(at, x) for at, x in enumerate(inputs))
-    program = Program((), given, {}, (), (Operation(name, views, results),), results)
-    backend = backends.loaded["cpu"]
-    native = NativeProgram(program, backend)
+    program = Program((), given, (), {}, (), (Operation(name, views, results),), results)
+    native = NativeExecutable(program)
     assert all(isinstance(part, Segment) for part in native.step), f"no kernel serves {program}"
-    runner = NativeRunner(native, backend, inputs, (), {})
-    for tensor in (tensors := runner.tensors(results)):
+    frame = native.frame((), inputs)
+    for tensor in (tensors := list(map(frame.tensor, results))):
         tensor.fill_(torch.nan if tensor.is_floating_point() else 77)
-    assert runner.run() == 1
+    native.run_step(frame)
     return tensors
 
 

@@ -14,14 +14,16 @@ from attnfast.program.sizes import SizeTable
 
 
 def view(buffer, shape, strides, offset=0):
-    return View(buffer, shape, strides, offset, torch.float32, torch.device("cpu"))
+    return View(buffer, shape, strides, offset, "float32", "cpu")
 
 
 def run(call, buffers, cut=None):
     table = SizeTable(())
     code, used = encode([call], table)
     tensors = [buffers[x] for x in used]
-    return backends.load("cpu").run_program(code[:cut], table.evaluate(), tensors, NO_OPTIONS, 1, 0)
+    return backends.load("cpu").run_program(
+        code[:cut], table.evaluate(()), tensors, NO_OPTIONS, 1, 0
+    )
 
 
 numbers = st.sampled_from([-1, 0, 1, 2, 3, 4, 12, 2**62])

@@ -77,13 +77,13 @@ def test_a_short_job_loads_no_compiler():
 
 
 def test_a_step_that_is_refused_is_tried_ever_more_rarely(captures_at_once, monkeypatch, log):
-    def refuse(_):
+    def refuse(*_):
         raise Refusal("it will not")
 
     def step(_, x):
         return x, x
 
-    monkeypatch.setattr(compiler, "compile_step", refuse)
+    monkeypatch.setattr(compiler, "compile_capture", refuse)
     search(step, torch.randn(1, 3), nn.Identity(), **steps(1100))
     assert cache.captures_of(step).attempts == 10
     place = f"{__file__}:{step.__code__.co_firstlineno}"

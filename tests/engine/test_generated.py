@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional
 
-from attnfast import backends
 from attnfast.capture import cache
 from attnfast.decoding import nests, stepper
-from attnfast.runtime.interpreter import Interpreter
-from attnfast.runtime.native import NativeProgram, NativeRunner
+from attnfast.decoding.loops import TorchLoop
+from attnfast.runtime.interpreter import Executable
+from attnfast.runtime.native import NativeExecutable
 from tests.decoding.test_generate import searches
 from tests.engine.common import as_written, check_search, native_steps, search
 
@@ -138,23 +138,23 @@ def check_one_step(model, count, beams, keys, may_capture):
     given = [torch.randint(WORDS, (count, beams)), *nests.tensors_in(start)]
     context = nests.structure_of(start), model.step, model.output
     captures = cache.captures_of(model.step)
-    match = captures.match(stepper._token, given, context, may_capture)
-    assert match is not None, captures.refusal
+    local = {"function": stepper._token, "given": [x.detach() for x in given], "context": context}
+    capture = captures.capture(local) if may_capture else captures.find(local)
 
-    def interpreted():
-        interpreter = match.capture.interpreter
-        return interpreter.step(interpreter.start(match.inputs, match.symbols), given)
-
-    def natively():
-        program, backend = match.capture.program, backends.loaded["cpu"]
-        runner = NativeRunner(
-            NativeProgram(program, backend), backend, match.inputs, match.symbols, {}
-        )
-        assert runner.run() == 1
-        return runner.tensors(program.results)
+    def on(backend):
+        executable = backend(capture.program)
+        inputs = capture.read_inputs(local | {"given": [x.clone() for x in given]})
+        frame = executable.frame(capture.read_symbols(local), inputs)
+        executable.run_once(frame)
+        executable.run_step(frame)
+        return map(frame.tensor, capture.program.results)
 
     results = []
-    for run in (interpreted, natively, lambda: stepper._token(given, *context)):
+    for run in (
+        lambda: on(Executable),
+        lambda: on(NativeExecutable),
+        lambda: stepper._token(given, *context),
+    ):
         torch.manual_seed(1)
         results.append([x.clone() for x in run()] + [torch.rand(1)])
     torch.testing.assert_close(results[0], results[2], atol=2e-5, rtol=2e-5)
@@ -196,8 +196,8 @@ def in_dtype(dtype):
 
 def test_float64_runs_in_the_interpreter(captures_at_once, monkeypatch):
     steps, call = [], in_dtype(torch.float64)
-    real = Interpreter.step
-    monkeypatch.setattr(Interpreter, "step", lambda *given: steps.append(1) or real(*given))
+    real = TorchLoop.advance
+    monkeypatch.setattr(TorchLoop, "advance", lambda *given: steps.append(1) or real(*given))
     check_search(*call, no_repeat_ngram=3)
     assert len(steps) == 9
 

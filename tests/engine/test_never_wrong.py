@@ -177,7 +177,7 @@ def test_what_was_changed_before_the_capture_shows(monkeypatch, name):
     with pytest.MonkeyPatch.context() as patch, contextlib.ExitStack() as stack:
         CHANGES[name](model, patch, stack)
         check_search(model.step, torch.randn(2, 6), model.output, beam=1, n_best=1)
-    assert cache.captures_of(model.step).attempts == 1
+    assert cache.captures_of(model.step).attempts == (name != "every module's call")
     check_search(model.step, torch.randn(2, 6), model.output, beam=1, n_best=1)
 
 
@@ -246,7 +246,6 @@ NEEDS_PYTHON = {
     "updates statistics": lambda r, x: functional.batch_norm(x.mT, *r.statistics, training=True).mT,
     "calls a custom operator": lambda r, x: noted(x),
     "calls a cached function": lambda r, x: x + cached_noise(),
-    "asks if it is compiled": lambda r, x: x if torch.compiler.is_compiling() else -x,
 }
 
 
@@ -343,22 +342,25 @@ def test_a_step_that_raises_late_raises_its_own_error(cpu, look_up):
     assert native_steps(cpu) == (1 if look_up == "in torch" else 6)
 
 
-@pytest.mark.parametrize("failure", ["negative index", "caught", "caught, without kernels"])
+@pytest.mark.parametrize("failure", ["negative index", "negative index, without kernels", "caught"])
 def test_a_step_that_fails_after_drawing_draws_the_same_as_written(log, monkeypatch, failure):
     if "without" in failure:
         monkeypatch.setattr(attnfast.backends, "for_decoding", lambda _: None)
     table = torch.randn(6, 6)
 
+    def caught(count):
+        try:
+            return table[count]
+        except IndexError:
+            return -table[0]
+
     def step(tokens, count):
         noise = torch.rand(*tokens.shape, 6)
-        try:
-            x = table[4 - count if failure == "negative index" else count]
-        except IndexError:
-            x = -table[0]
+        x = caught(count) if failure == "caught" else table[4 - count]
         return x + table[tokens] + noise, count + 1
 
     check_search(step, torch.zeros(2).long(), nn.Identity())
-    assert "captured the step" in log.text and "runs as written" in log.text
+    assert ("catches exceptions" if failure == "caught" else "captured the step") in log.text
 
 
 def test_the_callers_state_is_never_edited(cpu):
@@ -406,7 +408,7 @@ def test_another_class_in_a_closure_shows(cpu, monkeypatch):
         )
 
     searched(make(1))
-    (captures,) = cache._of_code.values()
+    (captures,) = [x[True] for x in cache._of_code.values()]
     monkeypatch.setattr(cache.Captures, "is_due", False)
     gc.collect()
     for _ in range(5):

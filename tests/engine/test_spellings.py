@@ -87,7 +87,7 @@ def test_the_translator_takes_the_same_road(cpu, attention, seed, int8):
         assert_same(actual, wanted)
         assert not int8 or actual.score == pytest.approx(wanted.score, rel=1e-12)
     assert native_steps(cpu) == 9 or attention not in ("additive", "concat", "none")
-    ((_, captures),) = cache._of_code.items()
+    (captures,) = [x[True] for x in cache._of_code.values()]
     assert len(captures.kept) == 1
 
 

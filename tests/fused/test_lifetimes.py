@@ -26,18 +26,29 @@ def namespaces(model):
 @pytest.fixture
 def copies(monkeypatch):
     """Tells how many private copies and results of `once` still have memory."""
-    made, remember = [], once_cache.CachedResults.__init__
+    made, add = [], once_cache.OnceCache.add
 
-    def watched(cached, *arguments):
-        remember(cached, *arguments)
-        tensors = [*cached._copies, *cached.whole]
-        made.extend(weakref.ref(x.untyped_storage()) for x in tensors)
+    def watched(*arguments):
+        entry = add(*arguments)
+        made.extend(weakref.ref(x.untyped_storage()) for x in entry.copies)
+        return entry
+
+    def with_results(entry, name, value):
+        if name == "results" and value is not None:
+            tensors = value if isinstance(value, list) else value[0].results
+            made.extend(
+                weakref.ref(x.untyped_storage())
+                for x in tensors
+                if x.untyped_storage() not in [y() for y in made]
+            )
+        vars(entry)[name] = value
 
     def living():
         assert made
         return sum(x() is not None for x in made)
 
-    monkeypatch.setattr(once_cache.CachedResults, "__init__", watched)
+    monkeypatch.setattr(once_cache.OnceCache, "add", watched)
+    monkeypatch.setattr(once_cache.Entry, "__setattr__", with_results)
     gc.disable()  # so that a cycle shows as a leak
     yield living
     gc.enable()

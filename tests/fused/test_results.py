@@ -231,7 +231,7 @@ def test_a_projection_is_never_stale(monkeypatch, in_torch, mode, edits, rows):
 
 @pytest.mark.parametrize(
     "compare",
-    [once_cache.comparison_for([]), once_cache.same_bytes_in_torch],
+    [backends.load("cpu").same_bytes, once_cache.same_bytes_in_torch],
     ids=["native", "torch"],
 )
 @given(st.integers(1, 200_000), st.sampled_from([torch.float32, torch.bfloat16]), st.data())

@@ -228,7 +228,7 @@ ODD_ONES = {
     "heads": (heads, 1),
     "weight for each row": (lambda q, k, v: (pairs(q, k).relu() * q[:, :1, None]).sum(3), 1),
     "term for each pair": (lambda q, k, v: (pairs(q, k) + k.flip(0)).tanh() @ v, 1),
-    "gain and temperature": (lambda q, k, v: -(pairs(q, k) * v / v[0].exp()).tanh() @ v, 1),
+    "gain and temperature": (lambda q, k, v: -(pairs(q * v, k * v) / 0.3).tanh() @ v, 1),
     "repeated activation": (lambda q, k, v: pairs(q, k).tanh().repeat(1, 2, 1, 1) @ v, 1),
     "interleaved by a view": (
         lambda q, k, v: (q[:, 0].repeat(4, 1).view(4, 4, 4) + k).tanh() @ v,
@@ -362,7 +362,7 @@ def test_a_sum_that_is_scaled_beyond_the_range_of_its_terms(dtype, scaling):
     inputs.append(torch.ones((), dtype=dtype))
     compiled = Compiled(function)
     torch.testing.assert_close(compiled(*inputs), function(*inputs))
-    assert compiled.fused == ("tensor" in scaling)
+    assert not compiled.fused
 
 
 @pytest.mark.parametrize(

@@ -83,7 +83,8 @@ def test_it_holds_in_every_thread(cpu):
         torch.testing.assert_close(list(pool.map(decode, inputs)), expected)
         cpu.calls.clear()
         torch.testing.assert_close(list(pool.map(decode, inputs)), expected)
-    assert len([call for call in cpu.calls if call[0] == "program"]) == 4 * 50
+    # Each image's keys are projected once, unless its thread still has them from the first round.
+    assert 4 * 50 <= len([call for call in cpu.calls if call[0] == "program"]) <= 4 * (1 + 50)
 
 
 def saved_and_loaded(model):

@@ -209,12 +209,15 @@ def test_an_input_that_needs_a_gradient_only_after_prepare(cpu, late, lengths):
     query, *inputs = leaves = list(cpu.inputs(2, 1, 5, 8, 8).values())
     memory = attnfast.prepare(*inputs, key_lengths=lengths)
     copy = memory.select([0, 1])
+    copies = copy.select([1, 0]), copy[:2]
     leaves[late].requires_grad_()
     actual = torch.autograd.grad(loss(memory, query[:, 0]), leaves[late])
     with attnfast.use_backend("reference"):
         expected = loss(attnfast.prepare(*inputs, key_lengths=lengths), query[:, 0])
     torch.testing.assert_close(actual, torch.autograd.grad(expected, leaves[late]))
-    assert not loss(copy, query[:, 0]).requires_grad  # a copy of constants, as a clone would be
+    for selected in (copy, *copies):
+        with pytest.raises(RuntimeError, match="began to require a gradient after prepare"):
+            loss(selected, query[:, 0])
 
 
 def test_a_layer_that_is_unfrozen_after_prepare(cpu):

@@ -179,3 +179,21 @@ def test_layers_are_one_graph_without_gradients(cpu, int8):
     actual = torch.compile(step, backend="aot_eager", fullgraph=True)(*given)
     assert cpu.kernels_run == ({"attend", "linear", "cell"} if int8 else {"attend"})
     torch.testing.assert_close(actual, step(*given))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("edited", range(3))
+def test_an_input_that_is_edited_after_attention_to_its_clone(cpu, edited):
+    """Inductor drops the clone. With two batch dimensions it would save a view of the input."""
+
+    def function(*inputs):
+        context = attnfast.additive_attention(*[x.clone() for x in inputs])[0]
+        inputs[edited].mul_(2)
+        return context
+
+    shapes = (2, 2, 3, 8), (2, 2, 5, 8), (2, 2, 5, 4), (8,)
+    leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    losses = [
+        f(*[x * 1 for x in leaves]).square().sum() for f in (function, torch.compile(function))
+    ]
+    assert_close(*[torch.autograd.grad(loss, leaves) for loss in losses])

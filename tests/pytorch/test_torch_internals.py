@@ -7,14 +7,17 @@ from concurrent.futures import ThreadPoolExecutor, wait
 from pathlib import Path
 
 import pytest
+import sympy
 import torch
 from torch import nn
 from torch._subclasses import FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.overrides import TorchFunctionMode
+from torch.utils._sympy.functions import FloorDiv
 from torch.utils.flop_counter import FlopCounterMode
 
+from attnfast.core import compiler_internals
 from attnfast.core import torch_internals as internals
 from attnfast.core.cells import apply_gates
 from attnfast.runtime.gpu import cuda_runtime as runtime
@@ -39,7 +42,11 @@ def test_no_other_module_uses_a_private_name_that_it_does_not_define():
     paths = [*(ROOT / "attnfast").glob("**/*.py"), *(ROOT / "triton_kernels").glob("*.py")]
     used, defined = set(), set(NOT_PRIVATE)
     of_the_tracer = [ROOT / "attnfast/capture" / x for x in ("dynamo.py", "fake_shapes.py")]
-    for path in set(paths) - {Path(internals.__file__), *of_the_tracer}:
+    for path in set(paths) - {
+        Path(internals.__file__),
+        Path(compiler_internals.__file__),
+        *of_the_tracer,
+    }:
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Attribute):
                 (defined if isinstance(node.ctx, ast.Store) else used).add(node.attr)
@@ -51,8 +58,9 @@ def test_no_other_module_uses_a_private_name_that_it_does_not_define():
     assert {name for name in used - defined if is_private(name)} == set()
 
 
-def test_every_name_is_tested_here():
-    source, tests = Path(internals.__file__).read_text(), Path(__file__).read_text()
+@pytest.mark.parametrize("module", [internals, compiler_internals])
+def test_every_name_is_tested_here(module):
+    source, tests = Path(module.__file__).read_text(), Path(__file__).read_text()
     names = set()
     for node in ast.parse(source).body:
         if isinstance(node, ast.FunctionDef):
@@ -64,7 +72,30 @@ def test_every_name_is_tested_here():
                 if type(getattr(x, "ctx", 0)) is ast.Store and isinstance(x, ast.Name)
             }
     untested = {x for x in names if not is_private(x) and f"internals.{x}" not in tests}
-    assert untested == {"Function"}
+    assert untested <= {"Function"}
+
+
+def test_nothing_is_missing(monkeypatch):
+    assert internals.missing == []
+    monkeypatch.setattr(internals, "_warnings", [])
+    with pytest.warns(RuntimeWarning, match="does not know torch") as warned:
+        internals.warn_once("a cause", "an effect"), internals.warn_once("another", "one")
+    assert len(warned) == 1
+
+
+def test_a_copy_on_write():
+    original = torch.ones(4)
+    copy = internals.copy_on_write(original)
+    assert (copy @ copy.clone()).item() == 4 and internals.is_unwritten(copy)
+    copy.data[1:].zero_()
+    assert not internals.is_unwritten(copy) and original.sum() == 4
+
+
+def test_sizes_and_numbers_of_a_trace():
+    assert compiler_internals.as_python(FloorDiv(sympy.Symbol("n", integer=True), 2)) == "n // 2"
+    real = torch.tensor([[1.5]])
+    with FakeTensorMode():
+        assert compiler_internals.numbers_in(real) == [[1.5]]
 
 
 def test_modes():
@@ -157,9 +188,14 @@ def test_a_modules_tables_are_live():
     )
     module.a, module.b, module.c = nn.Parameter(), nn.Buffer(torch.ones(1)), nn.Tanh()
     assert [list(table) for table in tables] == [["a"], ["b"], ["c"]]
+    assert tuple([table(module) for table in internals.MODULE_TABLES]) == tables
+    module.d = nn.Buffer(torch.ones(1), persistent=False)
+    assert internals.unstored_buffers(module) == {"d"}
 
 
-@pytest.mark.parametrize("kind", ["forward", "forward_pre", "full_backward", "full_backward_pre"])
+@pytest.mark.parametrize(
+    "kind", ["forward", "forward_pre", "backward", "full_backward", "full_backward_pre"]
+)
 def test_hooks(kind):
     module = nn.Tanh()
     assert not internals.has_hooks(module)
@@ -167,7 +203,9 @@ def test_hooks(kind):
     assert internals.has_hooks(module)
     assert internals.forward_pre_hooks(module) == [print] * (kind == "forward_pre")
     assert internals.forward_hooks(module) == [print] * (kind == "forward")
+    assert internals.has_older_backward_hook(module) == (kind == "backward")
     assert not internals.has_global_hooks()
+    kind = "full_backward" if kind == "backward" else kind  # a process may use only one of the two
     with getattr(nn.modules.module, f"register_module_{kind}_hook")(print):
         assert internals.has_global_hooks()
 
@@ -204,12 +242,12 @@ def test_stand_ins():
     with FunctionalTensorMode():
         functional = FunctionalTensor.to_functional(torch.ones(1))
     assert isinstance(fake, internals.STAND_INS) and isinstance(functional, internals.STAND_INS)
-    assert internals.is_fake(fake) and not internals.is_fake(functional)
-    with torch.autocast("cpu"), internals.as_captured(fake):
+    assert compiler_internals.is_fake(fake) and not compiler_internals.is_fake(functional)
+    with torch.autocast("cpu"), compiler_internals.as_captured(fake):
         product = torch.ones(2, 2) @ fake
-    assert internals.is_fake(product) and product.dtype == torch.float32
-    with internals.with_fakes_like(fake):
-        assert internals.is_fake(torch.ones(1))
+    assert compiler_internals.is_fake(product) and product.dtype == torch.float32
+    with compiler_internals.with_fakes_like(fake):
+        assert compiler_internals.is_fake(torch.ones(1))
 
 
 def test_a_replaced_linear_shows(monkeypatch):
@@ -221,7 +259,7 @@ def test_a_replaced_linear_shows(monkeypatch):
 def test_watching_operators():
     edits = []
 
-    class Watch(internals.DispatchMode):
+    class Watch(compiler_internals.DispatchMode):
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             edits.append(internals.edited_arguments(function))
             return function(*args, **kwargs or {})
@@ -230,11 +268,15 @@ def test_watching_operators():
     with Watch():
         x.neg().neg_()
     assert edits == [[], ["self"]]
-    named = internals.named_arguments(torch.ops.aten.add.Tensor, [x], {"other": 2})
+    named = compiler_internals.named_arguments(torch.ops.aten.add.Tensor, [x], {"other": 2})
     assert list(named.items()) == [("self", x), ("other", 2), ("alpha", 1)]
     functions = torch.linalg.vecdot, nn.functional.linear, torch.ops.aten.add
-    assert tuple(function.__module__ for function in functions) == internals.OPERATOR_MODULES
-    assert internals.tree_leaves(internals.tree_map_only(int, str, [1, (2, 0.5)])) == [
+    assert (
+        tuple(function.__module__ for function in functions) == compiler_internals.OPERATOR_MODULES
+    )
+    assert compiler_internals.tree_leaves(
+        compiler_internals.tree_map_only(int, str, [1, (2, 0.5)])
+    ) == [
         "1",
         "2",
         0.5,
@@ -244,7 +286,7 @@ def test_watching_operators():
 def test_data_in_a_graph():
     graphs = []
     torch.compile(lambda x: x.data + 1, backend=lambda x, _: graphs.append(x) or x)(torch.ones(1))
-    assert internals.DATA_ATTRIBUTE in [node.target for node in graphs[0].graph.nodes]
+    assert compiler_internals.DATA_ATTRIBUTE in [node.target for node in graphs[0].graph.nodes]
 
 
 def test_the_default_compiler():
@@ -323,5 +365,5 @@ def test_calls_of_modules_and_the_compiler(monkeypatch):
             call(None, x)
 
     torch.compile(compiled, backend="eager")(torch.ones(1))
-    monkeypatch.setattr(nn.Module, internals.MODULE_CALL, call)
+    monkeypatch.setattr(nn.Module, compiler_internals.MODULE_CALL, call)
     assert nn.Tanh()(torch.ones(1)) == 1 and seen == [True, False]

@@ -9,8 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from attnfast.core.torch_internals import storage_of
-
-SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+from attnfast.runtime.fx_graphs import SYMBOLIC, example
 
 
 class Miss(Exception):
@@ -47,7 +46,7 @@ class Leaf(Recipe):
     def __init__(self, node: fx.Node, parameter: bool, edited_by: fx.Node | None) -> None:
         super().__init__(torch.clone)
         self.node, self.edited_by, self.only_parameters = node, edited_by, parameter
-        self.sources = frozenset([storage_of(node.meta["example_value"])])
+        self.sources = frozenset([storage_of(example(node))])
         if edited_by is None:
             self.reads = self.sources
 
@@ -61,7 +60,7 @@ class Writer:
         self.sizes: dict[Any, tuple[fx.Node, int | None]] = {}
 
     def note_sizes(self, node: fx.Node) -> None:
-        value = node.meta.get("example_value")
+        value = example(node)
         if isinstance(value, SYMBOLIC):
             self.sizes.setdefault(value.node.expr, (node, None))
         elif isinstance(value, Tensor) and not value.is_nested:
@@ -98,16 +97,14 @@ class Writer:
             return int(expression) if expression.is_Integer else float(expression)
         if expression in self.sizes:
             node, dim = self.sizes[expression]
-            return (
-                node if dim is None else self._call(before, torch.ops.aten.sym_size.int, node, dim)
-            )
+            size = torch.ops.aten.sym_size.int
+            return node if dim is None else self._call(before, size, node, dim)
         if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
             parts = [expression.base] * int(expression.exp)
         elif expression.is_Mul or expression.is_Add:
             parts = expression.args
         else:
             raise Miss(f"the size {expression} cannot be computed from the graph's inputs")
-        join = functools.partial(
-            self._call, before, operator.add if expression.is_Add else operator.mul
-        )
+        how = operator.add if expression.is_Add else operator.mul
+        join = functools.partial(self._call, before, how)
         return functools.reduce(join, [self._size(part, before) for part in parts])

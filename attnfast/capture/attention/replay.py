@@ -6,21 +6,18 @@ import torch
 from torch import Tensor, fx
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 
-from attnfast.capture.attention.recipe import SYMBOLIC, Miss
+from attnfast.capture.attention.recipe import Miss
 from attnfast.capture.attention.rules import RULES, ResultInfo
 from attnfast.capture.attention.values import Sizes, Value, same
-from attnfast.core import torch_internals
+from attnfast.core import compiler_internals
+from attnfast.core.compiler_internals import tree_leaves, tree_map_only
 from attnfast.core.operands import DTYPES
-from attnfast.core.torch_internals import tree_leaves, tree_map_only
+from attnfast.core.torch_internals import edited_arguments
+from attnfast.runtime.fx_graphs import SYMBOLIC, evaluate, example, name_of, tensors_of
 
 # A function from elsewhere may have a derivative of its own, which its operators do not show.
-_ORDINARY_MODULES = {
-    "_operator",
-    "torch",
-    *torch_internals.OPERATOR_MODULES,
-    "torch.functional",
-    "torch.nn.functional",
-}
+_ORDINARY_MODULES = {"_operator", "torch", "torch.functional", "torch.nn.functional"}
+_ORDINARY_MODULES.update(compiler_internals.OPERATOR_MODULES)
 
 
 class AtenCall(NamedTuple):
@@ -40,23 +37,6 @@ class NodeTrace(NamedTuple):
 
 class Opaque(Exception):
     """The node does something unknown, so it may also edit its inputs."""
-
-
-def example(node: fx.Node) -> Any:
-    return node.meta.get("example_value")
-
-
-def tensors_of(node: fx.Node) -> list[Tensor]:
-    return [x for x in tree_leaves(example(node)) if isinstance(x, Tensor)]
-
-
-def is_edited(tensor: Tensor) -> bool:
-    """Examples start unedited, and went through the whole graph when it was captured."""
-    return not tensor.is_inference() and torch_internals.version(tensor) > 0
-
-
-def name_of(node: fx.Node) -> str:
-    return getattr(node.target, "__name__", str(node.target)).partition(".")[0]
 
 
 def is_ordinary(node: fx.Node) -> bool:
@@ -81,7 +61,7 @@ def reshapes_in_place(node: fx.Node) -> bool:
 
 def can_follow(tensor: Any) -> bool:
     return (
-        torch_internals.is_fake(tensor)
+        compiler_internals.is_fake(tensor)
         and tensor.layout == torch.strided
         and tensor.dtype in (*DTYPES, torch.float64)
         and not free_unbacked_symbols(tensor)
@@ -89,7 +69,7 @@ def can_follow(tensor: Any) -> bool:
     )
 
 
-class _NodeRecorder(torch_internals.DispatchMode):
+class _NodeRecorder(compiler_internals.DispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.steps: list[AtenCall] = []
@@ -109,7 +89,7 @@ class _NodeRecorder(torch_internals.DispatchMode):
         result = func(*args, **kwargs)
         if not can_follow(result):
             raise Opaque
-        if torch_internals.edited_arguments(func):
+        if edited_arguments(func):
             self.edited.append(args[0])
         self.steps.append(AtenCall(rule, args, kwargs, result, tuple(result.shape)))
         return result
@@ -129,17 +109,11 @@ def replay(node: fx.Node) -> NodeTrace:
         raise Opaque
     if len({tensor.device for tensor in tensors}) > 1:
         raise Opaque
-    with torch.inference_mode(False), torch.no_grad(), torch_internals.as_captured(tensors[0]):
+    with torch.inference_mode(False), torch.no_grad(), compiler_internals.as_captured(tensors[0]):
         inputs = {x: _stand_in(example(x)) for x in sources}
-        arguments, options = fx.node.map_arg(
-            (node.args, node.kwargs), lambda x: inputs.get(x, example(x))
-        )
         try:
             with _NodeRecorder() as recorder:
-                if isinstance(node.target, str):
-                    output = getattr(arguments[0], node.target)(*arguments[1:], **options)
-                else:
-                    output = node.target(*arguments, **options)
+                output = evaluate(node, lambda x: inputs.get(x, example(x)))
         except RuntimeError as error:
             raise Opaque from error  # it refuses the stand-ins, as for their dtype
     edited = [x for x in inputs if any(inputs[x] is tensor for tensor in recorder.edited)]
@@ -148,27 +122,22 @@ def replay(node: fx.Node) -> NodeTrace:
     return NodeTrace(inputs, recorder.steps, tree_leaves(output), edited)
 
 
-def interpret(
-    steps: list[AtenCall],
-    known: dict[int, Value],
-    outputs: list[Tensor],
-    dtype: torch.dtype,
-    name: str,
-) -> list[Value]:
-    """The values of the outputs, given those of the stand-ins by their ids."""
+def interpret(node: fx.Node, run: NodeTrace, known: dict[int, Value]) -> list[Value]:
+    """The values of the node's outputs, given those of its stand-ins by their ids."""
+    name, dtype = name_of(node), tensors_of(node)[0].dtype
 
     def look_up(tensor: Tensor) -> Value:
         if id(tensor) not in known:
             raise Miss(f"it goes to {name}")
         return known[id(tensor)]
 
-    for step in steps:
+    for step in run.steps:
         arguments: Any = tree_map_only(Tensor, look_up, step.arguments)
         if step.rule not in RULES or not isinstance(arguments[0], (Value, list)):
             raise Miss(f"it goes to {name}")
         result = ResultInfo(step.shape, dtype)
         known[id(step.result)] = RULES[step.rule](result, *arguments, **step.options)
-    return [look_up(output) for output in outputs]
+    return [look_up(output) for output in run.outputs]
 
 
 def check_rounding(

@@ -8,26 +8,14 @@ import torch
 from torch import Tensor, fx
 
 from attnfast import backends
-from attnfast.capture.attention import values
-from attnfast.capture.attention.recipe import SYMBOLIC, Leaf, Miss, Writer
-from attnfast.capture.attention.replay import (
-    NodeTrace,
-    Opaque,
-    check_rounding,
-    dim_order,
-    example,
-    interpret,
-    is_edited,
-    is_ordinary,
-    name_of,
-    reads_no_elements,
-    replay,
-    reshapes_in_place,
-    tensors_of,
-)
+from attnfast.capture.attention import replay, values
+from attnfast.capture.attention.recipe import Leaf, Miss, Writer
+from attnfast.capture.attention.replay import NodeTrace, Opaque, is_ordinary, reads_no_elements
 from attnfast.capture.attention.rules import RULES
 from attnfast.capture.attention.values import Value
-from attnfast.core.torch_internals import storage_of, tree_leaves
+from attnfast.core.compiler_internals import tree_leaves
+from attnfast.core.torch_internals import storage_of
+from attnfast.runtime.fx_graphs import SYMBOLIC, example, is_edited, name_of, tensors_of
 from attnfast.runtime.refusal import log, place_of
 
 
@@ -76,7 +64,7 @@ class Rewriter:
         self.near_misses: list[str] = []
         for node, index in self.order.items():
             self.holders[id(example(node))].append(node)
-            if reshapes_in_place(node) and node.all_input_nodes:
+            if replay.reshapes_in_place(node) and node.all_input_nodes:
                 self.settled[id(example(node.all_input_nodes[0]))] = index
             if isinstance(example(node), torch.nn.Parameter):
                 self.parameters |= _storages(node)
@@ -107,7 +95,7 @@ class Rewriter:
         try:
             if any(self.settled.get(id(example(x)), -1) >= self.order[node] for x in sources):
                 raise Opaque
-            run = replay(node)
+            run = replay.replay(node)
         except Opaque:
             reason = f"it goes to {name_of(node)}"
             if node.op == "output":
@@ -155,12 +143,12 @@ class Rewriter:
             parameter = storage_of(tensor) in self.parameters
             leaf = Leaf(source, parameter, node if source in run.edited else None)
             known[id(stand_in)] = self._value(id(tensor)) or values.plain(leaf, tuple(tensor.shape))
-            check_rounding(run.steps, stand_in, run.outputs[0], tensor.dtype, dtype)
+            replay.check_rounding(run.steps, stand_in, run.outputs[0], tensor.dtype, dtype)
         return self._apply(node, run, known)
 
     def _apply(self, node: fx.Node, run: NodeTrace, known: dict[int, Value]) -> list[Value]:
         """known has the value of each stand-in, by its id."""
-        return interpret(run.steps, known, run.outputs, tensors_of(node)[0].dtype, name_of(node))
+        return replay.interpret(node, run, known)
 
     def _replace(
         self, node: fx.Node, value: Value, stand_in: Tensor, activated: tuple[fx.Node, ...]
@@ -169,7 +157,7 @@ class Rewriter:
         if other := self._other_reader(activated, node):
             use = "returned" if other.op == "output" else f"used by {name_of(other)}"
             raise Miss(f"the activation is also {use}, so it has to be built anyway")
-        recipe = values.finish(value, result.dtype, dim_order(stand_in))
+        recipe = values.finish(value, result.dtype, replay.dim_order(stand_in))
         # Inductor would drop our copy, and give the backward the input as it is after the edit.
         if result.requires_grad and recipe.sources & self.edited_inputs:
             raise Miss("it reads an input of the graph that the graph also edits in place")

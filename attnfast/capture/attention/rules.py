@@ -79,15 +79,13 @@ def _scale(how: Callable[..., Any], result: ResultInfo, value: Any, by: Any) -> 
 def _scale_term(how: Callable[..., Any], term: Term, by: Any, whole: Value) -> Term:
     if len(whole.terms) == 1:
         return combine(how, term, by)
+    if isinstance(by, Term):
+        raise Miss("the sum is multiplied by a tensor, which may magnify its rounding errors", True)
     # In half precision two terms could overflow, to opposite infinities, where their sum does not.
-    scaled = combine(how, Term(Recipe(widen, term.recipe), term.axes), by)
-    if not isinstance(by, Term):
-        size = abs(float(by))
-        scaled.recipe.gain *= size if how is operator.mul else 1 / size if size else math.inf
-        if not scaled.recipe.gain <= MOST_GAIN:
-            raise Miss(
-                f"the sum is magnified more than {MOST_GAIN:.0f} times", is_worth_logging=True
-            )
+    scaled, size = combine(how, Term(Recipe(widen, term.recipe), term.axes), by), abs(float(by))
+    scaled.recipe.gain *= size if how is operator.mul else 1 / size if size else math.inf
+    if not scaled.recipe.gain <= MOST_GAIN:
+        raise Miss(f"the sum is magnified more than {MOST_GAIN:.0f} times", is_worth_logging=True)
     return scaled
 
 

@@ -19,34 +19,7 @@ from attnfast.capture.attention.values import (
     plain,
     total,
 )
-from attnfast.core import arguments
-from attnfast.core.plan import Plan
-
-
-def scoring_dtype(first: Tensor, second: Tensor, least: torch.dtype) -> torch.dtype:
-    return torch.promote_types(torch.promote_types(first.dtype, second.dtype), least)
-
-
-def fused_scores(
-    query: Tensor,
-    key: Tensor,
-    weight: Tensor,
-    activation: str,
-    slope: float,
-    least: torch.dtype,
-    *term: Tensor,
-) -> Tensor:
-    """What the graph calls. It is never less precise than the operators that it replaces.
-
-    term is a low-rank term's features and projection, or nothing.
-    """
-    if torch.is_autocast_enabled(key.device.type):
-        with torch.autocast(key.device.type, enabled=False):
-            return fused_scores(query, key, weight, activation, slope, least, *term)
-    dtype = scoring_dtype(query, key, least)
-    keys = arguments.check_keys(key.to(dtype), weight.to(dtype), activation, slope)
-    given = zip(("query", "key_features", "key_projection"), (query, *term), strict=False)
-    return Plan(keys).run({name: x.to(dtype) for name, x in given}, False, 0.0, True)[1]
+from attnfast.runtime.fused_operators import fused_scores
 
 
 def is_low_rank(inputs: int, outputs: int) -> bool:

@@ -1,17 +1,43 @@
-"""In a decoder's step, the rewriter also takes on a low-rank term and the weighted sum."""
+"""The attention pass for a decoder's step. It also takes on low-rank terms and weighted sums."""
+
+from typing import Any
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 
+from attnfast import heuristics
 from attnfast.capture.attention import sums
-from attnfast.capture.attention.replay import NodeTrace, example, name_of
+from attnfast.capture.attention.recipe import Miss
+from attnfast.capture.attention.replay import NodeTrace
 from attnfast.capture.attention.rewrite import Rewriter
 from attnfast.capture.attention.scores import is_low_rank, low_rank, low_rank_value, unshaped
 from attnfast.capture.attention.values import Value, finish, same
+from attnfast.core.compiler_internals import with_fakes_like
+from attnfast.runtime import fx_graphs
+from attnfast.runtime.fused_operators import fused_scores
+from attnfast.runtime.fx_graphs import example, name_of
+from attnfast.runtime.state import FUSED, PASSED_OVER, Note
 
 
-def fuse_step(graph: fx.Graph) -> None:
-    StepRewriter(graph).run()
+def fuse_attention(graph: fx.Graph, trains: bool) -> list[Note]:
+    """Rewrite the graph. Every node has an example afterwards."""
+    before = set(graph.nodes)
+    # These may be edited while a fused call still needs them.
+    reachable = fx_graphs.edited_storages(graph)
+    rewriter = _TrainingRewriter(graph) if trains else StepRewriter(graph)
+    rewriter.run()
+    new = [node for node in graph.nodes if node not in before]
+    for node in [x for x in new if example(x) is None]:
+        with torch.no_grad(), with_fakes_like(example(next(filter(fx_graphs.is_tensor, before)))):
+            node.meta["example_value"] = fx_graphs.evaluate(node, example)
+    if trains:
+        reachable |= fx_graphs.storages([*fx_graphs.placeholders(graph), *fx_graphs.results(graph)])
+    for copy in [x for x in new if x.target is torch.clone]:
+        if fx_graphs.storages(copy.all_input_nodes).isdisjoint(reachable):
+            copy.replace_all_uses_with(copy.all_input_nodes[0])
+            graph.erase_node(copy)
+    done = [Note(FUSED, "", x.partition(" with ")[0]) for x in rewriter.fusions]
+    return done + [Note(PASSED_OVER, "", x) for x in rewriter.near_misses]
 
 
 class StepRewriter(Rewriter):
@@ -31,7 +57,7 @@ class StepRewriter(Rewriter):
         return super()._apply(node, run, known)
 
     def _weights_among(self, node: fx.Node, values: dict[fx.Node, Value]) -> fx.Node | None:
-        """Of two factors, the one that weighs the other's rows, if the node begins such a sum."""
+        """The factor that weighs the other's rows, if the node begins a weighted sum."""
         if len(values) != 2 or any(x.activation or x.is_broadcast_sum for x in values.values()):
             return None
         first, second = values
@@ -61,3 +87,34 @@ def _is_narrow_projection(node: fx.Node, values: dict[fx.Node, Value]) -> bool:
         return False
     is_plain = not features.activation and not features.broadcasts
     return is_plain and is_low_rank(sizes[1], sizes[0]) and all(x.shape == sizes[:1] for x in bias)
+
+
+class _TrainingRewriter(StepRewriter):
+    """The caller may ask for the gradient of any result, so none of those is bypassed."""
+
+    def _replace(
+        self, node: fx.Node, value: Value, stand_in: Tensor, activated: tuple[fx.Node, ...]
+    ) -> fx.Node:
+        def is_bypassed(x: fx.Node) -> bool:
+            return id(example(x)) in self.followed
+
+        returned = {id(example(x)) for x in fx_graphs.results(self.graph)}
+        steps = fx_graphs.ancestors(node.all_input_nodes, is_bypassed)
+        if any(is_bypassed(x) and id(example(x)) in returned for x in steps):
+            raise Miss("a part of it is kept or returned, and so may be asked for its gradient")
+        # Comparing symbolic sizes adds a guard, so a problem that grows is captured anew.
+        sizes: list[Any] = [
+            example(x).numel() for x in node.all_input_nodes if fx_graphs.is_tensor(x)
+        ]
+        if not any(size >= heuristics.SMALLEST_FUSED_IN_TRAINING for size in sizes):
+            raise Miss("it is too small to gain in training")
+        return super()._replace(node, value, stand_in, activated)
+
+    def _rewrites_product(self, weights: fx.Node, summed: fx.Node, value: Value) -> bool:
+        """A product that follows fused scores is rewritten, to defer the values' gradient."""
+        has_scores = [
+            any(x.target is fused_scores for x in fx_graphs.ancestors([side], lambda _: True))
+            for side in (weights, summed)
+        ]
+        is_weighed = has_scores == [True, False] and example(summed).dim() > 2
+        return is_weighed or super()._rewrites_product(weights, summed, value)

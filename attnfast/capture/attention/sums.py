@@ -4,11 +4,10 @@ import operator
 from collections.abc import Sequence
 
 import torch
-from torch import Tensor
 
 from attnfast.capture.attention.recipe import Miss, Recipe
-from attnfast.capture.attention.scores import scoring_dtype
 from attnfast.capture.attention.values import Term, Value, combine, merge, total
+from attnfast.runtime.fused_operators import weighted_sum
 
 # In place of an activation. Like one, it makes a value collect its factors and wait for a sum.
 WEIGHTS = ("weights", 0.0)
@@ -16,15 +15,6 @@ WEIGHTS = ("weights", 0.0)
 
 def as_weights(value: Value) -> Value:
     return value._replace(activation=WEIGHTS)
-
-
-def weighted_sum(weights: Tensor, values: Tensor, least: torch.dtype) -> Tensor:
-    """(B, n, m) @ (B, m, Dv). It is never less precise than the operators that it replaces."""
-    if torch.is_autocast_enabled(values.device.type):
-        with torch.autocast(values.device.type, enabled=False):
-            return weighted_sum(weights, values, least)
-    dtype = scoring_dtype(weights, values, least)
-    return torch.bmm(weights.to(dtype), values.to(dtype))
 
 
 def reduce_weighted(value: Value, keys: Sequence[int], dtype: torch.dtype) -> Term:

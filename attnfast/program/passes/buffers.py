@@ -1,19 +1,71 @@
-"""A step's result takes the buffer of one that is no longer needed, which is still in cache."""
+"""Decides where results lie: edits happen in place, and temporaries share their buffers."""
 
-from attnfast.program.ir import Program
+from collections.abc import Mapping
+
+from attnfast.program.ir import Operation, Program, View, read_by, views_in, written_by
 
 
-def plan_buffers(program: Program) -> Program:
+def edit_in_place(program: Program, homes: Mapping[int, int]) -> Program:
+    """An edit writes into the buffer of its whole or, if that is needed as it was, into a copy.
+
+    homes has the inputs that may be edited, each with the place of the result that may then lie
+    in its buffer.
+    """
+    for at in range(len(program.operations)):
+        edit = program.operations[at]
+        if "whole" in edit.arguments and _may_overwrite(program, at, homes):
+            program = program.renumbered({edit.results[0].buffer: edit.arguments["whole"].buffer})
+    once, step = ([y for x in part for y in _in_place(x)] for part in (program.once, program.step))
+    is_past_retry = False
+    for at, x in enumerate(step):
+        is_past_retry |= bool(x.has_effects and x.results) or not x.writes.isdisjoint(homes)
+        step[at] = x._replace(is_past_retry=is_past_retry)
+    return program._replace(once=tuple(once), step=tuple(step))
+
+
+def _may_overwrite(program: Program, at: int, homes: Mapping[int, int]) -> bool:
+    edit, later = program.operations[at], program.operations[at + 1 :]
+    whole, (new,) = edit.arguments["whole"], edit.results
+    others = views_in([x for name, x in edit.arguments.items() if name not in ("whole", "self")])
+    if whole.buffer in read_by(later) | {x.buffer for x in (*others, *program.results)}:
+        return False
+    if whole.buffer in homes:
+        returned = [pair for pair in enumerate(program.results) if pair[1].buffer == new.buffer]
+        is_home = returned in ([], [(homes[whole.buffer], new)])
+        return is_home and whole == program.inputs[whole.buffer]
+    owner = written_by(program.once if at < len(program.once) else program.step).get(whole.buffer)
+    return owner is not None and owner.extent == whole.extent
+
+
+def _in_place(operation: Operation) -> list[Operation]:
+    if "whole" not in operation.arguments:
+        return [operation]
+    arguments, (new,) = dict(operation.arguments), operation.results
+    whole, part = arguments.pop("whole"), arguments["self"]
+    arguments["self"] = part = part._replace(buffer=new.buffer, offset=part.offset - whole.offset)
+    if operation.name == "copy":
+        del arguments["self"]
+    edit = operation._replace(arguments=arguments, results=(part,), is_in_place=True)
+    return [edit] if new.buffer == whole.buffer else [copy_of(whole, new, operation), edit]
+
+
+def copy_of(source: View, result: View, beside: Operation | None = None) -> Operation:
+    origin = (beside.module, beside.line) if beside else ()
+    return Operation("copy", {"source": source}, (result,), False, *origin)
+
+
+def share_buffers(program: Program) -> Program:
+    """A temporary takes the buffer of one that is no longer needed, which is still in cache."""
     last_use = {buffer: at for at, x in enumerate(program.step) for buffer in x.reads | x.writes}
-    returned = {view.buffer for view in program.results}
+    lasting = {view.buffer for view in (*program.inputs, *program.results)}
+    temporaries = {b: x for b, x in written_by(program.step).items() if b not in lasting}
+    kinds = {buffer: (x.extent, x.dtype, x.device) for buffer, x in temporaries.items()}
     shared: dict[int, int] = {}
-    kinds: dict[int, tuple[object, ...]] = {}
-    free: dict[tuple[object, ...], list[int]] = {}
+    free: dict[object, list[int]] = {}
     for at, operation in enumerate(program.step):
-        for view in operation.results:
-            kinds[view.buffer] = kind = view.extent, view.dtype, view.device
-            shared[view.buffer] = free[kind].pop() if free.get(kind) else view.buffer
-        for buffer in sorted((operation.reads | operation.writes) & kinds.keys() - returned):
+        for buffer in sorted(operation.writes & kinds.keys() - shared.keys()):
+            shared[buffer] = free[kinds[buffer]].pop() if free.get(kinds[buffer]) else buffer
+        for buffer in sorted((operation.reads | operation.writes) & kinds.keys()):
             if last_use[buffer] == at:
                 free.setdefault(kinds[buffer], []).append(shared[buffer])
-    return program.with_views(lambda x: x._replace(buffer=shared.get(x.buffer, x.buffer)))
+    return program.renumbered(shared)

@@ -1,44 +1,109 @@
-"""Splits off what does not change from step to step, such as the projection of the keys."""
+"""Moves what does not change from step to step to `once`, such as the projection of the keys."""
 
-import torch
+from collections.abc import Callable, Collection, Mapping
 
-from attnfast import backends
-from attnfast.core.operands import KEY_TERMS
-from attnfast.program.ir import Operation, Program
+from attnfast import heuristics
+from attnfast.program import ir
+from attnfast.program.ir import Operation, Operations, Program, View
+from attnfast.program.passes.simplify import needed_by
+from attnfast.program.sizes import Polynomial, value_of
+
+PRODUCTS = {"linear", "bmm", "addmm", "baddbmm", "conv1d", "conv2d", "convolution"}
+# Given the first rows of their arguments, these give the first rows of their results.
+_ROW_WISE = PRODUCTS | {"add", "sub", "mul", "div", "tanh", "relu", "copy", "cache_keys"}
+# Gives the floats that a backend caches for each key, from its name, the width and the activation.
+CacheWidth = Callable[[str, int, str], int]
 
 
-def hoist_invariants(program: Program, changing_inputs: set[int]) -> Program:
-    changing = set(changing_inputs)
-    once, step = [], []
+def hoist_invariants(
+    program: Program,
+    changing_inputs: Collection[int],
+    cache_width: CacheWidth,
+    pays: Callable[[Operation], bool] | None = None,
+) -> Program:
+    pays = pays or (lambda _: True)
+    changing, once, step, number = set(changing_inputs), [], [], program.new_buffer()
     for operation in program.step:
-        if operation.has_effects or operation.reads & changing:
+        cached = _key_cache(operation, number, cache_width)
+        if cached and not cached.reads & changing and pays(cached):
+            arguments = operation.arguments | {"key_cache": cached.results[0]}
+            operation, number = operation._replace(arguments=arguments), number + 1
+            once.append(cached)
+        if operation.has_effects or operation.reads & changing or not pays(operation):
             changing |= operation.writes
             step.append(operation)
         else:
             once.append(operation)
-    program = program._replace(once=tuple(once), step=tuple(step))
-    for at, operation in enumerate(step):
-        if (
-            operation.kind in ("scores", "attend")
-            and operation.arguments["key"].buffer not in changing
-        ):
-            program = _with_key_cache(program, at)
-    return program
+    return program._replace(once=tuple(once), step=tuple(step))
 
 
-def _with_key_cache(program: Program, at: int) -> Program:
-    """Attention to keys that last gets what its backend can work out about them beforehand."""
-    given = program.step[at].arguments
-    key = given["key"]
-    if any(given[name] is not None for name in KEY_TERMS) or not isinstance(key.shape[2], int):
-        return program
-    floats = backends.load(given["backend"]).cache_width(key.shape[2], given["activation"])
+def _key_cache(attention: Operation, buffer: int, cache_width: CacheWidth) -> Operation | None:
+    """The operation that works out beforehand what the backend can about the attention's keys."""
+    given = attention.arguments
+    if attention.kind not in ("scores", "attend") or given["key_bias"] or given["key_projection"]:
+        return None
+    key, width = given["key"], given["key"].shape[2]
+    floats = isinstance(width, int) and cache_width(given["backend"], width, given["activation"])
     if not floats:
-        return program
-    cache = key.laid_out((*key.shape[:2], floats))
-    cache = cache._replace(buffer=program.new_buffer(), offset=0, dtype=torch.float32)
+        return None
+    cache = key.laid_out((*key.shape[:2], floats))._replace(
+        buffer=buffer, offset=0, dtype="float32"
+    )
     arguments = {name: given[name] for name in ("key", "activation", "negative_slope", "backend")}
-    step = list(program.step)
-    step[at] = step[at]._replace(arguments=given | {"key_cache": cache})
-    made = Operation("attnfast.cache_keys.default", arguments, (cache,))
-    return program._replace(once=(*program.once, made), step=tuple(step))
+    name = "attnfast.cache_keys.default"
+    return attention._replace(name=name, arguments=arguments, results=(cache,))
+
+
+def worth_comparing(
+    program: Program, changing_inputs: Collection[int], values: Mapping[str, int]
+) -> Callable[[Operation], bool]:
+    """Says what pays in `once` where each call must prove that the inputs of `once` are unchanged.
+
+    That is a product of many rows or behind the keys, and whatever then needs no further proof.
+    """
+    whole = hoist_invariants(program, changing_inputs, lambda *_: 0)
+    products = [x for x in whole.once if x.kind in PRODUCTS]
+    wanted = {
+        x.results[0].buffer for x in products if _rows(x, values) >= heuristics.FEWEST_HOISTED_ROWS
+    }
+    for attention in [x for x in whole.step if x.kind in ("scores", "attend")]:
+        key, vector = (attention.arguments[name].buffer for name in ("key", "score_vector"))
+        if any(x.kind in PRODUCTS for x in needed_by({key}, whole.once)):
+            wanted.add(key)
+        if any(y.dtype == "int8" for x in needed_by({vector}, whole.once) for y in x.views):
+            wanted.add(vector)  # which is unpacked
+    needed = needed_by(wanted, whole.once)
+    fixed = ir.symbols_in(ir.contents_of(needed)) - {row_symbol(needed, ())}
+
+    def pays(operation: Operation) -> bool:
+        is_free = (
+            operation.kind == "cache_keys" or ir.symbols_in(ir.contents_of([operation])) <= fixed
+        )
+        reads_an_input = any(buffer < len(program.inputs) for buffer in operation.reads)
+        return any(operation is x for x in needed) or (is_free and not reads_an_input)
+
+    return pays
+
+
+def _rows(product: Operation, values: Mapping[str, int]) -> int:
+    shape = list(product.results[0].shape)
+    del shape[1 if "conv" in product.kind else -1]
+    return value_of(ir.product(shape), values)
+
+
+def row_symbol(operations: Operations, compared: Collection[View]) -> str | None:
+    """A symbol for whose smaller values the results are the first rows of those for a larger one.
+
+    It may only multiply first dimensions, also in the compared views, and no operation mixes rows.
+    """
+    views = [*compared, *[view for x in operations for view in x.views]]
+    numbers = ir.mapped([x.arguments for x in operations], lambda x: None if type(x) is View else x)
+    others = ir.symbols_in([numbers, [(x.shape[1:], x.strides, x.offset) for x in views]])
+    firsts = [size for x in views for size in x.shape[:1] if isinstance(size, Polynomial)]
+    for name in sorted(ir.symbols_in(firsts) - others):
+        terms = [term for size in firsts if name in size.symbols for term in size.terms]
+        users = [x for x in operations if name in ir.symbols_in(x.views)]
+        keep_rows = [x.kind in _ROW_WISE and name in ir.symbols_in(x.results) for x in users]
+        if all(keep_rows) and all(names.count(name) == 1 for names, _ in terms):
+            return name
+    return None

@@ -1,17 +1,14 @@
-"""Nothing is computed twice, and nothing that goes unused."""
+"""Removes common subexpressions and dead code."""
 
-from attnfast.program.ir import Operation, Program, View, mapped
+from attnfast.program.ir import Operation, Operations, Program, View, mapped
 
 
 def merge_duplicates(program: Program) -> Program:
     same_as: dict[int, int] = {}
     known: dict[str, Operation] = {}
 
-    def renamed(view: View) -> View:
-        return view._replace(buffer=same_as.get(view.buffer, view.buffer))
-
     def spelled(x: object) -> object:
-        return tuple(renamed(x)) if isinstance(x, View) else x
+        return (same_as.get(x.buffer, x.buffer), *x[1:]) if isinstance(x, View) else x
 
     for operation in program.step:
         layouts = [view[1:] for view in operation.results]
@@ -21,7 +18,7 @@ def merge_duplicates(program: Program) -> Program:
             pairs = zip(operation.results, first.results, strict=True)
             same_as |= {own.buffer: other.buffer for own, other in pairs if first is not operation}
     step = tuple([x for x in program.step if not x.writes & same_as.keys()])
-    return program._replace(step=step).with_views(renamed)
+    return program._replace(step=step).renumbered(same_as)
 
 
 def drop_unused(program: Program) -> Program:
@@ -30,8 +27,8 @@ def drop_unused(program: Program) -> Program:
     return program._replace(once=once, step=step)
 
 
-def needed_by(buffers: set[int], operations: tuple[Operation, ...]) -> tuple[Operation, ...]:
-    """Those that lead to these buffers or have effects. What they read joins the buffers."""
+def needed_by(buffers: set[int], operations: Operations) -> Operations:
+    """The operations that lead to these buffers or have effects. Their reads join the buffers."""
     kept = []
     for operation in reversed(operations):
         if operation.has_effects or operation.writes & buffers:

@@ -1,4 +1,4 @@
-"""Keeps the graphs of each shape, with the tensors that they work on.
+"""Keeps the CUDA graphs of each shape, with the tensors that they work on.
 
 A graph holds addresses. It reads weights where they lie, so their addresses are in its key, and it
 goes when one of them is freed. All else is copied into the bucket's own tensors.
@@ -7,15 +7,18 @@ goes when one of them is freed. All else is copied into the bucket's own tensors
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
 from attnfast.core import torch_internals
+from attnfast.program.ir import View, written_by
+from attnfast.runtime import definitions
 from attnfast.runtime.gpu import recording
-from attnfast.runtime.interpreter import span_of
+from attnfast.runtime.gpu.stages import GraphExecutable
+from attnfast.runtime.interpreter import Frame, dtype_of, extent
 from attnfast.runtime.refusal import Refusal
 
 # For the buckets of a process, with all that torch has reserved for the pools of their graphs.
@@ -26,6 +29,7 @@ _MOST_ATTEMPTS = 3
 
 _kept: dict[Hashable, "Bucket"] = {}
 _uses = itertools.count()
+_Made = TypeVar("_Made", bound="Bucket")
 
 
 class Replay:
@@ -57,21 +61,57 @@ class Replay:
 
 
 class Bucket:
-    """The fixed tensors and the graphs of one shape. It holds none of the user's tensors."""
+    """A Program's tensors at fixed addresses, for one set of sizes, and the graphs that use them.
 
-    def __init__(self, device: torch.device) -> None:
-        self.device, self.nbytes, self.last_use = device, 0, next(_uses)
-        self.once, self.step = Replay(device), Replay(device)
-        self.in_use = threading.Lock()
-        self._watches: list[Any] = []
+    It holds none of the user's tensors.
+    """
 
-    def new(self, shape: Sequence[int], dtype: torch.dtype, device: Any = None) -> Tensor:
-        tensor = torch.empty(shape, dtype=dtype, device=device or self.device)
+    def __init__(
+        self,
+        executable: GraphExecutable,
+        symbols: Sequence[float],
+        copied: Mapping[int, Tensor],
+        kept: Sequence[View],
+    ) -> None:
+        """copied has inputs like those to be copied in. The kept results outlast a replay."""
+        self.executable, self.device, self._symbols = executable, executable.device, symbols
+        self.nbytes, self.last_use, self.in_use = 0, next(_uses), threading.Lock()
+        self.once, self.step = Replay(self.device), Replay(self.device)
+        self.buffers = {at: self.new_for(x) for at, x in copied.items()}
+        frame, program = executable.frame(symbols), executable.program
+        for replay, part in ((self.once, program.once), (self.step, program.step)):
+            replay.scratch_bytes = frame.bytes_in(written_by(part).values())
+        drawn = [view for draw in executable.draws for view in draw.views]
+        for view in (*kept, *drawn):
+            length = frame.size(view.offset) + extent(*frame.layout(view))
+            self.buffers[view.buffer] = self.new([length], dtype_of(view), view.device)
+        for view in drawn:
+            self.buffers[view.buffer].fill_(1)
+        frame.buffers |= self.buffers
+        self._draws = [
+            (x.name, frame.arguments(x), list(map(frame.tensor, x.results)))
+            for x in executable.draws
+        ]
+
+    def frame(self, weights: Mapping[int, Tensor] | None = None) -> Frame:
+        frame = self.executable.frame(self._symbols)
+        frame.buffers |= {**(weights or {}), **self.buffers}
+        frame.fixed = set(self.buffers)
+        return frame
+
+    def draw(self) -> None:
+        for name, arguments, results in self._draws:
+            drawn = definitions.function_of(name)(results[0].clone, arguments)
+            for result, numbers in zip(results, drawn, strict=True):
+                result.copy_(numbers)
+
+    def new(self, shape: Sequence[int], dtype: torch.dtype, device: object = None) -> Tensor:
+        tensor = torch.empty(shape, dtype=dtype, device=str(device or self.device))
         self.nbytes += tensor.nbytes
         return tensor
 
     def new_for(self, tensor: Tensor) -> Tensor:
-        """A buffer of a Program, to be given its `memory_of`."""
+        """A buffer into which the `memory_of` such a tensor can be copied."""
         return self.new(memory_of(tensor).shape, tensor.dtype, tensor.device)
 
     def keep(self, key: Hashable, weights: Iterable[Tensor]) -> None:
@@ -80,12 +120,14 @@ class Bucket:
         _kept[key] = self
 
     def is_worth_recording(self, replay: Replay) -> bool:
-        """False if the graph's own pool could not be kept. Such work keeps a GPU busy anyway."""
+        """Whether the graph's own pool could be kept. Larger work keeps a GPU busy anyway."""
         return replay.shares_pool or self.nbytes + replay.scratch_bytes <= MOST_BYTES
 
 
 def memory_of(tensor: Tensor) -> Tensor:
-    return tensor if tensor.is_contiguous() else span_of(tensor)
+    """Its memory from its first element to its last, which is what a Program's buffer is."""
+    is_dense = tensor.is_contiguous()
+    return tensor if is_dense else tensor.as_strided([extent(tensor.shape, tensor.stride())], [1])
 
 
 def setting_of(device: torch.device) -> Hashable:
@@ -131,8 +173,8 @@ def trim() -> None:
     recording.free_released_pools()
 
 
-def made(make: Callable[[], Any]) -> Any:
-    """A bucket's tensors come on top of what the step needs as written."""
+def made(make: Callable[[], _Made]) -> _Made:
+    """Make a bucket, or refuse: its tensors come on top of what the step needs as written."""
     try:
         with torch.inference_mode(False), torch.no_grad():  # or only that mode could write to them
             return make()

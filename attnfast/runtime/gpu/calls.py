@@ -1,78 +1,70 @@
-"""Runs a call as a CUDA graph: its tensors are copied in, and its results are copied out.
+"""Runs one call of a method as a CUDA graph: its tensors are copied in, and its results out.
 
 Nothing waits for the device. So `once` runs at every call, except for its large products. Those are
 skipped while a flag on the device says that their inputs have kept their bytes.
 """
 
+import math
 import threading
 from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor
 
 from attnfast import backends, heuristics
-from attnfast.capture.lowered import LoweredCall
 from attnfast.core import kernels
+from attnfast.program import ir
 from attnfast.program.ir import Operation
 from attnfast.program.passes.simplify import needed_by
-from attnfast.runtime import fx_graphs, gpu
+from attnfast.runtime import definitions
+from attnfast.runtime.calls import LoweredCall
 from attnfast.runtime.gpu import buckets
-from attnfast.runtime.gpu.stages import Draws, obstacle_in, staged
-from attnfast.runtime.interpreter import Frame, span_of
+from attnfast.runtime.gpu.buckets import memory_of
+from attnfast.runtime.gpu.stages import GraphExecutable, obstacle_in
+from attnfast.runtime.interpreter import Frame
 from attnfast.runtime.refusal import Refusal, StepFailed, log
 from attnfast.runtime.state import HOISTED, CaptureState, Note
-from attnfast.runtime.triton import KernelInterpreter
-from attnfast.training.hoisting import is_weight
-
-_SKIPPED = Note(HOISTED, "", "projection of the keys")
 
 
 class GraphRunner:
-    def __init__(
-        self, graph: fx.Graph, symbols: Sequence[Any], invariant: Collection[fx.Node], device: Any
-    ) -> None:
-        """invariant has the inputs that are likely to come again. It may raise a `Refusal`."""
-        if not gpu.has_graphs(device):
-            raise Refusal("graphs need an NVIDIA GPU")
-        inputs = list(filter(fx_graphs.is_tensor, fx_graphs.placeholders(graph)))
-        self.call = LoweredCall(graph, symbols, {x for x in inputs if x not in invariant})
-        stages = staged(self.call.program, device)
-        self.device, program = device, stages.program
-        if reason := obstacle_in(program.once, device):
+    def __init__(self, call: LoweredCall, weights: Collection[int], device: torch.device) -> None:
+        """Raise a `Refusal` if there can be no graph. It reads the weights where they lie."""
+        self.call, self._slow_call_cost = call, 0
+        self.executable = GraphExecutable(call.program, device, backends.triton_for(device))
+        operations = self.executable.program.operations
+        if reason := obstacle_in(call.program.once, device):
             raise Refusal(reason)
-        self.interpreter = KernelInterpreter(stages, backends.triton_for(device))
-        read = set[int]().union(*[x.reads for x in (*program.once, *program.step)])
-        self.weights = [at for at, x in enumerate(inputs) if at in read and is_weight(x)]
-        self.copied = [at for at, x in enumerate(inputs) if at in read and not is_weight(x)]
-        self._slow_call_cost = 0
+        used = sorted({y.buffer for x in operations for y in x.views} & {*range(len(call.places))})
+        self.weights = [at for at in used if at in weights]
+        self.copied = [at for at in used if at not in weights]
+        edits = [x for x in operations if not x.writes.isdisjoint(self.copied)]
+        if not all(definitions.writes_every_element(x.name) for x in edits):
+            raise Refusal("it edits scattered elements of an input")
+        self.copied_back = [x.results[0] for x in edits]
 
     def run(
         self, state: CaptureState, arguments: Sequence[Any], symbols: Sequence[int]
     ) -> list[Tensor]:
-        if torch.is_grad_enabled():
-            with torch.no_grad():
-                return self.run(state, arguments, symbols)
         bases = [arguments[at] for at in self.call.places]
         addresses = [bases[at].data_ptr() for at in self.weights]
-        key = self, threading.get_ident(), buckets.setting_of(self.device), symbols, addresses
-        if state.runner is None or state.runner[0] != key:
-            state.runner = None  # which may free a large one
-            state.runner = key, self._bucket_for((*key[:-1], *addresses), bases, symbols)
-        bucket = state.runner[1]
-        if (graph := bucket.step.graph) is None:
-            try:
-                self._run_without_a_graph(bucket, bases)
-            finally:
-                buckets.trim()
-        else:
-            self._slow_call_cost -= self._slow_call_cost > 0
-            bucket.load(bases)
-            graph.replay()
+        key = (
+            self,
+            threading.get_ident(),
+            buckets.setting_of(self.executable.device),
+            symbols,
+            *addresses,
+        )
+        if state.prepared is None or state.prepared[0] != key:
+            state.prepared = None  # which may free a large bucket
+            state.prepared = key, self._bucket_for(key, bases, symbols)
+        bucket = state.prepared[1]
+        inputs = self.call.editable(bases) if self.call.edited else bases
+        (torch.no_grad()(self._run) if torch.is_grad_enabled() else self._run)(bucket, inputs)
         state.notes += bucket.notes
-        return self.call.finish([*bases, *map(Tensor.clone, bucket.results)], bucket.layouts)
+        return self.call.finish([*bases, *map(Tensor.clone, bucket.results)], bucket.returned)
 
-    def _bucket_for(self, key: Any, inputs: list[Tensor], symbols: Sequence[int]) -> Any:
+    def _bucket_for(self, key: Any, inputs: list[Tensor], symbols: Sequence[int]) -> buckets.Bucket:
         if (bucket := buckets.find(key)) is None:
             self._check_may_be_slow()
             try:
@@ -87,16 +79,31 @@ class GraphRunner:
             self._slow_call_cost -= 1
             raise StepFailed("its shapes or its weights seldom repeat, so a graph would not pay")
 
+    def _run(self, bucket: "_CallBucket", inputs: list[Tensor]) -> None:
+        if (graph := bucket.step.graph) is None:
+            try:
+                self._run_without_a_graph(bucket, inputs)
+            finally:
+                buckets.trim()
+        else:
+            self._slow_call_cost -= self._slow_call_cost > 0
+            bucket.load(inputs)
+            graph.replay()
+        for at, part in bucket.edited_parts:
+            offset = inputs[at].storage_offset() + part.storage_offset()
+            inputs[at].as_strided(part.shape, part.stride(), offset).copy_(part)
+
     def _run_without_a_graph(self, bucket: "_CallBucket", inputs: list[Tensor]) -> None:
         if bucket.step.is_out_of_attempts:
             raise StepFailed(bucket.step.failure)
         self._check_may_be_slow()
         self._slow_call_cost += heuristics.CALLS_FOR_A_SLOW_ONE
+        weights = {at: inputs[at].detach() for at in self.weights}
         bucket.load(inputs)
-        bucket.run(self, inputs)
+        bucket.run(weights)
         if bucket.has_run:  # many shapes come only once
             try:
-                bucket.step.record(lambda: bucket.run(self, inputs))
+                bucket.step.record(lambda: bucket.run(weights))
             except Refusal as refusal:
                 log.info("a call is no CUDA graph: %s", refusal)
         bucket.has_run = True
@@ -104,69 +111,61 @@ class GraphRunner:
 
 class _CallBucket(buckets.Bucket):
     def __init__(self, runner: GraphRunner, inputs: list[Tensor], symbols: Sequence[int]) -> None:
-        super().__init__(runner.device)
-        interpreter, self.has_run = runner.interpreter, False
-        program, self._backend = interpreter.program, interpreter.backend
-        self._symbols, results, self.layouts = runner.call.sizes(*symbols)
-        frame = interpreter.frame((), self._symbols)
-        if 0 in frame.sizes:
+        own, layouts, self.returned = runner.call.sizes(*symbols)
+        executable, program, self.has_run = runner.executable, runner.executable.program, False
+        frame = executable.frame(own)
+        if executable.has_empty_tensors(frame):
             raise StepFailed("one of its tensors is empty")
-        self.step.scratch_bytes = frame.bytes_written_by((*program.once, *program.step))
-        self._buffers = {at: self.new_for(inputs[at]) for at in runner.copied}
-        self._draws = Draws(interpreter.draws, frame, self)
-        self._buffers |= self._draws.buffers
-        self.results = [
-            self.new([frame.extent(view)], view.dtype).as_strided(*layout)
-            for view, layout in zip(program.results, results, strict=True)
-        ]
+        used = [y for x in program.operations for y in x.views if y.buffer in runner.copied]
+        elements = sum([math.prod(frame.shape(x)) for x in used])
+        if (
+            sum([memory_of(inputs[at]).numel() for at in runner.copied])
+            > 4 * elements + heuristics.MOST_UNUSED_COPIED
+        ):
+            raise StepFailed(
+                "it uses a small part of a large tensor, which a graph would copy whole"
+            )
+        skipped = [x for x in program.once if _is_worth_skipping(executable, frame, x)]
+        kept = [*program.results, *ir.written_by(skipped).values()]
+        super().__init__(executable, own, {at: inputs[at] for at in runner.copied}, kept)
+        self.step.scratch_bytes += self.once.scratch_bytes
+        pairs = zip(program.results, layouts, strict=True)
+        self.results = [self.buffers[view.buffer].as_strided(*layout) for view, layout in pairs]
+        self.edited_parts = [(x.buffer, self.frame().tensor(x)) for x in runner.copied_back]
 
-        # By the operation's id: the results of a product that may be skipped.
-        self._kept: dict[int, list[Tensor]] = {}
-        sources: set[int] = set()
-        for operation in program.once:
-            if _is_worth_skipping(interpreter, frame, operation):
-                shapes = [(frame.layout(x)[0], x.dtype) for x in operation.results]
-                self._kept[id(operation)] = [self.new(*x) for x in shapes]
-                sources |= operation.reads
-        needed_by(sources, program.once)
-        self.notes = [_SKIPPED] * len(self._kept)
-        self._stale = self.new([1], torch.int32).fill_(1)
-        self._compared = [(at, self._buffers[at]) for at in runner.copied if at in sources]
-        self._plain = [(at, self._buffers[at]) for at in runner.copied if at not in sources]
+        self._skipped, self._stale = set(map(id, skipped)), self.new([1], torch.int32).fill_(1)
+        self.notes = [Note(HOISTED, x.module, "projection of the keys") for x in skipped]
+        needed_by(sources := ir.read_by(skipped), program.once)
+        self._loaded = [(at, self.buffers[at], at in sources) for at in runner.copied]
         self._copies = {at: self.new_for(inputs[at]) for at in runner.weights if at in sources}
 
     def load(self, inputs: list[Tensor]) -> None:
-        for at, buffer in self._plain:
-            buffer.copy_(buckets.memory_of(inputs[at]))
-        for at, buffer in self._compared:
-            self._refresh(buffer, inputs[at])
-        self._draws.run()
+        for at, buffer, is_compared in self._loaded:
+            self._refresh(buffer, inputs[at]) if is_compared else buffer.copy_(
+                memory_of(inputs[at])
+            )
+        self.draw()
 
-    def run(self, runner: GraphRunner, inputs: list[Tensor]) -> None:
-        interpreter, program = runner.interpreter, runner.interpreter.program
-        frame = interpreter.frame((), self._symbols)
-        frame.buffers |= {at: inputs[at].detach() for at in runner.weights} | self._buffers
+    def run(self, weights: dict[int, Tensor]) -> None:
+        executable, frame = self.executable, self.frame(weights)
         for at, copy in self._copies.items():
-            self._refresh(copy, inputs[at])
-        for operation in program.once:
-            if (kept := self._kept.get(id(operation))) is None:
-                interpreter.run(frame, [operation])
+            self._refresh(copy, weights[at])
+        for operation in executable.program.once:
+            if id(operation) in self._skipped:
+                executable.launch(frame, operation, stale=self._stale)
             else:
-                interpreter.launch(frame, operation, kept, {"stale": self._stale})
-        if self._kept:
+                executable.run(frame, [operation])
+        if self._skipped:
             self._stale.zero_()
-        interpreter.run(frame, program.step)
-        for fixed, view in zip(self.results, program.results, strict=True):
-            span_of(fixed).copy_(span_of(frame.tensor(view)))
+        executable.run_step(frame)
 
     def _refresh(self, copy: Tensor, tensor: Tensor) -> None:
-        assert self._backend is not None
-        operands = {"source": buckets.memory_of(tensor), "copy": copy, "stale": self._stale}
-        kernels.launch("refresh", operands, backend=self._backend)
+        operands = {"source": memory_of(tensor), "copy": copy, "stale": self._stale}
+        kernels.launch("refresh", operands, backend=self.executable.backend)
 
 
-def _is_worth_skipping(interpreter: KernelInterpreter, frame: Frame, operation: Operation) -> bool:
-    if operation.name != "linear" or not interpreter.has_kernels(frame, operation):
+def _is_worth_skipping(executable: GraphExecutable, frame: Frame, operation: Operation) -> bool:
+    if operation.name != "linear" or not executable.can_launch(frame, operation):
         return False
-    outputs, inputs = frame.layout(operation.arguments["layers"][0]["weight"])[0]
-    return interpreter.rows(frame, operation) * outputs * inputs >= heuristics.SMALLEST_SKIPPED
+    weight, rows = operation.arguments["layers"][0]["weight"], frame.shape(operation.results[0])[0]
+    return rows * math.prod(frame.shape(weight)) >= heuristics.SMALLEST_SKIPPED

@@ -10,11 +10,11 @@ import torch
 from torch.nn import functional
 
 from attnfast.core import torch_internals
-from attnfast.runtime.gpu import cuda_runtime as runtime
+from attnfast.runtime.gpu import cuda_runtime
 from attnfast.runtime.refusal import Refusal, StepFailed
 
 _new_graph: Any = (
-    torch.cuda.CUDAGraph if torch.__version__ >= "2.14" else runtime.GraphWithoutGenerator
+    torch.cuda.CUDAGraph if torch.__version__ >= "2.14" else cuda_runtime.GraphWithoutGenerator
 )
 _pool_was_released = threading.Event()
 
@@ -53,7 +53,7 @@ class Pool:
         self.nbytes = sum(map(len, self._segments()))
 
     def is_used_by_allocator(self) -> bool:
-        """Without its cache, torch would free a graph's memory at once."""
+        """Whether torch caches memory. Otherwise it would free a graph's at once."""
         torch_internals.begin_allocating_from(self.device, self.id)
         try:
             probe = torch.empty(1, device=torch.device("cuda", self.device))
@@ -89,13 +89,13 @@ class Graph:
 
 
 class _Recorder:
-    """For the graphs of one stream. They run one after another, and so can share their pool.
+    """Records the graphs of one stream. They run one after another, and so can share their pool.
 
     Torch takes a pool for a further capture only while a graph in it lives.
     """
 
     def __init__(self, device: int, _stream: int) -> None:
-        self._device, self._stream = device, runtime.private_stream(device)
+        self._device, self._stream = device, cuda_runtime.private_stream(device)
         # Torch keeps a cuBLAS workspace for each stream, outlasting graphs, and anyone may drop it.
         self._workspaces = Pool(device)
         self._sharing: weakref.WeakSet[Graph] = weakref.WeakSet()

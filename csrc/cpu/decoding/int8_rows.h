@@ -1,4 +1,4 @@
-// The rows of an input, rounded to int8. attnfast/decoding/int8/rounding.py is the definition.
+// The rows of an input, rounded to int8. attnfast/int8/rounding.py is the definition.
 #pragma once
 
 #include "cpu/decoding/call.h"

@@ -141,12 +141,6 @@ decoding::Call read_decoding(Reader& reader, Features features, const decoding::
 
 }  // namespace
 
-std::string_view bytes_of(const dlpack::View& view) {
-  require(view.device == dlpack::kCpu && view.data, "tensors that hold data on the CPU");
-  return {static_cast<const char*>(view.data) + view.byte_offset,
-          static_cast<size_t>(extent_of(view)) * (view.bits / 8)};
-}
-
 Program::Program(std::string_view instruction_set, std::string_view code,
                  const std::vector<int64_t>& sizes, const std::vector<dlpack::View>& buffers,
                  const decoding::Options& options) {

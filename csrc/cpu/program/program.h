@@ -1,5 +1,5 @@
 // Runs a list of kernel calls on one team of threads: once, or for each token of a search.
-// attnfast/engine/bytecode.py writes the list, and says what is in it.
+// attnfast/program/bytecode.py writes the list, and says what is in it.
 #pragma once
 
 #include <functional>
@@ -9,9 +9,6 @@
 #include "cpu/dispatch.h"
 
 namespace attnfast::cpu::program {
-
-// A tensor's memory, from its first element to its last.
-std::string_view bytes_of(const dlpack::View& view);
 
 struct Progress {
   int64_t steps;       // that were completed

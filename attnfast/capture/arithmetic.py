@@ -1,0 +1,48 @@
+"""Guards that Python's arithmetic gives what sympy made of it.
+
+Dynamo hands sizes and counters to sympy, which regroups floats and takes int(a / b) for a // b.
+"""
+
+from typing import Any
+
+import torch
+from torch import fx
+
+from attnfast.capture.dynamo import Trace
+from attnfast.core.compiler_internals import as_python
+from attnfast.runtime.fx_graphs import SYMBOLIC, expression
+
+_FLOATS = (float, torch.SymFloat)
+_EXACT = "add sub mul neg eq ne lt le gt ge and_ or_ not_"  # unless an argument is a float
+
+
+def conditions(trace: Trace) -> list[str]:
+    """A source that must be true for each operation on numbers that sympy may get wrong."""
+    found: list[str] = []
+    floats: dict[Any, str] = {}  # the source of each, as Python computes it
+
+    def in_sympy(value: Any) -> str:
+        if isinstance(value, SYMBOLIC):
+            return f"({trace.source_of_size(as_python(expression(value)))})"
+        trace.names[name := f"constant_{len(trace.names)}"] = value
+        return name
+
+    for node, (function, arguments, value) in trace.numbers.items():
+        if not callable(function) or any(
+            isinstance(x, fx.Node) and x not in trace.numbers for x in arguments
+        ):
+            continue  # an input, or the size of a tensor
+        values = [trace.numbers[x][2] if isinstance(x, fx.Node) else x for x in arguments]
+        has_floats = any(isinstance(x, _FLOATS) for x in values)
+        if getattr(function, "__name__", "") in _EXACT.split() and not has_floats:
+            continue
+        given = [floats.get(x) if isinstance(x, fx.Node) else None for x in arguments]
+        given = [x or in_sympy(y) for x, y in zip(given, values, strict=True)]
+        in_python = f"{in_sympy(function)}({', '.join(map(str, given))})"
+        if isinstance(value, _FLOATS):
+            floats[node] = in_python
+            found.append(f"math.isclose({in_python}, {in_sympy(value)}, rel_tol=1e-12)")
+        else:  # Dynamo's guard on a comparison of floats may have been rearranged once more
+            is_comparison = has_floats and isinstance(value, torch.SymBool)
+            found.append(f"{in_python} == {bool(value) if is_comparison else in_sympy(value)}")
+    return [x for x in found if "[" in x or not trace.reader([x])(trace.local)[0]]

@@ -1,0 +1,55 @@
+"""What the captures of `fused` and of `generate` have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from attnfast.capture import checks
+from attnfast.capture.dynamo import Local, Trace
+from attnfast.capture.guards import Guards
+from attnfast.program.ir import Program
+from attnfast.runtime.fx_graphs import tensors_of
+from attnfast.runtime.state import Note
+
+
+class Lowered(NamedTuple):
+    program: Program
+    changing: set[int]  # the inputs that may differ from step to step
+    # The symbols' values, if each call has to prove that the other inputs have not changed.
+    sizes: dict[str, int] | None = None
+
+
+class Capture(ABC):
+    """Compiled code with its guards. It holds none of the user's tensors or modules."""
+
+    frame: ClassVar[Callable[..., Any]]
+    guards: Guards
+    notes: list[Note]
+    can_run_twice: bool  # whether a call leaves nothing behind but its results
+
+    def __init__(self, trace: Trace, again: Sequence[Tensor]) -> None:
+        """Refuse what cannot be served, and make the fx graph ready for the attention pass."""
+        self.trains = checks.settle_modes(trace.graph)
+        checks.check_is_plain(trace)
+        tensors = [x for node in trace.graph.nodes for x in tensors_of(node)]
+        self.has_few_bits = any(
+            x.dtype in (torch.float16, torch.bfloat16, torch.int8) for x in tensors
+        )
+        self.gpu = next((x.device for x in tensors if x.is_cuda), None)
+
+    @abstractmethod
+    def lower(self, trace: Trace) -> Lowered | None: ...
+
+    @abstractmethod
+    def finish(self, trace: Trace, program: Program | None) -> None:
+        """Take the optimised Program, and decide where its results lie and what runs it."""
+
+    @abstractmethod
+    def run_both(self, local: Local) -> tuple[object, object]:
+        """The call's results when it is compiled, and as written."""
+
+    def serves(self, local: Local) -> bool:
+        return self.guards.hold(local)

@@ -1,0 +1,117 @@
+"""The capture of a step that `generate` repeats. Its state and its loop invariants are known."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from attnfast.capture import checks, dynamo
+from attnfast.capture.attention.replay import reads_no_elements
+from attnfast.capture.base import Capture, Lowered
+from attnfast.capture.dynamo import STEP_RESULTS, Local, Trace
+from attnfast.capture.lowering import recorded
+from attnfast.core.compiler_internals import with_fakes_like
+from attnfast.program.ir import Program
+from attnfast.program.passes.buffers import edit_in_place, share_buffers
+from attnfast.runtime import fx_graphs
+from attnfast.runtime.interpreter import Executable
+from attnfast.runtime.refusal import Refusal, log
+
+
+class StepCapture(Capture):
+    frame = staticmethod(dynamo.step_frame)
+    description: Any = None  # of its results: see `cache.describe_results`
+
+    def __init__(self, trace: Trace, again: Sequence[Tensor]) -> None:
+        # No gradient is recorded in a search, so these calls mean nothing there.
+        dynamo.erase_calls(trace.graph, [dynamo.SET_GRAD_MODE, *dynamo.INFERENCE_MODE])
+        super().__init__(trace, again)
+        self.derived: dict[object, Any] = {}  # what loops make of the Program, by their own keys
+        if trace.local["given"][0].shape[1] > 1:
+            _share_beams(trace, self.lower(trace).program.invariant)
+
+    def lower(self, trace: Trace) -> Lowered:
+        given = len(trace.local["given"])
+        with recorded(trace.graph, _inputs(trace), given) as (recorder, results):
+            views = list(map(recorder.view, results))
+            for at, view in enumerate(views):
+                # The next step's state is gathered from these, into the buffers of this step's.
+                is_in_the_way = view.buffer < len(recorder.inputs) or not view.is_contiguous
+                if is_in_the_way and (not 0 < at < given or view != recorder.inputs[at]):
+                    views[at] = recorder.copy(view, view.laid_out(view.shape))
+        program = recorder.program(views)._replace(output_count=max(len(views) - given, 0))
+        self._edited = recorder.edited_inputs().keys()
+        return Lowered(program, set(range(given)) - program.invariant)
+
+    def finish(self, trace: Trace, program: Any) -> None:
+        # The user's handler runs only if a failed step can start again, as written.
+        handler, draws = (
+            checks.handler_in(trace),
+            any(x.has_effects and x.results for x in program.step),
+        )
+        if handler and draws:
+            raise Refusal("it draws random numbers and catches exceptions", handler)
+        homes = {} if handler or self.gpu else {at: at for at in self._edited if at}
+        self.program: Program = share_buffers(edit_in_place(program, homes))
+        log.debug("its program:\n%r", self.program)
+        self.invariant, self.executable = self.program.invariant, Executable(self.program)
+        self.read_inputs = trace.reader(program.names)
+        self.read_symbols = trace.reader(map(trace.source_of_size, program.symbols))
+        self.draws, self.can_run_twice = draws, not draws
+
+    def serves(self, local: Local) -> bool:
+        # What most often tells a step's captures apart, and much sooner than their guards do.
+        for own, size in zip(self.program.inputs[0].shape, local["given"][0].shape, strict=True):
+            if (own == 1) != (size == 1):
+                return False
+        return self.guards.hold(local)
+
+    def run_both(self, local: Local) -> tuple[object, object]:
+        def given() -> list[Tensor]:
+            own = [x.clone() if at in self._edited else x for at, x in enumerate(local["given"])]
+            for at in self.invariant:  # of which the Program reads one beam
+                own[at] = own[at][:, :1].expand_as(own[at]).contiguous()
+            return own
+
+        inputs = self.read_inputs(local | {"given": given()})
+        self.executable.run_once(frame := self.executable.frame(self.read_symbols(local), inputs))
+        self.executable.run_step(frame)
+        written = local["function"](given(), *local["context"])
+        return list(map(frame.tensor, self.program.results)), written
+
+
+def _inputs(trace: Trace) -> list[fx.Node]:
+    """The graph's tensors, with the given ones first."""
+    tensors = {
+        x.meta["source"]: x for x in fx_graphs.placeholders(trace.graph) if fx_graphs.is_tensor(x)
+    }
+    given = [tensors.pop(f"L['given'][{at}]") for at in range(len(trace.local["given"]))]
+    return [*given, *tensors.values()]
+
+
+def _share_beams(trace: Trace, invariant: frozenset[int]) -> None:
+    """Replace what the step never changes, such as its keys, by its first beam, expanded.
+
+    The attention pass sees through that: it projects one beam's keys, and makes the beams queries.
+    """
+    graph, inputs, example = trace.graph, _inputs(trace), fx_graphs.example
+    start = next(node for node in graph.nodes if node.op != "placeholder")
+    (end,) = graph.find_nodes(op="call_function", target=STEP_RESULTS)
+
+    def call(function: Any, *arguments: Any, **options: Any) -> fx.Node:
+        with graph.inserting_before(start), with_fakes_like(example(arguments[0])):
+            node = graph.call_function(function, arguments, options)
+            node.meta["example_value"] = fx_graphs.evaluate(node, example)
+        return node
+
+    results = list(end.args[0])  # type: ignore[arg-type]
+    for place in sorted(invariant):
+        results[place] = node = inputs[place]
+        users = [user for user in node.users if user is not end and not reads_no_elements(user)]
+        sizes = [call(torch.ops.aten.sym_size.int, node, dim) for dim in range(example(node).dim())]
+        expanded = call(torch.broadcast_to, call(torch.narrow, node, 1, 0, 1), sizes)
+        copy = call(torch.clone, expanded, memory_format=torch.contiguous_format)
+        for user in users:
+            user.replace_input_with(node, copy)
+    end.update_arg(0, results)

@@ -1,0 +1,78 @@
+"""The functions that a rewritten fx graph calls, none less precise than what it replaces."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfast.core import arguments, operators
+from attnfast.core.plan import Plan
+
+# What attnfast's own layers call. Like `fused_scores`, each takes the query and then the key.
+OPERATORS = (operators.scores, operators.attend)
+
+
+def scoring_dtype(first: Tensor, second: Tensor, least: torch.dtype) -> torch.dtype:
+    return torch.promote_types(torch.promote_types(first.dtype, second.dtype), least)
+
+
+def without_autocast(place: int) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+    """Turn autocast off in a function, on the device of its argument at this place."""
+
+    def decorate(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+        @functools.wraps(function)
+        def run(*arguments: Any) -> Tensor:
+            if not torch.is_autocast_enabled(device := arguments[place].device.type):
+                return function(*arguments)
+            with torch.autocast(device, enabled=False):
+                return function(*arguments)
+
+        return run
+
+    return decorate
+
+
+@without_autocast(1)
+def fused_scores(
+    query: Tensor,
+    key: Tensor,
+    weight: Tensor,
+    activation: str,
+    slope: float,
+    least: torch.dtype,
+    *term: Tensor,
+) -> Tensor:
+    """Additive scores. term is a low-rank term's features and projection, or nothing."""
+    dtype = scoring_dtype(query, key, least)
+    keys = arguments.check_keys(key.to(dtype), weight.to(dtype), activation, slope)
+    given = zip(("query", "key_features", "key_projection"), (query, *term), strict=False)
+    return Plan(keys).run({name: x.to(dtype) for name, x in given}, False, 0.0, True)[1]
+
+
+@without_autocast(1)
+def weighted_sum(weights: Tensor, values: Tensor, least: torch.dtype) -> Tensor:
+    """(B, n, m) @ (B, m, Dv)."""
+    dtype = scoring_dtype(weights, values, least)
+    return torch.bmm(weights.to(dtype), values.to(dtype))
+
+
+def is_stack_of_cells(weights: Sequence[Any], *settings: Any) -> bool:
+    """Whether a GRU or an LSTM with these arguments of torch's is one, on a single position."""
+    has_biases, layers, dropout, train, bidirectional, _ = settings
+    is_plain = not bidirectional and len(weights) == layers * (4 if has_biases else 2)
+    return is_plain and not (train and dropout and layers > 1)
+
+
+def stack_of_cells(
+    cell: Callable[..., Sequence[Tensor]], rows: Tensor, state: Any, weights: Any, *settings: Any
+) -> tuple[Tensor, ...]:
+    """`torch.gru` or `torch.lstm`, by cell(rows, the parts of its state, *its weights)."""
+    parts, time = [state] if isinstance(state, Tensor) else state, int(settings[-1])
+    rows, each, new = rows.squeeze(time), 4 if settings[0] else 2, []
+    for layer in range(settings[1]):
+        own = weights[layer * each : (layer + 1) * each]
+        new.append(cell(rows, [x[layer] for x in parts], *own))
+        rows = new[-1][0]
+    return rows.unsqueeze(time).clone(), *[torch.stack(x) for x in zip(*new, strict=True)]
