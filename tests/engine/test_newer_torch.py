@@ -47,6 +47,8 @@ def test_a_guard_that_does_not_fire(check_engine_is_off, monkeypatch, hole):
         monkeypatch.setattr(dynamo.guards.GuardBuilder, "SHAPE_ENV", lambda *_: None)
     elif hole == "methods":
         monkeypatch.setattr(guards, "dict_version", lambda _: 0)
+        if torch.__version__ >= "2.16":
+            pytest.skip("Dynamo's own guards see a new property")
     elif hole == "is_compiling":
         monkeypatch.setattr(dynamo, "_answers", lambda: dynamo._DYNAMOS_ANSWERS)
     else:

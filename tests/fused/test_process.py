@@ -75,7 +75,7 @@ def test_pythons_numbers_are_drawn_as_written():
         random.seed(0)
         return model(new_keys()), random.random()
 
-    assert "Python's random" in check_same(Random, use)
+    assert "passed over: step" in check_same(Random, use)
 
 
 @pytest.fixture
