@@ -42,6 +42,9 @@ class Match:
         self.keeps_its_state = kinds[1:given] == [(x.shape, x.dtype) for x in self.inputs[1:given]]
         self.outputs = kinds[given:]  # the shape and the dtype of each
 
+    def still_holds(self) -> bool:
+        return not cache.watcher() and self.capture.serves(self.local)
+
 
 class Loop(ABC):
     """It starts from an aligned search, and a match for that search's next step."""
@@ -65,7 +68,7 @@ class Loop(ABC):
         if self.search.steps < self._checked_at + _GUARD_INTERVAL:
             return True
         self._checked_at = self.search.steps
-        return not cache.watcher() and self._match.capture.serves(self._match.local)
+        return self._match.still_holds()
 
     @abstractmethod
     def advance(self, most: int) -> None:

@@ -13,11 +13,10 @@ from torch.nn import functional
 
 import attnfast
 from attnfast import heuristics
-from attnfast.capture import cache
 from attnfast.decoding import search_bucket
+from attnfast.decoding.loops import Match
 from attnfast.rnnsearch import ModelConfig, RNNsearch, beam_search
 from attnfast.runtime import interpreter
-from attnfast.runtime.refusal import StepFailed
 from attnfast.triton_kernels import tiles
 from tests.decoding import chains, toy
 from tests.decoding.chains import assert_equal
@@ -155,7 +154,7 @@ def test_a_search_leaves_its_graph_when_a_guard_fails(graph_tokens, monkeypatch)
     chain, answers = Chain(0, words=30), itertools.cycle([False, True])
     options = {"beam": 3, "min_length": 70, "max_length": 70, "no_repeat_ngram": 2}
     expected = chain.generate(cuda_graph=False, **options)
-    monkeypatch.setattr(cache.Match, "still_holds", lambda _: next(answers))
+    monkeypatch.setattr(Match, "still_holds", lambda _: next(answers))
     assert_equal(chain.generate(**options), expected)
     assert uses(graph_tokens) == [70]
 
@@ -164,7 +163,7 @@ def test_a_step_that_raises_there_goes_on_as_written(graph_tokens, monkeypatch):
     chain = Chain(0, words=9)
     expected = chain.generate(cuda_graph=False, **LONG)
     with monkeypatch.context() as patch:
-        patch.setattr(interpreter.Frame, "evaluate", mock.Mock(side_effect=StepFailed("it raised")))
+        patch.setattr(interpreter.Executable, "execute", mock.Mock(side_effect=RuntimeError))
         assert_equal(chain.generate(**LONG), expected)
     assert not graph_tokens
     assert_equal(chain.generate(**LONG), expected)

@@ -108,7 +108,8 @@ def test_a_projection_is_skipped_only_while_its_inputs_keep_their_bytes(target, 
     def is_projected(keys):
         """A projection that is skipped leaves the kept one as it was, here spoilt."""
         (bucket,) = buckets._kept.values()
-        ((kept,),) = bucket._kept.values()
+        (product,) = [x for x in bucket.executable.program.once if x.name == "linear"]
+        kept = bucket.buffers[product.results[0].buffer]
         expected, before = copy.deepcopy(step)(state, keys), kept.clone()
         kept.fill_(torch.nan)
         if is_skipped := step(state, keys).isnan().any():
