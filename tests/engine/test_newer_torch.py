@@ -37,7 +37,11 @@ def test_a_setting_that_is_gone(check_engine_is_off, monkeypatch, name):
     check_engine_is_off()
 
 
-@pytest.mark.parametrize("hole", ["hooks", "defaults", "sizes", "methods", "is_compiling", "all"])
+# From torch 2.16 on, Dynamo's own guards see a new property.
+OF_CLASSES = ["methods"] * (torch.__version__ < "2.16")
+
+
+@pytest.mark.parametrize("hole", ["hooks", "defaults", "sizes", *OF_CLASSES, "is_compiling", "all"])
 def test_a_guard_that_does_not_fire(check_engine_is_off, monkeypatch, hole):
     if hole == "hooks":
         monkeypatch.setitem(dynamo._SETTINGS, "skip_nnmodule_hook_guards", True)
@@ -47,8 +51,6 @@ def test_a_guard_that_does_not_fire(check_engine_is_off, monkeypatch, hole):
         monkeypatch.setattr(dynamo.guards.GuardBuilder, "SHAPE_ENV", lambda *_: None)
     elif hole == "methods":
         monkeypatch.setattr(guards, "dict_version", lambda _: 0)
-        if torch.__version__ >= "2.16":
-            pytest.skip("Dynamo's own guards see a new property")
     elif hole == "is_compiling":
         monkeypatch.setattr(dynamo, "_answers", lambda: dynamo._DYNAMOS_ANSWERS)
     else:
