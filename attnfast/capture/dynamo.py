@@ -359,13 +359,20 @@ def tracing(frame: Callable[..., Any], local: Local) -> Iterator[Trace]:
         stack.callback(vars(trace).clear)  # Dynamo's objects outlive it, and know of it
         stack.enter_context(mock.patch.object(convert_frame, "trace_frame", _trace_frame))
         stack.enter_context(mock.patch.object(torch_variables, "tracing_state_functions", _answers))
-        with torch_function_mode_stack_state_mgr:  # or the tracer would miss a default device
+        with _function_modes_set_aside(in_the_frame=False):
             trace._record()
         yield trace
 
 
 _bare_trace_frame = convert_frame.trace_frame.__wrapped__  # type: ignore[attr-defined]
+_WRAPPERS_NAMES = convert_frame.trace_frame.__code__.co_names
 _DYNAMOS_ANSWERS = torch_variables.tracing_state_functions()
+
+
+def _function_modes_set_aside(in_the_frame: bool) -> contextlib.AbstractContextManager[Any]:
+    """Or the tracer would miss a default device. Older torches do it later than newer ones."""
+    is_here = ("torch_function_mode_stack_state_mgr" in _WRAPPERS_NAMES) == in_the_frame
+    return torch_function_mode_stack_state_mgr if is_here else contextlib.nullcontext()
 
 
 def _answers() -> dict[Any, Any]:
@@ -383,6 +390,7 @@ def _trace_frame(*arguments: Any, **options: Any) -> Any:
         torch.set_grad_enabled(torch.is_grad_enabled()),
         utils.maybe_disable_inference_mode(),
         utils.maybe_disable_inference_mode_for_fake_prop(),
+        _function_modes_set_aside(in_the_frame=True),
     ):
         return _bare_trace_frame(*arguments, **options)
 

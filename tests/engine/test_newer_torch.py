@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from attnfast.capture import cache, dynamo, fake_shapes, guards
+from attnfast.capture import cache, dynamo, fake_shapes, guards, self_check
 from attnfast.core import compiler_internals, torch_internals
 from tests.engine.common import check_search, native_steps
 from tests.fused.small import Decoder, check_same, new_keys
@@ -56,6 +56,14 @@ def test_a_guard_that_does_not_fire(check_engine_is_off, monkeypatch, hole):
     else:
         monkeypatch.setattr(dynamo.DynamoGuards, "hold", lambda *_: True)
     check_engine_is_off()
+
+
+@pytest.mark.parametrize(
+    "mode", [lambda: torch.device("meta"), torch.inference_mode, lambda: torch.autocast("cpu")]
+)
+def test_the_self_check_passes_in_any_mode(mode):
+    with mode():
+        self_check.check_guards_fire()
 
 
 def private_names():
