@@ -6,6 +6,7 @@ guards prove that the step needs none. The search moves into its bucket's tensor
 
 import contextlib
 import itertools
+import threading
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,7 @@ from attnfast.runtime.gpu.stages import obstacle_in
 from attnfast.runtime.refusal import Refusal
 
 _LONGEST_PATH = 4096  # under a graph, each step looks for n-grams in the longest possible output
+_taking = threading.Lock()  # or two threads could make a bucket under one key
 
 
 class GraphLoop(Loop):
@@ -43,7 +45,8 @@ class GraphLoop(Loop):
         # An alias keeps its memory, even if another thread gives a weight new data meanwhile.
         self._weights = {at: match.inputs[at].detach() for at in form.weights}
         beams = search.beams if search.steps else search.first_beams(are_all_stepped=True)
-        self._bucket = bucket = self._take_bucket(search, match, form, beams)
+        with _taking:
+            self._bucket = bucket = self._take_bucket(search, match, form, beams)
         self._first_unread = search.steps
         try:
             self._load(search, match, beams)
