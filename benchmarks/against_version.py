@@ -1,10 +1,11 @@
 """Time attnfast beside another version, in turns: the translator on a real model and text or,
-without those, the training of whole decoders in `fused`.
+without those, whole decoders in `fused` and plain steps in `generate`.
 
 The other version is a checkout in which the native modules are built. Each runs in its own process.
 """
 
 import argparse
+import itertools
 import json
 import statistics
 import subprocess
@@ -55,8 +56,23 @@ torch.manual_seed(0)
 workload = WORKLOADS[name := sys.argv[1]]()
 for _ in sys.stdin:
     start = time.perf_counter()
-    loss, *_ = results(name, workload, workload.model, attnfast.fused)
-    print(json.dumps([time.perf_counter() - start, [f"{{loss:.4g}}"]]), flush=True)
+    first, *_ = results(name, workload, workload.model, attnfast.fused)
+    print(json.dumps([time.perf_counter() - start, [f"{{first.sum():.3g}}"]]), flush=True)
+"""
+
+STEPS = f"""
+import json, sys, time
+import attnfast, torch
+sys.path.insert(0, {str(HERE)!r})
+from benchmarks import plain_steps
+
+torch.manual_seed(0)
+model = getattr(plain_steps, sys.argv[1])().eval().requires_grad_(False)
+search = model, torch.randn(1, model.keys, model.width), int(sys.argv[2]), 30
+for _ in sys.stdin:
+    start = time.perf_counter()
+    *_, tokens = [plain_steps.with_generate(*search) for _ in range(50)]
+    print(json.dumps([time.perf_counter() - start, [tokens.tolist()]]), flush=True)
 """
 
 
@@ -78,7 +94,7 @@ def in_turns(name, contenders, run, turns=TURNS):
     other, own = (statistics.median(x[0] for x in side) for side in zip(*rounds, strict=True))
     pairs = list(zip(*[x[1] for x in rounds[-1]], strict=True))
     same = f"{sum(a == b for a, b in pairs):,} of {len(pairs):,}"
-    row = [name, f"{other * 1e3:,.0f}", f"{own * 1e3:,.0f}", f"{other / own:.2f}x", same]
+    row = [name, f"{other * 1e3:,.1f}", f"{own * 1e3:,.1f}", f"{other / own:.2f}x", same]
     print(*row, sep="; ", file=sys.stderr)
     return row
 
@@ -110,8 +126,11 @@ def compare_translators(checkouts, folder, text):
 
 
 def compare_decoders(checkouts):
-    for name in [x for x in WORKLOADS if x.endswith("training")]:
-        workers = [Worker(checkout, DECODERS, name) for checkout in checkouts]
+    jobs = {name: (DECODERS, name) for name in WORKLOADS}
+    for kind, beam in itertools.product(["Tutorial", "Slanext"], [1, 5]):
+        jobs[f"{kind}, 50 searches, beam {beam}"] = STEPS, kind, beam
+    for name, job in jobs.items():
+        workers = [Worker(checkout, *job) for checkout in checkouts]
         for worker in workers * 6:  # past the captures
             worker.run("")
         yield in_turns(name, workers, lambda x: x.run(""), 3 * TURNS)
