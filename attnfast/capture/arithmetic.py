@@ -24,13 +24,11 @@ def conditions(trace: Trace) -> list[str]:
     def in_sympy(value: Any) -> str:
         if isinstance(value, SYMBOLIC):
             return f"({trace.source_of_size(as_python(expression(value)))})"
-        trace.names[name := f"constant_{len(trace.names)}"] = value
-        return name
+        return trace.name_for(value)
 
     for node, (function, arguments, value) in trace.numbers.items():
-        if not callable(function) or any(
-            isinstance(x, fx.Node) and x not in trace.numbers for x in arguments
-        ):
+        sources = {x for x in arguments if isinstance(x, fx.Node)}
+        if not (callable(function) and sources <= trace.numbers.keys()):
             continue  # an input, or the size of a tensor
         values = [trace.numbers[x][2] if isinstance(x, fx.Node) else x for x in arguments]
         has_floats = any(isinstance(x, _FLOATS) for x in values)

@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
-import torch
 from torch import Tensor
 
 from attnfast.capture import checks
@@ -12,6 +11,7 @@ from attnfast.capture.dynamo import Local, Trace
 from attnfast.capture.guards import Guards
 from attnfast.program.ir import Program
 from attnfast.runtime.fx_graphs import tensors_of
+from attnfast.runtime.refusal import Refusal
 from attnfast.runtime.state import Note
 
 
@@ -28,6 +28,7 @@ class Capture(ABC):
     frame: ClassVar[Callable[..., Any]]
     guards: Guards
     notes: list[Note]
+    description: Any  # of a step's results: see `cache.describe_results`
     can_run_twice: bool  # whether a call leaves nothing behind but its results
 
     def __init__(self, trace: Trace, again: Sequence[Tensor]) -> None:
@@ -35,17 +36,20 @@ class Capture(ABC):
         self.trains = checks.settle_modes(trace.graph)
         checks.check_is_plain(trace)
         tensors = [x for node in trace.graph.nodes for x in tensors_of(node)]
-        self.has_few_bits = any(
-            x.dtype in (torch.float16, torch.bfloat16, torch.int8) for x in tensors
-        )
+        self.dtypes, self.devices = {x.dtype for x in tensors}, {x.device.type for x in tensors}
         self.gpu = next((x.device for x in tensors if x.is_cuda), None)
 
     @abstractmethod
-    def lower(self, trace: Trace) -> Lowered | None: ...
+    def lower(self, trace: Trace) -> Lowered:
+        """Raise a `Refusal` if no Program can serve."""
 
     @abstractmethod
-    def finish(self, trace: Trace, program: Program | None) -> None:
-        """Take the optimised Program, and decide where its results lie and what runs it."""
+    def take_program(self, trace: Trace, program: Program) -> None:
+        """Decide where the optimised Program's results lie, and what runs it."""
+
+    def take_graph(self, trace: Trace, why_no_program: Refusal) -> None:
+        """Run the fx graph in torch, where that can gain."""
+        raise why_no_program
 
     @abstractmethod
     def run_both(self, local: Local) -> tuple[object, object]:

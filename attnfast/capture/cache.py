@@ -11,7 +11,7 @@ import threading
 import types
 import weakref
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +21,12 @@ from attnfast.capture import signals
 from attnfast.core import torch_internals
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.runtime.refusal import CompilerUnavailable, Refusal, log, refuse
-from attnfast.runtime.state import thread
+from attnfast.runtime.state import Local, thread
 
+if TYPE_CHECKING:
+    from attnfast.capture.base import Capture
+
+Kind = TypeVar("Kind", bound="Capture")
 _MODULES_CALL = nn.Module.__call__
 _capturing = threading.RLock()
 
@@ -51,23 +55,22 @@ class Engine:
 
 
 def _after_fork() -> None:
-    if not _capturing.acquire(blocking=False):
-        Engine.failure = "the process was forked in the middle of a capture"
-    else:
-        _capturing.release()
+    if _capturing.acquire(blocking=False):
+        return _capturing.release()
+    Engine.failure = "the process was forked in the middle of a capture"
 
 
 os.register_at_fork(after_in_child=_after_fork)
 
 
-class Captures:
+class Captures(Generic[Kind]):
     """The captures cached for one code object, whichever closure or model it comes with."""
 
     has_loaded_dynamo = False
 
     def __init__(self, place: str, name: str | None) -> None:
         self.place, self.name = place, name or f"the step at {place}"
-        self.kept: list[Any] = []  # the newest first
+        self.kept: list[Kind] = []  # the newest first
         # These are for `generate`, whose steps have no module to count on.
         self.steps = 0  # since the last attempt, however they ran
         self.attempts = self.refusals = 0
@@ -80,10 +83,10 @@ class Captures:
         doublings = max(self.refusals, self.attempts - heuristics.USUAL_CAPTURES + 1, 0)
         return self.steps >= (later if Captures.has_loaded_dynamo else first) << doublings
 
-    def find(self, local: dict[str, Any]) -> Any:
+    def find(self, local: Local) -> Kind | None:
         return next((x for x in self.kept if x.serves(local)), None)
 
-    def capture(self, local: dict[str, Any], again: Sequence[Tensor] = ()) -> Any:
+    def capture(self, local: Local, again: Sequence[Tensor] = ()) -> Kind:
         """Return a capture that serves the call, or raise a `Refusal`."""
         if Engine.failure:
             raise Refusal(Engine.failure)

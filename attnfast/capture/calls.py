@@ -4,22 +4,25 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from attnfast import backends
 from attnfast.capture import checks, costs, dynamo
 from attnfast.capture.base import Capture, Lowered
 from attnfast.capture.dynamo import Local, Trace
-from attnfast.capture.results import CallLowering
+from attnfast.capture.results import lower_call, with_results_in_place
 from attnfast.program.ir import Program
-from attnfast.runtime import fx_graphs, gpu
-from attnfast.runtime.calls import LoweredCall, ProgramRunner
+from attnfast.runtime import fx_graphs
+from attnfast.runtime.calls import CallRunner, NativeRunner
 from attnfast.runtime.fused_operators import OPERATORS
+from attnfast.runtime.gpu import has_graphs
 from attnfast.runtime.gpu.calls import GraphRunner
 from attnfast.runtime.refusal import NothingToGain, Refusal, StepFailed, is_users, log
 from attnfast.runtime.state import FUSED, ON_KERNELS, PASSED_OVER, CaptureState, Note, Scope, thread
 from attnfast.training.hoisting import invariant_inputs, split_once
 from attnfast.training.runner import TorchRunner
+
+Runner = CallRunner | TorchRunner
 
 
 class CallCapture(Capture):
@@ -32,19 +35,7 @@ class CallCapture(Capture):
         trace.fix_bound_sizes()
         super().__init__(trace, again)
         graph, inputs = trace.graph, fx_graphs.placeholders(trace.graph)
-        for node in list(graph.nodes):
-            if (name := fx_graphs.name_of(node)) == "int8_as_floats":
-                if node.users:
-                    raise Refusal(
-                        "it reads a quantized layer's weight, which it would rebuild at each call"
-                    )
-                graph.erase_node(node)  # it was read for its dtype or its device
-            if self.trains and node.target in OPERATORS:
-                raise Refusal(
-                    "its attention is a layer of attnfast, which defers its own gradients"
-                )
-            if name in ("requires_grad_", "detach_", "set_", "retain_grad"):
-                raise Refusal(f"it calls {name}")
+        _check_operators(graph, self.trains)
         if costs.is_small(graph):
             raise NothingToGain("it is too small to gain")
         if self.gpu and self.trains:
@@ -56,81 +47,50 @@ class CallCapture(Capture):
         self._can_retry = not (self._edited or trace.has_effects)
         self.can_run_twice = self._can_retry and not trace.edits_objects
 
-    def lower(self, trace: Trace) -> Lowered | None:
-        devices = {x.device.type for node in trace.graph.nodes for x in fx_graphs.tensors_of(node)}
+    def lower(self, trace: Trace) -> Lowered:
         # A Program would cast the weights at every step, where autocast casts them once.
-        is_native = (
-            devices == {"cpu"}
-            and backends.for_decoding("cpu")
-            and not torch.is_autocast_enabled("cpu")
-        )
-        self._obstacle = "graphs need an NVIDIA GPU"
-        if self.trains or not (gpu.has_graphs(self.gpu) if self.gpu else is_native):
-            return None
-        try:
-            lowering = CallLowering(trace.graph)
-        except Refusal as refusal:
-            self._is_no_program(refusal)
-            return None
-        invariant, symbols = (
-            invariant_inputs(trace.graph, self._repeated, False),
-            lowering.program.symbols,
-        )
-        sizes = dict(
-            zip(symbols, trace.reader(map(trace.source_of_size, symbols))(trace.local), strict=True)
-        )
-        self._sizes, self._finish = sizes, lowering.finish
-        return Lowered(
-            lowering.program,
-            {at for at, x in enumerate(lowering.inputs) if x not in invariant},
-            sizes,
-        )
+        is_native = self.devices == {"cpu"} and not torch.is_autocast_enabled("cpu")
+        if self.trains:
+            raise Refusal("it records gradients")
+        if not (has_graphs(self.gpu) if self.gpu else is_native and backends.for_decoding("cpu")):
+            raise Refusal("graphs need an NVIDIA GPU" if self.gpu else "no kernels serve it")
+        self._call = lower_call(trace.graph, self._symbols)
+        program, inputs = self._call.program, fx_graphs.tensor_inputs(trace.graph)
+        values = trace.reader(map(trace.source_of_size, program.symbols))(trace.local)
+        self._sizes = dict(zip(program.symbols, values, strict=True))
+        kept = invariant_inputs(trace.graph, self._repeated, trains=False)
+        return Lowered(program, {at for at, x in enumerate(inputs) if x not in kept}, self._sizes)
 
-    def finish(self, trace: Trace, program: Program | None) -> None:
-        runner: Any = None
-        if program is not None:
-            try:
-                runner, gains = self._runner_of(
-                    trace, vars(self).pop("_finish")(program, self._symbols)
-                )
-            except NothingToGain:
-                raise
-            except Refusal as refusal:
-                self._is_no_program(refusal)
-        if runner is None:
-            if self.gpu and not self.trains:
-                costs.check_keeps_a_gpu_busy(trace.graph, self._obstacle)
-            once = split_once(trace.graph, self._symbols, self._repeated, self.trains)
-            runner = TorchRunner(trace.graph, once, self.trains, self._can_retry)
-            gains = runner.gains
+    def take_program(self, trace: Trace, program: Program) -> None:
+        call = with_results_in_place(self._call._replace(program=program))
+        log.debug("its program:\n%r", call.program)
+        if self.gpu is None:
+            notes, gains = costs.on_kernels(call.program, self._sizes)
+            return self._take(trace, NativeRunner(call), gains or bool(call.program.once), notes)
+        inputs = enumerate(fx_graphs.tensor_inputs(trace.graph))
+        runner = GraphRunner(call, [at for at, x in inputs if fx_graphs.is_weight(x)], self.gpu)
+        if self._is_short:
+            costs.check_short_graph_pays(trace.graph, call.program)
+        self._take(trace, runner, True, [Note(ON_KERNELS, "", "one graph")])
+
+    def take_graph(self, trace: Trace, why_no_program: Refusal) -> None:
+        if isinstance(why_no_program, NothingToGain):
+            raise why_no_program
+        log.info("a call runs in torch, and not as a Program: %s", why_no_program)
+        if self.gpu and not self.trains:
+            costs.check_keeps_a_gpu_busy(trace.graph, str(why_no_program))
+        once = split_once(trace.graph, self._symbols, self._repeated, self.trains)
+        runner = TorchRunner(trace.graph, once, self.trains, self._can_retry)
+        self._take(trace, runner, runner.gains, [])
+
+    def _take(self, trace: Trace, runner: Runner, gains: bool, notes: list[Note]) -> None:
         if not (gains or any(note.kind == FUSED for note in self.notes)):
             misses = [note.what for note in self.notes if note.kind == PASSED_OVER]
             raise NothingToGain(misses[0] if misses else "nothing in it would gain")
         if not any("stride" in x.co_names and is_users(x.co_filename) for x in trace.codes):
             trace.free_unused_strides()
+        self.notes += notes
         self.runner, self._frame = runner, trace.frame_around(_run_graph)
-
-    def _is_no_program(self, refusal: Refusal) -> None:
-        log.info("a call runs in torch, and not as a Program: %s", refusal)
-        self._obstacle = str(refusal)
-
-    def _runner_of(
-        self, trace: Trace, call: LoweredCall
-    ) -> tuple[ProgramRunner | GraphRunner, bool]:
-        """With whether it gains."""
-        log.debug("its program:\n%r", call.program)
-        if self.gpu is None:
-            notes, gains = costs.on_kernels(call.program, self._sizes)
-            self.notes += notes
-            return ProgramRunner(call), gains or bool(call.program.once)
-        inputs = filter(fx_graphs.is_tensor, fx_graphs.placeholders(trace.graph))
-        runner = GraphRunner(
-            call, [at for at, x in enumerate(inputs) if fx_graphs.is_weight(x)], self.gpu
-        )
-        if self._is_short:
-            costs.check_short_graph_pays(trace.graph, call.program)
-        self.notes.append(Note(ON_KERNELS, "", "one graph"))
-        return runner, True
 
     def call(self, state: CaptureState, local: Local) -> Any:
         """After a `StepFailed`, the call can still run as written."""
@@ -143,6 +103,18 @@ class CallCapture(Capture):
     def run_both(self, local: Local) -> tuple[object, object]:
         written = local["function"](local["module"], *local["args"], **local["kwargs"])
         return self.call(CaptureState(Scope(), self), local), written
+
+
+def _check_operators(graph: fx.Graph, trains: bool) -> None:
+    for node in list(graph.nodes):
+        if (name := fx_graphs.name_of(node)) == "int8_as_floats":
+            if node.users:
+                raise Refusal("it reads a quantized layer's weight, which each call would rebuild")
+            graph.erase_node(node)  # it was read for its dtype or its device
+        if trains and node.target in OPERATORS:
+            raise Refusal("its attention is a layer of attnfast, which defers its own gradients")
+        if name in ("requires_grad_", "detach_", "set_", "retain_grad"):
+            raise Refusal(f"it calls {name}")
 
 
 def _run_graph(*arguments: Any) -> Sequence[Any]:

@@ -15,6 +15,7 @@ from attnfast.capture import dynamo
 from attnfast.capture.attention.replay import is_ordinary
 from attnfast.capture.dynamo import Trace
 from attnfast.core.compiler_internals import DATA_ATTRIBUTE, tree_leaves
+from attnfast.core.modules import names_in
 from attnfast.runtime.fx_graphs import SYMBOLIC, example, name_of, placeholders, tensors_of
 from attnfast.runtime.refusal import Refusal, is_users, is_users_function, place_of
 
@@ -58,9 +59,8 @@ def check_is_plain(trace: Trace) -> None:
             raise Refusal(f"it calls {name}, which is no plain operator of torch", place_of(node))
         values = [x for x in tree_leaves(example(node)) if isinstance(x, (Tensor, *SYMBOLIC))]
         if free_unbacked_symbols(values):
-            raise Refusal(
-                f"its {name} gives a size or a number that depends on the data", place_of(node)
-            )
+            reason = f"its {name} gives a size or a number that depends on the data"
+            raise Refusal(reason, place_of(node))
 
 
 def handler_in(trace: Trace) -> str | None:
@@ -72,11 +72,6 @@ def handler_in(trace: Trace) -> str | None:
     return None
 
 
-def names_in(code: CodeType) -> list[str]:
-    """The names that it uses, and its strings, which it may give to `getattr`."""
-    return [*code.co_names, *[x for x in code.co_consts if isinstance(x, str)]]
-
-
 def check_is_imitated_exactly(
     trace: Trace, read: Mapping[str, object], data: Mapping[str, object]
 ) -> None:
@@ -85,9 +80,7 @@ def check_is_imitated_exactly(
         # Dynamo forgets a deque's `maxlen`, and the order of a set.
         is_set = isinstance(value, set | frozenset) and len(value) > 1 and source in data
         if is_set or isinstance(value, collections.deque):
-            raise Refusal(
-                f"it uses a {type(value).__name__}, which Dynamo does not imitate exactly"
-            )
+            raise Refusal(f"it uses a {type(value).__name__}, which Dynamo imitates inexactly")
         if isinstance(value, _CACHED_FUNCTION) and is_users_function(value.__wrapped__):
             place = _at(value.__wrapped__.__code__)
             raise Refusal("it calls a cached function, which Dynamo would run anew", place)

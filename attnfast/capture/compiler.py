@@ -27,8 +27,10 @@ def compile_capture(local: dynamo.Local, again: Sequence[Tensor] = ()) -> Captur
     with dynamo.tracing(kind.frame, local) as trace:
         capture = kind(trace, again)
         capture.notes = fuse_attention(trace.graph, capture.trains)
-        lowered = capture.lower(trace)  # None if it runs as an fx graph, as it does in training
-        capture.finish(trace, lowered and optimise(lowered))
+        try:
+            capture.take_program(trace, optimise(capture.lower(trace)))
+        except Refusal as refusal:  # as in training
+            capture.take_graph(trace, refusal)
         capture.guards = Guards(trace)
     if not capture.serves(local):
         raise Refusal("what it reads changes whenever it is read, or sympy misreads its arithmetic")
@@ -38,11 +40,10 @@ def compile_capture(local: dynamo.Local, again: Sequence[Tensor] = ()) -> Captur
 
 
 def optimise(lowered: Lowered) -> Program:
-    program = drop_unused(merge_duplicates(lowered.program))
-    pays = (
-        None if lowered.sizes is None else worth_comparing(program, lowered.changing, lowered.sizes)
-    )
-    program = hoist_invariants(program, lowered.changing, _cache_width, pays)
+    program, changing, sizes = lowered
+    program = drop_unused(merge_duplicates(program))
+    pays = (lambda _: True) if sizes is None else worth_comparing(program, changing, sizes)
+    program = hoist_invariants(program, changing, _cache_width, pays)
     program = fusions.join_concatenations(program)
     if program.inputs[0].device.startswith("cuda"):
         program = fusions.join_scaled_embeddings(program)

@@ -42,23 +42,14 @@ def on_kernels(program: Program, sizes: Mapping[str, int]) -> tuple[list[Note], 
     """Notes on the step's products and cells of few rows, and whether they alone repay a call."""
     notes, weights = [], 0
     for x in [x for x in program.step if x.name in ("linear", "cell")]:
-        rows = x.arguments["inputs"][0]
-        if (
-            value_of(rows.shape[0], sizes) > heuristics.MOST_ROWS_IN_TRAINING
-            or rows.dtype not in FLOATS
-        ):
-            continue
-        for layer in x.arguments.get("layers") or [x.arguments["weights"]]:
+        (rows, *_), layers = x.arguments["inputs"], x.arguments.get("layers")
+        are_few = value_of(rows.shape[0], sizes) <= heuristics.MOST_ROWS_IN_TRAINING
+        for layer in layers or [x.arguments["weights"]] if are_few and rows.dtype in FLOATS else ():
             weight = layer.get("weight") or layer["weight_int8"]
             source = "".join(program.names[weight.buffer : weight.buffer + 1])
             if not source or "_parameters[" in source or "_buffers[" in source:
-                notes.append(
-                    Note(
-                        ON_KERNELS,
-                        module_in(source) or x.module,
-                        x.name.replace("linear", "product"),
-                    )
-                )
+                what = "cell" if x.name == "cell" else "product"
+                notes.append(Note(ON_KERNELS, module_in(source) or x.module, what))
                 weights += value_of(product(weight.shape), sizes)
     has_cell = any(note.what == "cell" for note in notes)
     return notes, has_cell or len(notes) > 2 or weights >= heuristics.SMALLEST_WORK // 2

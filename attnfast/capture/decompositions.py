@@ -21,7 +21,7 @@ BY_TORCH = frozenset(
     """
     __and__ __or__ concat concatenate contiguous einsum flatten log_softmax matmul max min
     repeat_interleave reshape reshape_as softmax tensordot tile to type_as where
-    """.split()  # noqa: SIM905
+    """.split()
 )
 
 
@@ -91,9 +91,8 @@ def _cell(operator: Any) -> Callable[..., Any]:
 
 def _network(x: Tensor, state: Any, weights: Sequence[Tensor], *settings: Any) -> Any:
     def cell(rows: Tensor, parts: Sequence[Tensor], *own: Tensor) -> Sequence[Tensor]:
-        return (
-            aten.lstm_cell(rows, parts, *own) if parts[1:] else [aten.gru_cell(rows, *parts, *own)]
-        )
+        is_gru = len(parts) == 1
+        return [aten.gru_cell(rows, *parts, *own)] if is_gru else aten.lstm_cell(rows, parts, *own)
 
     serves = is_stack_of_cells(weights, *settings) and known(x.shape[int(settings[-1])] == 1)
     return stack_of_cells(cell, x, state, weights, *settings) if serves else NotImplemented

@@ -28,6 +28,7 @@ from torch._dynamo.variables.base import AttributeMutationExisting, ValueMutatio
 from torch._dynamo.variables.torch_function import torch_function_mode_stack_state_mgr
 from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 from torch._guards import TracingContext
+from torch.autograd import grad_mode
 from torch.fx.experimental import _config as shapes_config
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
@@ -36,16 +37,8 @@ from attnfast.capture import fake_shapes
 from attnfast.core.compiler_internals import MODULE_CALL
 from attnfast.core.torch_internals import constant_when_compiled
 from attnfast.runtime.fx_graphs import SYMBOLIC, example, placeholders
-from attnfast.runtime.refusal import (
-    OUR_CODE,
-    CompilerUnavailable,
-    Refusal,
-    is_ours,
-    place_in,
-    raise_if_from_a_handler,
-)
-
-Local = dict[str, Any]  # the arguments of `step_frame` or `call_frame`, by name
+from attnfast.runtime.refusal import OUR_CODE, CompilerUnavailable, Refusal, is_ours, place_in
+from attnfast.runtime.state import Local
 
 # Whatever the user has set. If torch lacks one of these, nothing is captured.
 _SETTINGS = {
@@ -80,10 +73,7 @@ _SETTINGS = {
 }
 _SHAPE_SETTINGS = {"use_duck_shape": False, "backed_size_oblivious": False}
 SET_GRAD_MODE = torch._C._set_grad_enabled
-INFERENCE_MODE = (
-    torch.autograd.grad_mode._enter_inference_mode,
-    torch.autograd.grad_mode._exit_inference_mode,
-)
+INFERENCE_MODE = (grad_mode._enter_inference_mode, grad_mode._exit_inference_mode)
 AUTOCAST = (torch.amp._enter_autocast, torch.amp._exit_autocast)
 # A step calls the second if it makes a module, as in `nn.Softmax(1)(x)`.
 _WITHOUT_EFFECT = (torch._C._are_functorch_transforms_active, torch._C._log_api_usage_once)
@@ -100,6 +90,7 @@ STEP_RESULTS = torch.ops.attnfast.step_results.default
 dict_version: Any = torch._C._dynamo.guards.dict_version  # it changes whenever the dict does
 OUR_GLOBALS = "G['__import_attnfast"  # how a source starts that is a global of one of our modules
 
+_OF_EXISTING_OBJECTS = AttributeMutationExisting | ValueMutationExisting
 _CLASS_MATCH = GuardBuilder.CLASS_MATCH
 _tracing: list["Trace"] = []  # under Dynamo's lock
 
@@ -148,10 +139,8 @@ def _end(is_call: bool) -> None:
     output.random_calls = output.random_calls[:]
     if output.random_calls or effects.tensor_hooks:
         raise Refusal("it registers a hook on a tensor, or calls Python's random")
-    existing = AttributeMutationExisting | ValueMutationExisting
-    for edited in [
-        x for x in effects._get_modified_vars() if isinstance(x.mutation_type, existing)
-    ]:
+    modified = effects._get_modified_vars()
+    for edited in [x for x in modified if isinstance(x.mutation_type, _OF_EXISTING_OBJECTS)]:
         trace.edits_objects = True
         if not is_call:
             (stack, *_) = effects.mutation_user_stacks.get(edited) or [()]
@@ -234,13 +223,8 @@ class DynamoGuards(guards.CheckFunctionManager):
         return id(obj)
 
     def hold(self, local: Local) -> bool:
-        if self._dead or not self.guard_manager.check(local):
-            return False
-        try:
-            return all(holds(local) for holds in self.in_python)
-        except Exception as error:
-            raise_if_from_a_handler(error)
-            return False
+        """Leaves out those `in_python`."""
+        return not self._dead and self.guard_manager.check(local)
 
 
 class Trace:
@@ -255,12 +239,7 @@ class Trace:
     def __init__(self, frame: Callable[..., Any], local: Local) -> None:
         self.local, self._code = local, frame.__code__
         self._globals = dict(globals())  # Dynamo leaves names there, so each trace gets its own
-        self.names = {
-            **guards._get_closure_vars(),
-            "G": self._globals,
-            "math": math,
-            "torch": torch,
-        }
+        self.names = dict(guards._get_closure_vars(), G=self._globals, math=math, torch=torch)
 
     def _record(self) -> None:
         try:
@@ -309,6 +288,10 @@ class Trace:
             return next(x.name for x in sources[symbol[0]] if not x.is_ephemeral())
 
         return re.sub(r"\bs\d+\b", source, text)
+
+    def name_for(self, constant: object) -> str:
+        self.names[name := f"constant_{len(self.names)}"] = constant
+        return name
 
     def reader(self, sources: Iterable[str]) -> Callable[[Local], list[Any]]:
         return eval(compile(f"lambda L: [{', '.join(sources)}]", OUR_CODE, "eval"), self.names)

@@ -3,43 +3,31 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch._decomp import decompositions
 
+_one_layer_lstm = decompositions.one_layer_lstm
+
 
 @contextlib.contextmanager
 def corrected() -> Iterator[None]:
-    with _gru_cell_on_cuda(), _lstm_states():
-        yield
-
-
-@contextlib.contextmanager
-def _gru_cell_on_cuda() -> Iterator[None]:
-    """Torch cannot tell the shapes of the operator that a GRU cell calls on CUDA."""
-
-    def shapes(_: Tensor, __: Tensor, hidden: Tensor, *biases: Any) -> tuple[Tensor, Tensor]:
-        rows, units = hidden.shape
-        return hidden.new_empty(rows, units), hidden.new_empty(rows, 5 * units)
-
     with torch.library._scoped_library("aten", "IMPL") as library:
         if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_thnn_fused_gru_cell", "Meta"):
-            library.impl("_thnn_fused_gru_cell", shapes, "Meta")
-        yield
+            library.impl("_thnn_fused_gru_cell", _gru_cell_on_cuda, "Meta")
+        with mock.patch.object(decompositions, "one_layer_lstm", _lstm_layer):
+            yield
 
 
-@contextlib.contextmanager
-def _lstm_states() -> Iterator[None]:
+def _gru_cell_on_cuda(_: Tensor, __: Tensor, hidden: Tensor, *biases: Any) -> tuple[Tensor, Tensor]:
+    """Torch cannot tell the shapes of the operator that a GRU cell calls on CUDA."""
+    rows, units = hidden.shape
+    return hidden.new_empty(rows, units), hidden.new_empty(rows, 5 * units)
+
+
+def _lstm_layer(*arguments: Any, **options: Any) -> tuple[Tensor, tuple[Tensor, ...]]:
     """Torch 2.11 gives an LSTM's new states an extra axis, which the traced code would see."""
-    original = decompositions.one_layer_lstm
-
-    def one_layer_lstm(*arguments: Any, **options: Any) -> Any:
-        output, states = original(*arguments, **options)
-        return output, tuple(x[0] if x.dim() == 3 else x for x in states)
-
-    decompositions.one_layer_lstm = one_layer_lstm
-    try:
-        yield
-    finally:
-        decompositions.one_layer_lstm = original
+    output, states = _one_layer_lstm(*arguments, **options)
+    return output, tuple(x[0] if x.dim() == 3 else x for x in states)

@@ -20,13 +20,13 @@ from attnfast.capture import arithmetic, checks
 from attnfast.capture.dynamo import OUR_GLOBALS, Local, Trace, dict_version
 from attnfast.core import torch_internals
 from attnfast.core.compiler_internals import MODULE_CALL
+from attnfast.core.modules import names_in
 from attnfast.memory import Memory
-from attnfast.runtime.refusal import Refusal, is_users_function, place_of
+from attnfast.runtime.refusal import Refusal, is_users_function, place_of, raise_if_from_a_handler
 
 # Names that a step uses without spelling them.
 _IMPLIED = {"forward", "__call__", "__getattr__", "__getattribute__", MODULE_CALL}
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
-_KEYS: Any = type({}.keys())
 _ABSENT = object()
 _MOST_COPIED_KEYS = 256
 # Sources of the tables that Python, torch and attnfast keep.
@@ -44,9 +44,8 @@ class Guards:
         data = {source: x for source, x in seen.items() if not _OF_LIBRARIES.search(source)}
         checks.check_is_imitated_exactly(trace, read, data)
         modules = {source: x for source, x in seen.items() if isinstance(x, nn.Module)}
-        self._names = _IMPLIED.union(
-            *map(checks.names_in, trace.codes), *map(_registered_names, modules.values())
-        )
+        registered = map(_registered_names, modules.values())
+        self._names = _IMPLIED.union(*map(names_in, trace.codes), *registered)
         types_read = {Tensor, *[x if isinstance(x, type) else type(x) for x in seen.values()]}
         classes = {base for kind in types_read if not _is_internal(kind) for base in kind.__mro__}
         self._classes = [_namespace_of(x) for x in classes if not x.__flags__ & _IMMUTABLE_TYPE]
@@ -54,36 +53,35 @@ class Guards:
         self._bindings = _bindings_in_graph(trace)
         self._namespaces = [*self._classes, *{id(x): x for x, _, _ in self._bindings}.values()]
         self._versions = list(map(dict_version, self._namespaces))
-        self._read_attributes = trace.reader(f"{source}.__dict__.keys()" for source in modules)
-        self._unshadowed = [self._could_be_shadowed(module) for module in modules.values()]
 
+        # The facts must keep their values, and the conditions must be true.
         trace.names |= {"backends": backends, "dict_version": dict_version, "os": os}
         facts = ["backends.forced.name", "torch.is_inference_mode_enabled()"]
-        facts += [_keys_of(source, x) for source, x in data.items() if isinstance(x, dict)]
-        if (
-            "environ" in self._names
-            or "getenv" in self._names
-            or any(x is os.environ for x in seen.values())
-        ):
+        facts += filter(None, [_keys_of(s, x) for s, x in data.items() if isinstance(x, dict)])
+        if self._names & {"environ", "getenv"} or id(os.environ) in map(id, seen.values()):
             facts.append("os.environ._data.copy()")
-        self._read_facts = trace.reader([x for x in facts if x])
-        self._facts = self._read_facts(trace.local)
+        conditions = [self._is_unshadowed(trace, source, x) for source, x in modules.items()]
         # A memory and an int8 layer say themselves whether they are out of date.
-        conditions = [
-            f"{source}._is_current()"
-            for source, x in seen.items()
-            if hasattr(type(x), "_is_current")
-        ]
-        read_conditions = trace.reader([*conditions, *arithmetic.conditions(trace)])
+        knowing = [source for source, x in seen.items() if hasattr(type(x), "_is_current")]
+        conditions += [f"{source}._is_current()" for source in knowing]
+        conditions += arithmetic.conditions(trace)
+        self._read = trace.reader([*facts, *conditions])
+        self._expected = trace.reader(facts)(trace.local) + [True] * len(conditions)
         # Most of Dynamo's guards would ask whether attnfast's own code has been replaced.
         own = {s for s, x in read.items() if s.startswith(OUR_GLOBALS) and _is_internal(x)}
         self._dynamos = trace.build_guards(without=own)
-        self._dynamos.in_python.append(lambda local: all(read_conditions(local)))
 
     def hold(self, local: Local) -> bool:
-        if not self._dynamos.hold(local) or self._read_facts(local) != self._facts:
+        if not self._dynamos.hold(local):
             return False
-        if not all(map(_KEYS.isdisjoint, self._read_attributes(local), self._unshadowed)):
+        try:
+            for holds in self._dynamos.in_python:
+                if not holds(local):
+                    return False
+            if self._read(local) != self._expected:
+                return False
+        except Exception as error:
+            raise_if_from_a_handler(error)
             return False
         if (versions := list(map(dict_version, self._namespaces))) != self._versions:
             if not self._has_same_names():
@@ -91,9 +89,11 @@ class Guards:
             self._versions = versions
         return True
 
-    def _could_be_shadowed(self, module: nn.Module) -> frozenset[str]:
+    def _is_unshadowed(self, trace: Trace, source: str, module: nn.Module) -> str:
+        """The condition that the module gets no attribute in front of a method or a weight."""
         inherited = [name for name in self._names if hasattr(type(module), name)]
-        return frozenset([*inherited, *_registered_names(module)]).difference(vars(module))
+        names = frozenset([*inherited, *_registered_names(module)]).difference(vars(module))
+        return f"{source}.__dict__.keys().isdisjoint({trace.name_for(names)})"
 
     def _has_same_names(self) -> bool:
         if any(namespace.get(name) is not value for namespace, name, value in self._bindings):

@@ -16,10 +16,9 @@ from attnfast.capture.dynamo import SET_GRAD_MODE, STEP_RESULTS
 from attnfast.core import compiler_internals
 from attnfast.core.compiler_internals import is_fake, tree_leaves
 from attnfast.core.torch_internals import edited_arguments, storage_of
-from attnfast.program.ir import Operation, Program, View, contents_of, mapped, symbols_in
-from attnfast.program.sizes import Size
+from attnfast.program.ir import Operation, Program, View, copy_of, mapped, symbols_in
 from attnfast.runtime import definitions, fx_graphs
-from attnfast.runtime.fx_graphs import example, size_of
+from attnfast.runtime.fx_graphs import example, name_of, seen_shape, size_of, view_of
 from attnfast.runtime.refusal import Refusal, place_of
 
 # These reach beyond a tensor's own elements.
@@ -28,7 +27,7 @@ _ABOUT_METADATA = """
     can_cast dim is_complex is_contiguous is_floating_point is_non_overlapping_and_dense
     is_same_size is_signed is_strides_like_format numel promote_types result_type size
     storage_offset stride
-    """.split()  # noqa: SIM905
+    """.split()
 
 
 @contextlib.contextmanager
@@ -56,10 +55,8 @@ def recorded(
             except Refusal as refusal:
                 raise Refusal(str(refusal), place_of(node)) from None
         for own in filter(fx_graphs.is_tensor, values):
-            if fx_graphs.seen_shape(values[own]) != fx_graphs.seen_shape(example(own)):
-                raise Refusal(
-                    f"torch infers two shapes for its {fx_graphs.name_of(own)}", place_of(own)
-                )
+            if seen_shape(values[own]) != seen_shape(example(own)):
+                raise Refusal(f"torch infers two shapes for its {name_of(own)}", place_of(own))
         yield recorder, [values[x] for x in tree_leaves(list(node.args[0]))]
 
 
@@ -70,14 +67,6 @@ def _fresh(tensor: Tensor) -> Tensor:
     return torch.empty_strided(*layout, dtype=tensor.dtype, device=tensor.device)
 
 
-def _laid_out(buffer: int, tensor: Tensor, offset: Size = 0) -> View:
-    shape = tuple(map(size_of, tensor.shape))
-    # The stride of a single element means nothing, and would keep equal views from being equal.
-    strides = [1 if a == 1 else size_of(b) for a, b in zip(shape, tensor.stride(), strict=True)]
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    return View(buffer, shape, tuple(strides), offset, dtype, str(tensor.device))
-
-
 class Recorder(compiler_internals.DispatchMode):
     def __init__(self, inputs: dict[str, Tensor], editable: int) -> None:
         super().__init__()
@@ -85,14 +74,14 @@ class Recorder(compiler_internals.DispatchMode):
         self.constants: dict[View, Any] = {}
         # By storage: the view of a buffer that now holds it, and a tensor with that view's layout.
         self.contents: dict[int | None, tuple[View, Tensor]] = {}
-        self.overwritten: set[int | None] = set()  # the storages that one edit has written wholly
+        self.overwritten: set[int] = set()  # the inputs that one edit has written wholly
         self.origin: dict[str, Any] = {}  # the module and the line of the present node
         self.buffers, self.names, self.stand_ins = 0, tuple(inputs), list(inputs.values())
-        self.inputs = tuple(map(self._in_new_buffer, self.stand_ins))
-        self.editable = {storage_of(x): at < editable for at, x in enumerate(self.stand_ins)}
+        self.inputs, self._editable = tuple(map(self._in_new_buffer, self.stand_ins)), editable
+        self._places = {storage_of(x): at for at, x in enumerate(self.stand_ins)}
 
     def program(self, results: Sequence[View]) -> Program:
-        symbols = sorted(symbols_in([self.inputs, results, contents_of(self.operations)]))
+        symbols = sorted(symbols_in([self.inputs, results, self.operations]))
         inputs = self.inputs, self.names, self.constants
         return Program(tuple(symbols), *inputs, (), tuple(self.operations), tuple(results))
 
@@ -146,7 +135,7 @@ class Recorder(compiler_internals.DispatchMode):
         if any(old) or len(set(map(storage_of, results))) < len(results):
             raise Refusal(f"the results of its {operation.kind} share their memory")
         if operation.kind in ("clone", "_to_copy"):
-            source, wanted = arguments["self"], _laid_out(-1, results[0])
+            source, wanted = arguments["self"], view_of(-1, results[0])
             # No buffer is ever edited, so a copy with the same layout need not be made.
             is_alike = source._replace(buffer=-1, offset=0) == wanted
             held = source if is_alike else self.copy(source, wanted)
@@ -156,19 +145,17 @@ class Recorder(compiler_internals.DispatchMode):
         self.operations.append(definitions.canonical(operation._replace(results=views)))
 
     def _edit(self, tensor: Tensor, operation: Operation) -> None:
-        storage = storage_of(tensor)
-        if not self.editable.get(storage, True):
+        place = self._places.get(storage := storage_of(tensor), -1)
+        if place >= self._editable:
             raise Refusal(f"its {operation.kind} edits a tensor that is no part of the state")
         (whole, layout), part = self.contents[storage], self.view(tensor)
         if operation.kind == "copy":
-            operation = operation._replace(
-                name="copy", arguments={"source": operation.arguments["src"]}
-            )
+            operation = copy_of(operation.arguments["src"], part)._replace(**self.origin)
         is_whole = part == whole or (part.is_contiguous and part.extent == whole.extent)
         is_dense = definitions.writes_every_element(operation.name)
-        if is_whole and (is_dense or storage not in self.editable):
+        if is_whole and (is_dense or place < 0):
             new = self._renumbered(part)
-            self.overwritten.add(storage)
+            self.overwritten.add(place)
         else:
             new, own = self._renumbered(whole), {"self": part, "whole": whole}
             operation = operation._replace(arguments=operation.arguments | own)
@@ -182,19 +169,19 @@ class Recorder(compiler_internals.DispatchMode):
         if tensor.dtype != layout.dtype:
             raise Refusal("it views a tensor as another dtype")
         offset = size_of(tensor.storage_offset()) - size_of(layout.storage_offset()) + held.offset
-        return _laid_out(held.buffer, tensor, offset)
+        return view_of(held.buffer, tensor, offset)
 
     def _renumbered(self, view: View) -> View:
         self.buffers += 1
         return view._replace(buffer=self.buffers - 1, offset=0)
 
     def _in_new_buffer(self, tensor: Tensor) -> View:
-        view = self._renumbered(_laid_out(-1, tensor))
+        view = self._renumbered(view_of(-1, tensor))
         # The alias keeps the storage's identity taken, and outlasts a reshape in place.
         self.contents[storage_of(tensor)] = view, tensor.detach()
         return view
 
     def copy(self, source: View, layout: View) -> View:
         result = self._renumbered(layout)
-        self.operations.append(Operation("copy", {"source": source}, (result,), **self.origin))
+        self.operations.append(copy_of(source, result)._replace(**self.origin))
         return result

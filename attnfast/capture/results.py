@@ -13,8 +13,8 @@ from torch import Tensor, fx
 from attnfast.capture.attention.values import same
 from attnfast.capture.lowering import recorded
 from attnfast.core.torch_internals import storage_of, version
-from attnfast.program.ir import Program, View, product, written_by
-from attnfast.program.passes.buffers import copy_of, edit_in_place, share_buffers
+from attnfast.program.ir import Program, View, copy_of, product, written_by
+from attnfast.program.passes.buffers import edit_in_place, share_buffers
 from attnfast.program.sizes import symbol
 from attnfast.runtime import fx_graphs
 from attnfast.runtime.calls import LoweredCall
@@ -22,77 +22,52 @@ from attnfast.runtime.fx_graphs import example, size_of
 from attnfast.runtime.refusal import Refusal
 
 
-class CallLowering:
+def lower_call(graph: fx.Graph, symbols: Sequence[sympy.Symbol]) -> LoweredCall:
     """Its Program's results are the caller's new tensors, and then the edited inputs."""
+    inputs, wanted = fx_graphs.tensor_inputs(graph), list(map(example, fx_graphs.results(graph)))
+    records = torch.is_grad_enabled()
+    if not all(isinstance(x, Tensor) and not (records and x.requires_grad) for x in wanted):
+        raise Refusal("it returns a size, or a tensor that needs a gradient")
+    views, layouts, returned = list[View](), [], []  # see `LoweredCall.sizes`
+    with recorded(graph, inputs, len(inputs)) as (recorder, results):
+        if list(map(_layout, recorder.stand_ins)) != [_layout(example(x)) for x in inputs]:
+            raise Refusal("it reshapes an input in place")
+        bases = {storage_of(x): (at, x) for at, x in enumerate(recorder.stand_ins)}
+        for result, like in zip(results, wanted, strict=True):
+            pairs = zip(like.shape, like.stride(), result.stride(), strict=True)
+            if not all(same(size, 1) or same(ours, theirs) for size, theirs, ours in pairs):
+                raise Refusal("a result would be laid out otherwise")
+            held, whole = recorder.contents[storage := storage_of(result)]
+            if storage not in bases:
+                own = recorder.view(result)
+                is_all = own.extent == product(own.shape) == recorder.view(whole).extent
+                bases[storage] = len(inputs) + len(views), result if is_all else whole
+                views.append(held)
+                layouts.append(_layout(like if is_all else whole))
+            base, itself = bases[storage]
+            offset = size_of(result.storage_offset() - whole.storage_offset())
+            view = None if result is itself else [_layout(like), offset, like.requires_grad]
+            returned.append([base, view])
+    edited = recorder.edited_inputs()
+    program = recorder.program([*views, *edited.values()])._replace(output_count=len(views))
+    sizes = fx_graphs.function_of(symbols, [[*map(symbol, program.symbols)], layouts, returned])
+    places = list(map(fx_graphs.placeholders(graph).index, inputs))
+    bumps = {at: version(example(inputs[at])) > 0 for at in edited}
+    return LoweredCall(program, places, bumps, recorder.overwritten, sizes)
 
-    def __init__(self, graph: fx.Graph) -> None:
-        """Raise a `Refusal` if no Program can say what the graph does."""
-        arguments, wanted = (
-            fx_graphs.placeholders(graph),
-            list(map(example, fx_graphs.results(graph))),
-        )
-        self.inputs = inputs = list(filter(fx_graphs.is_tensor, arguments))
-        self._places = list(map(arguments.index, inputs))
-        if not all(
-            isinstance(x, Tensor) and not (x.requires_grad and torch.is_grad_enabled())
-            for x in wanted
-        ):
-            raise Refusal("it returns a size, or a tensor that needs a gradient")
-        self._layouts: list[Any] = []  # see `LoweredCall.sizes`
-        self._returned: list[Any] = []
-        with recorded(graph, inputs, len(inputs)) as (recorder, results):
-            if any(
-                _layout(x) != _layout(example(y))
-                for x, y in zip(recorder.stand_ins, inputs, strict=True)
-            ):
-                raise Refusal("it reshapes an input in place")
-            bases = {storage_of(x): (at, x) for at, x in enumerate(recorder.stand_ins)}
-            views: list[View] = []
-            for result, like in zip(results, wanted, strict=True):
-                pairs = zip(like.shape, like.stride(), result.stride(), strict=True)
-                if not all(same(size, 1) or same(ours, theirs) for size, theirs, ours in pairs):
-                    raise Refusal("a result would be laid out otherwise")
-                held, whole = recorder.contents[storage := storage_of(result)]
-                if storage not in bases:
-                    own = recorder.view(result)
-                    is_all = own.extent == product(own.shape) == recorder.view(whole).extent
-                    bases[storage] = len(inputs) + len(views), result if is_all else whole
-                    views.append(held)
-                    self._layouts.append(_layout(like if is_all else whole))
-                base, itself = bases[storage]
-                offset = size_of(result.storage_offset() - whole.storage_offset())
-                view = None if result is itself else [*_layout(like), offset, like.requires_grad]
-                self._returned.append([base, view])
-        self._edited = recorder.edited_inputs()
-        self._overwritten = {
-            at for at in self._edited if storage_of(recorder.stand_ins[at]) in recorder.overwritten
-        }
-        self.program = recorder.program([*views, *self._edited.values()])
 
-    def finish(self, program: Program, symbols: Sequence[sympy.Symbol]) -> LoweredCall:
-        """From its Program, optimised. symbols are those of the fx graph."""
-        count = len(self._layouts)
-        homes = {at: count + place for place, at in enumerate(self._edited)}
-        program = edit_in_place(_with_own_results(program, count), homes)
-        left = {
-            at: program.results[place]
-            for at, place in homes.items()
-            if program.results[place].buffer != at
-        }
-        if not self._overwritten.issuperset(left):
-            raise Refusal("it edits a part of an input, and still needs the input as it was")
-        copies = [
-            copy_of(x, program.inputs[at])._replace(is_in_place=True, is_past_retry=True)
-            for at, x in left.items()
-        ]
-        program = program._replace(
-            step=(*program.step, *copies), results=program.results[:count], output_count=count
-        )
-        sizes = fx_graphs.function_of(
-            symbols, [[*map(symbol, program.symbols)], self._layouts, self._returned]
-        )
-        edited = {at: version(example(self.inputs[at])) > 0 for at in self._edited}
-        return LoweredCall(share_buffers(program), self._places, edited, sizes)
+def with_results_in_place(call: LoweredCall) -> LoweredCall:
+    """The call's edits reach its inputs, and only the new tensors are its Program's results."""
+    count = call.program.output_count
+    homes = {at: count + place for place, at in enumerate(call.edited)}
+    program = edit_in_place(_with_own_results(call.program, count), homes)
+    ends = {at: program.results[place] for at, place in homes.items()}
+    if any(x.buffer != at and at not in call.overwritten for at, x in ends.items()):
+        raise Refusal("it edits a part of an input, and still needs the input as it was")
+    copies = [copy_of(x, program.inputs[at]) for at, x in ends.items() if x.buffer != at]
+    step = *program.step, *[x._replace(is_in_place=True, is_past_retry=True) for x in copies]
+    program = program._replace(step=step, results=program.results[:count])
+    return call._replace(program=share_buffers(program))
 
 
 def _layout(tensor: Tensor) -> list[list[Any]]:

@@ -11,9 +11,8 @@ from typing import Any
 def raising_at_the_end() -> Iterator[None]:
     """Handlers run at once. Their first exception waits, or it might leave Dynamo half imported."""
     raised: list[BaseException] = []
-    numbers = (
-        signal.valid_signals() if threading.current_thread() is threading.main_thread() else ()
-    )
+    is_main = threading.current_thread() is threading.main_thread()
+    numbers = signal.valid_signals() if is_main else ()
     handlers: dict[int, Any] = {x: own for x in numbers if callable(own := signal.getsignal(x))}
 
     def handle(number: int, frame: Any) -> None:

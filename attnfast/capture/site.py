@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from attnfast import heuristics
 from attnfast.capture.cache import captures_of
 from attnfast.core.routing import DIRECT, route_of
+from attnfast.program.ir import leaves
 from attnfast.runtime.refusal import NothingToGain, Refusal, StepFailed, log
-from attnfast.runtime.state import PASSED_OVER, CaptureState, Note, Scope
+from attnfast.runtime.state import PASSED_OVER, CaptureState, Local, Note, Scope
 
 if TYPE_CHECKING:
     from attnfast.capture.calls import CallCapture
@@ -70,12 +71,10 @@ class Site:
             log.info("a call of %s runs as written: %s", self._function.__qualname__, failure)
             return AS_WRITTEN, [Note(PASSED_OVER, "", str(failure))]
 
-    def _after_a_miss(
-        self, scope: Scope, local: dict[str, Any], in_loop: bool
-    ) -> "CallCapture | None":
+    def _after_a_miss(self, scope: Scope, local: Local, in_loop: bool) -> "CallCapture | None":
         if not self.is_nearly_due(local["args"]):
             return None
-        tensors = list(_tensors_in([local["args"], local["kwargs"]]))
+        tensors = [x for x in leaves([local["args"], local["kwargs"]]) if isinstance(x, Tensor)]
         if self.misses < self._wait:
             dense = [x for x in tensors if route_of(x) is DIRECT and x.layout == torch.strided]
             scope.earlier[self] = [x.detach().clone() for x in dense if x.dim() > 1]
@@ -93,14 +92,11 @@ class Site:
             self.misses, self._wait = 0, later if self._kept else first
             self._capturing.release()
 
-    def _attempt(self, local: dict[str, Any], again: list[Tensor]) -> "CallCapture | None":
+    def _attempt(self, local: Local, again: list[Tensor]) -> "CallCapture | None":
         try:
             if self._captures_without_hit == heuristics.MOST_CAPTURES_WITHOUT_HIT:
                 raise Refusal("what it reads differs at every call, as a counter or a list may")
-            if (
-                self._is_layer
-                and _work_of(local["module"], local["args"]) < heuristics.SMALLEST_LAYER
-            ):
+            if self._is_layer and _is_small(local["module"], local["args"]):
                 raise NothingToGain("it is too small to gain")
             capture = captures_of(self._function, in_search=False).capture(local, again)
         except Refusal as refusal:
@@ -120,24 +116,16 @@ class Site:
         return capture
 
 
-def _tensors_in(nest: object) -> Iterator[Tensor]:
-    if isinstance(nest, Tensor):
-        yield nest
-    elif isinstance(nest, list | tuple | dict):
-        for part in nest.values() if isinstance(nest, dict) else nest:
-            yield from _tensors_in(part)
-
-
 def _size_of(args: Sequence[Any]) -> int:
     return sum([x.numel() for x in args if type(x) is Tensor or type(x) is nn.Parameter])
 
 
-def _work_of(layer: nn.Module, args: Sequence[Any]) -> int:
-    weights = sum(x.numel() for x in (*layer.parameters(), *layer.buffers()))
-    if not args or not isinstance(args[0], Tensor) or not args[0].is_floating_point():
-        return weights
-    width = getattr(layer, "in_channels", None) or math.prod(args[0].shape[-1:])
-    return weights * args[0].numel() // max(width, 1)
+def _is_small(layer: nn.Module, args: Sequence[Any]) -> bool:
+    work = sum(x.numel() for x in (*layer.parameters(), *layer.buffers()))
+    if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
+        width = getattr(layer, "in_channels", None) or math.prod(args[0].shape[-1:])
+        work = work * args[0].numel() // max(width, 1)
+    return work < heuristics.SMALLEST_LAYER
 
 
 def _is_start_of(whole: Tensor, part: Tensor) -> bool:

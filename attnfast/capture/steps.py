@@ -21,7 +21,6 @@ from attnfast.runtime.refusal import Refusal, log
 
 class StepCapture(Capture):
     frame = staticmethod(dynamo.step_frame)
-    description: Any = None  # of its results: see `cache.describe_results`
 
     def __init__(self, trace: Trace, again: Sequence[Tensor]) -> None:
         # No gradient is recorded in a search, so these calls mean nothing there.
@@ -44,13 +43,10 @@ class StepCapture(Capture):
         self._edited = recorder.edited_inputs().keys()
         return Lowered(program, set(range(given)) - program.invariant)
 
-    def finish(self, trace: Trace, program: Any) -> None:
+    def take_program(self, trace: Trace, program: Program) -> None:
+        self.draws = any(operation.draws for operation in program.step)
         # The user's handler runs only if a failed step can start again, as written.
-        handler, draws = (
-            checks.handler_in(trace),
-            any(x.has_effects and x.results for x in program.step),
-        )
-        if handler and draws:
+        if (handler := checks.handler_in(trace)) and self.draws:
             raise Refusal("it draws random numbers and catches exceptions", handler)
         homes = {} if handler or self.gpu else {at: at for at in self._edited if at}
         self.program: Program = share_buffers(edit_in_place(program, homes))
@@ -58,7 +54,7 @@ class StepCapture(Capture):
         self.invariant, self.executable = self.program.invariant, Executable(self.program)
         self.read_inputs = trace.reader(program.names)
         self.read_symbols = trace.reader(map(trace.source_of_size, program.symbols))
-        self.draws, self.can_run_twice = draws, not draws
+        self.can_run_twice = not self.draws
 
     def serves(self, local: Local) -> bool:
         # What most often tells a step's captures apart, and much sooner than their guards do.
@@ -83,9 +79,7 @@ class StepCapture(Capture):
 
 def _inputs(trace: Trace) -> list[fx.Node]:
     """The graph's tensors, with the given ones first."""
-    tensors = {
-        x.meta["source"]: x for x in fx_graphs.placeholders(trace.graph) if fx_graphs.is_tensor(x)
-    }
+    tensors = {node.meta["source"]: node for node in fx_graphs.tensor_inputs(trace.graph)}
     given = [tensors.pop(f"L['given'][{at}]") for at in range(len(trace.local["given"]))]
     return [*given, *tensors.values()]
 

@@ -1,5 +1,6 @@
 """The submodules of a layer, which users prune, normalise, wrap in adapters and quantise."""
 
+import types
 from collections.abc import Iterable
 from typing import Any
 
@@ -67,6 +68,12 @@ def _may_shadow(module: nn.Module, names: Iterable[str]) -> bool:
         if not vars(holder).keys().isdisjoint(names):
             return True
     return False
+
+
+def names_in(code: types.CodeType) -> set[str]:
+    """The names that code and the functions in it use, and its strings, as for `getattr`."""
+    inner = [names_in(x) for x in code.co_consts if isinstance(x, types.CodeType)]
+    return {*code.co_names, *[x for x in code.co_consts if type(x) is str]}.union(*inner)
 
 
 def any_parameter(layer: nn.Module) -> Tensor | None:

@@ -59,6 +59,14 @@ _are_transforms_active = _find("_C._are_functorch_transforms_active")
 _find("autograd.forward_ad._current_level")
 
 
+def profiled(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
+    """Call the function, which a profiler then shows as an operator of this name."""
+    if not is_profiling():
+        return function(*arguments)
+    with profiled_as_operator(name):
+        return function(*arguments)
+
+
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode differentiation is at work, or might be."""
     return _layers_lack_a_name or _are_transforms_active() or forward_ad._current_level >= 0

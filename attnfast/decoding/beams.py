@@ -1,6 +1,6 @@
 """The state of a search, as arrays that each step updates in place."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -35,12 +35,7 @@ class Beams(NamedTuple):
 
     @classmethod
     def start(
-        cls,
-        sentences: Sentences,
-        rules: Rules,
-        seeds: Tensor | None,
-        device: torch.device,
-        has_step_counters: bool,
+        cls, sentences: Sentences, rules: Rules, seeds: Tensor | None, device: Any, is_native: bool
     ) -> "Beams":
         """As NumPy's arrays, for a search on this device. It sets them up faster than torch."""
         count = len(sentences.limits)
@@ -55,7 +50,7 @@ class Beams(NamedTuple):
         slots[0].T[:], slots[1].T[:] = sentences.starts, np.arange(count)
         arrays = *sizes, totals, *slots, *best, *np.zeros(kept, np.int64)
         step_counters, prefixes = np.zeros(count, np.int64), _padded(sentences.prefixes)
-        own = None if seeds is None else seeds.numpy(), step_counters if has_step_counters else None
+        own = None if seeds is None else seeds.numpy(), None if is_native else step_counters
         return cls._make([*arrays, prefixes, *own])
 
     def on(self, device: torch.device) -> "Beams":

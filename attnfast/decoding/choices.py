@@ -81,15 +81,9 @@ class Chooser:
         return "totals" if width >= heuristics.WIDE_BEAM and not self._rules.samples else "living"
 
     def on_kernel(
-        self,
-        operands: Tensors,
-        stepped: int,
-        beams: Beams,
-        mask: Tensor | None,
-        step: int,
-        function: str = "",
+        self, operands: Tensors, stepped: int, beams: Beams, mask: Any, step: int, after: str = ""
     ) -> Choices:
-        """operands has the logits, or the output layer and its input. A function follows that."""
+        """operands has the logits, or the output layer and its input. after names an epilogue."""
         totals, operands["ends"] = beams.totals, self.ends
         choices = operands["top_scores"], operands["top_tokens"] = self.room_for(stepped, totals)
         if mask is not None:
@@ -103,7 +97,7 @@ class Chooser:
         else:
             operands["step_counters"] = beams.step_counters
             options = self._rules.kernel_options(0)
-            kernels.launch("top_tokens", operands, options, self._backend, function=function)
+            kernels.launch("top_tokens", operands, options, self._backend, function=after)
         return choices
 
     def _in_torch(

@@ -61,6 +61,7 @@ def generate(
         top_p: sample among the fewest best tokens that have this much of the probability.
         generator: gives the samples their seeds. By default torch's own does.
     """
+    arguments = {name: x for name, x in locals().items() if name != "cuda_graph"}
     for name, function in (("step", step), ("output", output)):
         if not callable(function):
             raise TypeError(f"{name} must be callable, got {type(function).__name__}")
@@ -68,26 +69,7 @@ def generate(
         raise TypeError(f"cuda_graph must be True, False or None, got {cuda_graph!r}")
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator or None, got {generator!r:.60}")
-    search = Search(
-        step,
-        state,
-        output,
-        start=start,
-        end=end,
-        max_length=max_length,
-        beam=beam,
-        min_length=min_length,
-        length_penalty=length_penalty,
-        n_best=n_best,
-        no_repeat_ngram=no_repeat_ngram,
-        forbidden=forbidden,
-        prefix=prefix,
-        log_softmax=log_softmax,
-        temperature=temperature,
-        top_k=top_k,
-        top_p=top_p,
-        generator=generator,
-    )
+    search = Search(**arguments)
     return run_search(search, Stepper(search, cuda_graph))
 
 

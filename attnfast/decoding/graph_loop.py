@@ -11,14 +11,13 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from attnfast.decoding import nests
 from attnfast.decoding.beams import Beams
 from attnfast.decoding.constraints import room_for, with_room
 from attnfast.decoding.loops import Loop, Match
 from attnfast.decoding.search import Search
-from attnfast.decoding.search_bucket import GraphSpec, SearchBucket, form_of
+from attnfast.decoding.search_bucket import SearchBucket, spec_of
 from attnfast.runtime.gpu import buckets
 from attnfast.runtime.gpu.stages import obstacle_in
 from attnfast.runtime.refusal import Refusal
@@ -40,13 +39,13 @@ class GraphLoop(Loop):
             raise Refusal(f"no_repeat_ngram needs a max_length of at most {_LONGEST_PATH:,}")
         if not match.keeps_its_state:
             raise Refusal("its state changes in shape or in dtype")
-        form = form_of(search, match)
+        self._spec = spec = spec_of(search, match)
         search.check_vocabulary(match.vocabulary)
         # An alias keeps its memory, even if another thread gives a weight new data meanwhile.
-        self._weights = {at: match.inputs[at].detach() for at in form.weights}
+        self._weights = {at: match.inputs[at].detach() for at in spec.weights}
         beams = search.beams if search.steps else search.first_beams(are_all_stepped=True)
         with _taking:
-            self._bucket = bucket = self._take_bucket(search, match, form, beams)
+            self._bucket = bucket = self._take_bucket(search, match, beams)
         self._first_unread = search.steps
         try:
             self._load(search, match, beams)
@@ -56,20 +55,14 @@ class GraphLoop(Loop):
         search.beams, search.stepped = bucket.beams, (len(beams.limits), beams.tokens.shape[1])
         super().__init__(search, match)
         # With other rows than as written, it would draw other random numbers.
-        self.follows_the_batch = bool(form.executable.draws)
+        self.follows_the_batch = bool(spec.executable.draws)
 
-    def _take_bucket(
-        self, search: Search, match: Match, form: GraphSpec, beams: Beams
-    ) -> SearchBucket:
-        key = (
-            form.executable,
-            buckets.setting_of(search.device),
-            search.rules,
-            *match.symbols,
-            beams.prefixes is not None and beams.prefixes.shape[1],
-            search.has_paths and room_for(search.last_step),
-            *map(Tensor.data_ptr, self._weights.values()),
-        )
+    def _take_bucket(self, search: Search, match: Match, beams: Beams) -> SearchBucket:
+        spec, weights = self._spec, self._weights.values()
+        setting, addresses = buckets.setting_of(search.device), [x.data_ptr() for x in weights]
+        prefixes = beams.prefixes is not None and beams.prefixes.shape[1]
+        paths = search.has_paths and room_for(search.last_step)
+        key = spec.executable, setting, search.rules, prefixes, paths, *match.symbols, *addresses
         for searches in itertools.count():  # that other threads are running on such a bucket
             bucket: Any = buckets.find((searches, key))
             if bucket is None:
@@ -77,10 +70,10 @@ class GraphLoop(Loop):
             if bucket.in_use.acquire(blocking=False):
                 return bucket
         beams = beams if search.steps else beams.on(torch.device("cpu"))
-        bucket = buckets.made(lambda: SearchBucket(search, match, form, beams))
+        bucket = buckets.made(lambda: SearchBucket(search, match, spec, beams))
         bucket.in_use.acquire()
         self._has_grown = True
-        bucket.keep((searches, key), self._weights.values())
+        bucket.keep((searches, key), weights)
         return bucket
 
     def _load(self, search: Search, match: Match, beams: Beams) -> None:
@@ -95,22 +88,20 @@ class GraphLoop(Loop):
             paths.zero_()
             if search.steps and search.paths is not None:
                 paths.copy_(with_room(search.paths, search.last_step))
-        for at in bucket.form.copied:
+        for at in bucket.spec.copied:
             if at <= len(state):
                 bucket.buffers[at].copy_(state[at - 1])
             else:
                 bucket.buffers[at].copy_(buckets.memory_of(match.inputs[at]))
-        once = bucket.executable.program.once
+        executable, once = bucket.executable, bucket.executable.program.once
         if bucket.once.graph is not None:
             bucket.once.graph.replay()
         elif once:
-            bucket.executable.run_once(bucket.frame(self._weights))
+            executable.run_once(bucket.frame(self._weights))
             if bucket.is_worth_recording(bucket.once) and not obstacle_in(once, search.device):
                 self._has_grown = True
                 with contextlib.suppress(Refusal):  # it then runs directly for each search
-                    bucket.once.record(
-                        lambda: bucket.executable.run_once(bucket.frame(self._weights))
-                    )
+                    bucket.once.record(lambda: executable.run_once(bucket.frame(self._weights)))
 
     def advance(self, most: int) -> None:
         """After a `Refusal`, it has made one token."""

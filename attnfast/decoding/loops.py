@@ -17,6 +17,7 @@ from attnfast.program.kernel_calls import FLOATS, KernelCall, calls_for
 from attnfast.runtime.interpreter import dtype_of
 from attnfast.runtime.native import NativeExecutable
 from attnfast.runtime.refusal import StepFailed
+from attnfast.runtime.state import Local
 
 if TYPE_CHECKING:
     from attnfast.capture.steps import StepCapture
@@ -29,15 +30,13 @@ _GUARD_INTERVAL = 32
 class Match:
     """A capture whose guards hold for a call, and what its Program reads in that call."""
 
-    def __init__(self, capture: "StepCapture", local: dict[str, Any]) -> None:
+    def __init__(self, capture: "StepCapture", local: Local) -> None:
         self.capture, self.local, program = capture, local, capture.program
         self.inputs, self.symbols = capture.read_inputs(local), capture.read_symbols(local)
-        sizes = capture.executable.frame(self.symbols)
-        shapes, given = list(map(sizes.shape, program.results)), len(program.given)
-        self.vocabulary, self.has_empty_tensors = (
-            shapes[0][-1],
-            capture.executable.has_empty_tensors(sizes),
-        )
+        sizes, given = capture.executable.frame(self.symbols), len(program.given)
+        shapes = list(map(sizes.shape, program.results))
+        self.vocabulary = shapes[0][-1]
+        self.has_empty_tensors = capture.executable.has_empty_tensors(sizes)
         kinds = list(zip(shapes, map(dtype_of, program.results), strict=True))
         self.keeps_its_state = kinds[1:given] == [(x.shape, x.dtype) for x in self.inputs[1:given]]
         self.outputs = kinds[given:]  # the shape and the dtype of each
@@ -102,7 +101,8 @@ class TorchLoop(Loop):
         logits, *rest = map(frame.tensor, self.program.results)
         new = nests.filled(self.structure, rest)
         outputs = nests.filled(self.structure_of_outputs, rest[len(given) - 1 :])
-        search.conclude(search.choose_from_logits(logits), new, self.shared, outputs)
+        choices = search.chooser.from_logits(logits, search.beams, search.allowed, search.steps)
+        search.conclude(choices, new, self.shared, outputs)
 
 
 class _SearchKey(NamedTuple):
@@ -121,15 +121,13 @@ class NativeLoop(Loop):
         super().__init__(search, match)
         totals = search.chooser.name_of_totals(search.beams.tokens.shape[1])
         constraints = tuple(search.constraints.operands())
-        form = _SearchKey(self.repeats, totals, constraints, search.rules.samples)
-        derived, key = match.capture.derived, (form, backends.loaded["cpu"].operations)
+        kind = _SearchKey(self.repeats, totals, constraints, search.rules.samples)
+        derived, key = match.capture.derived, (kind, backends.loaded["cpu"].operations)
         if key not in derived:
-            derived[key] = _with_search(self.program, form)
+            derived[key] = _with_search(self.program, kind)
         self._executable, self._trails = derived[key], self._new_trails()
-        self._arrays, self._frame = (
-            self._arrays_of_search(form),
-            derived[key].frame(match.symbols, match.inputs),
-        )
+        self._arrays = self._arrays_of_search()
+        self._frame = self._executable.frame(match.symbols, match.inputs)
         self._frame.buffers |= self._arrays
         self._executable.run_once(self._frame)
 
@@ -166,15 +164,12 @@ class NativeLoop(Loop):
     def _new_trails(self) -> list[Tensor]:
         """Room for the moves, the totals and each output of the steps of one call."""
         beams = self.search.beams
-        kinds = [
-            *[(tuple(x.shape), x.dtype) for x in (beams.moves, beams.totals)],
-            *self._match.outputs,
-        ]
+        kinds = [(x.shape[:], x.dtype) for x in (beams.moves, beams.totals)] + self._match.outputs
         size = sum([math.prod(shape) * dtype.itemsize for shape, dtype in kinds])
         steps = min(self.search.steps_left, max(_TRAIL_BYTES // size, 1)) if self.repeats else 1
         return [beams.moves.new_empty((steps, *shape), dtype=dtype) for shape, dtype in kinds]
 
-    def _arrays_of_search(self, form: _SearchKey) -> Tensors:
+    def _arrays_of_search(self) -> Tensors:
         """The search's tensors, by the names that `_with_search` gives them."""
         search, totals = self.search, self.search.beams.totals
         arrays = search.beams.operands() | search.constraints.operands()
@@ -184,7 +179,7 @@ class NativeLoop(Loop):
         arrays["moves trail"], arrays["totals trail"], *outputs = self._trails
         for at, trail in enumerate(outputs):
             arrays[f"trail {at}"] = trail[..., None].flatten(3).flatten(1, 2)
-        if not form.repeats:
+        if not self.repeats:
             arrays["stepped_totals"] = totals[:, : search.stepped[1]]
         shape = *search.stepped, self._match.vocabulary
         if search.constraints.differ_by_beam:
@@ -196,16 +191,16 @@ class NativeLoop(Loop):
         return arrays
 
 
-def _with_search(program: Program, form: _SearchKey) -> NativeExecutable:
+def _with_search(program: Program, kind: _SearchKey) -> NativeExecutable:
     """Each step ends with the calls that `Search` would make after it."""
-    invariant, (program, ranking) = program.invariant, without_ranking(program)
-    has_paths, calls = "paths" in form.constraints, []
-    if has_paths or "prefixes" in form.constraints:
-        names = _named("allowed", *form.constraints, *["new_paths"] * has_paths)
+    changed, (program, ranking) = program.changed, without_ranking(program)
+    has_paths, calls = "paths" in kind.constraints, []
+    if has_paths or "prefixes" in kind.constraints:
+        names = _named("allowed", *kind.constraints, *["new_paths"] * has_paths)
         calls.append(KernelCall("allow_tokens", {"tokens": program.given[0], **names}))
-    operands = _named("ends", *["allowed"] * bool(form.constraints), *["seeds"] * form.samples)
+    operands = _named("ends", *["allowed"] * bool(kind.constraints), *["seeds"] * kind.samples)
     operands |= {"top_scores": "choice_scores", "top_tokens": "choice_tokens"}
-    operands[form.totals] = "totals" if form.repeats else "stepped_totals"
+    operands[kind.totals] = "totals" if kind.repeats else "stepped_totals"
     calls.append(ranking._replace(operands={**ranking.operands, **operands}))
     calls.append(KernelCall("advance", _named(*bookkeeping.OPERANDS)))
     for name in ("moves", "totals"):
@@ -213,16 +208,10 @@ def _with_search(program: Program, form: _SearchKey) -> NativeExecutable:
     for at, view in enumerate(program.outputs):
         if view.extent != 0:
             calls.append(KernelCall("record", {"table": _as_table(view), "trail": f"trail {at}"}))
-    if form.repeats:
+    if kind.repeats:
         calls.append(KernelCall("strided", {"first": "tokens", "output": program.given[0]}, "copy"))
-        changed = [
-            at
-            for at in range(1, len(program.given))
-            if at not in invariant and program.given[at].extent != 0
-        ]
-        moved: list[Any] = [
-            (_as_table(program.results[at]), _as_table(program.given[at])) for at in changed
-        ]
+        pairs = [(program.results[at], program.given[at]) for at in changed]
+        moved: list[Any] = [list(map(_as_table, pair)) for pair in pairs if pair[1].extent != 0]
         for new, old in moved + [("new_paths", "paths")] * has_paths:
             calls.append(KernelCall("gather", {"table": new, "picks": "origins", "picked": old}))
     return NativeExecutable(program, calls)

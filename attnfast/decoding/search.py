@@ -12,13 +12,14 @@ from attnfast import backends, heuristics
 from attnfast.backends.base import Backend
 from attnfast.core import kernels
 from attnfast.core.routing import DIRECT, route_of
-from attnfast.decoding import bookkeeping, nests, state
+from attnfast.decoding import bookkeeping, nests
 from attnfast.decoding.beams import Beams
 from attnfast.decoding.choices import Choices, Chooser
 from attnfast.decoding.constraints import LEAST_ROOM, Constraints, with_room
 from attnfast.decoding.rules import Rules
 from attnfast.decoding.sampling import draw_seeds
 from attnfast.decoding.sentences import Sentences
+from attnfast.decoding.state import followed, of_sentences, sentences_in, with_beams
 from attnfast.decoding.trail import Trail
 from attnfast.decoding.transfers import uploaded
 from attnfast.triton_kernels.tiles import MOST_SLOTS
@@ -28,36 +29,25 @@ Step = Callable[[Tensor, Any], tuple[Tensor, Any] | tuple[Tensor, Any, Any]]
 # With fewer queries the CPU's kernels take another form of tanh for large inputs. A sentence's last
 # bits would then depend on how far its batch has narrowed, and int8 magnifies them.
 _FEWEST_SLOTS = 4
+_NO_RULES = ("start", "max_length", "prefix", "generator", "seeds")
 
 
 class Search:
     """A token is `align`, the step, `choose` and `conclude`. `advance` runs the step as written."""
 
-    def __init__(
-        self,
-        step: Step,
-        first: Any,
-        output: Any,
-        *,
-        start: Any,
-        max_length: Any,
-        prefix: Any = None,
-        generator: torch.Generator | None = None,
-        seeds: Tensor | None = None,
-        **options: Any,
-    ) -> None:
-        """As `generate`. A caller that makes its own batches gives each sentence's seed."""
+    def __init__(self, step: Step, state: Any, output: Any, **options: Any) -> None:
+        """As `generate`. A caller that makes its own batches gives the sentences' `seeds`."""
+        start, limit, prefix, generator, seeds = [options.pop(name, None) for name in _NO_RULES]
         self.step, self.output, self.rules = step, output, Rules.checked(**options)
-        count, self.device = state.sentences_in(first)
-        self.sentences = Sentences.checked(count, self.rules, start, max_length, prefix)
-        self._seeds = (
-            draw_seeds(count, generator) if self.rules.samples and seeds is None else seeds
-        )
+        count, self.device = sentences_in(state)
+        self.sentences = Sentences.checked(count, self.rules, start, limit, prefix)
+        needs_seeds = self.rules.samples and seeds is None
+        self._seeds = draw_seeds(count, generator) if needs_seeds else seeds
         self.is_native = self.device.type == "cpu" and route_of() is DIRECT and kernels.are_usable()
         self.backend = backends.loaded["cpu"] if self.is_native else self._triton()
         self.trail = Trail(count, self.is_native)
         # The state, its (B, beams), and whether each of its rows has moved to its beam's slot yet.
-        self.state, self.stepped, self.is_aligned = state.with_beams(first), (count, 1), False
+        self.state, self.stepped, self.is_aligned = with_beams(state), (count, 1), False
         # The places of those of its tensors that are the same for all beams of a sentence.
         self.shared: frozenset[int] = frozenset()
         self.steps, self.last_step = 0, max(self.sentences.limits, default=-1)
@@ -95,9 +85,7 @@ class Search:
 
     def first_beams(self, are_all_stepped: bool = False) -> Beams:
         """As NumPy's arrays. A first step usually has one beam for each sentence."""
-        beams = Beams.start(
-            self.sentences, self.rules, self._seeds, self.device, not self.is_native
-        )
+        beams = Beams.start(self.sentences, self.rules, self._seeds, self.device, self.is_native)
         if are_all_stepped and self.rules.samples:
             beams.totals[:] = 0
         return beams
@@ -134,29 +122,23 @@ class Search:
         origins = self.beams.origins if self.steps else self.beams.origins[:, :1]
         follow = origins, self.stepped, self.is_native
         if self.paths is not None:
-            self.paths = with_room(state.followed(self.paths, *follow), self.steps)
+            self.paths = with_room(followed(self.paths, *follow), self.steps)
         is_same_shape = origins.shape == self.stepped
-        self.state = state.followed(self.state, *follow, self.shared if is_same_shape else ())
+        self.state = followed(self.state, *follow, self.shared if is_same_shape else ())
         if self.stepped[1] == 1:
             self.shared = frozenset(range(len(nests.tensors_in(self.state))))
         self.stepped, self.is_aligned = tuple(origins.shape), True  # type: ignore[assignment]
 
     def choose(self, features: Tensor) -> Choices:
-        return self.chooser.from_features(
-            features, self.output, self.beams, self._allowed, self.steps
-        )
+        chooser = self.chooser
+        return chooser.from_features(features, self.output, self.beams, self.allowed, self.steps)
 
-    def choose_from_logits(self, logits: Tensor) -> Choices:
-        return self.chooser.from_logits(logits, self.beams, self._allowed, self.steps)
-
-    def conclude(
-        self, choices: Choices, new_state: Any, shared: frozenset[int], outputs: Any
-    ) -> None:
+    def conclude(self, choices: Choices, state: Any, shared: frozenset[int], outputs: Any) -> None:
         """Extend every beam by a token."""
         ends = self.chooser.ends
         bookkeeping.advance(self.beams, choices, ends, self.rules, self.steps, self.backend)
         self.trail.note_step(self.beams, self.stepped, outputs)
-        self.move_on(1, new_state, shared)
+        self.move_on(1, state, shared)
 
     def move_on(self, steps: int, new_state: Any, shared: frozenset[int]) -> None:
         self.steps += steps
@@ -171,30 +153,25 @@ class Search:
             rows = self.trail.drop_finished(self.beams, widths)
             index = uploaded(torch.tensor(rows, device="cpu"), self.device)
             self.beams = self.beams.of_sentences(index)
-            self.state = state.of_sentences(self.state, rows)
+            self.state = of_sentences(self.state, rows)
         if max(widths) < self.least_width:
             self.beams = self.beams.narrowed(max(*widths, _FEWEST_SLOTS))
 
     def check_vocabulary(self, vocabulary: int) -> None:
         if vocabulary == self._vocabulary:
             return
-        if self._vocabulary is not None:
-            raise ValueError(
-                f"output must give {self._vocabulary} logits at every step, got {vocabulary}"
-            )
-        prefixes = self.sentences.prefixes or ()
-        for name, tokens in (
-            ("end", self.rules.ends),
-            ("forbidden", self.rules.forbidden),
-            *[(f"prefix[{at}]", prefix) for at, prefix in enumerate(prefixes)],
-        ):
-            if (token := max(tokens, default=0)) >= vocabulary:
+        if (before := self._vocabulary) is not None:
+            raise ValueError(f"output must give {before} logits at every step, got {vocabulary}")
+        given = {"end": self.rules.ends, "forbidden": self.rules.forbidden}
+        given |= {f"prefix[{at}]": tuple(x) for at, x in enumerate(self.sentences.prefixes or ())}
+        for name, tokens in given.items():
+            if (top := max(tokens, default=0)) >= vocabulary:
                 raise ValueError(
-                    f"{name} must be among the output's {vocabulary} tokens, got {token}"
+                    f"{name} must be among the output's {vocabulary} tokens, got {top}"
                 )
         self._vocabulary = vocabulary
 
-    def _allowed(self, vocabulary: int) -> Tensor | None:
+    def allowed(self, vocabulary: int) -> Tensor | None:
         self.check_vocabulary(vocabulary)
         now = self.beams.now(self.steps)
         return self.constraints.allowed(self.tokens, self.rules, now, vocabulary)

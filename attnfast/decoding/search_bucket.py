@@ -38,7 +38,7 @@ class GraphSpec(NamedTuple):
     copied: list[int]  # those that a memory or the state brings
 
 
-def form_of(search: Search, match: Match) -> GraphSpec:
+def spec_of(search: Search, match: Match) -> GraphSpec:
     capture, vocabulary = match.capture, match.vocabulary
     backend: Any = search.backend if isinstance(search.backend, TritonBackend) else None
     rows = match.inputs[0].numel()
@@ -59,12 +59,12 @@ def form_of(search: Search, match: Match) -> GraphSpec:
 class SearchBucket(buckets.Bucket):
     """The beams and the trail lie in one array, which one copy loads and one brings back."""
 
-    def __init__(self, search: Search, match: Match, form: GraphSpec, beams: Beams) -> None:
-        program, shape, outputs = form.executable.program, beams.tokens.shape, match.outputs
-        copied = {at: match.inputs[at] for at in form.copied}
-        super().__init__(form.executable, match.symbols, copied, program.hoisted)
-        self.form, self.rules, self.backend = form, search.rules, form.executable.backend
-        self.step.scratch_bytes = self.frame().bytes_in(written_by(form.step).values())
+    def __init__(self, search: Search, match: Match, spec: GraphSpec, beams: Beams) -> None:
+        program, shape, outputs = spec.executable.program, beams.tokens.shape, match.outputs
+        copied = {at: match.inputs[at] for at in spec.copied}
+        super().__init__(spec.executable, match.symbols, copied, program.hoisted)
+        self.spec, self.rules, self.backend = spec, search.rules, spec.executable.backend
+        self.step.scratch_bytes = self.frame().bytes_in(written_by(spec.step).values())
         each = 16 * shape.numel() + sum([math.prod(a) * b.itemsize for a, b in outputs])
         room = min(max(_TRAIL_BYTES // each, 8), _TRAIL_STEPS)
         self.outputs = [self.new((room, *size), dtype) for size, dtype in outputs]
@@ -75,9 +75,8 @@ class SearchBucket(buckets.Bucket):
         *arrays, trail = self.packed.tensor_split(self.starts[1:])
         self.head, self.trail = self.packed[: self.starts[-1]], trail.view(room, 2, *shape)
         pairs = zip(arrays, beams, strict=True)
-        self.beams = Beams._make(
-            [b if b is None else a.view(b.dtype).view(b.shape) for a, b in pairs]
-        )
+        own = [like if like is None else x.view(like.dtype).view(like.shape) for x, like in pairs]
+        self.beams = Beams._make(own)
 
         self.vocabulary, paths = match.vocabulary, None
         if search.has_paths:
@@ -91,15 +90,14 @@ class SearchBucket(buckets.Bucket):
     def run_token(self, frame: Frame) -> None:
         """If the step raises, nothing has changed."""
         program, beams = self.executable.program, self.beams
-        self.executable.run(frame, self.form.step)
+        self.executable.run(frame, self.spec.step)
         choices = self._choose(frame)
         assert beams.step_counters is not None
         needs_place = self.outputs or not self.backend
         place = beams.step_counters[:1] % len(self.trail) if needs_place else None
         for trail, view in zip(self.outputs, program.outputs, strict=True):
             trail.index_copy_(0, place, frame.tensor(view)[None])  # type: ignore[arg-type]
-        changed = [at for at in range(1, len(program.given)) if at not in program.invariant]
-        moved = [(frame.tensor(program.results[at]), self.buffers[at]) for at in changed]
+        moved = [(frame.tensor(program.results[at]), self.buffers[at]) for at in program.changed]
         if (paths := self.constraints.paths) is not None:
             moved.append((paths.clone(), paths))
         tables = [[x.view(beams.tokens.numel(), -1) for x in xs] for xs in moved if xs[0].numel()]
@@ -112,7 +110,7 @@ class SearchBucket(buckets.Bucket):
             torch.index_select(new, 0, beams.origins.view(-1), out=fixed)
 
     def _choose(self, frame: Frame) -> Choices:
-        beams, ranking = self.beams, self.form.ranking
+        beams, ranking = self.beams, self.spec.ranking
         mask = self.constraints.allowed(beams.tokens, self.rules, beams.now(0), self.vocabulary)
         if ranking is None:
             logits = frame.tensor(self.executable.program.results[0])

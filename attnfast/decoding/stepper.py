@@ -1,7 +1,7 @@
 """Decides what makes a search's next tokens: the step as written, or a loop over its Program."""
 
 import contextlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -15,6 +15,9 @@ from attnfast.decoding.loops import Loop, Match
 from attnfast.decoding.search import Search, Step, checked
 from attnfast.runtime import gpu
 from attnfast.runtime.refusal import Refusal, StepFailed, log, refuse
+
+if TYPE_CHECKING:
+    from attnfast.capture.steps import StepCapture
 
 
 def _token(given: list[Tensor], structure: Any, step: Step, output: Any) -> list[Tensor]:
@@ -55,7 +58,8 @@ class Stepper:
         if cuda_graph and not gpu.has_graphs(search.device):
             got = "ROCm" if search.device.type == "cuda" else search.device
             raise ValueError(f"cuda_graph=True needs a state on a CUDA device, got {got}")
-        self._search, self._captures = search, cache.captures_of(search.step)
+        self._search = search
+        self._captures: cache.Captures[StepCapture] = cache.captures_of(search.step)
         self._compiles = compiles and backends.forced.name != "reference"
         self._needs_graph = bool(cuda_graph)
         by_default = cuda_graph is None and self._compiles and gpu.has_graphs(search.device)

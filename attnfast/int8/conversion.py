@@ -11,7 +11,7 @@ from torch.nn.utils import parametrize
 
 from attnfast import heuristics
 from attnfast.core import torch_internals
-from attnfast.core.modules import only_recomputes_weights, recompute_weights
+from attnfast.core.modules import names_in, only_recomputes_weights, recompute_weights
 from attnfast.int8 import rounding
 from attnfast.int8.layers import Int8Embedding, Int8GRUCell, Int8Linear, Int8LSTMCell
 from attnfast.int8.networks import Int8GRU, Int8LSTM
@@ -79,11 +79,7 @@ def _must_stay_float(model: nn.Module) -> list[nn.Module]:
     found: dict[int, Any] = {}
     for parent in model.modules():
         code = getattr(inspect.unwrap(type(parent).forward), "__code__", None)
-        names = (
-            {*code.co_names, *filter(lambda x: isinstance(x, str), code.co_consts)}
-            if code
-            else set()
-        )
+        names = names_in(code) if code else set()
         for x in parent.modules() if names & {"type", "__class__"} else ():
             found[id(x)] = x if type(x).__name__ in names else found.get(id(x))
         form = not _has_derived_weights(parent) and _form_of(parent)
@@ -154,11 +150,8 @@ def _load_int8_as_floats(layer: nn.Module, state: dict[str, Any], prefix: str, *
             balance = torch.ones(getattr(layer, weight.width)) if balance is None else balance
             floats = rounding.as_floats(lines, scales.float(), balance, torch.float32)
             given = {weight.float_name: floats, weight.bias_name: bias}
-            state |= {
-                prefix + x: given[x]
-                for x in given
-                if torch_internals.own_parameters(layer).get(x) is not None
-            }
+            own = torch_internals.own_parameters(layer)
+            state |= {prefix + name: given[name] for name in given if own.get(name) is not None}
 
 
 def _make_it_call_its_layers(module: nn.Module) -> None:

@@ -144,11 +144,9 @@ class Int8Embedding(Int8Module, nn.Embedding):
             got = input.dtype if isinstance(input, Tensor) else type(input).__name__
             raise TypeError(f"input must be a tensor of int64 or int32, got {got}")
         _check_device("input", input)
-        dtype = self.float_dtype()
+        table = _EMBEDDING.tensors(self, dtype := self.float_dtype())[:-1]
         try:
-            return operators.lookup(
-                input.contiguous(), *_EMBEDDING.tensors(self, dtype)[:-1], dtype
-            )
+            return operators.lookup(input.contiguous(), *table, dtype)
         except IndexError:
             raise IndexError(
                 f"input must hold indices from 0 to {self.num_embeddings - 1}, "

@@ -102,9 +102,7 @@ class Int8Module(nn.Module):
     def __getstate__(self) -> dict[str, Any]:
         for buffer in self.buffers(recurse=False):
             floats.check_is_unedited(buffer)
-        return nn.Module.__getstate__(
-            self
-        )  # a recurrent layer's would build every weight as floats
+        return nn.Module.__getstate__(self)  # a recurrent layer's would build all weights as floats
 
     def _save_to_state_dict(self, state: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         self.__getstate__()

@@ -18,6 +18,7 @@ import torch
 from torch import nn
 
 from attnfast.core import torch_internals
+from attnfast.core.modules import names_in
 from attnfast.core.torch_internals import own_buffers, own_parameters, submodules
 from attnfast.integrations.serving import LAYERS, serve
 from attnfast.runtime.state import thread
@@ -25,11 +26,7 @@ from attnfast.runtime.state import thread
 Method = tuple[type, str]  # the class that defines it, and its name
 
 _SERVED_AS_THEY_ARE = (*LAYERS, nn.Sequential)
-_OF_LIBRARIES = (
-    "builtins.",
-    "torch.",
-    *[f"attnfast.{x}." for x in ("layers", "int8", "rnnsearch")],
-)
+_OF_LIBRARIES = ("builtins.", "torch.", "attnfast.layers.", "attnfast.int8.", "attnfast.rnnsearch.")
 _NO_PLAIN_CALL = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
@@ -58,7 +55,7 @@ def _names_of_methods(kind: type, attributes: tuple[str, ...]) -> tuple[str, ...
         for base in filter(_is_users, kind.__mro__):
             for name, x in vars(base).items():
                 if _is_plain_method(x) and not name.startswith("__"):
-                    reads[name] |= _names_in(inspect.unwrap(x).__code__)
+                    reads[name] |= names_in(inspect.unwrap(x).__code__)
         names = {"forward"} if _owners(kind, "forward") else set()
         while more := {x for x in reads if reads[x] & {*attributes, *names}} - names:
             names |= more
@@ -77,19 +74,10 @@ def _is_plain_method(x: object) -> bool:
     return isinstance(inner, types.FunctionType) and not inner.__code__.co_flags & _NO_PLAIN_CALL
 
 
-def _names_in(code: types.CodeType) -> set[str]:
-    inner = [_names_in(x) for x in code.co_consts if isinstance(x, types.CodeType)]
-    return set(code.co_names).union(*inner)
-
-
 def _owners(kind: type, name: str) -> list[type]:
     """A method may hand its work to the one that it overrides."""
-    return [
-        base
-        for base in kind.__mro__
-        if name in vars(base)
-        and (_is_users(base) or (name == "forward" and base in _SERVED_AS_THEY_ARE))
-    ]
+    of_torch = _SERVED_AS_THEY_ARE if name == "forward" else ()
+    return [x for x in kind.__mro__ if name in vars(x) and (_is_users(x) or x in of_torch)]
 
 
 def methods_of(kind: type, names: Iterable[str]) -> list[Method]:
@@ -152,9 +140,8 @@ def _wrapper_of(_function: Any, _name: str) -> Callable[..., Any]:
             return _function(module, *args, **kwargs)
         return _calls.serve(_function, _name, module, args, kwargs)
 
-    code = _codes.setdefault(
-        _function.__code__, method.__code__.replace(co_name=_function.__name__)
-    )
+    named = method.__code__.replace(co_name=_function.__name__)
+    code = _codes.setdefault(_function.__code__, named)
     wrapper: Any = types.FunctionType(code, _function.__globals__, closure=method.__closure__)
     functools.update_wrapper(wrapper, _function).__signature__ = inspect.signature(_function)  # type: ignore[attr-defined]
     return wrapper

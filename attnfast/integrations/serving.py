@@ -15,19 +15,9 @@ from attnfast.int8 import Int8Cell, Int8Linear
 from attnfast.integrations.report import FusionReport
 from attnfast.runtime.state import PASSED_OVER, Note, Scope, thread
 
+_RECURRENT = (nn.GRUCell, nn.LSTMCell, nn.GRU, nn.LSTM)
 # The modules of torch and attnfast that are served on their own, where nothing around them is.
-LAYERS = (
-    nn.Linear,
-    nn.Conv1d,
-    nn.Conv2d,
-    nn.Embedding,
-    nn.GRUCell,
-    nn.LSTMCell,
-    nn.GRU,
-    nn.LSTM,
-    Int8Linear,
-    Int8Cell,
-)
+LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Embedding, *_RECURRENT, Int8Linear, Int8Cell)
 # The attribute that a patched module has.
 PATCH = "_attnfast_patch"
 

@@ -23,9 +23,8 @@ class Segment(NamedTuple):
 def encode(calls: Sequence[KernelCall], table: SizeTable) -> Segment:
     code, buffers = [], dict[Hashable, int]()
     for kernel, operands, function, slope in calls:
-        code.append(
-            struct.pack("24s24sdq", kernel.encode(), function.encode(), slope, len(operands))
-        )
+        names = kernel.encode(), function.encode()
+        code.append(struct.pack("24s24sdq", *names, slope, len(operands)))
         for name, x in operands.items():
             if isinstance(x, str):
                 buffer, layout = x, [-1]

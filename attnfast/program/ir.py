@@ -22,6 +22,12 @@ def dense_strides(shape: Sizes) -> Sizes:
     return tuple([product(shape[dim + 1 :]) for dim in range(len(shape))])
 
 
+def extent(shape: Sequence[Any], strides: Sequence[Any]) -> Any:
+    """The number of elements from a tensor's first to its last, gaps included."""
+    reaches = [(size - 1) * step for size, step in zip(shape, strides, strict=True)]
+    return 0 if 0 in shape else sum(reaches) + 1
+
+
 class View(NamedTuple):
     """A tensor in a buffer. A buffer is a tensor's memory, from its first element to its last."""
 
@@ -34,9 +40,7 @@ class View(NamedTuple):
 
     @property
     def extent(self) -> Size:
-        """The number of elements from its first to its last, gaps included."""
-        reaches = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
-        return 0 if 0 in self.shape else sum(reaches) + 1
+        return extent(self.shape, self.strides)
 
     @property
     def is_contiguous(self) -> bool:
@@ -72,20 +76,26 @@ def mapped(nest: Any, change: Callable[[Any], Any]) -> Any:
     return change(nest)
 
 
-def views_in(nest: Any) -> Iterator[View]:
-    found: list[object] = []
-    mapped(nest, found.append)
-    return (x for x in found if isinstance(x, View))
+def leaves(nest: object) -> Iterator[object]:
+    """What lists, tuples and dicts hold. An operation or a Program is such a tuple, a view not."""
+    if isinstance(nest, dict | list | tuple) and not isinstance(nest, View):
+        for part in nest.values() if isinstance(nest, dict) else nest:
+            yield from leaves(part)
+    else:
+        yield nest
 
 
-def sizes_in(nest: Any) -> list[Polynomial]:
+def views_in(nest: object) -> list[View]:
+    return [x for x in leaves(nest) if isinstance(x, View)]
+
+
+def sizes_in(nest: object) -> list[Polynomial]:
     """The symbolic numbers in a nest, and the symbolic sizes, strides and offsets of its views."""
-    found: list[object] = []
-    mapped([nest, [view[1:4] for view in views_in(nest)]], found.append)
-    return [size for size in found if isinstance(size, Polynomial)]
+    layouts = [view[1:4] for view in views_in(nest)]
+    return [size for size in leaves([nest, layouts]) if isinstance(size, Polynomial)]
 
 
-def symbols_in(nest: Any) -> set[str]:
+def symbols_in(nest: object) -> set[str]:
     return {name for size in sizes_in(nest) for name in size.symbols}
 
 
@@ -109,8 +119,8 @@ class Operation(NamedTuple):
         return self.name.split(".")[1].removesuffix("_") if "." in self.name else self.name
 
     @property
-    def views(self) -> list[View]:
-        return [*views_in(self.arguments), *self.results]
+    def draws(self) -> bool:
+        return self.has_effects and bool(self.results)
 
     @property
     def reads(self) -> set[int]:
@@ -133,6 +143,10 @@ class Operation(NamedTuple):
 Operations = tuple[Operation, ...]
 
 
+def copy_of(source: View, result: View) -> Operation:
+    return Operation("copy", {"source": source}, (result,))
+
+
 def read_by(operations: Sequence[Operation]) -> set[int]:
     return {buffer for operation in operations for buffer in operation.reads}
 
@@ -140,11 +154,6 @@ def read_by(operations: Sequence[Operation]) -> set[int]:
 def written_by(operations: Sequence[Operation]) -> dict[int, View]:
     """For each buffer, the first result in it, which spans it."""
     return {view.buffer: view for x in reversed(operations) for view in x.results}
-
-
-def contents_of(operations: Sequence[Operation]) -> list[Any]:
-    """Their views and constants, as a nest."""
-    return [[x.arguments, x.results] for x in operations]
 
 
 class Program(NamedTuple):
@@ -178,14 +187,15 @@ class Program(NamedTuple):
         return frozenset([at for at in places if self.results[at] == self.inputs[at]])
 
     @property
+    def changed(self) -> list[int]:
+        """The places of the rest of the state."""
+        return sorted(set(range(1, len(self.given))) - self.invariant)
+
+    @property
     def hoisted(self) -> list[View]:
         """The results of `once` that the step uses."""
         used = read_by(self.step) | {view.buffer for view in self.results}
         return [view for buffer, view in written_by(self.once).items() if buffer in used]
-
-    @property
-    def contents(self) -> list[Any]:
-        return [self.inputs, self.results, contents_of(self.operations)]
 
     def new_buffer(self) -> int:
         known = [len(self.inputs) - 1, *[x.buffer for x in self.constants]]

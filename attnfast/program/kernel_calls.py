@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from attnfast.program.ir import Operation, View, product
+from attnfast.program.ir import Operation, View, product, views_in
 from attnfast.program.sizes import Polynomial, Size
 
 _INPUTS = ("input", "input_2", "input_3")
 FLOATS = ("float32", "float16", "bfloat16")
 _NUMBERS = ("float32", "int64", "bool")
 _MOST_DIMENSIONS = 4
+_AS_IN_TORCH = "copy mul minimum maximum eq ne lt le tanh sigmoid exp log"
 # Their kernels cannot raise torch's error for a bad index, and leave that to the step as written.
 _WITH_INDICES = ("embedding", "int8_lookup", "index", "one_hot")
 
@@ -28,12 +29,15 @@ class KernelCall(NamedTuple):
     negative_slope: float = 0.0
 
 
+_Calls = list[KernelCall]
+
+
 class _Unserved(Exception):
     pass
 
 
-def calls_for(operation: Operation) -> list[KernelCall] | None:
-    views = operation.views
+def calls_for(operation: Operation) -> _Calls | None:
+    views = views_in(operation)
     if operation.kind == "attend" and not operation.arguments["need_weights"]:
         views.pop()  # an empty tensor stands for them
     if operation.kind not in _CALLS or any(0 in x.shape for x in views):
@@ -65,7 +69,7 @@ def _product_operands(inputs: Sequence[View], weights: dict[str, Any]) -> dict[s
     return _with_dense_rows(dict(zip(_INPUTS, inputs, strict=False)) | own)
 
 
-def _linear(operation: Operation, inputs: Sequence[View], layers: Any) -> list[KernelCall]:
+def _linear(operation: Operation, inputs: Sequence[View], layers: Any) -> _Calls:
     calls = []
     for layer, result in zip(layers, operation.results, strict=True):
         operands, activation = _product_operands(inputs, layer), layer.get("activation", "")
@@ -76,16 +80,14 @@ def _linear(operation: Operation, inputs: Sequence[View], layers: Any) -> list[K
     return calls
 
 
-def _cell(
-    operation: Operation, inputs: Sequence[View], state: Any, weights: Any
-) -> list[KernelCall]:
+def _cell(operation: Operation, inputs: list[View], state: list[View], weights: Any) -> _Calls:
     own = dict(zip(("hidden", "cell"), state, strict=False))
     own |= dict(zip(("new_hidden", "new_cell"), operation.results, strict=False))
     _require(all(x.dtype == inputs[0].dtype for x in own.values()))
     return [KernelCall("cell", _product_operands(inputs, weights | own))]
 
 
-def _attention(operation: Operation, *_: Any) -> list[KernelCall]:
+def _attention(operation: Operation, *_: Any) -> _Calls:
     given = operation.arguments
     _require(given["backend"] == "cpu")
     # In this order, because the first three give the sizes.
@@ -99,14 +101,14 @@ def _attention(operation: Operation, *_: Any) -> list[KernelCall]:
     return [KernelCall(operation.kind, _with_dense_rows(operands), *setting)]
 
 
-def _embedding(operation: Operation, table: View, picks: View, *_: Any) -> list[KernelCall]:
+def _embedding(operation: Operation, table: View, picks: View, *_: Any) -> _Calls:
     _require(picks.dtype == "int64" and picks.is_contiguous and len(table.shape) == 2)
     picks = picks.laid_out((1, product(picks.shape)))
     operands = {"table": table, "picks": picks, "picked": operation.results[0]}
     return [KernelCall("gather", _with_dense_rows(operands))]
 
 
-def _int8_lookup(operation: Operation, picks: View, *_: Any) -> list[KernelCall]:
+def _int8_lookup(operation: Operation, picks: View, *_: Any) -> _Calls:
     (result,) = operation.results
     _require(picks.dtype == "int64" and picks.is_contiguous and result.dtype in FLOATS)
     operands = {name: operation.arguments[name] for name in ("weight_int8", "scales", "balance")}
@@ -114,14 +116,14 @@ def _int8_lookup(operation: Operation, picks: View, *_: Any) -> list[KernelCall]
     return [KernelCall("int8_lookup", _with_dense_rows(operands))]
 
 
-def _index(operation: Operation, table: View, indices: Sequence[View | None]) -> list[KernelCall]:
+def _index(operation: Operation, table: View, indices: Sequence[View | None]) -> _Calls:
     """A negative index counts as out of range here, and so sends the step back to torch."""
     (picks, *others), (result,) = indices, operation.results
     _require(picks is not None and not others and result.is_contiguous)
     return _embedding(operation, table, picks)  # type: ignore[arg-type]
 
 
-def _bmm(operation: Operation, left: View, right: View, *_: Any) -> list[KernelCall]:
+def _bmm(operation: Operation, left: View, right: View, *_: Any) -> _Calls:
     _require(left.dtype == operation.results[0].dtype == "float32")
     return [_strided("matmul", [left, right, operation.results[0]])]
 
@@ -151,12 +153,8 @@ def _merged(views: Sequence[View], apart: int = 0) -> list[View]:
         else:
             sizes, strides = [*sizes, shape[dim]], [*strides, own]
     _require(len(sizes) + apart <= _MOST_DIMENSIONS)
-    return [
-        view.laid_out(
-            [*sizes, *view.shape[rank:]], [*[x[at] for x in strides], *view.strides[rank:]]
-        )
-        for at, view in enumerate(views)
-    ]
+    merged = [([x[at] for x in strides], view) for at, view in enumerate(views)]
+    return [x.laid_out([*sizes, *x.shape[rank:]], [*own, *x.strides[rank:]]) for own, x in merged]
 
 
 def _elementwise(function: str, inputs: Sequence[Any], result: View, apart: int = 0) -> KernelCall:
@@ -182,9 +180,7 @@ def _is_whole(number: object) -> bool:
     return isinstance(number, int) or (isinstance(number, Polynomial) and number.is_integer)
 
 
-def _pointwise(
-    function: str, arrange: Callable[..., Sequence[Any]]
-) -> Callable[..., list[KernelCall]]:
+def _pointwise(function: str, arrange: Callable[..., Sequence[Any]]) -> Callable[..., _Calls]:
     """arrange turns an operator's arguments into the function's inputs."""
     return lambda operation, *given: [_elementwise(function, arrange(*given), operation.results[0])]
 
@@ -205,12 +201,12 @@ def _booleans(*given: Any) -> Sequence[Any]:
     return given
 
 
-def _one_hot(operation: Operation, classes: View, _: int) -> list[KernelCall]:
+def _one_hot(operation: Operation, classes: View, _: int) -> _Calls:
     column = classes.laid_out((*classes.shape, 1), (*classes.strides, 1))
     return [_elementwise("one_hot", [column], operation.results[0], apart=1)]
 
 
-def _cat(operation: Operation, pieces: Sequence[View], dim: int = 0) -> list[KernelCall]:
+def _cat(operation: Operation, pieces: Sequence[View], dim: int = 0) -> _Calls:
     (result,), calls = operation.results, []
     for piece in pieces:
         calls.append(_elementwise("copy", [piece], result._replace(shape=piece.shape)))
@@ -218,8 +214,8 @@ def _cat(operation: Operation, pieces: Sequence[View], dim: int = 0) -> list[Ker
     return calls
 
 
-def _along_rows(function: str) -> Callable[..., list[KernelCall]]:
-    def calls(operation: Operation, x: View, dims: Any = None, *_: Any) -> list[KernelCall]:
+def _along_rows(function: str) -> Callable[..., _Calls]:
+    def calls(operation: Operation, x: View, dims: Any = None, *_: Any) -> _Calls:
         (result,), dims = operation.results, [dims] if isinstance(dims, int) else dims
         _require(isinstance(dims, list) and len(dims) == 1 and x.shape and x.dtype in _NUMBERS)
         _require(result.dtype == "float32" or result.dtype == x.dtype == "bool")
@@ -229,17 +225,14 @@ def _along_rows(function: str) -> Callable[..., list[KernelCall]]:
             kept = [[*part[:dim], 1, *part[dim:]] for part in (result.shape, result.strides)]
             result = result.laid_out(*kept)
         order = [*range(dim), *range(dim + 1, len(x.shape)), dim]
-        moved = [
-            view.laid_out([view.shape[at] for at in order], [view.strides[at] for at in order])
-            for view in (x, result)
-        ]
+        moved = [y.laid_out(*[[part[at] for at in order] for part in y[1:3]]) for y in (x, result)]
         return [_strided(function, _merged(moved, apart=1))]
 
     return calls
 
 
 # By an operation's kind. Each gets the operation and its arguments, in their order.
-_CALLS: dict[str, Callable[..., list[KernelCall]]] = {
+_CALLS: dict[str, Callable[..., _Calls]] = {
     "linear": _linear,
     "cell": _cell,
     "embedding": _embedding,
@@ -249,10 +242,7 @@ _CALLS: dict[str, Callable[..., list[KernelCall]]] = {
     **dict.fromkeys(["attend", "scores", "cache_keys"], _attention),
     "one_hot": _one_hot,
     "cat": _cat,
-    **{
-        name: _pointwise(name, lambda *given: given)
-        for name in "copy mul minimum maximum eq ne lt le tanh sigmoid exp log".split()  # noqa: SIM905
-    },
+    **{name: _pointwise(name, lambda *given: given) for name in _AS_IN_TORCH.split()},
     "add": _pointwise("add", _plain_pair),
     "sub": _pointwise("sub", _plain_pair),
     "rsub": _pointwise("sub", lambda *given: _plain_pair(*given)[::-1]),

@@ -1,1 +1,1 @@
-"""Runs Programs. `executables.compile_program` gives a backend's `Executable` for one."""
+"""Runs Programs. Each backend compiles one into an `interpreter.Executable`."""

@@ -18,6 +18,7 @@ from attnfast.program.ir import Operation
 aten = torch.ops.aten
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "": lambda x: x,
     "tanh": torch.tanh,
     "sigmoid": torch.sigmoid,
     "relu": torch.relu,
@@ -40,9 +41,7 @@ def linear(inputs: Sequence[Tensor], layers: Sequence[dict[str, Any]]) -> list[T
             result = aten.linear.default(rows, layer["weight"], layer.get("bias"))
         else:
             result = torch.ops.attnfast.int8_linear(rows, *map(layer.get, INT8_WEIGHT))
-        results.append(
-            ACTIVATIONS[layer["activation"]](result) if "activation" in layer else result
-        )
+        results.append(ACTIVATIONS[layer.get("activation", "")](result))
     return results
 
 
@@ -104,9 +103,7 @@ def function_of(name: str) -> Callable[[NewResult, dict[str, Any]], list[Tensor]
             return lambda new, given: [function(**given | {"self": new().copy_(given["self"])})]
 
     def run(_: NewResult, arguments: dict[str, Any]) -> list[Tensor]:
-        result = function(**arguments)
-        return (
-            [result] if isinstance(result, Tensor) else [x for x in result or () if x is not None]
-        )
+        made = function(**arguments)
+        return [made] if isinstance(made, Tensor) else [x for x in made or () if x is not None]
 
     return run

@@ -13,6 +13,7 @@ from torch import Tensor, fx
 
 from attnfast.core.compiler_internals import as_python, tree_leaves
 from attnfast.core.torch_internals import storage_of, version
+from attnfast.program.ir import View
 from attnfast.program.sizes import Polynomial, Size, symbol
 from attnfast.runtime.refusal import OUR_CODE
 
@@ -46,6 +47,10 @@ def evaluate(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
 
 def placeholders(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node.op == "placeholder"]
+
+
+def tensor_inputs(graph: fx.Graph) -> list[fx.Node]:
+    return list(filter(is_tensor, placeholders(graph)))
 
 
 def results(graph: fx.Graph) -> list[fx.Node]:
@@ -148,6 +153,14 @@ def size_of(size: Any) -> Any:
     return size
 
 
+def view_of(buffer: int, tensor: Tensor, offset: Size = 0) -> View:
+    shape = tuple(map(size_of, tensor.shape))
+    # The stride of a single element means nothing, and would keep equal views from being equal.
+    strides = [1 if a == 1 else size_of(b) for a, b in zip(shape, tensor.stride(), strict=True)]
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    return View(buffer, shape, tuple(strides), offset, dtype, str(tensor.device))
+
+
 def _polynomial(x: Any) -> Size:
     """Whatever is no sum or product becomes a symbol, whose name is its source in Python."""
     parts = [x.base] * int(x.exp) if x.is_Pow and x.exp.is_Integer else x.args
@@ -160,17 +173,12 @@ def function_of(symbols: Sequence[sympy.Symbol], nest: Any) -> Callable[..., Any
     """A function from the symbols' values to the same lists, with values in place of sizes."""
 
     def spelled(x: Any) -> str:
-        if isinstance(x, list):
+        if isinstance(x, list | tuple):
             return f"[{', '.join(map(spelled, x))}]"
-        if isinstance(x, sympy.Basic):
-            return as_python(x)
         return x.spelled("({})".format) if isinstance(x, Polynomial) else repr(x)
 
-    names = ", ".join(map(str, symbols))
-    return eval(
-        compile(f"lambda {names}: {spelled(nest)}", OUR_CODE, "eval"),
-        {"math": math, "torch": torch},
-    )
+    code = compile(f"lambda {', '.join(map(str, symbols))}: {spelled(nest)}", OUR_CODE, "eval")
+    return eval(code, {"math": math, "torch": torch})
 
 
 def symbol_reader(graph: fx.Graph) -> tuple[list[sympy.Symbol], Callable[..., tuple[int, ...]]]:

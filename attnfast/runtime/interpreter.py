@@ -1,8 +1,6 @@
 """The interface of a compiled Program. It runs in torch, and backends must agree with that."""
 
-import contextlib
-import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,16 +12,9 @@ from attnfast.program.sizes import Polynomial, SizeTable
 from attnfast.runtime import definitions
 from attnfast.runtime.refusal import failure_from
 
-_device = functools.cache(torch.device)
-
 
 def dtype_of(view: View) -> torch.dtype:
     return getattr(torch, view.dtype)
-
-
-def extent(shape: Sequence[int], strides: Sequence[int]) -> int:
-    reaches = [(size - 1) * step for size, step in zip(shape, strides, strict=True)]
-    return 0 if 0 in shape else sum(reaches) + 1
 
 
 class Frame:
@@ -31,7 +22,7 @@ class Frame:
 
     def __init__(self, table: SizeTable, symbols: Sequence[float]) -> None:
         self.sizes, self._places = table.evaluate(symbols), table.places
-        self.buffers: dict[Any, Tensor] = {}
+        self.buffers: dict[Any, Tensor] = {}  # by a number, a name or a `Scalar`
         self.fixed: set[int] = set()  # buffers that results are written into, and do not replace
         self.replaced: set[int] = set()  # buffers that the caller brings to each step
         self.operands: dict[int, Any] = {}  # a backend's, by the id of their operation
@@ -46,7 +37,7 @@ class Frame:
         return self.shape(view), list(map(self.size, view.strides))
 
     def bytes_in(self, views: Iterable[View]) -> int:
-        return sum([extent(*self.layout(x)) * dtype_of(x).itemsize for x in views])
+        return sum([ir.extent(*self.layout(x)) * dtype_of(x).itemsize for x in views])
 
     def tensor(self, view: View) -> Tensor:
         buffer = self.buffers[view.buffer]
@@ -54,36 +45,38 @@ class Frame:
         return buffer.as_strided(*self.layout(view), offset)
 
     def new(self, view: View) -> Tensor:
-        kind = {"dtype": dtype_of(view), "device": _device(view.device)}
-        return torch.empty_strided(*self.layout(view), **kind)  # type: ignore[arg-type]
-
-    def room_for(self, operation: Operation, view: View) -> Tensor:
-        """The tensor into which a result is written."""
-        is_there = operation.is_in_place or view.buffer in self.fixed
-        return self.tensor(view) if is_there else self.new(view)
+        shape, strides = self.layout(view)
+        return torch.empty_strided(shape, strides, dtype=dtype_of(view), device=view.device)
 
     def arguments(self, operation: Operation) -> dict[str, Any]:
         return ir.mapped(
             operation.arguments, lambda x: self.tensor(x) if isinstance(x, View) else self.size(x)
         )
 
+    def bound(self, operation: Operation) -> tuple[dict[str, Any], list[Tensor]]:
+        """The arguments and the results of an operation whose buffers are all there."""
+        return self.arguments(operation), list(map(self.tensor, operation.results))
+
 
 class Executable:
     """A Program, compiled for one backend. Torch runs each operation that it does not support."""
 
+    once: Sequence[Any]  # this and `step` are what `run` takes
+    step: Sequence[Any]
+
     def __init__(self, program: Program, table: SizeTable | None = None) -> None:
         self.program, self.table = program, table or SizeTable(program.symbols)
-        for size in ir.sizes_in(program.contents):
+        self.once, self.step = program.once, program.step
+        for size in ir.sizes_in(program):
             self.table.place_of(size)
-        shapes = [view.shape for view in ir.views_in(program.contents)]
+        shapes = [view.shape for view in ir.views_in(program)]
         self._lengths = set(map(self.table.place_of, ir.sizes_in(shapes)))
         self._unneeded = ir.written_by(program.once).keys() - {x.buffer for x in program.hoisted}
-        self._device_type = _device(program.inputs[0].device).type
-        self.constants: dict[Any, Tensor] = {}
-        for view, numbers in program.constants.items():
-            self.constants[view.buffer] = torch.tensor(
-                numbers, dtype=dtype_of(view), device=view.device
-            )
+        self._device_type = torch.device(program.inputs[0].device).type
+        self.constants: dict[Hashable, Tensor] = {
+            view.buffer: torch.tensor(numbers, dtype=dtype_of(view), device=view.device)
+            for view, numbers in program.constants.items()
+        }
 
     def supports(self, operation: Operation) -> bool:
         """Whether the backend's own kernels run it."""
@@ -100,40 +93,38 @@ class Executable:
         return 0 in [frame.sizes[at] for at in self._lengths]
 
     def run_once(self, frame: Frame) -> None:
-        self.run(frame, self.program.once)
-        self.free_temporaries_of_once(frame)
-
-    def free_temporaries_of_once(self, frame: Frame) -> None:
+        self.run(frame, self.once)
         for buffer in self._unneeded:
             del frame.buffers[buffer]
 
     def run_step(self, frame: Frame) -> None:
-        self.run(frame, self.program.step)
+        self.run(frame, self.step)
 
-    def run(self, frame: Frame, operations: Iterable[Operation]) -> None:
+    def run(self, frame: Frame, operations: Sequence[Any]) -> Any:
         """After a `StepFailed` nothing has changed, and the step can run as written."""
-        is_on = torch.is_autocast_enabled(self._device_type)  # a Program has its casts already
-        with (
-            torch.autocast(self._device_type, enabled=False) if is_on else contextlib.nullcontext()
-        ):
-            for operation in operations:
-                try:
-                    self.execute(frame, operation)
-                except Exception as error:
-                    if operation.is_past_retry:
-                        raise
-                    raise failure_from(error, operation.kind) from error
+        if torch.is_autocast_enabled(self._device_type):  # a Program has its casts already
+            with torch.autocast(self._device_type, enabled=False):
+                return Executable.run(self, frame, operations)
+        for operation in operations:
+            try:
+                self.execute(frame, operation)
+            except Exception as error:
+                if operation.is_past_retry:
+                    raise
+                raise failure_from(error, operation.kind) from error
 
     def execute(self, frame: Frame, operation: Operation) -> None:
-        def room() -> Tensor:
-            return frame.room_for(operation, operation.results[0])
+        def is_there(view: View) -> bool:
+            return operation.is_in_place or view.buffer in frame.fixed
 
-        results = definitions.function_of(operation.name)(room, frame.arguments(operation))
-        for view, result in zip(operation.results, results, strict=True):
+        views, function = operation.results, definitions.function_of(operation.name)
+        room = frame.tensor if views and is_there(views[0]) else frame.new
+        results = function(lambda: room(views[0]), frame.arguments(operation))
+        for view, result in zip(views, results, strict=True):
             shape, strides = frame.layout(view)
             check_shape(result, shape)
             pairs = zip(shape, strides, result.stride(), strict=True)
-            if operation.is_in_place or view.buffer in frame.fixed:
+            if is_there(view):
                 frame.tensor(view).copy_(result)
             elif any(size > 1 and wanted != got for size, wanted, got in pairs):
                 frame.buffers[view.buffer] = frame.new(view).copy_(result)

@@ -19,6 +19,7 @@ from attnfast.runtime.interpreter import Executable, Frame, check_shape, dtype_o
 from attnfast.runtime.refusal import StepFailed, failure_from
 
 _Parts = list[Segment | list[Operation]]
+_Loop = tuple[Options, int, int]  # with the most steps and the least width
 _CPU = torch.device("cpu")
 
 
@@ -28,27 +29,26 @@ class NativeExecutable(Executable):
     def __init__(self, program: Program, after: Sequence[KernelCall] = ()) -> None:
         """The calls in `after` end each step. They are the caller's own, such as a search's."""
         self.table = table = SizeTable(program.symbols)
-        self.once, self.step = self._parts(program.once, ()), self._parts(program.step, after)
+        inputs = len(program.inputs)
+        once, step = self._parts(program.once, ()), self._parts(program.step, after)
         self._integers = len(table.places)  # the sizes that follow may be floats
         self._of_once, self._of_step = (
-            [
-                (b, table.place_of(x.extent), dtype_of(x))
-                for b, x in written_by(part).items()
-                if b >= len(program.inputs)
-            ]
-            for part in (program.once, program.step)
+            [(at, table.place_of(x.extent), dtype_of(x)) for at, x in own.items() if at >= inputs]
+            for own in map(written_by, (program.once, program.step))
         )
         super().__init__(program, table)
-        used = {x for part in self.once + self.step if type(part) is Segment for x in part.buffers}
-        self._unneeded -= {y.buffer for x in after for y in views_in(x.operands)}
+        self.once, self.step = once, step
+        self._unneeded -= {view.buffer for view in views_in(after)}
+        used = {x for part in once + step if type(part) is Segment for x in part.buffers}
         scalars = [x for x in used if isinstance(x, Scalar)]
         self._symbolic = [x for x in scalars if isinstance(x.value, Polynomial)]
         self._touched = {id(x): x.reads | x.writes for x in program.step}
         self.constants |= {x: _scalar(*x) for x in scalars if x not in self._symbolic}
 
     def supports(self, operation: Operation) -> bool:
-        calls = calls_for(operation) if {x.device for x in operation.views} == {"cpu"} else None
-        return bool(calls) and {x.kernel for x in calls or ()} <= backends.load("cpu").operations
+        kernels = {call.kernel for call in calls_for(operation) or ()}
+        is_on_cpu = {view.device for view in views_in(operation)} == {"cpu"}
+        return is_on_cpu and bool(kernels) and kernels <= backends.load("cpu").operations
 
     def _parts(self, operations: Operations, after: Sequence[KernelCall]) -> _Parts:
         work: Any = [y for x in operations for y in (self.supports(x) and calls_for(x)) or [x]]  # type: ignore[list-item]
@@ -63,38 +63,21 @@ class NativeExecutable(Executable):
 
     def run_once(self, frame: Frame) -> None:
         _allocate(frame, self._of_once)
-        self._run_parts(frame, self.once)
-        self.free_temporaries_of_once(frame)
-
-    def run_step(self, frame: Frame) -> None:
-        self._run_parts(frame, self.step)
+        super().run_once(frame)
 
     def repeat(self, frame: Frame, options: Options, steps: int, least_width: int) -> int:
         """Make up to this many steps of a search, and return how many: see `run_program`."""
-        return self._run_parts(
-            frame, self.step, options, steps if len(self.step) == 1 else 1, least_width
-        )
+        return self.run(frame, self.step, (options, 1 if self.step[1:] else steps, least_width))
 
-    def _run_parts(
-        self,
-        frame: Frame,
-        parts: _Parts,
-        options: Options = NO_OPTIONS,
-        steps: int = 1,
-        width: int = 0,
-    ) -> int:
+    def run(self, frame: Frame, parts: Sequence[Any], loop: _Loop = (NO_OPTIONS, 1, 0)) -> int:
         made, run, sizes = 1, backends.loaded["cpu"].run_program, frame.sizes[: self._integers]
         for part in parts:
             if isinstance(part, list):
-                self.run(frame, part)
+                super().run(frame, part)
                 continue
-            call = part.code, sizes, [frame.buffers[x] for x in part.buffers], options, steps, width
+            call = part.code, sizes, [frame.buffers[x] for x in part.buffers], *loop
             try:
-                if torch_internals.is_profiling():
-                    with torch_internals.profiled_as_operator("attnfast program"):
-                        made, met_bad_index = run(*call)
-                else:
-                    made, met_bad_index = run(*call)
+                made, met_bad_index = torch_internals.profiled("attnfast program", run, *call)
             except ValueError as error:  # a segment is checked before any of it runs
                 if part is not parts[0] and self.program.step[-1].is_past_retry:
                     raise
@@ -107,7 +90,7 @@ class NativeExecutable(Executable):
         """Making views takes longer than a small operator, so they last while their buffers do."""
         key, known = id(operation), frame.operands.get(id(operation))
         if known is None:
-            known = frame.arguments(operation), list(map(frame.tensor, operation.results))
+            known = frame.bound(operation)
             if key in self._touched and frame.replaced.isdisjoint(self._touched[key]):
                 frame.operands[key] = known
         arguments, targets = known

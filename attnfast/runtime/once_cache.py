@@ -5,14 +5,17 @@ An address or a version proves nothing: NumPy, `.data` and a CUDA graph all writ
 
 import weakref
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from attnfast import backends
 from attnfast.memory import snapshot
-from attnfast.runtime.state import CaptureState, Note
+from attnfast.program import ir
+from attnfast.program.ir import Program, View
+from attnfast.program.passes.invariants import row_symbol
+from attnfast.runtime.state import CaptureState, Symbols, hoisted
 
 _INTEGERS = {x.itemsize: x for x in (torch.uint8, torch.int16, torch.int32, torch.int64)}
 
@@ -28,43 +31,49 @@ class Entry:
         self.has_lasting_inputs = False  # they came again, and not just equal ones
 
 
-class OnceCache(NamedTuple):
-    identity: str  # the same for two captures whose `once` gives the same results
-    fixed: list[int]  # the places of the symbols that it depends on, other than `rows`
-    rows: int | None  # the place of a symbol for whose smaller values the first rows will do
-    notes: list[Note]
+class OnceCache:
+    def __init__(
+        self, program: Program, compared: list[View], row_wise: set[str], products: set[str]
+    ) -> None:
+        """The sets have kinds of operations: those that keep rows apart, and those to report."""
+        once, places = program.once, program.symbols.index
+        self.row_symbol = rows = row_symbol(once, compared, row_wise)
+        self._rows = None if rows is None else places(rows)
+        self._fixed = list(map(places, sorted(ir.symbols_in([compared, once]) - {rows})))
+        self.notes = hoisted([x.module for x in once if x.kind in products])
+        # Two captures whose `once` gives the same results get the same identity.
+        buffers = list(dict.fromkeys([view.buffer for view in ir.views_in(once)]))
+        alike = program.renumbered({buffer: at for at, buffer in enumerate(buffers)})
+        kinds = [(x[1:], program.constants.get(x)) for x in (*compared, *program.constants)]
+        order = [buffers.index(x.buffer) for x in program.hoisted]
+        modes = torch.is_inference_mode_enabled(), backends.forced.name
+        self.identity = repr([alike.once, kinds, order, rows, modes])
 
-    def rows_in(self, symbols: Sequence[int]) -> int:
-        return 1 if self.rows is None else symbols[self.rows]
+    def rows_in(self, symbols: Symbols) -> int:
+        return 1 if self._rows is None else symbols[self._rows]
 
-    def find(
-        self, state: CaptureState, inputs: list[Tensor], symbols: Sequence[int]
-    ) -> Entry | None:
+    def find(self, state: CaptureState, inputs: list[Tensor], symbols: Symbols) -> Entry | None:
         slot, storages = state.shared.get(self.identity, ((), ()))
         for entry in slot[:]:
             fits = self.rows_in(symbols) <= entry.rows and entry.results is not None
-            fits = fits and [symbols[at] for at in self.fixed] == entry.fixed
+            fits = fits and [symbols[at] for at in self._fixed] == entry.fixed
             if fits and entry.same_bytes(inputs, entry.copies):
                 if not entry.has_lasting_inputs:
-                    own = map(Tensor.untyped_storage, inputs)
-                    entry.has_lasting_inputs = all(
-                        a() is b for a, b in zip(storages, own, strict=True)
-                    )
+                    pairs = zip(storages, inputs, strict=True)
+                    entry.has_lasting_inputs = all(a() is b.untyped_storage() for a, b in pairs)
                 return entry
         return None
 
-    def add(self, state: CaptureState, inputs: list[Tensor], symbols: Sequence[int]) -> Entry:
+    def add(self, state: CaptureState, inputs: list[Tensor], symbols: Symbols) -> Entry:
         """The new entry goes with its inputs, unless each step brings new copies of those."""
         state.shared.pop(self.identity, None)  # which frees the last one first
-        slot = [Entry(inputs, self.rows_in(symbols), [symbols[at] for at in self.fixed])]
+        slot = [Entry(inputs, self.rows_in(symbols), [symbols[at] for at in self._fixed])]
 
         def expire(_: object) -> None:
             slot[:] = [entry for entry in slot if not entry.has_lasting_inputs]
 
-        state.shared[self.identity] = (
-            slot,
-            [weakref.ref(x.untyped_storage(), expire) for x in inputs],
-        )
+        storages = [weakref.ref(x.untyped_storage(), expire) for x in inputs]
+        state.shared[self.identity] = slot, storages
         return slot[0]
 
 

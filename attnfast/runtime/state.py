@@ -1,12 +1,15 @@
 """What the calls of one loop share, and what each of them has to report."""
 
 import threading
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from attnfast.core.deferred.weights import Tokens
 
+Local = dict[str, Any]  # the arguments of `dynamo.step_frame` or `dynamo.call_frame`, by name
+Symbols = Sequence[int]  # the values of the symbols in one call
 KINDS = ("hoisted", "fused", "deferred", "on kernels", "passed over")
 HOISTED, FUSED, DEFERRED, ON_KERNELS, PASSED_OVER = KINDS
 
@@ -15,6 +18,10 @@ class Note(NamedTuple):
     kind: str
     submodule: str  # its name in the module that was called, or ""
     what: str
+
+
+def hoisted(submodules: Iterable[str]) -> list[Note]:
+    return [Note(HOISTED, name, "projection of the keys") for name in submodules]
 
 
 class Scope:

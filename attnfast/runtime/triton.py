@@ -5,7 +5,7 @@ from torch import Tensor
 from attnfast.backends.base import Backend
 from attnfast.core import kernels
 from attnfast.core.operands import Tensors
-from attnfast.program.ir import Operation, Program, View
+from attnfast.program.ir import Operation, Program, View, views_in
 from attnfast.program.kernel_calls import FLOATS, KernelCall, calls_for
 from attnfast.runtime.interpreter import Executable, Frame
 from attnfast.triton_kernels.tiles import MOST_ROWS
@@ -22,27 +22,25 @@ class TritonExecutable(Executable):
         self.backend, self._tokens = backend, tokens
         products = [x for x in program.operations if backend and x.name in ("linear", "cell")]
         calls = {id(x): calls_for(x) or [] for x in products}
-        self._calls = {
-            k: x for k, x in calls.items() if x and all("weight" in y.operands for y in x)
-        }
+        self._calls = {at: x for at, x in calls.items() if all("weight" in y.operands for y in x)}
 
     def supports(self, operation: Operation) -> bool:
-        return id(operation) in self._calls
+        return bool(self._calls.get(id(operation)))
 
     def execute(self, frame: Frame, operation: Operation) -> None:
         if self.backend is not None and self._is_lookup_of_tokens(operation):
             given, (picked,) = frame.arguments(operation), _rooms(frame, operation)
             operands = {"table": given["weight"], "picks": given["indices"], "picked": picked}
             kernels.launch("embed", operands, backend=self.backend, factor=given["factor"])
-        elif (
-            self.can_launch(frame, operation) and frame.shape(operation.results[0])[0] <= MOST_ROWS
-        ):
+        elif 0 < self.rows_to_launch(frame, operation) <= MOST_ROWS:
             self.launch(frame, operation)
         else:
             super().execute(frame, operation)
 
-    def can_launch(self, frame: Frame, operation: Operation) -> bool:
-        return self.supports(operation) and all(0 not in frame.shape(x) for x in operation.views)
+    def rows_to_launch(self, frame: Frame, operation: Operation) -> int:
+        """The rows of a product or a cell, or 0 if no kernel can take it."""
+        can = self.supports(operation) and all(all(frame.shape(x)) for x in views_in(operation))
+        return frame.shape(operation.results[0])[0] if can else 0
 
     def launch(self, frame: Frame, operation: Operation, **more: Tensor) -> None:
         _rooms(frame, operation)
@@ -61,7 +59,6 @@ class TritonExecutable(Executable):
 
 def _rooms(frame: Frame, operation: Operation) -> list[Tensor]:
     """Give each of the operation's results its buffer."""
-    frame.buffers |= {
-        x.buffer: frame.new(x) for x in operation.results if x.buffer not in frame.fixed
-    }
+    missing = [view for view in operation.results if view.buffer not in frame.fixed]
+    frame.buffers |= {view.buffer: frame.new(view) for view in missing}
     return list(map(frame.tensor, operation.results))

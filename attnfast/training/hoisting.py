@@ -9,35 +9,36 @@ from typing import Any, NamedTuple
 
 import sympy
 import torch
-from torch import fx
+from torch import Tensor, fx
 
-from attnfast import backends, heuristics
+from attnfast import heuristics
+from attnfast.program import ir
+from attnfast.program.ir import Operation, Program
+from attnfast.program.sizes import symbol
 from attnfast.runtime import fx_graphs
 from attnfast.runtime.fused_operators import OPERATORS, fused_scores, weighted_sum
-from attnfast.runtime.fx_graphs import MATRIX_PRODUCTS, PRODUCTS, example, is_tensor, name_of
+from attnfast.runtime.fx_graphs import PRODUCTS, example, is_tensor, name_of, rows_of, size_of
 from attnfast.runtime.once_cache import OnceCache
-from attnfast.runtime.state import HOISTED, Note
 
 _NARROWEST_KEYS = 4
+_SIZES = (torch.SymInt, torch.Size)
+# The sizes that these are given show in their results' shapes, and nowhere else.
+_SHAPING = {"broadcast_to", "expand", "lay_out", "reshape", "unflatten", "view"}
 # Given the first rows of their inputs, these give the first rows of their results.
-_ROW_WISE = PRODUCTS - MATRIX_PRODUCTS | set(
-    """
-    add broadcast_to clone contiguous detach expand flatten float lay_out mT mul numpy_T permute
-    relu reshape squeeze tanh to transpose truediv type_as unflatten unsqueeze view widen
-    """.split()  # noqa: SIM905
+_ROW_WISE = (PRODUCTS - fx_graphs.MATRIX_PRODUCTS | _SHAPING).union(
+    "add clone contiguous detach flatten float mT mul numpy_T permute relu squeeze tanh".split(),
+    "to transpose truediv type_as unsqueeze widen".split(),
 )
-_PURE = {*PRODUCTS, *_ROW_WISE} | set(
-    """
-    _weight_norm bfloat16 cat crop div expand_as getattr getitem half layer_norm narrow neg norm
-    ones pad repeat sub t view_as
-    """.split()  # noqa: SIM905
+_PURE = (PRODUCTS | _ROW_WISE).union(
+    "_weight_norm bfloat16 cat crop div expand_as getattr getitem half layer_norm narrow".split(),
+    "neg norm ones pad repeat sub t view_as".split(),
 )
 
 
 class Once(NamedTuple):
-    function: Callable[..., Sequence[Any]]  # from its sizes and its inputs to its results
+    function: Callable[..., Sequence[Tensor]]  # from its sizes and its inputs to its results
     inputs: list[int]  # their places among the call's arguments
-    sizes: Callable[..., list[Any]]  # from the call's symbols
+    sizes: Callable[..., list[Any]]  # from the call's symbols to the cache's, and to those sizes
     has_rows: list[bool]  # for each result, whether its first rows serve a smaller batch
     cache: OnceCache
 
@@ -49,17 +50,11 @@ def split_once(
     keys = _keys_of_attention(graph, trains)
     invariant = _invariant_nodes(graph, invariant_inputs(graph, repeated, trains))
     behind_keys = fx_graphs.ancestors(keys, lambda _: True)
-    products = [x for x in graph.nodes if x in invariant and name_of(x) in PRODUCTS and x.users]
-    products = [
-        x
-        for x in products
-        if x in behind_keys or fx_graphs.rows_of(x) >= heuristics.FEWEST_HOISTED_ROWS
-    ]
-    if trains and not keys:
-        products = [
-            x for x in products if fx_graphs.work_of(x) >= heuristics.SMALLEST_HOISTED_IN_TRAINING
-        ]
-    wanted = set(products)
+    least = heuristics.SMALLEST_HOISTED_IN_TRAINING if trains and not keys else 0
+    products = {x for x in invariant if name_of(x) in PRODUCTS and x.users}
+    products -= {x for x in products - behind_keys if rows_of(x) < heuristics.FEWEST_HOISTED_ROWS}
+    products -= {x for x in products if fx_graphs.work_of(x) < least}
+    wanted = products.copy()
     for key in [x for x in keys if x in invariant]:
         if trains or not fx_graphs.ancestors([key], is_tensor).isdisjoint(products):
             wanted.add(key)
@@ -67,11 +62,7 @@ def split_once(
     scores = [x for x in graph.nodes if x.target is fused_scores and x.args[1] in wanted]
     wanted |= {x.args[2] for x in scores if trains and x.args[2] in invariant}
     moved = fx_graphs.ancestors(wanted, is_tensor)
-    owners = [fx_graphs.owner_of(fx_graphs.weight_of(x)) for x in products]
-    notes = [Note(HOISTED, owner, "projection of the keys") for owner in owners]
-    return (
-        _extract(graph, [x for x in graph.nodes if x in moved], symbols, notes) if moved else None
-    )
+    return _extract(graph, [x for x in graph.nodes if x in moved], symbols) if moved else None
 
 
 def invariant_inputs(graph: fx.Graph, repeated: Collection[int], trains: bool) -> set[fx.Node]:
@@ -107,15 +98,13 @@ def _invariant_nodes(graph: fx.Graph, inputs: set[fx.Node]) -> set[fx.Node]:
         modes += node.meta.get("nesting", 0)
         if not is_tensor(node) or name_of(node) not in _PURE or modes:
             continue
-        sources = [x for x in node.all_input_nodes if not _sizes_in([x])]
+        sources = [x for x in node.all_input_nodes if not isinstance(example(x), _SIZES)]
         is_pure = "out" not in node.kwargs and not node.kwargs.get("inplace")
         if not (is_pure and sources and usable.issuperset(sources)):
             continue
         # Each call would compare the whole for the sake of a small part. Asking adds a guard.
-        if (
-            name_of(node) in ("getitem", "narrow")
-            and example(sources[0]).numel() > 4 * example(node).numel()
-        ):
+        is_part = name_of(node) in ("getitem", "narrow")
+        if is_part and example(sources[0]).numel() > 4 * example(node).numel():
             continue
         own = fx_graphs.storages([node])
         if exposed.isdisjoint(own):
@@ -125,30 +114,24 @@ def _invariant_nodes(graph: fx.Graph, inputs: set[fx.Node]) -> set[fx.Node]:
     return invariant
 
 
-def _extract(
-    graph: fx.Graph, moved: list[fx.Node], symbols: list[sympy.Symbol], notes: list[Note]
-) -> Once:
-    arguments, tensors = fx_graphs.placeholders(graph), list(filter(is_tensor, moved))
-    inputs = [x for x in tensors if x.op == "placeholder"]
-    computed = [x for x in tensors if x.op != "placeholder"]
+def _extract(graph: fx.Graph, moved: list[fx.Node], symbols: list[sympy.Symbol]) -> Once:
+    arguments, exposed = fx_graphs.placeholders(graph), _exposed(graph)
+    inputs = [x for x in moved if is_tensor(x) and x.op == "placeholder"]
+    computed = [x for x in moved if is_tensor(x) and x.op != "placeholder"]
     sizes = list(dict.fromkeys(x for y in computed for x in y.all_input_nodes if not is_tensor(x)))
     results = [x for x in computed if not set(x.users) <= set(computed)]
 
-    once, exposed = fx.Graph(), _exposed(graph)
-    copies = {x: once.placeholder(f"size_{at}") for at, x in enumerate(sizes)}
-    values = [
-        [*map(fx_graphs.expression, x)] if isinstance(x, tuple) else fx_graphs.expression(x)
-        for x in map(example, sizes)
-    ]
-    copies |= {x: once.placeholder(f"input_{at}") for at, x in enumerate(inputs)}
+    once = fx.Graph()
+    copies = {x: once.placeholder(f"input_{at}") for at, x in enumerate([*sizes, *inputs])}
     for node in computed:
         copies[node] = once.node_copy(node, copies.__getitem__)
     once.output([copies[x] for x in results])
-
-    layouts = [x for node in tensors for x in (*example(node).shape, *example(node).stride())]
-    used = {y for x in (*layouts, *_sizes_in(sizes)) for y in fx_graphs.expression(x).free_symbols}
-    rows = next((x for x in symbols if x in used and _is_row_count(x, tensors)), None)
-    has_rows = [rows is not None and _has(example(x).shape, rows) for x in results]
+    program = _outline(inputs, computed, results)
+    cache = OnceCache(program, list(program.inputs), _ROW_WISE, PRODUCTS)
+    needs = [example(x).requires_grad for x in inputs + results]
+    cache.identity += repr([needs, torch.is_grad_enabled()])
+    has_rows = [cache.row_symbol in ir.symbols_in(view) for view in program.results]
+    values = [*map(symbol, program.symbols)], ir.mapped(list(map(example, sizes)), size_of)
 
     last = arguments[-1]
     for at, node in enumerate(results):
@@ -162,49 +145,22 @@ def _extract(
         node.replace_all_uses_with(own)
     for node in reversed(computed):
         graph.erase_node(node)
-    fixed = sorted(used - {rows}, key=str)
-    order = list(once.nodes).index
-    operations = [(x.target, fx.node.map_arg((x.args, x.kwargs), order)) for x in once.nodes]
-    kinds = [
-        (x.shape, x.stride(), x.dtype, x.device, x.requires_grad)
-        for x in map(example, inputs + results)
-    ]
-    modes = torch.is_grad_enabled(), torch.is_inference_mode_enabled(), backends.forced.name
-    identity = repr([operations, kinds, values, fixed, rows, modes])
-    place = None if rows is None else symbols.index(rows)
-    cache = OnceCache(identity, list(map(symbols.index, fixed)), place, notes)
     function, places = fx_graphs.as_function(once), list(map(arguments.index, inputs))
     return Once(function, places, fx_graphs.function_of(symbols, values), has_rows, cache)
 
 
-def _sizes_in(nodes: Sequence[fx.Node]) -> list[Any]:
-    """The sizes of the nodes that give a size or a whole shape."""
-    kept = [x for x in map(example, nodes) if isinstance(x, torch.SymInt | torch.Size)]
-    return [y for x in kept for y in (x if isinstance(x, tuple) else [x])]
+def _outline(inputs: list[fx.Node], computed: list[fx.Node], results: list[fx.Node]) -> Program:
+    """The nodes as the `once` of a Program, which is never run but tells what they depend on."""
+    views = {x: fx_graphs.view_of(at, example(x)) for at, x in enumerate(inputs + computed)}
 
+    def operation(node: fx.Node) -> Operation:
+        given = [views.get(x) or ir.mapped(example(x), size_of) for x in node.all_input_nodes]
+        given = ir.views_in(given) if name_of(node) in _SHAPING else given
+        places = {x: f"#{at}" for at, x in enumerate(node.all_input_nodes)}
+        spelling = node.target, fx.node.map_arg((node.args, node.kwargs), places.get)
+        arguments = {"given": given, "spelling": repr(spelling)}
+        return Operation(name_of(node), arguments, (views[node],), False, fx_graphs.module_of(node))
 
-def _has(sizes: Sequence[Any], symbol: sympy.Symbol) -> bool:
-    return any(symbol in fx_graphs.expression(size).free_symbols for size in sizes)
-
-
-def _is_row_count(symbol: sympy.Symbol, nodes: list[fx.Node]) -> bool:
-    """Whether it only ever multiplies a first dimension, which no operation mixes or reorders."""
-    for node in nodes:
-        tensor = example(node)
-        if _has([*tensor.shape[1:], *tensor.stride()], symbol):
-            return False
-        if _has(tensor.shape, symbol):
-            multiple = fx_graphs.expression(tensor.shape[0]) / symbol
-            is_row_wise = node.op == "placeholder" or name_of(node) in _ROW_WISE
-            if symbol in multiple.free_symbols or not is_row_wise:
-                return False
-        numbers = _sizes_in(node.all_input_nodes)
-        shapes = [example(x).shape for x in node.all_input_nodes if is_tensor(x)]
-        if any(_has(shape, symbol) for shape in shapes) and not _has(tensor.shape, symbol):
-            return False
-        # As a factor, and not as a size.
-        if _has(numbers, symbol) and name_of(node) in ("add", "mul", "truediv"):
-            return False
-        if _has(numbers, symbol) and not _has(tensor.shape, symbol):
-            return False
-    return True
+    once = tuple(map(operation, computed))
+    given, returned = (tuple(map(views.__getitem__, nodes)) for nodes in (inputs, results))
+    return Program(tuple(sorted(ir.symbols_in(once))), given, (), {}, once, (), returned)

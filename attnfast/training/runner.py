@@ -30,7 +30,7 @@ from attnfast.runtime.fused_operators import (
 )
 from attnfast.runtime.fx_graphs import example, owner_of
 from attnfast.runtime.refusal import failure_from
-from attnfast.runtime.state import DEFERRED, ON_KERNELS, CaptureState, Note
+from attnfast.runtime.state import DEFERRED, ON_KERNELS, CaptureState, Note, Symbols
 from attnfast.training.hoisting import Once
 from attnfast.training.sharing import Computation
 
@@ -52,9 +52,7 @@ class TorchRunner:
                     user.replace_input_with(result, graph.call_function(_anchored, (state, result)))
         self._function = fx_graphs.as_function(graph)
 
-    def run(
-        self, state: CaptureState, arguments: Sequence[Any], symbols: Sequence[int]
-    ) -> Sequence[Any]:
+    def run(self, state: CaptureState, arguments: Sequence[Any], symbols: Symbols) -> Sequence[Any]:
         records, can_retry = torch.is_grad_enabled(), True
         try:
             cached = _results_of(self._once, state, arguments, symbols) if self._once else ()
@@ -70,17 +68,16 @@ class TorchRunner:
             state.prepared = None
 
 
-def _results_of(
-    once: Once, state: CaptureState, arguments: Sequence[Any], symbols: Sequence[int]
-) -> Sequence[Tensor]:
+def _results_of(once: Once, state: CaptureState, arguments: Sequence[Any], symbols: Symbols) -> Any:
     """Also make their attachment the state's `prepared`, for the length of the call."""
-    inputs, rows = [arguments[at] for at in once.inputs], once.cache.rows_in(symbols)
+    inputs, (symbols, sizes) = [arguments[at] for at in once.inputs], once.sizes(*symbols)
+    rows = once.cache.rows_in(symbols)
     needs = [x.requires_grad and torch.is_grad_enabled() for x in inputs]
     entry = once.cache.find(state, inputs, symbols)
     if entry and (attachment := entry.results[0].attached_to(inputs, rows == entry.rows)):
         state.notes += once.cache.notes
     else:
-        entry, sizes = None, once.sizes(*symbols)
+        del entry
         entry = once.cache.add(state, inputs, symbols)
         computation = Computation(lambda *x: once.function(*sizes, *x), entry.copies, needs)
         attachment = computation.attached_to(inputs, True)
@@ -128,44 +125,40 @@ def _gains(rows: fx.Node, weights: Sequence[fx.Node], trains: bool) -> bool:
     return tensor.device.type == "cpu" and is_large and has_few_rows
 
 
-def _note(state: CaptureState, submodule: str, path: products.Path, what: str) -> None:
+def _note(state: CaptureState, owner: str, path: products.Path, what: str) -> None:
     if path.on_kernel:
-        state.notes.append(Note(ON_KERNELS, submodule, what))
+        state.notes.append(Note(ON_KERNELS, owner, what))
     if path.defers:
-        state.notes.append(Note(DEFERRED, submodule, "gradient of its weight"))
+        state.notes.append(Note(DEFERRED, owner, "gradient of its weight"))
 
 
-def _linear(
-    state: CaptureState, submodule: str, rows: Tensor, weight: Tensor, bias: Any = None
-) -> Tensor:
+def _linear(state: CaptureState, owner: str, rows: Tensor, weight: Tensor, bias: Any = None) -> Any:
     path = products.path_of(rows, weight, bias)
-    _note(state, submodule, path, "product")
+    _note(state, owner, path, "product")
     return products.linear_by(path, rows, weight, bias)
 
 
-def _cell(state: CaptureState, submodule: str, rows: Tensor, hidden: Any, *weights: Any) -> Any:
+def _cell(state: CaptureState, owner: str, rows: Tensor, hidden: Any, *weights: Any) -> Any:
     old = (hidden,) if isinstance(hidden, Tensor) else tuple(hidden)
     weights = (*weights, None, None)[:4]
     path = cells.path_of(rows, old, weights)
-    _note(state, submodule, path, "cell")
+    _note(state, owner, path, "cell")
     new = cells.step_by(path, rows, old, weights)
     return new[0] if isinstance(hidden, Tensor) else new
 
 
-def _network(state: CaptureState, submodule: str, rows: Tensor, hidden: Any, *others: Any) -> Any:
+def _network(state: CaptureState, owner: str, rows: Tensor, hidden: Any, *others: Any) -> Any:
     if torch.is_autocast_enabled(rows.device.type):  # which treats cells in another way
         whole: Any = torch.gru if isinstance(hidden, Tensor) else torch.lstm
         return whole(rows, hidden, *others)
-    return stack_of_cells(lambda *x: _cell(state, submodule, *x), rows, hidden, *others)
+    return stack_of_cells(lambda *x: _cell(state, owner, *x), rows, hidden, *others)
 
 
-def _embedding(
-    state: CaptureState, submodule: str, words: Tensor, table: Tensor, padding: Any
-) -> Tensor:
+def _embedding(state: CaptureState, owner: str, words: Tensor, table: Tensor, padding: Any) -> Any:
     rows = deferred_weights.look_up(words, table, padding) if torch.is_grad_enabled() else None
     if rows is None:
         return functional.embedding(words, table, padding)
-    state.notes.append(Note(DEFERRED, submodule, "gradient of its weight"))
+    state.notes.append(Note(DEFERRED, owner, "gradient of its weight"))
     return rows
 
 
@@ -184,9 +177,8 @@ def _scores(
     whole, weight = (attachment.results[at] for at in places)
     if name not in derived:
         keys = checked_keys(whole.to(dtype), None, weight.to(dtype), activation, slope)
-        derived[name] = memory = Memory(
-            keys, cache=attachment.computation.attachments == 1 and not term
-        )
+        is_first = attachment.computation.attachments == 1
+        derived[name] = memory = Memory(keys, cache=is_first and not term)
         # It would hold the keys for as long as a step's node lives, and so a loss that is kept.
         if (binding := memory._plan.binding) is not None and binding.deferred is not None:
             weakref.finalize(memory, setattr, binding.deferred, "whole", None)

@@ -22,11 +22,8 @@ class Computation:
     def __init__(
         self, function: Callable[..., Sequence[Tensor]], copies: list[Tensor], needs: list[bool]
     ) -> None:
-        self.function, self.device = function, copies[0].device.type
-        self.autocast = (
-            torch.get_autocast_dtype(self.device),
-            torch.is_autocast_enabled(self.device),
-        )
+        self.function, device = function, copies[0].device.type
+        self.autocast = device, torch.get_autocast_dtype(device), torch.is_autocast_enabled(device)
         self.leaves = [x.detach().requires_grad_(y) for x, y in zip(copies, needs, strict=True)]
         self.results = function(*self.leaves)
         self._attachment: Callable[[], Attachment | None] = lambda: None
@@ -45,7 +42,7 @@ class Computation:
     def gradients(self, stand_ins: Sequence[Tensor], grad_results: Grads) -> Grads:
         inputs, results, create_graph = self.leaves, self.results, torch.is_grad_enabled()
         if create_graph:
-            with torch.autocast(self.device, *self.autocast):
+            with torch.autocast(*self.autocast):
                 inputs = [x.view_as(x) for x in stand_ins]
                 results = self.function(*inputs)
         pairs = zip(results, grad_results, strict=True)

@@ -53,7 +53,7 @@ class StepCase(NamedTuple):
 
         for temperature in (0, 1):
             rules = Rules.checked(0, rows, rows, temperature=temperature)
-            beams = Beams.start(Sentences([1], [9], None), rules, torch.arange(1), x.device, True)
+            beams = Beams.start(Sentences([1], [9], None), rules, torch.arange(1), x.device, False)
             beams, chooser = beams.on(x.device), Chooser(rules, x.device, backend)
             if not temperature:
                 chooser.on_kernel({"input": x, "weight": weight}, rows, beams, None, 0)

@@ -139,7 +139,7 @@ def test_a_refresh_sees_every_bit(target, dtype, length):
 def beams_for(target, rules, limits, step=0):
     sentences = Sentences([1] * len(limits), limits, None)
     beams = Beams.start(
-        sentences, rules, torch.arange(len(limits)) * 7919, torch.device("cpu"), True
+        sentences, rules, torch.arange(len(limits)) * 7919, torch.device("cpu"), False
     )
     beams.step_counters[:] = step
     return beams.on(torch.device(target.device))

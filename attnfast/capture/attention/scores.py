@@ -8,17 +8,9 @@ import torch
 from torch import Tensor
 
 from attnfast import heuristics
+from attnfast.capture.attention import values
 from attnfast.capture.attention.recipe import Miss, Recipe
-from attnfast.capture.attention.values import (
-    Sizes,
-    Term,
-    Value,
-    axes_of,
-    combine,
-    merge,
-    plain,
-    total,
-)
+from attnfast.capture.attention.values import Sizes, Term, Value, axes_of, combine, merge, total
 from attnfast.runtime.fused_operators import fused_scores
 
 
@@ -36,7 +28,7 @@ def low_rank_value(recipes: Sequence[Recipe], features_shape: Sizes, shape: Size
     """A narrow input's projection, from the features, the weight and perhaps a bias."""
     features, projection, *bias = recipes
     whole = Recipe(torch.broadcast_to, features, features_shape)
-    value = plain(Recipe(low_rank, whole, projection), shape)
+    value = values.plain(Recipe(low_rank, whole, projection), shape)
     return value._replace(terms=(*value.terms, *[Term(x, (len(value.sizes) - 1,)) for x in bias]))
 
 

@@ -1,7 +1,5 @@
 """The attention pass for a decoder's step. It also takes on low-rank terms and weighted sums."""
 
-from typing import Any
-
 import torch
 from torch import Tensor, fx
 
@@ -103,9 +101,7 @@ class _TrainingRewriter(StepRewriter):
         if any(is_bypassed(x) and id(example(x)) in returned for x in steps):
             raise Miss("a part of it is kept or returned, and so may be asked for its gradient")
         # Comparing symbolic sizes adds a guard, so a problem that grows is captured anew.
-        sizes: list[Any] = [
-            example(x).numel() for x in node.all_input_nodes if fx_graphs.is_tensor(x)
-        ]
+        sizes = [example(x).numel() for x in node.all_input_nodes if fx_graphs.is_tensor(x)]
         if not any(size >= heuristics.SMALLEST_FUSED_IN_TRAINING for size in sizes):
             raise Miss("it is too small to gain in training")
         return super()._replace(node, value, stand_in, activated)

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from attnfast.program.ir import Operation, Program, View, read_by, views_in, written_by
+from attnfast.program.ir import Operation, Program, copy_of, read_by, views_in, written_by
 
 
 def edit_in_place(program: Program, homes: Mapping[int, int]) -> Program:
@@ -18,7 +18,7 @@ def edit_in_place(program: Program, homes: Mapping[int, int]) -> Program:
     once, step = ([y for x in part for y in _in_place(x)] for part in (program.once, program.step))
     is_past_retry = False
     for at, x in enumerate(step):
-        is_past_retry |= bool(x.has_effects and x.results) or not x.writes.isdisjoint(homes)
+        is_past_retry |= x.draws or not x.writes.isdisjoint(homes)
         step[at] = x._replace(is_past_retry=is_past_retry)
     return program._replace(once=tuple(once), step=tuple(step))
 
@@ -46,12 +46,8 @@ def _in_place(operation: Operation) -> list[Operation]:
     if operation.name == "copy":
         del arguments["self"]
     edit = operation._replace(arguments=arguments, results=(part,), is_in_place=True)
-    return [edit] if new.buffer == whole.buffer else [copy_of(whole, new, operation), edit]
-
-
-def copy_of(source: View, result: View, beside: Operation | None = None) -> Operation:
-    origin = (beside.module, beside.line) if beside else ()
-    return Operation("copy", {"source": source}, (result,), False, *origin)
+    copy = copy_of(whole, new)._replace(module=edit.module, line=edit.line)
+    return [edit] if new.buffer == whole.buffer else [copy, edit]
 
 
 def share_buffers(program: Program) -> Program:

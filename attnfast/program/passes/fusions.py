@@ -1,7 +1,5 @@
 """Joins products, cells and embeddings with the operations around them."""
 
-from typing import Any
-
 from attnfast.program.ir import Operation, Program, View, views_in, written_by
 from attnfast.program.passes.simplify import needed_by
 
@@ -40,9 +38,8 @@ def join_scaled_embeddings(program: Program) -> Program:
         is_whole = rows.is_contiguous and rows.extent == lookup.results[0].extent
         if not (is_whole and result.is_contiguous and result.dtype == rows.dtype):
             return operation
-        given = {name: lookup.arguments[name] for name in ("weight", "indices")} | {
-            "factor": factor
-        }
+        table, indices, *_ = lookup.arguments.values()
+        given = {"weight": table, "indices": indices, "factor": factor}
         result = result.laid_out(lookup.results[0].shape)
         return lookup._replace(name="scaled_embedding", arguments=given, results=(result,))
 
@@ -60,10 +57,10 @@ def join_activations(program: Program) -> Program:
         product = step[products[buffer]]
         activation = "whole" not in operation.arguments and _activation(operation, *product.results)
         if activation and uses.count(buffer) == 1 and operation.results[0].is_contiguous:
-            (layer,), shape = product.arguments["layers"], list[Any](product.results[0].shape)
+            (layer,), (rows, width) = product.arguments["layers"], product.results[0].shape
             arguments = product.arguments | {"layers": [layer | {"activation": activation}]}
-            shape[1] //= 2 if activation == "maxout" else 1
-            result = operation.results[0].laid_out(shape)
+            is_halved = activation == "maxout" and isinstance(width, int)
+            result = operation.results[0].laid_out((rows, width // 2 if is_halved else width))  # type: ignore[operator]
             step[products[buffer]] = product._replace(arguments=arguments, results=(result,))
             del step[at]
     return program._replace(step=tuple(step.values()))

@@ -1,6 +1,6 @@
 """Moves what does not change from step to step to `once`, such as the projection of the keys."""
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from attnfast import heuristics
 from attnfast.program import ir
@@ -10,18 +10,15 @@ from attnfast.program.sizes import Polynomial, value_of
 
 PRODUCTS = {"linear", "bmm", "addmm", "baddbmm", "conv1d", "conv2d", "convolution"}
 # Given the first rows of their arguments, these give the first rows of their results.
-_ROW_WISE = PRODUCTS | {"add", "sub", "mul", "div", "tanh", "relu", "copy", "cache_keys"}
+ROW_WISE = PRODUCTS | {"add", "sub", "mul", "div", "tanh", "relu", "copy", "cache_keys"}
 # Gives the floats that a backend caches for each key, from its name, the width and the activation.
 CacheWidth = Callable[[str, int, str], int]
+Pays = Callable[[Operation], bool]  # whether an invariant operation is worth hoisting
 
 
 def hoist_invariants(
-    program: Program,
-    changing_inputs: Collection[int],
-    cache_width: CacheWidth,
-    pays: Callable[[Operation], bool] | None = None,
+    program: Program, changing_inputs: Collection[int], cache_width: CacheWidth, pays: Pays
 ) -> Program:
-    pays = pays or (lambda _: True)
     changing, once, step, number = set(changing_inputs), [], [], program.new_buffer()
     for operation in program.step:
         cached = _key_cache(operation, number, cache_width)
@@ -46,39 +43,31 @@ def _key_cache(attention: Operation, buffer: int, cache_width: CacheWidth) -> Op
     floats = isinstance(width, int) and cache_width(given["backend"], width, given["activation"])
     if not floats:
         return None
-    cache = key.laid_out((*key.shape[:2], floats))._replace(
-        buffer=buffer, offset=0, dtype="float32"
-    )
+    cache = View(buffer, (), (), 0, "float32", key.device).laid_out((*key.shape[:2], floats))
     arguments = {name: given[name] for name in ("key", "activation", "negative_slope", "backend")}
     name = "attnfast.cache_keys.default"
     return attention._replace(name=name, arguments=arguments, results=(cache,))
 
 
-def worth_comparing(
-    program: Program, changing_inputs: Collection[int], values: Mapping[str, int]
-) -> Callable[[Operation], bool]:
+def worth_comparing(program: Program, changing: Collection[int], values: Mapping[str, int]) -> Pays:
     """Says what pays in `once` where each call must prove that the inputs of `once` are unchanged.
 
     That is a product of many rows or behind the keys, and whatever then needs no further proof.
     """
-    whole = hoist_invariants(program, changing_inputs, lambda *_: 0)
-    products = [x for x in whole.once if x.kind in PRODUCTS]
-    wanted = {
-        x.results[0].buffer for x in products if _rows(x, values) >= heuristics.FEWEST_HOISTED_ROWS
-    }
+    whole = hoist_invariants(program, changing, lambda *_: 0, lambda _: True)
+    rows = {x.results[0].buffer: _rows(x, values) for x in whole.once if x.kind in PRODUCTS}
+    wanted = {buffer for buffer in rows if rows[buffer] >= heuristics.FEWEST_HOISTED_ROWS}
     for attention in [x for x in whole.step if x.kind in ("scores", "attend")]:
         key, vector = (attention.arguments[name].buffer for name in ("key", "score_vector"))
         if any(x.kind in PRODUCTS for x in needed_by({key}, whole.once)):
             wanted.add(key)
-        if any(y.dtype == "int8" for x in needed_by({vector}, whole.once) for y in x.views):
+        if any(x.dtype == "int8" for x in ir.views_in(needed_by({vector}, whole.once))):
             wanted.add(vector)  # which is unpacked
     needed = needed_by(wanted, whole.once)
-    fixed = ir.symbols_in(ir.contents_of(needed)) - {row_symbol(needed, ())}
+    fixed = ir.symbols_in(needed) - {row_symbol(needed, (), ROW_WISE)}
 
     def pays(operation: Operation) -> bool:
-        is_free = (
-            operation.kind == "cache_keys" or ir.symbols_in(ir.contents_of([operation])) <= fixed
-        )
+        is_free = operation.kind == "cache_keys" or ir.symbols_in(operation) <= fixed
         reads_an_input = any(buffer < len(program.inputs) for buffer in operation.reads)
         return any(operation is x for x in needed) or (is_free and not reads_an_input)
 
@@ -91,19 +80,19 @@ def _rows(product: Operation, values: Mapping[str, int]) -> int:
     return value_of(ir.product(shape), values)
 
 
-def row_symbol(operations: Operations, compared: Collection[View]) -> str | None:
+def row_symbol(operations: Operations, compared: Sequence[View], row_wise: set[str]) -> str | None:
     """A symbol for whose smaller values the results are the first rows of those for a larger one.
 
     It may only multiply first dimensions, also in the compared views, and no operation mixes rows.
     """
-    views = [*compared, *[view for x in operations for view in x.views]]
-    numbers = ir.mapped([x.arguments for x in operations], lambda x: None if type(x) is View else x)
+    views = ir.views_in([compared, operations])
+    numbers = [x for x in ir.leaves(operations) if isinstance(x, Polynomial)]
     others = ir.symbols_in([numbers, [(x.shape[1:], x.strides, x.offset) for x in views]])
-    firsts = [size for x in views for size in x.shape[:1] if isinstance(size, Polynomial)]
+    firsts = ir.sizes_in([x.shape[:1] for x in views])
     for name in sorted(ir.symbols_in(firsts) - others):
         terms = [term for size in firsts if name in size.symbols for term in size.terms]
-        users = [x for x in operations if name in ir.symbols_in(x.views)]
-        keep_rows = [x.kind in _ROW_WISE and name in ir.symbols_in(x.results) for x in users]
+        users = [x for x in operations if name in ir.symbols_in(x)]
+        keep_rows = [x.kind in row_wise and name in ir.symbols_in(x.results) for x in users]
         if all(keep_rows) and all(names.count(name) == 1 for names, _ in terms):
             return name
     return None

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from attnfast.core import torch_internals
-from attnfast.program.ir import View, written_by
+from attnfast.program.ir import View, extent, views_in, written_by
 from attnfast.runtime import definitions
 from attnfast.runtime.gpu import recording
 from attnfast.runtime.gpu.stages import GraphExecutable
-from attnfast.runtime.interpreter import Frame, dtype_of, extent
+from attnfast.runtime.interpreter import Frame, dtype_of
 from attnfast.runtime.refusal import Refusal
 
 # For the buckets of a process, with all that torch has reserved for the pools of their graphs.
@@ -81,17 +81,14 @@ class Bucket:
         frame, program = executable.frame(symbols), executable.program
         for replay, part in ((self.once, program.once), (self.step, program.step)):
             replay.scratch_bytes = frame.bytes_in(written_by(part).values())
-        drawn = [view for draw in executable.draws for view in draw.views]
+        drawn = views_in(executable.draws)
         for view in (*kept, *drawn):
             length = frame.size(view.offset) + extent(*frame.layout(view))
             self.buffers[view.buffer] = self.new([length], dtype_of(view), view.device)
         for view in drawn:
             self.buffers[view.buffer].fill_(1)
         frame.buffers |= self.buffers
-        self._draws = [
-            (x.name, frame.arguments(x), list(map(frame.tensor, x.results)))
-            for x in executable.draws
-        ]
+        self._draws = [(x.name, *frame.bound(x)) for x in executable.draws]
 
     def frame(self, weights: Mapping[int, Tensor] | None = None) -> Frame:
         frame = self.executable.frame(self._symbols)

@@ -6,8 +6,7 @@ skipped while a flag on the device says that their inputs have kept their bytes.
 
 import math
 import threading
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection, Hashable
 
 import torch
 from torch import Tensor
@@ -18,16 +17,16 @@ from attnfast.program import ir
 from attnfast.program.ir import Operation
 from attnfast.program.passes.simplify import needed_by
 from attnfast.runtime import definitions
-from attnfast.runtime.calls import LoweredCall
+from attnfast.runtime.calls import CallRunner, Computed, LoweredCall
 from attnfast.runtime.gpu import buckets
 from attnfast.runtime.gpu.buckets import memory_of
 from attnfast.runtime.gpu.stages import GraphExecutable, obstacle_in
 from attnfast.runtime.interpreter import Frame
 from attnfast.runtime.refusal import Refusal, StepFailed, log
-from attnfast.runtime.state import HOISTED, CaptureState, Note
+from attnfast.runtime.state import CaptureState, Symbols, hoisted
 
 
-class GraphRunner:
+class GraphRunner(CallRunner):
     def __init__(self, call: LoweredCall, weights: Collection[int], device: torch.device) -> None:
         """Raise a `Refusal` if there can be no graph. It reads the weights where they lie."""
         self.call, self._slow_call_cost = call, 0
@@ -35,7 +34,7 @@ class GraphRunner:
         operations = self.executable.program.operations
         if reason := obstacle_in(call.program.once, device):
             raise Refusal(reason)
-        used = sorted({y.buffer for x in operations for y in x.views} & {*range(len(call.places))})
+        used = sorted({x.buffer for x in ir.views_in(operations)} & {*range(len(call.places))})
         self.weights = [at for at in used if at in weights]
         self.copied = [at for at in used if at not in weights]
         edits = [x for x in operations if not x.writes.isdisjoint(self.copied)]
@@ -43,28 +42,30 @@ class GraphRunner:
             raise Refusal("it edits scattered elements of an input")
         self.copied_back = [x.results[0] for x in edits]
 
-    def run(
-        self, state: CaptureState, arguments: Sequence[Any], symbols: Sequence[int]
-    ) -> list[Tensor]:
-        bases = [arguments[at] for at in self.call.places]
-        addresses = [bases[at].data_ptr() for at in self.weights]
-        key = (
-            self,
-            threading.get_ident(),
-            buckets.setting_of(self.executable.device),
-            symbols,
-            *addresses,
-        )
+    def compute(self, state: CaptureState, inputs: list[Tensor], symbols: Symbols) -> Computed:
+        addresses = [inputs[at].data_ptr() for at in self.weights]
+        setting = buckets.setting_of(self.executable.device)
+        key = self, threading.get_ident(), setting, symbols, *addresses
         if state.prepared is None or state.prepared[0] != key:
             state.prepared = None  # which may free a large bucket
-            state.prepared = key, self._bucket_for(key, bases, symbols)
+            state.prepared = key, self._bucket_for(key, inputs, symbols)
         bucket = state.prepared[1]
-        inputs = self.call.editable(bases) if self.call.edited else bases
-        (torch.no_grad()(self._run) if torch.is_grad_enabled() else self._run)(bucket, inputs)
+        if (graph := bucket.step.graph) is None:
+            try:
+                self._run_without_a_graph(bucket, inputs)
+            finally:
+                buckets.trim()
+        else:
+            self._slow_call_cost -= self._slow_call_cost > 0
+            bucket.load(inputs)
+            graph.replay()
+        for at, part in bucket.edited_parts:
+            offset = inputs[at].storage_offset() + part.storage_offset()
+            inputs[at].as_strided(part.shape, part.stride(), offset).copy_(part)
         state.notes += bucket.notes
-        return self.call.finish([*bases, *map(Tensor.clone, bucket.results)], bucket.returned)
+        return list(map(Tensor.clone, bucket.results)), bucket.returned
 
-    def _bucket_for(self, key: Any, inputs: list[Tensor], symbols: Sequence[int]) -> buckets.Bucket:
+    def _bucket_for(self, key: Hashable, inputs: list[Tensor], symbols: Symbols) -> buckets.Bucket:
         if (bucket := buckets.find(key)) is None:
             self._check_may_be_slow()
             try:
@@ -78,20 +79,6 @@ class GraphRunner:
         if self._slow_call_cost >= heuristics.FIRST_SLOW_CALLS * heuristics.CALLS_FOR_A_SLOW_ONE:
             self._slow_call_cost -= 1
             raise StepFailed("its shapes or its weights seldom repeat, so a graph would not pay")
-
-    def _run(self, bucket: "_CallBucket", inputs: list[Tensor]) -> None:
-        if (graph := bucket.step.graph) is None:
-            try:
-                self._run_without_a_graph(bucket, inputs)
-            finally:
-                buckets.trim()
-        else:
-            self._slow_call_cost -= self._slow_call_cost > 0
-            bucket.load(inputs)
-            graph.replay()
-        for at, part in bucket.edited_parts:
-            offset = inputs[at].storage_offset() + part.storage_offset()
-            inputs[at].as_strided(part.shape, part.stride(), offset).copy_(part)
 
     def _run_without_a_graph(self, bucket: "_CallBucket", inputs: list[Tensor]) -> None:
         if bucket.step.is_out_of_attempts:
@@ -110,21 +97,13 @@ class GraphRunner:
 
 
 class _CallBucket(buckets.Bucket):
-    def __init__(self, runner: GraphRunner, inputs: list[Tensor], symbols: Sequence[int]) -> None:
-        own, layouts, self.returned = runner.call.sizes(*symbols)
+    def __init__(self, runner: GraphRunner, inputs: list[Tensor], symbols: Symbols) -> None:
         executable, program, self.has_run = runner.executable, runner.executable.program, False
-        frame = executable.frame(own)
-        if executable.has_empty_tensors(frame):
-            raise StepFailed("one of its tensors is empty")
-        used = [y for x in program.operations for y in x.views if y.buffer in runner.copied]
-        elements = sum([math.prod(frame.shape(x)) for x in used])
-        if (
-            sum([memory_of(inputs[at]).numel() for at in runner.copied])
-            > 4 * elements + heuristics.MOST_UNUSED_COPIED
-        ):
-            raise StepFailed(
-                "it uses a small part of a large tensor, which a graph would copy whole"
-            )
+        own, layouts, self.returned, frame = runner.call.checked_sizes(executable, symbols)
+        used = [x for x in ir.views_in(program.operations) if x.buffer in runner.copied]
+        copied = sum([memory_of(inputs[at]).numel() for at in runner.copied])
+        if copied > 4 * sum([math.prod(frame.shape(x)) for x in used]) + heuristics.MOST_UNUSED:
+            raise StepFailed("it uses a small part of a large tensor, which a graph would copy")
         skipped = [x for x in program.once if _is_worth_skipping(executable, frame, x)]
         kept = [*program.results, *ir.written_by(skipped).values()]
         super().__init__(executable, own, {at: inputs[at] for at in runner.copied}, kept)
@@ -134,22 +113,20 @@ class _CallBucket(buckets.Bucket):
         self.edited_parts = [(x.buffer, self.frame().tensor(x)) for x in runner.copied_back]
 
         self._skipped, self._stale = set(map(id, skipped)), self.new([1], torch.int32).fill_(1)
-        self.notes = [Note(HOISTED, x.module, "projection of the keys") for x in skipped]
+        self.notes = hoisted([x.module for x in skipped])
         needed_by(sources := ir.read_by(skipped), program.once)
         self._loaded = [(at, self.buffers[at], at in sources) for at in runner.copied]
         self._copies = {at: self.new_for(inputs[at]) for at in runner.weights if at in sources}
 
     def load(self, inputs: list[Tensor]) -> None:
         for at, buffer, is_compared in self._loaded:
-            self._refresh(buffer, inputs[at]) if is_compared else buffer.copy_(
-                memory_of(inputs[at])
-            )
+            (self._refresh if is_compared else Tensor.copy_)(buffer, memory_of(inputs[at]))
         self.draw()
 
     def run(self, weights: dict[int, Tensor]) -> None:
         executable, frame = self.executable, self.frame(weights)
         for at, copy in self._copies.items():
-            self._refresh(copy, weights[at])
+            self._refresh(copy, memory_of(weights[at]))
         for operation in executable.program.once:
             if id(operation) in self._skipped:
                 executable.launch(frame, operation, stale=self._stale)
@@ -159,13 +136,13 @@ class _CallBucket(buckets.Bucket):
             self._stale.zero_()
         executable.run_step(frame)
 
-    def _refresh(self, copy: Tensor, tensor: Tensor) -> None:
-        operands = {"source": memory_of(tensor), "copy": copy, "stale": self._stale}
+    def _refresh(self, copy: Tensor, source: Tensor) -> None:
+        operands = {"source": source, "copy": copy, "stale": self._stale}
         kernels.launch("refresh", operands, backend=self.executable.backend)
 
 
 def _is_worth_skipping(executable: GraphExecutable, frame: Frame, operation: Operation) -> bool:
-    if operation.name != "linear" or not executable.can_launch(frame, operation):
+    if operation.name != "linear" or not (rows := executable.rows_to_launch(frame, operation)):
         return False
-    weight, rows = operation.arguments["layers"][0]["weight"], frame.shape(operation.results[0])[0]
+    weight = operation.arguments["layers"][0]["weight"]
     return rows * math.prod(frame.shape(weight)) >= heuristics.SMALLEST_SKIPPED

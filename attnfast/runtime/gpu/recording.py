@@ -81,11 +81,7 @@ class Graph:
             pool.measure()
 
     def replay(self) -> None:
-        if torch_internals.is_profiling():
-            with torch_internals.profiled_as_operator("attnfast graph"):
-                self._graph.replay()
-        else:
-            self._graph.replay()
+        torch_internals.profiled("attnfast graph", self._graph.replay)
 
 
 class _Recorder:

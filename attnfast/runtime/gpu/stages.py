@@ -10,8 +10,7 @@ from collections.abc import Sequence
 import torch
 
 from attnfast.backends.base import Backend
-from attnfast.program import ir
-from attnfast.program.ir import Operation, Program, views_in
+from attnfast.program.ir import Operation, Program, sizes_in, views_in
 from attnfast.runtime import definitions
 from attnfast.runtime.refusal import Refusal
 from attnfast.runtime.triton import TritonExecutable
@@ -21,6 +20,7 @@ _MULTIPLYING = ("dropout", "feature_dropout", "native_dropout")
 # These take only a shape from their tensor.
 _FILLING = ("rand_like", "randn_like", "randint_like", "uniform", "exponential", "geometric")
 _FILLING_OVERLOADS = ("aten.normal_.default", "aten.bernoulli_.float", "aten.bernoulli.p")
+_MASKS = ("bool", "uint8")
 _DEPEND_ON_DATA = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape)
 
 
@@ -33,42 +33,35 @@ class GraphExecutable(TritonExecutable):
         self.device, self.draws, step = device, list[Operation](), []
         numbers = itertools.count(program.new_buffer())
         for operation in program.step:
-            if operation.has_effects and operation.results:
+            if operation.draws:
                 self.draws.append(operation.with_views(lambda x: x._replace(buffer=next(numbers))))
-            step += (
-                _reading(operation, self.draws[-1])
-                if operation.has_effects and operation.results
-                else [operation]
-            )
+            step += _reading(operation, self.draws[-1]) if operation.draws else [operation]
         if reason := obstacle_in(step, device):
             raise Refusal(reason)
         super().__init__(program._replace(step=tuple(step)), backend, tokens)
-        for size in ir.sizes_in(ir.contents_of(self.draws)):
+        for size in sizes_in(self.draws):
             self.table.place_of(size)
 
 
 def _reading(random: Operation, draw: Operation) -> list[Operation]:
     """The operations that give a random operation's results from those of its draw."""
-    read, multiplies = list(views_in(random.arguments)), random.kind in _MULTIPLYING
+    read, multiplies = views_in(random.arguments), random.kind in _MULTIPLYING
     if len(read) > (multiplies or random.kind in _FILLING or random.name in _FILLING_OVERLOADS):
         raise Refusal(f"its {random.kind} draws random numbers that depend on a tensor")
     pairs = zip(draw.results, random.results, strict=True)
     own = [random._replace(name="copy", arguments={"source": a}, results=(b,)) for a, b in pairs]
     if multiplies:
-        own[0] = own[0]._replace(
-            name="aten.mul.Tensor", arguments={"self": read[0], "other": draw.results[0]}
-        )
+        factors = {"self": read[0], "other": draw.results[0]}
+        own[0] = own[0]._replace(name="aten.mul.Tensor", arguments=factors)
     return own
 
 
 def obstacle_in(operations: Sequence[Operation], device: torch.device) -> str | None:
     for operation in operations:
-        if any(x.device != str(device) for x in operation.views):
+        if any(x.device != str(device) for x in views_in(operation)):
             return f"its {operation.kind} uses a tensor that is not on {device}"
         if operation.kind in ("index", "index_put"):
-            waits = any(
-                x.dtype in ("bool", "uint8") for x in views_in(operation.arguments["indices"])
-            )
+            waits = any(x.dtype in _MASKS for x in views_in(operation.arguments["indices"]))
         else:
             # Given its number of classes, as in any capture, one_hot reads nothing on a GPU.
             tags = () if operation.kind == "one_hot" else definitions.tags_of(operation.name)
