@@ -28,7 +28,6 @@ class Capture(ABC):
     frame: ClassVar[Callable[..., Any]]
     guards: Guards
     notes: list[Note]
-    description: Any  # of a step's results: see `cache.describe_results`
     can_run_twice: bool  # whether a call leaves nothing behind but its results
 
     def __init__(self, trace: Trace, again: Sequence[Tensor]) -> None:

@@ -104,9 +104,8 @@ class Captures(Generic[Kind]):
                 log.debug("the capture of %s failed", self.name, exc_info=True)
                 raise Refusal(f"its capture failed ({error!r:.200})") from None
             finally:
-                description, thread.description = thread.description, None
                 thread.is_uncounted = was_uncounted
-            found.description, self.refusals, self.refusal = description, self.refusals - 1, None
+            self.refusals, self.refusal = self.refusals - 1, None
             self.kept = [found, *self.kept][: 2 * heuristics.MOST_CAPTURES]
         log.info("captured %s", self.name)
         return found

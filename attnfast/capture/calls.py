@@ -22,8 +22,6 @@ from attnfast.runtime.state import FUSED, ON_KERNELS, PASSED_OVER, CaptureState,
 from attnfast.training.hoisting import invariant_inputs, split_once
 from attnfast.training.runner import TorchRunner
 
-Runner = CallRunner | TorchRunner
-
 
 class CallCapture(Capture):
     frame = staticmethod(dynamo.call_frame)
@@ -66,12 +64,14 @@ class CallCapture(Capture):
         log.debug("its program:\n%r", call.program)
         if self.gpu is None:
             notes, gains = costs.on_kernels(call.program, self._sizes)
-            return self._take(trace, NativeRunner(call), gains or bool(call.program.once), notes)
+            self.notes += notes
+            return self._take(trace, NativeRunner(call), gains or bool(call.program.once))
         inputs = enumerate(fx_graphs.tensor_inputs(trace.graph))
         runner = GraphRunner(call, [at for at, x in inputs if fx_graphs.is_weight(x)], self.gpu)
         if self._is_short:
             costs.check_short_graph_pays(trace.graph, call.program)
-        self._take(trace, runner, True, [Note(ON_KERNELS, "", "one graph")])
+        self.notes.append(Note(ON_KERNELS, "", "one graph"))
+        self._take(trace, runner, gains=True)
 
     def take_graph(self, trace: Trace, why_no_program: Refusal) -> None:
         if isinstance(why_no_program, NothingToGain):
@@ -81,15 +81,14 @@ class CallCapture(Capture):
             costs.check_keeps_a_gpu_busy(trace.graph, str(why_no_program))
         once = split_once(trace.graph, self._symbols, self._repeated, self.trains)
         runner = TorchRunner(trace.graph, once, self.trains, self._can_retry)
-        self._take(trace, runner, runner.gains, [])
+        self._take(trace, runner, runner.gains)
 
-    def _take(self, trace: Trace, runner: Runner, gains: bool, notes: list[Note]) -> None:
+    def _take(self, trace: Trace, runner: CallRunner | TorchRunner, gains: bool) -> None:
         if not (gains or any(note.kind == FUSED for note in self.notes)):
             misses = [note.what for note in self.notes if note.kind == PASSED_OVER]
             raise NothingToGain(misses[0] if misses else "nothing in it would gain")
         if not any("stride" in x.co_names and is_users(x.co_filename) for x in trace.codes):
             trace.free_unused_strides()
-        self.notes += notes
         self.runner, self._frame = runner, trace.frame_around(_run_graph)
 
     def call(self, state: CaptureState, local: Local) -> Any:

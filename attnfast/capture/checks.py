@@ -4,7 +4,7 @@ import collections
 import dis
 import functools
 import itertools
-from collections.abc import Mapping
+from collections.abc import Container
 from types import CodeType
 
 import torch
@@ -72,9 +72,7 @@ def handler_in(trace: Trace) -> str | None:
     return None
 
 
-def check_is_imitated_exactly(
-    trace: Trace, read: Mapping[str, object], data: Mapping[str, object]
-) -> None:
+def check_is_imitated_exactly(trace: Trace, read: dict[str, object], data: Container[str]) -> None:
     """read has all objects that the call read, by their sources, and data those of the user."""
     for source, value in read.items():
         # Dynamo forgets a deque's `maxlen`, and the order of a set.

@@ -43,12 +43,8 @@ def optimise(lowered: Lowered) -> Program:
     program, changing, sizes = lowered
     program = drop_unused(merge_duplicates(program))
     pays = (lambda _: True) if sizes is None else worth_comparing(program, changing, sizes)
-    program = hoist_invariants(program, changing, _cache_width, pays)
+    program = hoist_invariants(program, changing, backends.load, pays)
     program = fusions.join_concatenations(program)
     if program.inputs[0].device.startswith("cuda"):
         program = fusions.join_scaled_embeddings(program)
     return fusions.merge_products(fusions.join_activations(drop_unused(program)))
-
-
-def _cache_width(backend: str, width: int, activation: str) -> int:
-    return backends.load(backend).cache_width(width, activation)

@@ -4,6 +4,7 @@ These run on fake tensors while `lowering` records. Each returns NotImplemented 
 recorded as it is.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,12 +18,10 @@ from attnfast.runtime.fused_operators import is_stack_of_cells, stack_of_cells
 aten = torch.ops.aten
 
 # Torch's own decompositions serve for these. Any other operator stays whole, and so is one call.
-BY_TORCH = frozenset(
-    """
+BY_TORCH = """
     __and__ __or__ concat concatenate contiguous einsum flatten log_softmax matmul max min
     repeat_interleave reshape reshape_as softmax tensordot tile to type_as where
     """.split()
-)
 
 
 def _has_dense_rows(x: Tensor) -> bool:
@@ -68,25 +67,18 @@ def _repeat(x: Tensor, repeats: Sequence[Any]) -> Tensor:
     return tiled.clone(memory_format=torch.contiguous_format).view([a * b for a, b in pairs])
 
 
-def _dropout(x: Tensor, p: float, train: bool) -> Any:
-    return NotImplemented if train and p else x
-
-
 def _embedding(weight: Tensor, indices: Tensor, *options: Any) -> Any:
     if indices.is_contiguous():
         return NotImplemented
     return aten.embedding(weight, indices.contiguous(), *options)
 
 
-def _cell(operator: Any) -> Callable[..., Any]:
-    def with_dense_rows(x: Tensor, state: Any, *weights: Any) -> Any:
-        parts = [state] if isinstance(state, Tensor) else state
-        if all(map(_has_dense_rows, (x, *parts))):
-            return NotImplemented
-        state = _dense(state) if isinstance(state, Tensor) else [_dense(part) for part in parts]
-        return operator(_dense(x), state, *weights)
-
-    return with_dense_rows
+def _cell(operator: Any, x: Tensor, state: Any, *weights: Tensor) -> Any:
+    parts = [state] if isinstance(state, Tensor) else state
+    if all(map(_has_dense_rows, (x, *parts))):
+        return NotImplemented
+    state = _dense(state) if isinstance(state, Tensor) else [_dense(part) for part in parts]
+    return operator(_dense(x), state, *weights)
 
 
 def _network(x: Tensor, state: Any, weights: Sequence[Tensor], *settings: Any) -> Any:
@@ -115,10 +107,10 @@ OURS: dict[Any, Callable[..., Any]] = {
     aten.cat.default: _cat,
     aten.stack.default: lambda tensors, dim=0: torch.cat([x.unsqueeze(dim) for x in tensors], dim),
     aten.repeat.default: _repeat,
-    aten.dropout.default: _dropout,
+    aten.dropout.default: lambda x, p, train: NotImplemented if train and p else x,
     aten.embedding.default: _embedding,
-    aten.gru_cell.default: _cell(aten.gru_cell),
-    aten.lstm_cell.default: _cell(aten.lstm_cell),
+    aten.gru_cell.default: functools.partial(_cell, aten.gru_cell),
+    aten.lstm_cell.default: functools.partial(_cell, aten.lstm_cell),
     aten.gru.input: _network,
     aten.lstm.input: _network,
 }

@@ -9,7 +9,6 @@ import copy
 import dataclasses
 import math
 import re
-import traceback
 import types
 import weakref
 from collections.abc import Callable, Container, Iterable, Iterator
@@ -37,7 +36,7 @@ from attnfast.capture import fake_shapes
 from attnfast.core.compiler_internals import MODULE_CALL
 from attnfast.core.torch_internals import constant_when_compiled
 from attnfast.runtime.fx_graphs import SYMBOLIC, example, placeholders
-from attnfast.runtime.refusal import OUR_CODE, CompilerUnavailable, Refusal, is_ours, place_in
+from attnfast.runtime.refusal import OUR_CODE, OUR_FOLDER, CompilerUnavailable, Refusal, place_in
 from attnfast.runtime.state import Local
 
 # Whatever the user has set. If torch lacks one of these, nothing is captured.
@@ -144,7 +143,9 @@ def _end(is_call: bool) -> None:
         trace.edits_objects = True
         if not is_call:
             (stack, *_) = effects.mutation_user_stacks.get(edited) or [()]
-            raise Refusal("it changes a Python object or variable that outlives it", _place(stack))
+            raise Refusal(
+                "it changes a Python object or variable that outlives it", place_in(stack)
+            )
         with contextlib.suppress(NotImplementedError):  # such as a closure's cell
             kind = edited.python_type()  # Dynamo keeps the order of plain lists and dicts only
             if issubclass(kind, list | dict | set) and kind not in (list, dict):
@@ -160,7 +161,7 @@ def _end(is_call: bool) -> None:
 class _NoRandomCalls(list[Any]):
     def __len__(self) -> NoReturn:
         """Dynamo asks this just before it really draws a number from Python's generator."""
-        raise Refusal("it calls Python's random", _place(TracingContext.extract_stack()))
+        raise Refusal("it calls Python's random", place_in(TracingContext.extract_stack()))
 
 
 def _ignore_bases(output: Any) -> None:
@@ -252,7 +253,7 @@ class Trace:
             reason = f"Dynamo cannot follow it ({said})"
             if "data-dependent" in said.lower():
                 reason = "it reads a tensor's values into Python, as `if tensor:` does"
-            raise Refusal(reason, _place(getattr(error, "real_stack", None) or ())) from None
+            raise Refusal(reason, place_in(getattr(error, "real_stack", None) or ())) from None
         if (recorded := captured.backend_input) is None:
             raise Refusal("it computes nothing with tensors")
         self.graph: fx.Graph = recorded.graph_module.graph
@@ -361,7 +362,7 @@ def _function_modes_set_aside(in_the_frame: bool) -> contextlib.AbstractContextM
 def _answers() -> dict[Any, Any]:
     """Code that asks whether it is compiled hears no, as it does when it runs as written."""
     code = _tracing[0].output.current_tx.f_code if "output" in vars(_tracing[0]) else None
-    if code is None or is_ours(code.co_filename) or code.co_name == MODULE_CALL:
+    if code is None or code.co_filename.startswith(OUR_FOLDER) or code.co_name == MODULE_CALL:
         return _DYNAMOS_ANSWERS
     return dict.fromkeys(_DYNAMOS_ANSWERS, False)
 
@@ -382,7 +383,3 @@ def erase_calls(graph: fx.Graph, functions: Container[Any]) -> None:
     for node in reversed(graph.nodes):
         if node.op == "call_function" and node.target in functions and not node.users:
             graph.erase_node(node)
-
-
-def _place(stack: Iterable[traceback.FrameSummary]) -> str | None:
-    return place_in((frame.filename, frame.lineno) for frame in stack)

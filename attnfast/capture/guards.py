@@ -48,7 +48,8 @@ class Guards:
         self._names = _IMPLIED.union(*map(names_in, trace.codes), *registered)
         types_read = {Tensor, *[x if isinstance(x, type) else type(x) for x in seen.values()]}
         classes = {base for kind in types_read if not _is_internal(kind) for base in kind.__mro__}
-        self._classes = [_namespace_of(x) for x in classes if not x.__flags__ & _IMMUTABLE_TYPE]
+        views = [vars(x) for x in classes if not x.__flags__ & _IMMUTABLE_TYPE]
+        self._classes = gc.get_referents(*views)  # the dicts behind those read-only views
         self._class_copies = [dict(namespace) for namespace in self._classes]
         self._bindings = _bindings_in_graph(trace)
         self._namespaces = [*self._classes, *{id(x): x for x, _, _ in self._bindings}.values()]
@@ -103,12 +104,6 @@ class Guards:
             for now, before in zip(self._classes, self._class_copies, strict=True)
             for name in self._names.intersection([*now, *before])
         )
-
-
-def _namespace_of(kind: type) -> dict[str, Any]:
-    """The dict behind a class's read-only `__dict__`."""
-    (namespace,) = gc.get_referents(vars(kind))
-    return namespace
 
 
 def _keys_of(source: str, table: dict[Any, Any]) -> str:

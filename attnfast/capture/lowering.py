@@ -6,6 +6,7 @@ place becomes an operation that writes a new buffer, for which the storage stand
 
 import contextlib
 from collections.abc import Iterator, Sequence
+from itertools import count
 from typing import Any
 
 import torch
@@ -76,7 +77,7 @@ class Recorder(compiler_internals.DispatchMode):
         self.contents: dict[int | None, tuple[View, Tensor]] = {}
         self.overwritten: set[int] = set()  # the inputs that one edit has written wholly
         self.origin: dict[str, Any] = {}  # the module and the line of the present node
-        self.buffers, self.names, self.stand_ins = 0, tuple(inputs), list(inputs.values())
+        self._numbers, self.names, self.stand_ins = count(), tuple(inputs), list(inputs.values())
         self.inputs, self._editable = tuple(map(self._in_new_buffer, self.stand_ins)), editable
         self._places = {storage_of(x): at for at, x in enumerate(self.stand_ins)}
 
@@ -172,8 +173,7 @@ class Recorder(compiler_internals.DispatchMode):
         return view_of(held.buffer, tensor, offset)
 
     def _renumbered(self, view: View) -> View:
-        self.buffers += 1
-        return view._replace(buffer=self.buffers - 1, offset=0)
+        return view._replace(buffer=next(self._numbers), offset=0)
 
     def _in_new_buffer(self, tensor: Tensor) -> View:
         view = self._renumbered(view_of(-1, tensor))

@@ -44,11 +44,8 @@ class Site:
             self._wait = heuristics.CALLS_BEFORE_CAPTURE
         return self.misses + 1 >= self._wait
 
-    def run(
-        self, scope: Scope, module: nn.Module, args: Any, kwargs: Any, in_loop: bool
-    ) -> tuple[Any, Any]:
+    def run(self, scope: Scope, local: Local, in_loop: bool) -> tuple[Any, Sequence[Note]]:
         """The call's result or `AS_WRITTEN`, and notes for the report."""
-        local = {"function": self._function, "module": module, "args": args, "kwargs": kwargs}
         for kept in (known := self._kept):
             if kept.serves(local):
                 self._captures_without_hit = 0

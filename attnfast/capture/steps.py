@@ -17,6 +17,7 @@ from attnfast.program.passes.buffers import edit_in_place, share_buffers
 from attnfast.runtime import fx_graphs
 from attnfast.runtime.interpreter import Executable
 from attnfast.runtime.refusal import Refusal, log
+from attnfast.runtime.state import thread
 
 
 class StepCapture(Capture):
@@ -26,6 +27,7 @@ class StepCapture(Capture):
         # No gradient is recorded in a search, so these calls mean nothing there.
         dynamo.erase_calls(trace.graph, [dynamo.SET_GRAD_MODE, *dynamo.INFERENCE_MODE])
         super().__init__(trace, again)
+        self.description, thread.description = thread.description, None  # of the step's outputs
         self.derived: dict[object, Any] = {}  # what loops make of the Program, by their own keys
         if trace.local["given"][0].shape[1] > 1:
             _share_beams(trace, self.lower(trace).program.invariant)
@@ -58,10 +60,9 @@ class StepCapture(Capture):
 
     def serves(self, local: Local) -> bool:
         # What most often tells a step's captures apart, and much sooner than their guards do.
-        for own, size in zip(self.program.inputs[0].shape, local["given"][0].shape, strict=True):
-            if (own == 1) != (size == 1):
-                return False
-        return self.guards.hold(local)
+        (rows, beams), (own_rows, own_beams) = local["given"][0].shape, self.program.inputs[0].shape
+        is_alike = (rows == 1, beams == 1) == (own_rows == 1, own_beams == 1)
+        return is_alike and self.guards.hold(local)
 
     def run_both(self, local: Local) -> tuple[object, object]:
         def given() -> list[Tensor]:

@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from attnfast.core.operands import Tensors
-from attnfast.decoding.rules import Rules
-from attnfast.decoding.sentences import Sentences
+from attnfast.decoding.rules import Rules, Sentences
 from attnfast.decoding.transfers import uploaded
 
 # A token or a step shares a number with a slot: number * SLOTS + slot.
 SLOTS = 1 << 16
 NO_TOKEN = -1
+BEST = slice(6, 10)  # the fields of `Beams` that hold the finished hypotheses
 
 
 class Beams(NamedTuple):
@@ -69,7 +69,7 @@ class Beams(NamedTuple):
 
     def narrowed(self, width: int) -> "Beams":
         slots = [x[:, :width] for x in (self.totals, self.tokens, self.origins, self.moves)]
-        return Beams._make([*self[:2], *slots, *self[6:]])
+        return Beams._make([*self[:2], *slots, *self[BEST.start :]])
 
     def operands(self) -> Tensors:
         return {name: x for name, x in zip(self._fields, self, strict=True) if x is not None}

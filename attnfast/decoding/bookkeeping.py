@@ -10,27 +10,18 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from attnfast.backends.base import Backend
 from attnfast.core import kernels
-from attnfast.core.operands import Tensors
 from attnfast.decoding.beams import NO_TOKEN, SLOTS, Beams
-from attnfast.decoding.choices import Choices
+from attnfast.decoding.choices import Choices, Chooser
 from attnfast.decoding.rules import Rules
 
 OPERANDS = (*Beams._fields[:-3], "choice_scores", "choice_tokens", "ends")
 _NEVER = -math.inf
 
 
-def advance(
-    beams: Beams,
-    choices: Choices,
-    ends: Tensor,
-    rules: Rules,
-    step: int,
-    backend: Backend | None,
-    more: Tensors | None = None,
-) -> None:
-    """On the backend's kernel, which may take more operands, or else in torch."""
+def advance(beams: Beams, choices: Choices, chooser: Chooser, step: int, **more: Tensor) -> None:
+    """On the chooser's backend, whose kernel may take more operands, or else in torch."""
+    ends, rules, backend = chooser.ends, chooser.rules, chooser.backend
     if backend is None:
         assert beams.step_counters is not None
         advance_in_torch(beams, choices, rules, beams.step_counters[0])
@@ -38,7 +29,7 @@ def advance(
         return
     tensors = dict(zip(OPERANDS, (*beams[:-3], *choices, ends), strict=True))
     if beams.step_counters is not None:
-        tensors, step = {**tensors, "step_counters": beams.step_counters, **(more or {})}, 0
+        tensors, step = {**tensors, "step_counters": beams.step_counters, **more}, 0
     kernels.launch("advance", tensors, rules.kernel_options(step), backend)
 
 
@@ -103,9 +94,8 @@ def _take_best(beams: Beams, choices: Choices, rules: Rules, step: Tensor) -> _T
     totals = beams.totals[:, :stepped, None] + choices.scores
     is_end = torch.arange(count, device=step.device) >= others
     permitted = torch.where(is_end, step >= rules.min_length, ~at_limit[..., None])
-    totals, picked = (
-        torch.where(permitted & (totals > _NEVER), totals, _NEVER).flatten(1).topk(width)
-    )
+    totals = torch.where(permitted & (totals > _NEVER), totals, _NEVER)
+    totals, picked = totals.flatten(1).topk(width)
     tokens, slots = choices.tokens.flatten(1).gather(1, picked), picked // count
     would_go_on = choices.scores[..., :others].amax(-1) > choices.scores[..., others:].amax(-1)
     # Where nothing has ended or can, the living beams are all that there is to return.

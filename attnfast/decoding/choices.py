@@ -19,8 +19,8 @@ from attnfast.decoding.rules import Rules
 from attnfast.decoding.transfers import uploaded
 from attnfast.int8 import Int8Linear
 
-# Given the vocabulary's size: a mask of the tokens that may come next, or None if all may.
-Allowed = Callable[[int], Tensor | None]
+Mask = Tensor | None  # of the tokens that may come next, or None if all may
+Allowed = Callable[[int], Mask]  # given the vocabulary's size
 
 _GROUP = 64  # logits that `_top` ranks as one
 
@@ -41,13 +41,9 @@ class Chooser:
 
     def __init__(self, rules: Rules, device: torch.device, backend: Backend | None) -> None:
         """Without a backend, it works in torch."""
-        self._rules, self._backend = rules, backend
+        self.rules, self.backend = rules, backend
         self.ends = uploaded(torch.tensor(rules.ends, device="cpu"), device)
         self._choices: Choices | None = None
-
-    @property
-    def nbytes(self) -> int:
-        return sum([x.nbytes for x in (self.ends, *(self._choices or ()))])
 
     def from_features(
         self, features: Tensor, output: Any, beams: Beams, allowed: Allowed, step: int
@@ -62,15 +58,15 @@ class Chooser:
 
     def from_logits(self, logits: Tensor, beams: Beams, allowed: Allowed, step: int) -> Choices:
         mask = allowed(logits.shape[-1])
-        if self._backend is not None and _is_plain(logits, self.ends.device):
+        if self.backend is not None and _is_plain(logits, self.ends.device):
             operands = {"logits": logits.contiguous().flatten(0, 1)}
             return self.on_kernel(operands, logits.shape[1], beams, mask, step)
         return self._in_torch(logits, beams, mask, beams.now(step))
 
     def room_for(self, stepped: int, totals: Tensor) -> Choices:
         batch, width = totals.shape
-        others = width // stepped if self._rules.samples else width
-        shape = batch, stepped, others + len(self._rules.ends)
+        others = width // stepped if self.rules.samples else width
+        shape = batch, stepped, others + len(self.rules.ends)
         if self._choices is None or self._choices.scores.shape != shape:
             dtypes = torch.float32, torch.int64
             self._choices = Choices(*[totals.new_empty(shape, dtype=x) for x in dtypes])
@@ -78,10 +74,10 @@ class Chooser:
 
     def name_of_totals(self, width: int) -> str:
         """By `living` the kernel only skips vacant slots. By `totals` it ranks beams together."""
-        return "totals" if width >= heuristics.WIDE_BEAM and not self._rules.samples else "living"
+        return "totals" if width >= heuristics.WIDE_BEAM and not self.rules.samples else "living"
 
     def on_kernel(
-        self, operands: Tensors, stepped: int, beams: Beams, mask: Any, step: int, after: str = ""
+        self, operands: Tensors, stepped: int, beams: Beams, mask: Mask, step: int, after: str = ""
     ) -> Choices:
         """operands has the logits, or the output layer and its input. after names an epilogue."""
         totals, operands["ends"] = beams.totals, self.ends
@@ -93,18 +89,16 @@ class Chooser:
         width = totals.shape[1]
         operands[self.name_of_totals(width)] = totals if stepped == width else totals[:, :stepped]
         if beams.step_counters is None:
-            kernels.launch("top_tokens", operands, self._rules.kernel_options(step))
+            kernels.launch("top_tokens", operands, self.rules.kernel_options(step))
         else:
             operands["step_counters"] = beams.step_counters
-            options = self._rules.kernel_options(0)
-            kernels.launch("top_tokens", operands, options, self._backend, function=after)
+            options = self.rules.kernel_options(0)
+            kernels.launch("top_tokens", operands, options, self.backend, function=after)
         return choices
 
-    def _in_torch(
-        self, logits: Tensor, beams: Beams, allowed: Tensor | None, step: int | Tensor
-    ) -> Choices:
+    def _in_torch(self, logits: Tensor, beams: Beams, allowed: Mask, step: int | Tensor) -> Choices:
         """The definition."""
-        rules, ends, never = self._rules, self.ends, -torch.inf
+        rules, ends, never = self.rules, self.ends, -torch.inf
         if rules.log_softmax:
             largest = logits.amax(-1, keepdim=True)
             scores = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
@@ -154,10 +148,8 @@ def check_logits(logits: Tensor, features: Tensor) -> None:
         got = logits.dtype if isinstance(logits, Tensor) else type(logits).__name__
         raise TypeError(f"output must return floating-point logits, got {got}")
     if logits.shape[:-1] != features.shape[:-1]:
-        raise ValueError(
-            f"output must return logits shaped (B, beams, vocabulary), with "
-            f"{tuple(features.shape[:-1])} first, got {tuple(logits.shape)}"
-        )
+        wanted = f"shaped (B, beams, vocabulary), with {tuple(features.shape[:-1])} first"
+        raise ValueError(f"output must return logits {wanted}, got {tuple(logits.shape)}")
 
 
 def _top(scores: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -9,6 +9,7 @@ from torch.nn import functional
 from attnfast.core import kernels
 from attnfast.core.operands import Tensors
 from attnfast.decoding.beams import NO_TOKEN
+from attnfast.decoding.choices import Mask
 from attnfast.decoding.rules import Rules
 
 LEAST_ROOM = 16
@@ -28,9 +29,7 @@ class Constraints(NamedTuple):
     def operands(self) -> Tensors:
         return {name: x for name, x in zip(self._fields, self, strict=True) if x is not None}
 
-    def allowed(
-        self, tokens: Tensor, rules: Rules, step: int | Tensor, vocabulary: int
-    ) -> Tensor | None:
+    def allowed(self, tokens: Tensor, rules: Rules, step: int | Tensor, vocabulary: int) -> Mask:
         """A mask that broadcasts to (B, beams, vocabulary). It adds these tokens to the paths.
 
         Off the CPU's kernels the step is a tensor, so that the same operators serve every step.

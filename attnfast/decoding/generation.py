@@ -74,18 +74,11 @@ def generate(
 
 
 @torch.no_grad()
-def run_search(
-    search: Search, stepper: Stepper, after_advance: Callable[[], object] | None = None
-) -> list[list[Hypothesis]]:
-    """after_advance follows each token."""
+def run_search(search: Search, stepper: Stepper) -> list[list[Hypothesis]]:
     try:
         while search.steps_left > 0:
             until_sync = SYNC_INTERVAL - search.steps % SYNC_INTERVAL
-            if after_advance is None:
-                stepper.advance(search.steps_left if search.is_native else until_sync)
-            else:
-                stepper.advance(1)
-                after_advance()
+            stepper.advance(search.steps_left if search.is_native else until_sync)
             if search.steps_left and (search.is_native or search.steps % SYNC_INTERVAL == 0):
                 widths = search.beams.widths.tolist()
                 if not any(widths):

@@ -19,7 +19,7 @@ from attnfast.decoding.loops import Loop, Match
 from attnfast.decoding.search import Search
 from attnfast.decoding.search_bucket import SearchBucket, spec_of
 from attnfast.runtime.gpu import buckets
-from attnfast.runtime.gpu.stages import obstacle_in
+from attnfast.runtime.gpu.stages import check_can_be_recorded
 from attnfast.runtime.refusal import Refusal
 
 _LONGEST_PATH = 4096  # under a graph, each step looks for n-grams in the longest possible output
@@ -89,18 +89,17 @@ class GraphLoop(Loop):
             if search.steps and search.paths is not None:
                 paths.copy_(with_room(search.paths, search.last_step))
         for at in bucket.spec.copied:
-            if at <= len(state):
-                bucket.buffers[at].copy_(state[at - 1])
-            else:
-                bucket.buffers[at].copy_(buckets.memory_of(match.inputs[at]))
+            source = state[at - 1] if at <= len(state) else buckets.memory_of(match.inputs[at])
+            bucket.buffers[at].copy_(source)
         executable, once = bucket.executable, bucket.executable.program.once
         if bucket.once.graph is not None:
             bucket.once.graph.replay()
         elif once:
             executable.run_once(bucket.frame(self._weights))
-            if bucket.is_worth_recording(bucket.once) and not obstacle_in(once, search.device):
-                self._has_grown = True
-                with contextlib.suppress(Refusal):  # it then runs directly for each search
+            with contextlib.suppress(Refusal):  # it then runs directly for each search
+                check_can_be_recorded(once, search.device)
+                if bucket.is_worth_recording(bucket.once):
+                    self._has_grown = True
                     bucket.once.record(lambda: executable.run_once(bucket.frame(self._weights)))
 
     def advance(self, most: int) -> None:

@@ -2,7 +2,8 @@
 
 import math
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from collections.abc import Container
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -105,28 +106,17 @@ class TorchLoop(Loop):
         search.conclude(choices, new, self.shared, outputs)
 
 
-class _SearchKey(NamedTuple):
-    """What the calls of a native search depend on, besides the Program."""
-
-    repeats: bool
-    totals: str  # as the ranking names them
-    constraints: tuple[str, ...]  # the names of those that it has
-    samples: bool
-
-
 class NativeLoop(Loop):
     """The step, the ranking, the bookkeeping and the moving of states, in one native call."""
 
     def __init__(self, search: Search, match: Match) -> None:
         super().__init__(search, match)
-        totals = search.chooser.name_of_totals(search.beams.tokens.shape[1])
-        constraints = tuple(search.constraints.operands())
-        kind = _SearchKey(self.repeats, totals, constraints, search.rules.samples)
-        derived, key = match.capture.derived, (kind, backends.loaded["cpu"].operations)
-        if key not in derived:
-            derived[key] = _with_search(self.program, kind)
-        self._executable, self._trails = derived[key], self._new_trails()
+        self._trails, derived = self._new_trails(), match.capture.derived
         self._arrays = self._arrays_of_search()
+        totals = search.chooser.name_of_totals(search.beams.tokens.shape[1])
+        if (key := (totals, *self._arrays, backends.loaded["cpu"].operations)) not in derived:
+            derived[key] = _with_search(self.program, self._arrays, totals)
+        self._executable: NativeExecutable = derived[key]
         self._frame = self._executable.frame(match.symbols, match.inputs)
         self._frame.buffers |= self._arrays
         self._executable.run_once(self._frame)
@@ -172,7 +162,7 @@ class NativeLoop(Loop):
     def _arrays_of_search(self) -> Tensors:
         """The search's tensors, by the names that `_with_search` gives them."""
         search, totals = self.search, self.search.beams.totals
-        arrays = search.beams.operands() | search.constraints.operands()
+        arrays = search.beams._replace(prefixes=None).operands() | search.constraints.operands()
         arrays["ends"] = search.chooser.ends
         choices = search.chooser.room_for(search.stepped[1], totals)
         arrays["choice_scores"], arrays["choice_tokens"] = choices
@@ -191,34 +181,38 @@ class NativeLoop(Loop):
         return arrays
 
 
-def _with_search(program: Program, kind: _SearchKey) -> NativeExecutable:
-    """Each step ends with the calls that `Search` would make after it."""
-    changed, (program, ranking) = program.changed, without_ranking(program)
-    has_paths, calls = "paths" in kind.constraints, []
-    if has_paths or "prefixes" in kind.constraints:
-        names = _named("allowed", *kind.constraints, *["new_paths"] * has_paths)
-        calls.append(KernelCall("allow_tokens", {"tokens": program.given[0], **names}))
-    operands = _named("ends", *["allowed"] * bool(kind.constraints), *["seeds"] * kind.samples)
+def _with_search(whole: Program, names: Container[str], totals: str) -> NativeExecutable:
+    """Each step ends with the calls that `Search` would make, on the arrays of these names."""
+
+    def named(*wanted: str) -> dict[str, View | str]:
+        return {name: name for name in wanted if name in names}
+
+    (program, ranking), calls = without_ranking(whole), []
+    if named("paths", "prefixes"):
+        operands = named("allowed", "permitted", "paths", "prefixes", "new_paths")
+        calls.append(KernelCall("allow_tokens", {"tokens": program.given[0], **operands}))
+    operands = ranking.operands | named("ends", "allowed", "seeds")
     operands |= {"top_scores": "choice_scores", "top_tokens": "choice_tokens"}
-    operands[kind.totals] = "totals" if kind.repeats else "stepped_totals"
-    calls.append(ranking._replace(operands={**ranking.operands, **operands}))
-    calls.append(KernelCall("advance", _named(*bookkeeping.OPERANDS)))
+    operands[totals] = "stepped_totals" if "stepped_totals" in names else "totals"
+    calls.append(ranking._replace(operands=operands))
+    calls.append(KernelCall("advance", named(*bookkeeping.OPERANDS)))
     for name in ("moves", "totals"):
         calls.append(KernelCall("record", {"table": name, "trail": f"{name} trail"}))
     for at, view in enumerate(program.outputs):
         if view.extent != 0:
             calls.append(KernelCall("record", {"table": _as_table(view), "trail": f"trail {at}"}))
-    if kind.repeats:
+    if "stepped_totals" not in names:  # the next step is like this one
         calls.append(KernelCall("strided", {"first": "tokens", "output": program.given[0]}, "copy"))
-        pairs = [(program.results[at], program.given[at]) for at in changed]
-        moved: list[Any] = [list(map(_as_table, pair)) for pair in pairs if pair[1].extent != 0]
-        for new, old in moved + [("new_paths", "paths")] * has_paths:
+        for new, old in [*moved_rows(whole), *[("new_paths", "paths")] * ("paths" in names)]:
             calls.append(KernelCall("gather", {"table": new, "picks": "origins", "picked": old}))
     return NativeExecutable(program, calls)
 
 
-def _named(*names: str) -> dict[str, View | str]:
-    return {name: name for name in names}
+def moved_rows(program: Program) -> list[Any]:
+    """For each part of the state that moves with its beam: its new rows, and where they go."""
+    places = sorted(set(range(1, len(program.given))) - program.invariant)
+    pairs = [(program.results[at], program.given[at]) for at in places]
+    return [(_as_table(new), _as_table(old)) for new, old in pairs if old.extent != 0]
 
 
 def _as_table(view: View) -> View:

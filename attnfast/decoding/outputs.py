@@ -33,17 +33,13 @@ class StepOutputs:
             shape = tuple(leaf.shape[first:])
             rest = self._parts[at][0].shape[1:] if at < len(self._parts) else shape[2:]
             if shape != (*stepped, *rest):
-                raise ValueError(
-                    f"the step's {name} must have the (B, beams) of its tokens and then the same "
-                    f"sizes at every step, {(*stepped, *rest)}, got {shape}"
-                )
+                rule = "have the (B, beams) of its tokens and then the same sizes at every step"
+                raise ValueError(f"the step's {name} must {rule}, {(*stepped, *rest)}, got {shape}")
         if not self.rows:
             self.structure = nests.structure_of(nest)
         elif not nests.has_structure(nest, self.structure):
-            raise ValueError(
-                f"the step's outputs must be the same nest at every step, "
-                f"{_shown(self.structure)}, got {_shown(nests.structure_of(nest))}"
-            )
+            found = f"{_shown(self.structure)}, got {_shown(nests.structure_of(nest))}"
+            raise ValueError(f"the step's outputs must be the same nest at every step, {found}")
 
     def picked(self, paths: list[list[int]]) -> list[Any]:
         """For each list of rows, the nest of new tensors that hold them."""

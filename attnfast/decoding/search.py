@@ -16,10 +16,10 @@ from attnfast.decoding import bookkeeping, nests
 from attnfast.decoding.beams import Beams
 from attnfast.decoding.choices import Choices, Chooser
 from attnfast.decoding.constraints import LEAST_ROOM, Constraints, with_room
-from attnfast.decoding.rules import Rules
+from attnfast.decoding.nests import is_memory
+from attnfast.decoding.rules import Rules, Sentences
 from attnfast.decoding.sampling import draw_seeds
-from attnfast.decoding.sentences import Sentences
-from attnfast.decoding.state import followed, of_sentences, sentences_in, with_beams
+from attnfast.decoding.state import followed, sentences_in
 from attnfast.decoding.trail import Trail
 from attnfast.decoding.transfers import uploaded
 from attnfast.triton_kernels.tiles import MOST_SLOTS
@@ -47,7 +47,8 @@ class Search:
         self.backend = backends.loaded["cpu"] if self.is_native else self._triton()
         self.trail = Trail(count, self.is_native)
         # The state, its (B, beams), and whether each of its rows has moved to its beam's slot yet.
-        self.state, self.stepped, self.is_aligned = with_beams(state), (count, 1), False
+        self.state = nests.mapped(state, lambda x: x.unsqueeze(1) if isinstance(x, Tensor) else x)
+        self.stepped, self.is_aligned = (count, 1), False
         # The places of those of its tensors that are the same for all beams of a sentence.
         self.shared: frozenset[int] = frozenset()
         self.steps, self.last_step = 0, max(self.sentences.limits, default=-1)
@@ -122,7 +123,7 @@ class Search:
         origins = self.beams.origins if self.steps else self.beams.origins[:, :1]
         follow = origins, self.stepped, self.is_native
         if self.paths is not None:
-            self.paths = with_room(followed(self.paths, *follow), self.steps)
+            self.paths = with_room(followed(self.paths, *follow, ()), self.steps)
         is_same_shape = origins.shape == self.stepped
         self.state = followed(self.state, *follow, self.shared if is_same_shape else ())
         if self.stepped[1] == 1:
@@ -135,8 +136,7 @@ class Search:
 
     def conclude(self, choices: Choices, state: Any, shared: frozenset[int], outputs: Any) -> None:
         """Extend every beam by a token."""
-        ends = self.chooser.ends
-        bookkeeping.advance(self.beams, choices, ends, self.rules, self.steps, self.backend)
+        bookkeeping.advance(self.beams, choices, self.chooser, self.steps)
         self.trail.note_step(self.beams, self.stepped, outputs)
         self.move_on(1, state, shared)
 
@@ -144,16 +144,14 @@ class Search:
         self.steps += steps
         self.state, self.shared, self.is_aligned = new_state, shared, False
 
-    def can_shrink(self, widths: list[int]) -> bool:
-        return 0 in widths or max(widths) < self.least_width
-
     def shrink(self, widths: list[int]) -> None:
         """Drop the sentences that have finished, and the slots that no sentence needs."""
         if 0 in widths:
             rows = self.trail.drop_finished(self.beams, widths)
             index = uploaded(torch.tensor(rows, device="cpu"), self.device)
             self.beams = self.beams.of_sentences(index)
-            self.state = of_sentences(self.state, rows)
+            # Only the memories lose rows here. `align` picks those of the tensors.
+            self.state = nests.mapped(self.state, lambda x: x.select(rows) if is_memory(x) else x)
         if max(widths) < self.least_width:
             self.beams = self.beams.narrowed(max(*widths, _FEWEST_SLOTS))
 
@@ -185,10 +183,8 @@ def checked(returned: Any, stepped: tuple[int, ...]) -> tuple[Tensor, Any, Any]:
     """The features, the state and the outputs."""
     has_parts = isinstance(returned, tuple | list) and len(returned) in (2, 3)
     if not has_parts or not isinstance(returned[0], Tensor):
-        raise TypeError(
-            f"step must return (features, state) or (features, state, outputs), "
-            f"got {returned!r:.60}"
-        )
+        wanted = "(features, state) or (features, state, outputs)"
+        raise TypeError(f"step must return {wanted}, got {returned!r:.60}")
     features = returned[0]
     if features.dim() != 3 or features.shape[:2] != stepped:
         raise ValueError(

@@ -10,10 +10,10 @@ from torch import Tensor
 
 from attnfast.backends.triton import TritonBackend
 from attnfast.decoding import bookkeeping
-from attnfast.decoding.beams import Beams
+from attnfast.decoding.beams import BEST, Beams
 from attnfast.decoding.choices import Choices, Chooser
 from attnfast.decoding.constraints import Constraints, room_for
-from attnfast.decoding.loops import Match, without_ranking
+from attnfast.decoding.loops import Match, moved_rows, without_ranking
 from attnfast.decoding.search import Search
 from attnfast.program.ir import Operation, written_by
 from attnfast.program.kernel_calls import KernelCall
@@ -25,7 +25,6 @@ from attnfast.triton_kernels.tiles import MOST_MOVED, MOST_MOVED_BYTES, MOST_ROW
 
 # The trail holds the latest steps, within both of these unless it would hold fewer than eight.
 _TRAIL_STEPS, _TRAIL_BYTES = 512, 1 << 20
-_BEST = slice(Beams._fields.index("best_scores"), Beams._fields.index("best_endings") + 1)
 
 
 class GraphSpec(NamedTuple):
@@ -83,8 +82,8 @@ class SearchBucket(buckets.Bucket):
             paths = self.new((*shape, room_for(search.last_step)), torch.int64)
         self.constraints = Constraints(search.permitted, paths, self.beams.prefixes)
         self.chooser = Chooser(self.rules, self.device, self.backend)
-        self.chooser.room_for(shape[1], self.beams.totals)
-        self.nbytes += self.chooser.nbytes + self.vocabulary * (search.permitted is not None)
+        held = *self.chooser.room_for(shape[1], self.beams.totals), self.chooser.ends
+        self.nbytes += sum([x.nbytes for x in (*held, search.permitted) if x is not None])
         self.buffers[0] = self.beams.tokens
 
     def run_token(self, frame: Frame) -> None:
@@ -97,12 +96,12 @@ class SearchBucket(buckets.Bucket):
         place = beams.step_counters[:1] % len(self.trail) if needs_place else None
         for trail, view in zip(self.outputs, program.outputs, strict=True):
             trail.index_copy_(0, place, frame.tensor(view)[None])  # type: ignore[arg-type]
-        moved = [(frame.tensor(program.results[at]), self.buffers[at]) for at in program.changed]
+        tables = [list(map(frame.tensor, pair)) for pair in moved_rows(program)]
+        tables = [pair for pair in tables if pair[0].numel()]
         if (paths := self.constraints.paths) is not None:
-            moved.append((paths.clone(), paths))
-        tables = [[x.view(beams.tokens.numel(), -1) for x in xs] for xs in moved if xs[0].numel()]
+            tables.append([paths.clone().flatten(0, 1), paths.flatten(0, 1)])
         more = {"trail": self.trail, **self._moved_by_the_kernel(tables)} if self.backend else {}
-        bookkeeping.advance(beams, choices, self.chooser.ends, self.rules, 0, self.backend, more)
+        bookkeeping.advance(beams, choices, self.chooser, 0, **more)
         if not self.backend:
             noted = torch.stack([beams.moves, beams.totals.view(torch.int64)])
             self.trail.index_copy_(0, place, noted[None])  # type: ignore[arg-type]
@@ -140,7 +139,7 @@ class SearchBucket(buckets.Bucket):
         """The beams with their finished hypotheses in NumPy's arrays, and the trail's start."""
         beams, end = self.beams, self.starts[-1]
         host = self.packed[: end + steps * 2 * beams.tokens.numel()].to("cpu", copy=True).numpy()
-        best = host[self.starts[_BEST.start] : self.starts[_BEST.stop]]
+        best = host[self.starts[BEST.start] : self.starts[BEST.stop]]
         best = best.reshape(4, *beams.best_scores.shape)
-        arrays = *beams[: _BEST.start], *best[:2].view(np.float64), *best[2:], *beams[_BEST.stop :]
+        arrays = *beams[: BEST.start], *best[:2].view(np.float64), *best[2:], *beams[BEST.stop :]
         return Beams._make(arrays), host[end:].reshape(steps, 2, *beams.tokens.shape)

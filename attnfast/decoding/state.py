@@ -17,10 +17,8 @@ _MOVED_NATIVELY = (*DTYPES, torch.int64, torch.bool)
 
 def _check_leaf(name: str, leaf: Any) -> None:
     if not isinstance(leaf, Tensor) and not is_memory(leaf):
-        raise TypeError(
-            f"{name} must be a tensor, a memory or None, or a list, tuple, dict or dataclass of "
-            f"them, got {type(leaf).__name__}"
-        )
+        wanted = "a tensor, a memory or None, or a list, tuple, dict or dataclass of them"
+        raise TypeError(f"{name} must be {wanted}, got {type(leaf).__name__}")
 
 
 def sentences_in(state: Any) -> tuple[int, torch.device]:
@@ -38,24 +36,13 @@ def sentences_in(state: Any) -> tuple[int, torch.device]:
             raise ValueError(f"{name} must have a row for each sentence, got no batch dimension")
         first = first or (name, shape[0], device)
         if shape[0] != first[1]:
-            raise ValueError(
-                f"{name} must have a row for each sentence, {first[1]} as {first[0]} has, "
-                f"got shape {shape}"
-            )
+            wanted = f"a row for each sentence, {first[1]} as {first[0]} has"
+            raise ValueError(f"{name} must have {wanted}, got shape {shape}")
         if device != first[2]:
             raise ValueError(f"{name} must be on {first[2]}, as {first[0]} is, got {device}")
     if first is None:
         raise ValueError("state must hold a tensor or a memory with a row for each sentence")
     return first[1:]
-
-
-def with_beams(state: Any) -> Any:
-    return mapped(state, lambda x: x.unsqueeze(1) if isinstance(x, Tensor) else x)
-
-
-def of_sentences(state: Any, rows: list[int]) -> Any:
-    """Only the memories lose rows here. `followed` picks those of the tensors."""
-    return mapped(state, lambda x: x.select(rows) if is_memory(x) else x)
 
 
 def _gathered(leaf: Tensor, origins: Tensor, native: bool) -> Tensor:
@@ -69,13 +56,7 @@ def _gathered(leaf: Tensor, origins: Tensor, native: bool) -> Tensor:
     return picked
 
 
-def followed(
-    state: Any,
-    origins: Tensor,
-    stepped: tuple[int, ...],
-    native: bool = False,
-    left: Container[int] = (),
-) -> Any:
+def followed(state: Any, origins: Tensor, stepped: Any, native: bool, left: Container[int]) -> Any:
     """Tensors (*stepped, ...) -> (B, beams, ...): each beam gets the row that it goes on from.
 
     Those at the places in `left`, as `tensors_in` counts them, stay as they are.
@@ -89,9 +70,7 @@ def followed(
             return leaf
         name = next(name for name, other in leaves(state, "state") if other is leaf)
         _check_leaf(f"the step's new {name}", leaf)
-        raise ValueError(
-            f"the step's new {name} must start with the (B, beams) of its tokens, "
-            f"{tuple(stepped)}, got shape {tuple(leaf.shape)}"
-        )
+        wanted = f"start with the (B, beams) of its tokens, {tuple(stepped)}"
+        raise ValueError(f"the step's new {name} must {wanted}, got shape {tuple(leaf.shape)}")
 
     return mapped(state, follow)

@@ -42,9 +42,7 @@ def _token(given: list[Tensor], structure: Any, step: Step, output: Any) -> list
 
 
 def _check_output(output: Any) -> Any:
-    if not isinstance(output, Tensor):
-        refuse("one of its outputs is no tensor")
-    return output
+    return output if isinstance(output, Tensor) else refuse("one of its outputs is no tensor")
 
 
 def _check_rows(tensor: Tensor, tokens: Tensor) -> None:
@@ -90,7 +88,8 @@ class Stepper:
         self._captures.steps += search.steps - before
 
     def shrink(self, widths: list[int]) -> None:
-        if self._search.can_shrink(widths) and (not self._loop or self._loop.follows_the_batch):
+        can_shrink = 0 in widths or max(widths) < self._search.least_width
+        if can_shrink and (not self._loop or self._loop.follows_the_batch):
             self.close(is_last=False)
             self._search.shrink(widths)
 
@@ -109,10 +108,8 @@ class Stepper:
                 return None
         # A first step has one beam, and perhaps another state. It is captured after the others.
         match = self._match(captures.is_due and (search.steps > 0 or self._others_are_served))
-        if match is None:
-            captures.has_missed |= search.steps > 0
-            return None
-        return loops.start(search, match)
+        captures.has_missed |= match is None and search.steps > 0
+        return loops.start(search, match) if match else None
 
     def _start_graph(self) -> Loop | None:
         search, captures = self._search, self._captures
@@ -121,11 +118,9 @@ class Stepper:
         is_needed = self._needs_graph and search.steps == 1
         if not (is_needed or captures.kept or captures.is_due):
             return None
-        if (match := self._match(is_needed or captures.is_due)) is None:
-            if is_needed:
-                raise Refusal(captures.refusal or "its state differs between a sentence's beams")
-            return None
-        return GraphLoop(search, match, self._needs_graph)
+        if (match := self._match(is_needed or captures.is_due)) is None and is_needed:
+            raise Refusal(captures.refusal or "its state differs between a sentence's beams")
+        return GraphLoop(search, match, self._needs_graph) if match else None
 
     def _start_at_first_step(self) -> Loop | None:
         """Use the graph of the later steps, if their guards hold for a first one with all beams."""
@@ -159,8 +154,7 @@ class Stepper:
         search.align()
         tokens = search.tokens.clone(memory_format=torch.contiguous_format)
         given = [tokens, *nests.tensors_in(search.state)]
-        match = self._match_for(given, may_capture)
-        if match is None:
+        if (match := self._match_for(given, may_capture)) is None:
             return None
         # A Program reads one beam's copy of what it never changes. Other code may have changed it.
         for tensor in [given[at] for at in match.capture.invariant if at - 1 not in search.shared]:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
-from attnfast.decoding.beams import NO_TOKEN, SLOTS, Beams
+from attnfast.decoding.beams import BEST, NO_TOKEN, SLOTS, Beams
 from attnfast.decoding.outputs import StepOutputs
 from attnfast.decoding.transfers import downloaded
 
@@ -83,11 +83,7 @@ class Trail:
 
     def _read_arrays(self) -> None:
         """Off the CPU's kernels, with the steps that are still tensors."""
-        arrays = [
-            array
-            for x, _ in self._unread
-            for array in (x.best_scores, x.best_totals, x.best_places, x.best_endings)
-        ]
+        arrays: list[Any] = [array for beams, _ in self._unread for array in tuple(beams)[BEST]]
         steps = () if self._is_native else enumerate(self._steps)
         places = [at for at, step in steps if isinstance(step[0], Tensor)]
         arrays += [x for at in places for x in self._steps[at][:2]]

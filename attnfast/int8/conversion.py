@@ -3,6 +3,7 @@
 import copy
 import functools
 import inspect
+import re
 from typing import Any, TypeVar
 
 import torch
@@ -38,7 +39,7 @@ def quantize(model: Model) -> Model:
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     with torch.inference_mode(False), torch.no_grad():
         in_float = _must_stay_float(model)
-        chosen, tied_to_floats = _choose(list(model.modules()), set(map(id, in_float)))
+        chosen, tied_to_floats = _choose(model, set(map(id, in_float)))
         # deepcopy takes these in place of copies of its own.
         stand_ins: dict[int, Any] = {}
         for module in model.modules():
@@ -75,29 +76,32 @@ def _has_derived_weights(module: nn.Module) -> bool:
 
 
 def _must_stay_float(model: nn.Module) -> list[nn.Module]:
-    """The layers whose weight something else sets, or whose exact type a `forward` may ask for."""
+    """The layers whose weight something else sets, or whose exact type a method may ask for."""
     found: dict[int, Any] = {}
     for parent in model.modules():
-        code = getattr(inspect.unwrap(type(parent).forward), "__code__", None)
-        names = names_in(code) if code else set()
-        for x in parent.modules() if names & {"type", "__class__"} else ():
-            found[id(x)] = x if type(x).__name__ in names else found.get(id(x))
+        asked = _types_asked_by(type(parent))
+        found |= {id(x): x for x in asked and parent.modules() if type(x).__name__ in asked}
         form = not _has_derived_weights(parent) and _form_of(parent)
         own = torch_internals.own_parameters(parent)
         if form and any(x.float_name not in own for x in form.weights(parent)):
             found[id(parent)] = parent
-    return [x for x in found.values() if x is not None and _form_of(x)]
+    return list(filter(_form_of, found.values()))
 
 
-def _choose(
-    modules: list[nn.Module], in_float: set[int]
-) -> tuple[list[nn.Module], list[nn.Module]]:
+def _types_asked_by(kind: type) -> set[str]:
+    """The names in those of its methods that ask for a type, other than to initialise weights."""
+    own = [x for base in kind.__mro__[:-1] if base is not nn.Module for x in vars(base).items()]
+    methods = [x for name, x in own if inspect.isfunction(x) and not re.search("init|reset", name)]
+    names = [names_in(getattr(inspect.unwrap(x), "__code__", x.__code__)) for x in methods]
+    return {name for used in names if used & {"type", "__class__"} for name in used}
+
+
+def _choose(model: nn.Module, in_float: set[int]) -> tuple[list[nn.Module], list[nn.Module]]:
     """The modules to round, and the linear layers that stay float because their weight must."""
-    forms = [(x, None if id(x) in in_float else _form_of(x)) for x in modules]
+    forms = [(x, None if id(x) in in_float else _form_of(x)) for x in model.modules()]
     floats = {key for module, form in forms if not form for key in _matrices_of(module)}
     tied = [x for x, form in forms if form is Int8Linear and _matrices_of(x) & floats]
-    chosen = [x for x, form in forms if form not in (None, Int8Embedding)]
-    chosen = [x for x in chosen if not any(x is layer for layer in tied)]
+    chosen = [x for x, y in forms if y not in (None, Int8Embedding) and id(x) not in map(id, tied)]
     # A lookup is no faster in int8, so a table is rounded only to stay tied.
     in_int8 = {key for module in chosen for key in _matrices_of(module)}
     chosen += [x for x, form in forms if form is Int8Embedding and _matrices_of(x) & in_int8]
@@ -144,14 +148,22 @@ def _copy_additions(module: nn.Module, copies: dict[int, Any]) -> None:
 
 def _load_int8_as_floats(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
     """Earlier versions rounded this layer, which now stays float."""
-    for weight in _form_of(layer).weights(layer):
+    own, like = torch_internals.own_parameters(layer), next(layer.parameters(), torch.empty(0))
+    for weight in _INT8_FORMS[parametrize.type_before_parametrizations(layer)].weights(layer):
         if prefix + weight.names[0] in state:
             lines, scales, balance, bias = [state.pop(prefix + x, None) for x in weight.names]
             balance = torch.ones(getattr(layer, weight.width)) if balance is None else balance
-            floats = rounding.as_floats(lines, scales.float(), balance, torch.float32)
+            floats = rounding.as_floats(lines, scales.float(), balance, like.dtype)
             given = {weight.float_name: floats, weight.bias_name: bias}
-            own = torch_internals.own_parameters(layer)
             state |= {prefix + name: given[name] for name in given if own.get(name) is not None}
+
+
+def _drop_stored_int8(layer: nn.Linear, state: Any, prefix: str, options: Any, *_: Any) -> None:
+    """Version 0.2.0 gave such a layer an int8 weight, beside the floats that it is tied to."""
+    if prefix + "weight_int8" in state:
+        _load_int8_as_floats(layer, state, prefix)
+        if not options.get("assign_to_params_buffers"):  # which unties them
+            state[prefix + "weight"] = layer.weight  # the other holder loads it
 
 
 def _make_it_call_its_layers(module: nn.Module) -> None:
@@ -161,17 +173,6 @@ def _make_it_call_its_layers(module: nn.Module) -> None:
         size = layer.in_features * layer.out_features if isinstance(layer, Int8Linear) else 0
         if size >= heuristics.SMALLEST_WEIGHT_OF_AN_ENCODER_LAYER:
             module.activation_relu_or_gelu = 0  # only that operator's conditions read it
-
-
-def _drop_stored_int8(layer: nn.Linear, state: Any, prefix: str, options: Any, *_: Any) -> None:
-    """Version 0.2.0 gave such a layer an int8 weight, beside the floats that it is tied to."""
-    if prefix + "weight_int8" not in state:
-        return
-    lines, scales = state.pop(prefix + "weight_int8"), state.pop(prefix + "scales").float()
-    state[prefix + "weight"] = layer.weight  # the other holder loads it
-    if options.get("assign_to_params_buffers"):  # which unties them
-        balance = scales.new_ones(layer.in_features)
-        state[prefix + "weight"] = rounding.as_floats(lines, scales, balance, layer.weight.dtype)
 
 
 def _has_weights(module: nn.Module) -> bool:

@@ -44,9 +44,8 @@ def checked_state(hx: Any, is_lstm: bool, rows: Tensor, shape: Sequence[int]) ->
     for part in state:
         check_rows("hx", part, shape[-1])
         if part.shape != shape:
-            raise ValueError(
-                f"hx must have the input's rows, {tuple(shape)}, got shape {tuple(part.shape)}"
-            )
+            got = tuple(part.shape)
+            raise ValueError(f"hx must have the input's rows, {tuple(shape)}, got shape {got}")
     return state
 
 
@@ -148,10 +147,8 @@ class Int8Embedding(Int8Module, nn.Embedding):
         try:
             return operators.lookup(input.contiguous(), *table, dtype)
         except IndexError:
-            raise IndexError(
-                f"input must hold indices from 0 to {self.num_embeddings - 1}, "
-                f"got {int(input.min())} to {int(input.max())}"
-            ) from None
+            last, found = self.num_embeddings - 1, f"{int(input.min())} to {int(input.max())}"
+            raise IndexError(f"input must hold indices from 0 to {last}, got {found}") from None
 
 
 class Int8Cell(Int8Module):

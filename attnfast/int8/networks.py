@@ -82,12 +82,10 @@ class _Network(Int8Module, nn.RNNBase):
         if isinstance(input, PackedSequence):
             places = sequences.places_in_packed(input)
             return (len(places),), places
-        is_batch_first = self.batch_first and input.dim() == 3
-        if input.dim() not in (2, 3) or input.shape[int(is_batch_first)] == 0:
-            raise ValueError(
-                f"input must have 2 or 3 dimensions, and a position, got shape {tuple(input.shape)}"
-            )
-        shape = tuple(input.shape[:-1])
+        is_batch_first, got = self.batch_first and input.dim() == 3, tuple(input.shape)
+        if input.dim() not in (2, 3) or got[int(is_batch_first)] == 0:
+            raise ValueError(f"input must have 2 or 3 dimensions, and a position, got shape {got}")
+        shape = got[:-1]
         batch = shape[:1] if is_batch_first else shape[1:]
         if shape[int(is_batch_first)] == 1:
             return batch, None

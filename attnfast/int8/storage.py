@@ -25,12 +25,6 @@ class Weight:
         self.float_name, self.bias_name = float_name, bias_name  # in torch's own module
         self.width = width  # the attribute with its number of columns, which old pickles need
 
-    def store(self, module: nn.Module, rounder: Rounder) -> None:
-        rounded, bias = rounder(self.float_name, self.bias_name)
-        for name, tensor in zip(self.names, rounded, strict=False):
-            module.register_buffer(name, tensor)
-        module.register_parameter(self.names[-1], bias)
-
     def tensors(self, module: nn.Module, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Any]:
         """For rows of this dtype."""
         if torch.compiler.is_compiling():
@@ -82,17 +76,18 @@ class Int8Module(nn.Module):
     def store_weights(self, rounder: Rounder, dtype: torch.dtype) -> None:
         self.register_buffer("dtype_example", torch.empty(0, dtype=dtype, device="cpu"), False)
         for weight in self.weights():
-            weight.store(self, rounder)
+            rounded, bias = rounder(weight.float_name, weight.bias_name)
+            for name, tensor in zip(weight.names, rounded, strict=False):
+                self.register_buffer(name, tensor)
+            self.register_parameter(weight.names[-1], bias)
         if next(self.parameters(), None) is None:  # for `next(model.parameters()).device`
             self.unstored = nn.Parameter(self.dtype_example.clone(), False)
 
     def __setattr__(self, name: str, value: Any) -> None:
         for weight in self.weights() if name.startswith(("weight", "bias_")) else ():
             if name in (weight.float_name, weight.bias_name):
-                raise TypeError(
-                    f"a quantized layer's {name} cannot be replaced: "
-                    "replace it in the original model, then call attnfast.quantize again"
-                )
+                remedy = "replace it in the original model, then call attnfast.quantize again"
+                raise TypeError(f"a quantized layer's {name} cannot be replaced: {remedy}")
         nn.Module.__setattr__(self, name, value)
 
     def _is_current(self) -> bool:

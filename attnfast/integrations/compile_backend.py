@@ -9,10 +9,7 @@ from attnfast.core import torch_internals
 
 
 def backend(
-    graph: fx.GraphModule,
-    example_inputs: Sequence[Any],
-    mode: str | None = None,
-    options: dict[str, Any] | None = None,
+    graph: fx.GraphModule, inputs: Sequence[Any], mode: str | None = None, options: Any = None
 ) -> Callable[..., Any]:
     """Fuse the additive scores in graph, then compile it as the default backend would."""
     try:
@@ -21,4 +18,4 @@ def backend(
         torch_internals.warn_once(repr(error), "nothing is fused")
     else:
         fuse(graph)
-    return torch_internals.compile_by_default(graph, example_inputs, mode, options or {})
+    return torch_internals.compile_by_default(graph, inputs, mode, options or {})

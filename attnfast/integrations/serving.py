@@ -2,6 +2,7 @@
 
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -38,11 +39,8 @@ class Served:
         self.outermost = _Outermost()
 
 
-class _Outermost(threading.local):
-    """The scope of a loop outside the model, whose end does not show."""
-
-    def __init__(self) -> None:
-        self.scope = Scope()
+class _Outermost(Scope, threading.local):
+    """The scope, in each thread, of a loop outside the model, whose end does not show."""
 
 
 _served: dict[int, Served] = {}  # by id, since a module may define equality
@@ -90,15 +88,16 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
         if count == heuristics.CALLS_OF_A_LOOP:
             outer.is_loop = True
             outer.repeated_layers += known.is_layer
-    scope = known.outermost.scope if outer is None else outer.scope
-    notes = site.refusal if repeats else ()
+    scope = known.outermost if outer is None else outer.scope
+    notes: Sequence[Note] = site.refusal if repeats else ()
     if repeats and (site.has_captures or site.is_nearly_due(args)):
         if outer is not None:
             outer.is_idle = False
         if watcher := _watcher():
             notes, repeats = (Note(PASSED_OVER, "", watcher),), False
         else:
-            result, notes = site.run(scope, module, args, kwargs, in_loop)
+            local = {"function": function, "module": module, "args": args, "kwargs": kwargs}
+            result, notes = site.run(scope, local, in_loop)
             if result is not AS_WRITTEN:
                 _report(reports, name, notes)
                 return result

@@ -58,6 +58,14 @@ class _TimedSearch(Search):
             return super().choose(features)
 
 
+class _TimedStepper(Stepper):
+    moments: list[Moment]  # at which each token was made
+
+    def advance(self, most: int) -> None:
+        super().advance(1)
+        self.moments.append(now(self._search.device))
+
+
 @dataclass(frozen=True)
 class Decoding:
     """`model` must attend, and be in evaluation mode."""
@@ -131,8 +139,9 @@ class Decoding:
             encoder = milliseconds(start, now(device)) / self.length
             length = untimed + steps - 1
             search = Search(*decoder, **self._options(length))
-            stepper = Stepper(search, self.cuda_graph, compiles=False)
-            run_search(search, stepper, lambda: moments.append(now(device)))
+            stepper = _TimedStepper(search, self.cuda_graph, compiles=False)
+            stepper.moments = moments
+            run_search(search, stepper)
         return [encoder + milliseconds(*step) for step in pairwise(moments[untimed - 1 :])]
 
     def _options(self, length: int) -> dict[str, Any]:

@@ -187,11 +187,6 @@ class Program(NamedTuple):
         return frozenset([at for at in places if self.results[at] == self.inputs[at]])
 
     @property
-    def changed(self) -> list[int]:
-        """The places of the rest of the state."""
-        return sorted(set(range(1, len(self.given))) - self.invariant)
-
-    @property
     def hoisted(self) -> list[View]:
         """The results of `once` that the step uses."""
         used = read_by(self.step) | {view.buffer for view in self.results}

@@ -136,11 +136,6 @@ def _strided(function: str, views: Sequence[View]) -> KernelCall:
     return KernelCall("strided", dict(zip(names, views, strict=True)), function)
 
 
-def _broadcast(view: View, shape: Sequence[Size]) -> View:
-    strides = [0 if size == 1 else x for size, x in zip(view.shape, view.strides, strict=True)]
-    return view.laid_out(shape, [0] * (len(shape) - len(strides)) + strides)
-
-
 def _merged(views: Sequence[View], apart: int = 0) -> list[View]:
     """The views with as few dimensions as their strides allow. The last `apart` stay."""
     shape, rank = views[0].shape, len(views[0].shape) - apart
@@ -162,8 +157,8 @@ def _elementwise(function: str, inputs: Sequence[Any], result: View, apart: int 
     views = [x for x in (*inputs, result) if isinstance(x, View)]
     if function != "copy" or views[0].dtype != result.dtype or len(views) == 1:
         _require(all(x.dtype in _NUMBERS for x in views))
-    numbers = [x for x in inputs if not isinstance(x, View)]
-    in_floats = any(x.dtype == "float32" for x in views) or not all(map(_is_whole, numbers))
+    whole = [isinstance(x, View | int) or (type(x) is Polynomial and x.is_integer) for x in inputs]
+    in_floats = any(x.dtype == "float32" for x in views) or not all(whole)
     _require(not in_floats or result.dtype != "int64")
     dtype = "float32" if in_floats else "int64"
 
@@ -171,13 +166,10 @@ def _elementwise(function: str, inputs: Sequence[Any], result: View, apart: int 
         if not isinstance(x, View):
             _require(isinstance(x, int | float | Polynomial))
             x = View(Scalar(x, dtype), (), (), 0, dtype, result.device)
-        return _broadcast(x, result.shape)
+        own = [0 if size == 1 else step for size, step in zip(x.shape, x.strides, strict=True)]
+        return x.laid_out(result.shape, [0] * (len(result.shape) - len(own)) + own)
 
     return _strided(function, _merged([*map(operand, inputs), result], apart))
-
-
-def _is_whole(number: object) -> bool:
-    return isinstance(number, int) or (isinstance(number, Polynomial) and number.is_integer)
 
 
 def _pointwise(function: str, arrange: Callable[..., Sequence[Any]]) -> Callable[..., _Calls]:
@@ -185,14 +177,9 @@ def _pointwise(function: str, arrange: Callable[..., Sequence[Any]]) -> Callable
     return lambda operation, *given: [_elementwise(function, arrange(*given), operation.results[0])]
 
 
-def _plain_pair(first: Any, second: Any, alpha: Any = 1) -> list[Any]:
-    """The arguments of add or sub, unless the second is scaled."""
-    _require(alpha == 1)
-    return [first, second]
-
-
-def _quotient(first: Any, second: Any, rounding_mode: str | None = None) -> list[Any]:
-    _require(rounding_mode is None)
+def _plain_pair(first: Any, second: Any, option: object = None) -> list[Any]:
+    """The arguments of add, sub or div, unless there is an `alpha` or a `rounding_mode`."""
+    _require(option in (None, 1))
     return [first, second]
 
 
@@ -243,10 +230,8 @@ _CALLS: dict[str, Callable[..., _Calls]] = {
     "one_hot": _one_hot,
     "cat": _cat,
     **{name: _pointwise(name, lambda *given: given) for name in _AS_IN_TORCH.split()},
-    "add": _pointwise("add", _plain_pair),
-    "sub": _pointwise("sub", _plain_pair),
+    **{name: _pointwise(name, _plain_pair) for name in ("add", "sub", "div")},
     "rsub": _pointwise("sub", lambda *given: _plain_pair(*given)[::-1]),
-    "div": _pointwise("div", _quotient),
     "neg": _pointwise("mul", lambda x: [x, -1]),
     "reciprocal": _pointwise("div", lambda x: [1.0, x]),
     "relu": _pointwise("maximum", lambda x: [x, 0]),

@@ -19,11 +19,8 @@ class Polynomial:
         self._text = self.spelled(str)
 
     def spelled(self, spell_symbol: Callable[[str], str]) -> str:
-        factors = [
-            [str(k)] * (k != 1 or not names) + [*map(spell_symbol, names)]
-            for names, k in self.terms
-        ]
-        return " + ".join(map("*".join, factors))
+        terms = [([*map(spell_symbol, names)], k) for names, k in self.terms]
+        return " + ".join(["*".join(x if x and k == 1 else [str(k), *x]) for x, k in terms])
 
     def __add__(self, other: "Size") -> "Size":
         return _sum_of([*self.terms, *_terms_of(other)])

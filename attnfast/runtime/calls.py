@@ -8,9 +8,8 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import increment_version
 
-from attnfast.program import ir
-from attnfast.program.ir import Program, product
-from attnfast.program.passes.invariants import PRODUCTS, ROW_WISE
+from attnfast.program.ir import Program, product, views_in, written_by
+from attnfast.program.passes.invariants import ROW_WISE
 from attnfast.runtime.interpreter import Executable, Frame, dtype_of
 from attnfast.runtime.native import NativeExecutable
 from attnfast.runtime.once_cache import OnceCache
@@ -74,13 +73,13 @@ class NativeRunner(CallRunner):
         self.executable = NativeExecutable(program)
         self._results = [(x.buffer, dtype_of(x), torch.device(x.device)) for x in program.results]
         self._hoisted = [view.buffer for view in program.hoisted]
-        own = *range(len(inputs)), *ir.written_by(program.once), *[x[0] for x in self._results]
+        own = *range(len(inputs)), *written_by(program.once), *[x[0] for x in self._results]
         self._of_a_call: dict[Any, Any] = dict.fromkeys(own)
         # Only the elements that `once` reads are compared. A view of them all need not be made.
-        pairs = [(x, inputs[x.buffer]) for x in ir.views_in(program.once) if x.buffer < len(inputs)]
+        pairs = [(x, inputs[x.buffer]) for x in views_in(program.once) if x.buffer < len(inputs)]
         read = [whole if product(whole.shape) == product(x.shape) else x for x, whole in pairs]
         self._compared = [(x, x == inputs[x.buffer]) for x in dict.fromkeys(read)]
-        self._cache = OnceCache(program, read, ROW_WISE, PRODUCTS) if program.once else None
+        self._cache = OnceCache(program, read, ROW_WISE) if program.once else None
 
     def compute(self, state: CaptureState, inputs: list[Tensor], symbols: Symbols) -> Computed:
         if state.prepared is None or state.prepared[0] != symbols:
@@ -93,15 +92,13 @@ class NativeRunner(CallRunner):
             frame.buffers[buffer] = result
         try:
             if self._cache:
-                self._find_or_run_once(self._cache, state, frame, own)
+                self._run_once(self._cache, state, frame, own)
             self.executable.run_step(frame)
         finally:
             frame.buffers.update(self._of_a_call)
         return results, returned
 
-    def _find_or_run_once(
-        self, cache: OnceCache, state: CaptureState, frame: Frame, symbols: Symbols
-    ) -> None:
+    def _run_once(self, cache: OnceCache, state: CaptureState, frame: Frame, symbols: Any) -> None:
         buffers = frame.buffers
         read = [buffers[x.buffer] if is_all else frame.tensor(x) for x, is_all in self._compared]
         if entry := cache.find(state, read, symbols):

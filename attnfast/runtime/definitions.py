@@ -96,11 +96,10 @@ def function_of(name: str) -> Callable[[NewResult, dict[str, Any]], list[Tensor]
     """The function from an operation's arguments to its results, which may have any strides."""
     if name == "copy":
         return lambda new, given: [new().copy_(given["source"])]
-    function: Any = {"linear": linear, "cell": cell, "scaled_embedding": scaled_embedding}.get(name)
-    if function is None:
-        function = _operator(name)
-        if torch_internals.edited_arguments(function):
-            return lambda new, given: [function(**given | {"self": new().copy_(given["self"])})]
+    own = {"linear": linear, "cell": cell, "scaled_embedding": scaled_embedding}
+    function: Any = own.get(name) or _operator(name)
+    if name not in own and torch_internals.edited_arguments(function):
+        return lambda new, given: [function(**given | {"self": new().copy_(given["self"])})]
 
     def run(_: NewResult, arguments: dict[str, Any]) -> list[Tensor]:
         made = function(**arguments)

@@ -18,40 +18,30 @@ def scoring_dtype(first: Tensor, second: Tensor, least: torch.dtype) -> torch.dt
     return torch.promote_types(torch.promote_types(first.dtype, second.dtype), least)
 
 
-def without_autocast(place: int) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
-    """Turn autocast off in a function, on the device of its argument at this place."""
+def without_autocast(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Turn autocast off in a function, on the device of its second argument."""
 
-    def decorate(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-        @functools.wraps(function)
-        def run(*arguments: Any) -> Tensor:
-            if not torch.is_autocast_enabled(device := arguments[place].device.type):
-                return function(*arguments)
-            with torch.autocast(device, enabled=False):
-                return function(*arguments)
+    @functools.wraps(function)
+    def run(*arguments: Any) -> Tensor:
+        if not torch.is_autocast_enabled(device := arguments[1].device.type):
+            return function(*arguments)
+        with torch.autocast(device, enabled=False):
+            return function(*arguments)
 
-        return run
-
-    return decorate
+    return run
 
 
-@without_autocast(1)
-def fused_scores(
-    query: Tensor,
-    key: Tensor,
-    weight: Tensor,
-    activation: str,
-    slope: float,
-    least: torch.dtype,
-    *term: Tensor,
-) -> Tensor:
-    """Additive scores. term is a low-rank term's features and projection, or nothing."""
+@without_autocast
+def fused_scores(query: Tensor, key: Tensor, weight: Tensor, *settings: Any) -> Tensor:
+    """Additive scores. The settings may end in a low-rank term's features and projection."""
+    activation, slope, least, *term = settings
     dtype = scoring_dtype(query, key, least)
     keys = arguments.check_keys(key.to(dtype), weight.to(dtype), activation, slope)
     given = zip(("query", "key_features", "key_projection"), (query, *term), strict=False)
     return Plan(keys).run({name: x.to(dtype) for name, x in given}, False, 0.0, True)[1]
 
 
-@without_autocast(1)
+@without_autocast
 def weighted_sum(weights: Tensor, values: Tensor, least: torch.dtype) -> Tensor:
     """(B, n, m) @ (B, m, Dv)."""
     dtype = scoring_dtype(weights, values, least)

@@ -57,8 +57,8 @@ def results(graph: fx.Graph) -> list[fx.Node]:
     return list(graph.output_node().args[0])  # type: ignore[arg-type]
 
 
-def storages(nodes: Iterable[fx.Node]) -> set[int | None]:
-    return {storage_of(x) for node in nodes for x in tensors_of(node)}
+def storages(nodes: Iterable[fx.Node]) -> set[int]:
+    return {own for node in nodes for x in tensors_of(node) if (own := storage_of(x)) is not None}
 
 
 def is_edited(tensor: Tensor) -> bool:
@@ -71,7 +71,7 @@ def edited_storages(graph: fx.Graph) -> set[int | None]:
     return {storage_of(x) for node in graph.nodes for x in tensors_of(node) if is_edited(x)}
 
 
-def ancestors(nodes: Iterable[fx.Node], goes_into: Callable[[fx.Node], bool]) -> set[fx.Node]:
+def ancestors(nodes: Iterable[fx.Node], goes_into: Callable[..., bool] = bool) -> set[fx.Node]:
     """The nodes themselves, and the inputs of each found node that it goes into."""
     found, left = set(), list(nodes)
     while left:

@@ -49,9 +49,8 @@ class Frame:
         return torch.empty_strided(shape, strides, dtype=dtype_of(view), device=view.device)
 
     def arguments(self, operation: Operation) -> dict[str, Any]:
-        return ir.mapped(
-            operation.arguments, lambda x: self.tensor(x) if isinstance(x, View) else self.size(x)
-        )
+        given = operation.arguments
+        return ir.mapped(given, lambda x: self.tensor(x) if isinstance(x, View) else self.size(x))
 
     def bound(self, operation: Operation) -> tuple[dict[str, Any], list[Tensor]]:
         """The arguments and the results of an operation whose buffers are all there."""

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from attnfast import backends
 from attnfast.memory import snapshot
-from attnfast.program import ir
-from attnfast.program.ir import Program, View
-from attnfast.program.passes.invariants import row_symbol
+from attnfast.program.ir import Program, View, symbols_in, views_in
+from attnfast.program.passes.invariants import PRODUCTS, row_symbol
+from attnfast.runtime import fx_graphs
 from attnfast.runtime.state import CaptureState, Symbols, hoisted
 
 _INTEGERS = {x.itemsize: x for x in (torch.uint8, torch.int16, torch.int32, torch.int64)}
@@ -32,17 +32,15 @@ class Entry:
 
 
 class OnceCache:
-    def __init__(
-        self, program: Program, compared: list[View], row_wise: set[str], products: set[str]
-    ) -> None:
-        """The sets have kinds of operations: those that keep rows apart, and those to report."""
+    def __init__(self, program: Program, compared: list[View], row_wise: set[str]) -> None:
+        """row_wise has the kinds of operations that keep their rows apart."""
         once, places = program.once, program.symbols.index
         self.row_symbol = rows = row_symbol(once, compared, row_wise)
         self._rows = None if rows is None else places(rows)
-        self._fixed = list(map(places, sorted(ir.symbols_in([compared, once]) - {rows})))
-        self.notes = hoisted([x.module for x in once if x.kind in products])
+        self._fixed = list(map(places, sorted(symbols_in([compared, once]) - {rows})))
+        self.notes = hoisted([x.module for x in once if x.kind in PRODUCTS | fx_graphs.PRODUCTS])
         # Two captures whose `once` gives the same results get the same identity.
-        buffers = list(dict.fromkeys([view.buffer for view in ir.views_in(once)]))
+        buffers = list(dict.fromkeys([view.buffer for view in views_in(once)]))
         alike = program.renumbered({buffer: at for at, buffer in enumerate(buffers)})
         kinds = [(x[1:], program.constants.get(x)) for x in (*compared, *program.constants)]
         order = [buffers.index(x.buffer) for x in program.hoisted]

@@ -15,7 +15,7 @@ from attnfast.core.torch_internals import constant_when_compiled
 log = logging.getLogger("attnfast")
 OUR_CODE = "<attnfast>"  # the file name of the code that attnfast generates
 
-_TORCH, _OURS = torch.__path__[0] + os.sep, str(Path(__file__).parents[1]) + os.sep
+_TORCH, OUR_FOLDER = torch.__path__[0] + os.sep, str(Path(__file__).parents[1]) + os.sep
 _PYTHON = os.path.dirname(os.__file__) + os.sep
 
 
@@ -58,13 +58,9 @@ def failure_from(error: Exception, what: str) -> StepFailed:
     return StepFailed(f"{what} raised {error!r:.200}")
 
 
-def is_ours(filename: str) -> bool:
-    return filename.startswith(_OURS)
-
-
 def is_users(filename: str) -> bool:
     is_pythons = filename.startswith(_PYTHON) and "-packages" not in filename
-    return not (is_pythons or filename.startswith((_TORCH, _OURS, OUR_CODE)))
+    return not (is_pythons or filename.startswith((_TORCH, OUR_FOLDER, OUR_CODE)))
 
 
 def is_users_function(function: object) -> bool:
@@ -73,9 +69,9 @@ def is_users_function(function: object) -> bool:
     return code is not None and is_users(code.co_filename)
 
 
-def place_in(frames: Iterable[tuple[str, object]]) -> str | None:
+def place_in(frames: Iterable[traceback.FrameSummary | tuple[str, str]]) -> str | None:
     """The innermost line of the user's code, among files and lines from the outermost on."""
-    own = [f"{filename}:{line}" for filename, line in frames if is_users(filename)]
+    own = [f"{filename}:{line}" for filename, line, *_ in frames if is_users(filename)]
     return own[-1] if own else None
 
 

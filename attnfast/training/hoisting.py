@@ -12,8 +12,7 @@ import torch
 from torch import Tensor, fx
 
 from attnfast import heuristics
-from attnfast.program import ir
-from attnfast.program.ir import Operation, Program
+from attnfast.program.ir import Operation, Program, mapped, symbols_in, views_in
 from attnfast.program.sizes import symbol
 from attnfast.runtime import fx_graphs
 from attnfast.runtime.fused_operators import OPERATORS, fused_scores, weighted_sum
@@ -49,7 +48,7 @@ def split_once(
     """The graph takes the results of `once` as further arguments."""
     keys = _keys_of_attention(graph, trains)
     invariant = _invariant_nodes(graph, invariant_inputs(graph, repeated, trains))
-    behind_keys = fx_graphs.ancestors(keys, lambda _: True)
+    behind_keys = fx_graphs.ancestors(keys)
     least = heuristics.SMALLEST_HOISTED_IN_TRAINING if trains and not keys else 0
     products = {x for x in invariant if name_of(x) in PRODUCTS and x.users}
     products -= {x for x in products - behind_keys if rows_of(x) < heuristics.FEWEST_HOISTED_ROWS}
@@ -127,11 +126,11 @@ def _extract(graph: fx.Graph, moved: list[fx.Node], symbols: list[sympy.Symbol])
         copies[node] = once.node_copy(node, copies.__getitem__)
     once.output([copies[x] for x in results])
     program = _outline(inputs, computed, results)
-    cache = OnceCache(program, list(program.inputs), _ROW_WISE, PRODUCTS)
+    cache = OnceCache(program, list(program.inputs), _ROW_WISE)
     needs = [example(x).requires_grad for x in inputs + results]
     cache.identity += repr([needs, torch.is_grad_enabled()])
-    has_rows = [cache.row_symbol in ir.symbols_in(view) for view in program.results]
-    values = [*map(symbol, program.symbols)], ir.mapped(list(map(example, sizes)), size_of)
+    has_rows = [cache.row_symbol in symbols_in(view) for view in program.results]
+    values = [*map(symbol, program.symbols)], mapped(list(map(example, sizes)), size_of)
 
     last = arguments[-1]
     for at, node in enumerate(results):
@@ -154,8 +153,8 @@ def _outline(inputs: list[fx.Node], computed: list[fx.Node], results: list[fx.No
     views = {x: fx_graphs.view_of(at, example(x)) for at, x in enumerate(inputs + computed)}
 
     def operation(node: fx.Node) -> Operation:
-        given = [views.get(x) or ir.mapped(example(x), size_of) for x in node.all_input_nodes]
-        given = ir.views_in(given) if name_of(node) in _SHAPING else given
+        given = [views.get(x) or mapped(example(x), size_of) for x in node.all_input_nodes]
+        given = views_in(given) if name_of(node) in _SHAPING else given
         places = {x: f"#{at}" for at, x in enumerate(node.all_input_nodes)}
         spelling = node.target, fx.node.map_arg((node.args, node.kwargs), places.get)
         arguments = {"given": given, "spelling": repr(spelling)}
@@ -163,4 +162,4 @@ def _outline(inputs: list[fx.Node], computed: list[fx.Node], results: list[fx.No
 
     once = tuple(map(operation, computed))
     given, returned = (tuple(map(views.__getitem__, nodes)) for nodes in (inputs, results))
-    return Program(tuple(sorted(ir.symbols_in(once))), given, (), {}, once, (), returned)
+    return Program(tuple(sorted(symbols_in(once))), given, (), {}, once, (), returned)

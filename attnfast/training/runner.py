@@ -19,16 +19,9 @@ from attnfast.core.deferred.matrices import DeferredGradient
 from attnfast.core.deferred.tokens import Grads
 from attnfast.core.operands import DTYPES
 from attnfast.memory import Memory, checked_keys
-from attnfast.runtime import fx_graphs
-from attnfast.runtime.fused_operators import (
-    fused_scores,
-    is_stack_of_cells,
-    scoring_dtype,
-    stack_of_cells,
-    weighted_sum,
-    without_autocast,
-)
-from attnfast.runtime.fx_graphs import example, owner_of
+from attnfast.runtime import fused_operators as fused
+from attnfast.runtime.fused_operators import scoring_dtype, without_autocast
+from attnfast.runtime.fx_graphs import as_function, example, owner_of, placeholders, seen
 from attnfast.runtime.refusal import failure_from
 from attnfast.runtime.state import DEFERRED, ON_KERNELS, CaptureState, Note, Symbols
 from attnfast.training.hoisting import Once
@@ -46,11 +39,11 @@ class TorchRunner:
                 function, *arguments = replacement
                 node.target, node.args, node.kwargs = function, (state, *arguments), {}
                 self.gains = True
-        for result in [x for x in fx_graphs.placeholders(graph) if "cached" in x.meta and trains]:
+        for result in [x for x in placeholders(graph) if "cached" in x.meta and trains]:
             for user in [x for x in result.users if x.target not in (_scores, _weighted_sum)]:
                 with graph.inserting_before(user):
                     user.replace_input_with(result, graph.call_function(_anchored, (state, result)))
-        self._function = fx_graphs.as_function(graph)
+        self._function = as_function(graph)
 
     def run(self, state: CaptureState, arguments: Sequence[Any], symbols: Symbols) -> Sequence[Any]:
         records, can_retry = torch.is_grad_enabled(), True
@@ -95,31 +88,31 @@ def _replacement(node: fx.Node, trains: bool) -> tuple[Any, ...] | None:
     places = [x.meta.get("cached") if isinstance(x, fx.Node) else None for x in given]
     if node.kwargs or node.op != "call_function":
         return None
-    if trains and node.target is fused_scores and None not in places[1:3]:
-        return _scores, (places[1], places[2]), *given
-    if trains and node.target is weighted_sum and places[1] is not None:
-        return _weighted_sum, places[1], *given
+    if trains and node.target is fused.fused_scores and None not in places[1:3]:
+        return _scores, *given[:2], (places[1], places[2]), *given[3:]
+    if trains and node.target is fused.weighted_sum and places[1] is not None:
+        return _weighted_sum, *given, places[1]
     if node.target is functional.linear and _gains(given[0], given[1:2], trains):
         return _linear, owner_of(given[1]), *given
     if node.target in (torch.gru_cell, torch.lstm_cell) and _gains(given[0], given[2:4], trains):
         return _cell, owner_of(given[2]), *given
-    is_network = node.target in (torch.gru, torch.lstm) and is_stack_of_cells(*given[2:])
+    is_network = node.target in (torch.gru, torch.lstm) and fused.is_stack_of_cells(*given[2:])
     if is_network and _gains(given[0], given[2][:2], trains):
         return _network, owner_of(given[2][0]), *given
     if trains and node.target is functional.embedding and given[3:] == (None, 2.0, False, False):
-        is_large = fx_graphs.seen(given[1]).numel() >= heuristics.SMALLEST_DEFERRED_WEIGHT
+        is_large = seen(given[1]).numel() >= heuristics.SMALLEST_DEFERRED_WEIGHT
         return (_embedding, owner_of(given[1]), *given[:3]) if is_large else None
     return None
 
 
 def _gains(rows: fx.Node, weights: Sequence[fx.Node], trains: bool) -> bool:
     """Whether our product gains in the captured call. Each later call chooses its own path."""
-    own, first, tensor = fx_graphs.seen(rows), fx_graphs.seen(weights[0]), example(weights[0])
+    own, first, tensor = seen(rows), seen(weights[0]), example(weights[0])
     if first.dim() != 2 or not own.numel() or tensor.dtype not in DTYPES:
         return False
     if trains and tensor.requires_grad and deferred_weights.pays(own, first):
         return True
-    size = sum([fx_graphs.seen(x).numel() for x in weights])
+    size = sum([seen(x).numel() for x in weights])
     is_large = size >= heuristics.SMALLEST_WEIGHT_IN_TRAINING
     has_few_rows = own.numel() // own.shape[-1] <= heuristics.MOST_ROWS_IN_TRAINING
     return tensor.device.type == "cpu" and is_large and has_few_rows
@@ -151,7 +144,7 @@ def _network(state: CaptureState, owner: str, rows: Tensor, hidden: Any, *others
     if torch.is_autocast_enabled(rows.device.type):  # which treats cells in another way
         whole: Any = torch.gru if isinstance(hidden, Tensor) else torch.lstm
         return whole(rows, hidden, *others)
-    return stack_of_cells(lambda *x: _cell(state, owner, *x), rows, hidden, *others)
+    return fused.stack_of_cells(lambda *x: _cell(state, owner, *x), rows, hidden, *others)
 
 
 def _embedding(state: CaptureState, owner: str, words: Tensor, table: Tensor, padding: Any) -> Any:
@@ -166,12 +159,10 @@ def _anchored(state: CaptureState, result: Tensor) -> Tensor:
     return state.prepared.anchored(result)
 
 
-@without_autocast(2)
-def _scores(
-    state: CaptureState, places: tuple[int, int], query: Tensor, key: Tensor, _: Tensor, *rest: Any
-) -> Tensor:
-    """`fused_scores`, on a memory that the steps share."""
-    (activation, slope, least, *term), attachment = rest, state.prepared
+@without_autocast
+def _scores(state: CaptureState, query: Tensor, key: Tensor, *settings: Any) -> Tensor:
+    """`fused_scores`, on a memory that the steps share. Its key and weight are hoisted results."""
+    (places, activation, slope, least, *term), attachment = settings, state.prepared
     dtype, derived = scoring_dtype(query, key, least), attachment.derived
     name = places, activation, slope, dtype, torch.is_grad_enabled()
     whole, weight = (attachment.results[at] for at in places)
@@ -192,13 +183,12 @@ def _scores(
     return attachment.anchored(derived[name].scores(query.to(dtype), **terms))
 
 
-@without_autocast(2)
-def _weighted_sum(
-    state: CaptureState, place: int, weights: Tensor, values: Tensor, least: Any
-) -> Tensor:
+@without_autocast
+def _weighted_sum(state: CaptureState, weights: Tensor, values: Tensor, *settings: Any) -> Tensor:
+    least, place = settings
     attachment, dtype = state.prepared, scoring_dtype(weights, values, least)
     if not (values.requires_grad and torch.is_grad_enabled()):
-        return weighted_sum(weights, values, least)
+        return fused.weighted_sum(weights, values, least)
     if (place, dtype) not in attachment.derived:
         whole = attachment.results[place].to(dtype)
         attachment.derived[place, dtype] = whole, *DeferredGradient.with_token(whole)

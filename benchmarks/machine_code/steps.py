@@ -12,8 +12,7 @@ from attnfast.core.operands import DTYPES
 from attnfast.decoding import bookkeeping
 from attnfast.decoding.beams import Beams
 from attnfast.decoding.choices import Chooser
-from attnfast.decoding.rules import Rules
-from attnfast.decoding.sentences import Sentences
+from attnfast.decoding.rules import Rules, Sentences
 from benchmarks.machine_code.offline import CHIPS
 
 KERNELS = {
@@ -58,7 +57,7 @@ class StepCase(NamedTuple):
             if not temperature:
                 chooser.on_kernel({"input": x, "weight": weight}, rows, beams, None, 0)
             choices = chooser.from_logits(x[None], beams, lambda _: None, 0)
-            bookkeeping.advance(beams, choices, chooser.ends, rules, 0, backend)
+            bookkeeping.advance(beams, choices, chooser, 0)
 
 
 def cases(chip: str) -> list[StepCase]:

@@ -13,8 +13,7 @@ from attnfast.backends.base import NO_OPTIONS
 from attnfast.decoding import bookkeeping
 from attnfast.decoding.beams import Beams
 from attnfast.decoding.choices import Choices, Chooser
-from attnfast.decoding.rules import Rules
-from attnfast.decoding.sentences import Sentences
+from attnfast.decoding.rules import Rules, Sentences
 from attnfast.runtime import definitions
 from attnfast.triton_kernels import tiles
 from tests.conformance.test_decoding_kernels import dtypes, misaligned
@@ -257,8 +256,9 @@ def test_bookkeeping(target, width, ends, penalty, impossible, samples, log_soft
         for at, words in enumerate([3, tiles.ADVANCE[0].columns + 1, 1, 2][: step + 1]):
             more[f"source_{at}"] = target.tensor(torch.randint(999, (2 * stepped, words)).int())
             more[f"target_{at}"] = more[f"source_{at}"].new_empty(2 * width, words)
-        bookkeeping.advance(actual, choices, chooser.ends, rules, 0, backends.load("triton"), more)
-        bookkeeping.advance(expected, choices, chooser.ends, rules, 0, None)
+        on_triton = Chooser(rules, chooser.ends.device, backends.load("triton"))
+        bookkeeping.advance(actual, choices, on_triton, 0, **more)
+        bookkeeping.advance(expected, choices, chooser, 0)
         has_nan = expected.best_scores[:, :1].isnan()  # the rest then means nothing
         exists = (expected.best_scores > -math.inf) & ~has_nan
         assert torch.equal(actual.best_scores[:, :1].isnan(), has_nan)

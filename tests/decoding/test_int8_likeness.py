@@ -56,11 +56,31 @@ class ByExactType(nn.Sequential):
         return x + self[0](x) if type(self[0]) is nn.Linear else x
 
 
-def test_a_layer_whose_exact_type_is_asked_for_stays_float():
-    model, rows = ByExactType(nn.Linear(8, 8)), torch.randn(3, 8)
+class ByExactTypeInAHelper(nn.Sequential):
+    def linear_layers(self):
+        return [x for x in self if x.__class__ == nn.Linear]
+
+    def forward(self, x):
+        return x + sum(layer(x) for layer in self.linear_layers())
+
+
+class ByExactTypeToInitialise(nn.Sequential):
+    def init_weights(self):
+        [nn.init.zeros_(x.bias) for x in self if type(x) is nn.Linear]
+
+
+def test_asking_for_a_type_to_initialise_keeps_no_layer_float():
+    assert isinstance(attnfast.quantize(ByExactTypeToInitialise(nn.Linear(8, 8)))[0], Int8Module)
+
+
+@pytest.mark.parametrize("change", [lambda x: x.register_forward_hook(lambda *_: None), id])
+@pytest.mark.parametrize("kind", [ByExactType, ByExactTypeInAHelper])
+def test_a_layer_whose_exact_type_is_asked_for_stays_float(kind, change):
+    model, rows = kind(nn.Linear(8, 8)), torch.randn(3, 8)
     small = attnfast.quantize(model)
     assert torch.equal(small(rows), model(rows))
     earlier = attnfast.quantize(nn.Sequential(nn.Linear(8, 8)))
+    change(small[0])
     small.load_state_dict(earlier.state_dict())
     assert is_near(small[0](rows), earlier(rows))
 

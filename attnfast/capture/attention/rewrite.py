@@ -15,8 +15,10 @@ from attnfast.capture.attention.rules import RULES
 from attnfast.capture.attention.values import Value
 from attnfast.core.compiler_internals import tree_leaves
 from attnfast.core.torch_internals import storage_of
-from attnfast.runtime.fx_graphs import SYMBOLIC, example, is_edited, name_of, tensors_of
+from attnfast.runtime.fx_graphs import SYMBOLIC, example, is_edited, name_of, storages, tensors_of
 from attnfast.runtime.refusal import log, place_of
+
+Nodes = tuple[fx.Node, ...]
 
 
 def fuse(module: fx.GraphModule) -> int:
@@ -33,17 +35,8 @@ def fuse(module: fx.GraphModule) -> int:
 class _Followed(NamedTuple):
     value: Value
     storages: frozenset[int | None]  # its own, and those that its terms read
-    activated: tuple[fx.Node, ...]  # the nodes from the activation on
+    activated: Nodes  # the nodes from the activation on
     lost: str | None = None  # why the value no longer describes the tensor
-
-
-def _storages(node: fx.Node) -> set[int]:
-    """Empty for tensors without storage, which are never followed."""
-    return {storage for x in tensors_of(node) if (storage := storage_of(x)) is not None}
-
-
-def _place(node: fx.Node) -> str:
-    return place_of(node) or node.name
 
 
 class Rewriter:
@@ -67,9 +60,9 @@ class Rewriter:
             if replay.reshapes_in_place(node) and node.all_input_nodes:
                 self.settled[id(example(node.all_input_nodes[0]))] = index
             if isinstance(example(node), torch.nn.Parameter):
-                self.parameters |= _storages(node)
+                self.parameters |= storages([node])
             if node.op in ("placeholder", "get_attr") and any(map(is_edited, tensors_of(node))):
-                self.edited_inputs |= _storages(node)
+                self.edited_inputs |= storages([node])
 
     def run(self) -> int:
         for node in self.order:
@@ -90,7 +83,7 @@ class Rewriter:
         followed = [self.followed[i] for x in sources if (i := id(example(x))) in self.followed]
         for entry in followed:
             if entry.lost:
-                self._pass_over(node, [entry], Miss(entry.lost))
+                self._pass_over(node, [entry], Miss(entry.lost), unary=False)
         followed = [entry for entry in followed if not entry.lost]
         try:
             if any(self.settled.get(id(example(x)), -1) >= self.order[node] for x in sources):
@@ -100,7 +93,7 @@ class Rewriter:
             reason = f"it goes to {name_of(node)}"
             if node.op == "output":
                 reason = "it leaves the graph, as a result or at a graph break"
-            self._pass_over(node, followed, Miss(reason))
+            self._pass_over(node, followed, Miss(reason), unary=False)
             self._lose_to(node)
             return node
 
@@ -117,7 +110,7 @@ class Rewriter:
             unary = len(run.inputs) == 1 and any(x.rule not in RULES for x in run.steps)
             self._pass_over(node, followed, miss, unary)
             results = []
-        edited = {storage for x in run.edited for storage in _storages(x)}
+        edited = storages(run.edited)
         self._lose(edited, f"{name_of(node)} edits it or a term of it in place")
         if not edited and results:
             self.pure.append(node)
@@ -150,9 +143,7 @@ class Rewriter:
         """known has the value of each stand-in, by its id."""
         return replay.interpret(node, run, known)
 
-    def _replace(
-        self, node: fx.Node, value: Value, stand_in: Tensor, activated: tuple[fx.Node, ...]
-    ) -> fx.Node:
+    def _replace(self, node: fx.Node, value: Value, stand_in: Tensor, activated: Nodes) -> fx.Node:
         result = example(node)
         if other := self._other_reader(activated, node):
             use = "returned" if other.op == "output" else f"used by {name_of(other)}"
@@ -168,10 +159,10 @@ class Rewriter:
         node.replace_all_uses_with(fused)
         self.pure.append(node)
         self.fusions.append(str(recipe.fusion))
-        log.info("fused %s at %s", recipe.fusion, _place(node))
+        log.info("fused %s at %s", recipe.fusion, place_of(node) or node.name)
         return fused
 
-    def _other_reader(self, activated: tuple[fx.Node, ...], reduction: fx.Node) -> fx.Node | None:
+    def _other_reader(self, activated: Nodes, reduction: fx.Node) -> fx.Node | None:
         for node in activated:
             tensor = id(example(node))
             for user in (user for holder in self.holders[tensor] for user in holder.users):
@@ -184,25 +175,23 @@ class Rewriter:
 
     def _lose_to(self, node: fx.Node) -> None:
         """Give up whatever an unknown node might change."""
-        touched = {storage for source in node.all_input_nodes for storage in _storages(source)}
+        touched = storages(node.all_input_nodes)
         self._lose(touched, f"{name_of(node)} comes between its steps and may edit a term")
         if not touched and not is_ordinary(node) and not isinstance(example(node), SYMBOLIC):
             everything = {storage for x in self.followed.values() for storage in x.storages}
             self._lose(everything, f"{name_of(node)} comes between its steps")
 
-    def _lose(self, storages: Set[int | None], reason: str) -> None:
-        for tensor, entry in self.followed.items() if storages else ():
-            if not entry.lost and entry.storages & storages:
+    def _lose(self, changed: Set[int | None], reason: str) -> None:
+        for tensor, entry in self.followed.items() if changed else ():
+            if not entry.lost and entry.storages & changed:
                 self.followed[tensor] = entry._replace(lost=reason)
 
-    def _pass_over(
-        self, node: fx.Node, followed: list[_Followed], miss: Miss, unary: bool = False
-    ) -> None:
+    def _pass_over(self, node: fx.Node, followed: list[_Followed], miss: Miss, unary: bool) -> None:
         for value in (entry.value for entry in followed):
             # Masks and embeddings are broadcast sums too, and no near miss.
             near = value.activation or unary or value.outgrows_its_terms
             if (near and value.is_broadcast_sum) or (miss.is_worth_logging and value.activation):
                 what = f"a {value.activation[0]}" if value.activation else "a broadcast sum"
-                self.near_misses.append(f"{what} at {_place(node)}: {miss}")
+                self.near_misses.append(f"{what} at {place_of(node) or node.name}: {miss}")
                 log.info("passed over %s", self.near_misses[-1])
                 return

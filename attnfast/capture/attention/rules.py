@@ -40,19 +40,11 @@ def _reshape(result: ResultInfo, value: Value, *_: Any, **__: Any) -> Value:
     return value._replace(shape=result.shape)
 
 
-def _permute(result: ResultInfo, value: Value, dims: Sequence[int]) -> Value:
-    return values.permute(value, dims)
-
-
 def _transpose(result: ResultInfo, value: Value, first: int = 0, second: int = -1) -> Value:
     dims = list(range(len(value.shape)))
     if dims:
         dims[first], dims[second] = dims[second], dims[first]
     return values.permute(value, dims)
-
-
-def _tile(result: ResultInfo, value: Value, *_: Any, **__: Any) -> Value:
-    return values.tile(value, result.shape)
 
 
 def _cat(result: ResultInfo, pieces: Sequence[Value], dim: int = 0) -> Value:
@@ -217,9 +209,9 @@ RULES: dict[str, Callable[..., Value]] = {
     **dict.fromkeys(["mm", "bmm", "mv", "dot"], _matmul),
     **dict.fromkeys(["addmm", "addmv", "baddbmm"], _addmm),
     **dict.fromkeys(["t", "transpose"], _transpose),
-    **dict.fromkeys(["expand", "repeat"], _tile),
+    **dict.fromkeys(["expand", "repeat"], lambda to, x, *_, **__: values.tile(x, to.shape)),
     "convolution": _convolution,
-    "permute": _permute,
+    "permute": lambda _, value, dims: values.permute(value, dims),
     "cat": _cat,
     "add": _add,
     "sub": lambda result, first, second, alpha=1: _add(result, first, second, -alpha),

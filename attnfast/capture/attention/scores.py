@@ -7,16 +7,10 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from attnfast import heuristics
 from attnfast.capture.attention import values
 from attnfast.capture.attention.recipe import Miss, Recipe
 from attnfast.capture.attention.values import Sizes, Term, Value, axes_of, combine, merge, total
 from attnfast.runtime.fused_operators import fused_scores
-
-
-def is_low_rank(inputs: int, outputs: int) -> bool:
-    """Whether a kernel would sooner form such a projection than read it."""
-    return inputs <= heuristics.WIDEST_LOW_RANK and 2 * inputs <= outputs
 
 
 def low_rank(features: Tensor, projection: Tensor) -> Tensor:
@@ -115,15 +109,9 @@ def reduce_activated(value: Value, width: Sequence[int], dtype: torch.dtype) -> 
         count = factored[0].recipe.arguments[0].arguments[1][-1]
         sizes = tuple(count if axis in width else size for axis, size in enumerate(value.sizes))
         terms = [merge(factored[0], sizes, [batch, queries, keys, width]), factored[1]]
-    scores = Recipe(
-        fused_scores,
-        merge(query, value.sizes, [batch, queries, width]),
-        merge(key, value.sizes, [batch, keys, width]),
-        merge(weight, value.sizes, [batch, width] if weighted - set(width) else [width]),
-        *value.activation,
-        dtype,
-        *terms,
-    )
+    vector = merge(weight, value.sizes, [batch, width] if weighted - set(width) else [width])
+    sides = [merge(x, value.sizes, [batch, y, width]) for x, y in ((query, queries), (key, keys))]
+    scores = Recipe(fused_scores, *sides, vector, *value.activation, dtype, *terms)
     groups = {"B": batch, "n": queries, "m": keys, "H": width}
     counts = (f"{name} {math.prod(value.sizes[a] for a in axes)}" for name, axes in groups.items())
     what = "scores and a low-rank term" if terms else "scores"

@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, fx
 
 from attnfast import heuristics
-from attnfast.capture.attention import sums
 from attnfast.capture.attention.recipe import Miss
 from attnfast.capture.attention.replay import NodeTrace
-from attnfast.capture.attention.rewrite import Rewriter
-from attnfast.capture.attention.scores import is_low_rank, low_rank, low_rank_value, unshaped
+from attnfast.capture.attention.rewrite import Nodes, Rewriter
+from attnfast.capture.attention.scores import low_rank, low_rank_value, unshaped
+from attnfast.capture.attention.sums import WEIGHTS
 from attnfast.capture.attention.values import Value, finish, same
 from attnfast.core.compiler_internals import with_fakes_like
 from attnfast.runtime import fx_graphs
@@ -51,7 +51,7 @@ class StepRewriter(Rewriter):
             recipes = [finish(x, dtype, range(len(x.shape))) for x in values.values()]
             return [low_rank_value(recipes, values[sources[0]].shape, tuple(example(node).shape))]
         if weights := self._weights_among(node, values):
-            known = known | {stand_ins[weights]: sums.as_weights(values[weights])}
+            known = known | {stand_ins[weights]: values[weights]._replace(activation=WEIGHTS)}
         return super()._apply(node, run, known)
 
     def _weights_among(self, node: fx.Node, values: dict[fx.Node, Value]) -> fx.Node | None:
@@ -84,15 +84,15 @@ def _is_narrow_projection(node: fx.Node, values: dict[fx.Node, Value]) -> bool:
     if len(sizes) != 2 or not all(isinstance(size, int) for size in sizes):
         return False
     is_plain = not features.activation and not features.broadcasts
-    return is_plain and is_low_rank(sizes[1], sizes[0]) and all(x.shape == sizes[:1] for x in bias)
+    # A kernel would sooner form such a projection than read it.
+    is_narrow = sizes[1] <= min(heuristics.WIDEST_LOW_RANK, sizes[0] // 2)
+    return is_plain and is_narrow and all(x.shape == sizes[:1] for x in bias)
 
 
 class _TrainingRewriter(StepRewriter):
     """The caller may ask for the gradient of any result, so none of those is bypassed."""
 
-    def _replace(
-        self, node: fx.Node, value: Value, stand_in: Tensor, activated: tuple[fx.Node, ...]
-    ) -> fx.Node:
+    def _replace(self, node: fx.Node, value: Value, stand_in: Tensor, activated: Nodes) -> fx.Node:
         def is_bypassed(x: fx.Node) -> bool:
             return id(example(x)) in self.followed
 
@@ -108,9 +108,7 @@ class _TrainingRewriter(StepRewriter):
 
     def _rewrites_product(self, weights: fx.Node, summed: fx.Node, value: Value) -> bool:
         """A product that follows fused scores is rewritten, to defer the values' gradient."""
-        has_scores = [
-            any(x.target is fused_scores for x in fx_graphs.ancestors([side], lambda _: True))
-            for side in (weights, summed)
-        ]
+        behind = [fx_graphs.ancestors([side]) for side in (weights, summed)]
+        has_scores = [any(x.target is fused_scores for x in nodes) for nodes in behind]
         is_weighed = has_scores == [True, False] and example(summed).dim() > 2
         return is_weighed or super()._rewrites_product(weights, summed, value)

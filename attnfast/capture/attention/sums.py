@@ -13,10 +13,6 @@ from attnfast.runtime.fused_operators import weighted_sum
 WEIGHTS = ("weights", 0.0)
 
 
-def as_weights(value: Value) -> Value:
-    return value._replace(activation=WEIGHTS)
-
-
 def reduce_weighted(value: Value, keys: Sequence[int], dtype: torch.dtype) -> Term:
     """The sum of value over the axes in keys."""
     weights, summed = total(value.terms), None
@@ -31,12 +27,8 @@ def reduce_weighted(value: Value, keys: Sequence[int], dtype: torch.dtype) -> Te
         raise Miss("it is not summed over the keys")
     batch = sorted(set(weights.axes) & set(summed.axes) - set(keys))
     queries, width = (sorted(set(side.axes) - {*batch, *keys}) for side in (weights, summed))
-    product = Recipe(
-        weighted_sum,
-        merge(weights, value.sizes, [batch, queries, keys]),
-        merge(summed, value.sizes, [batch, keys, width]),
-        dtype,
-    )
+    left = merge(weights, value.sizes, [batch, queries, keys])
+    product = Recipe(weighted_sum, left, merge(summed, value.sizes, [batch, keys, width]), dtype)
     product.fusion = "weighted sum"
     axes = (*batch, *queries, *width)
     return Term(Recipe(torch.reshape, product, [value.sizes[axis] for axis in axes]), axes)

@@ -175,9 +175,7 @@ def by_dimension(value: Value) -> tuple[Value, list[range]]:
 def select(value: Value, order: Sequence[int], shape: Sizes, added: Sizes = ()) -> Value:
     """Put the axes in this order. Numbers past the old axes are new ones, of the added sizes."""
     sizes = tuple((*value.sizes, *added)[axis] for axis in order)
-    return _with_terms(
-        value, lambda term: Term(term.recipe, tuple(map(order.index, term.axes))), shape, sizes
-    )
+    return _with_terms(value, lambda x: Term(x.recipe, (*map(order.index, x.axes),)), shape, sizes)
 
 
 def permute(value: Value, dims: Sequence[int]) -> Value:
@@ -217,7 +215,8 @@ def concatenate(pieces: Sequence[Value], shape: Sizes) -> Value:
     """Join on the last dimension: the sum of the pieces, each padded with zeros."""
     rows = shape[:-1]
     for piece in pieces:
-        rows = _common_axes(rows, refine(piece, piece.shape).sizes[: _row_axes(piece)])
+        refined, runs = by_dimension(piece)
+        rows = _common_axes(rows, refined.sizes[: runs[-1].start])
     terms, start = [], 0
     for piece in pieces:
         width = piece.shape[-1]
@@ -230,10 +229,6 @@ def concatenate(pieces: Sequence[Value], shape: Sizes) -> Value:
             terms.append(Term(padded, (*own, len(rows))))
         start += width
     return Value(shape, (*rows, shape[-1]), tuple(terms))
-
-
-def _row_axes(value: Value) -> int:
-    return by_dimension(value)[1][-1].start
 
 
 def finish(value: Value, dtype: torch.dtype, dim_order: Sequence[int]) -> Recipe:

@@ -20,6 +20,7 @@ from attnfast.runtime.gpu import recording
 from attnfast.runtime.gpu.stages import GraphExecutable
 from attnfast.runtime.interpreter import Frame, dtype_of
 from attnfast.runtime.refusal import Refusal
+from attnfast.runtime.state import Symbols
 
 # For the buckets of a process, with all that torch has reserved for the pools of their graphs.
 MOST_BYTES, MOST_BUCKETS = 512 << 20, 256
@@ -27,6 +28,7 @@ MOST_BYTES, MOST_BUCKETS = 512 << 20, 256
 MOST_SHARED_SCRATCH = MOST_BYTES // 8
 _MOST_ATTEMPTS = 3
 
+Inputs = Mapping[int, Tensor]  # by their buffers
 _kept: dict[Hashable, "Bucket"] = {}
 _uses = itertools.count()
 _Made = TypeVar("_Made", bound="Bucket")
@@ -67,11 +69,7 @@ class Bucket:
     """
 
     def __init__(
-        self,
-        executable: GraphExecutable,
-        symbols: Sequence[float],
-        copied: Mapping[int, Tensor],
-        kept: Sequence[View],
+        self, executable: GraphExecutable, symbols: Symbols, copied: Inputs, kept: Sequence[View]
     ) -> None:
         """copied has inputs like those to be copied in. The kept results outlast a replay."""
         self.executable, self.device, self._symbols = executable, executable.device, symbols
@@ -90,7 +88,7 @@ class Bucket:
         frame.buffers |= self.buffers
         self._draws = [(x.name, *frame.bound(x)) for x in executable.draws]
 
-    def frame(self, weights: Mapping[int, Tensor] | None = None) -> Frame:
+    def frame(self, weights: Inputs | None = None) -> Frame:
         frame = self.executable.frame(self._symbols)
         frame.buffers |= {**(weights or {}), **self.buffers}
         frame.fixed = set(self.buffers)
@@ -150,10 +148,6 @@ def kept_bytes() -> int:
     return _bytes_of(*_kept.copy().values())
 
 
-def _is_within_bounds() -> bool:
-    return len(_kept) <= MOST_BUCKETS and kept_bytes() <= MOST_BYTES
-
-
 def _is_oversized(bucket: Bucket) -> bool:
     takes_half = _bytes_of(bucket, with_shared_pools=False) > MOST_BYTES // 2
     return takes_half or not bucket.is_worth_recording(bucket.step)
@@ -161,12 +155,9 @@ def _is_oversized(bucket: Bucket) -> bool:
 
 def trim() -> None:
     """Evict buckets down to the bounds: first any oversized one, then the least recently used."""
-    if not _is_within_bounds():
-        ranks = {key: (not _is_oversized(x), x.last_use) for key, x in _kept.copy().items()}
-        for key in sorted(ranks, key=ranks.__getitem__):
-            _kept.pop(key, None)
-            if _is_within_bounds():
-                break
+    while len(kept := _kept.copy()) > MOST_BUCKETS or kept_bytes() > MOST_BYTES:
+        ranks = {key: (not _is_oversized(x), x.last_use) for key, x in kept.items()}
+        _kept.pop(min(ranks, key=ranks.__getitem__, default=None), None)
     recording.free_released_pools()
 
 

@@ -13,14 +13,13 @@ from torch import Tensor
 
 from attnfast import backends, heuristics
 from attnfast.core import kernels
-from attnfast.program import ir
-from attnfast.program.ir import Operation
+from attnfast.program.ir import Operation, read_by, views_in, written_by
 from attnfast.program.passes.simplify import needed_by
 from attnfast.runtime import definitions
 from attnfast.runtime.calls import CallRunner, Computed, LoweredCall
 from attnfast.runtime.gpu import buckets
 from attnfast.runtime.gpu.buckets import memory_of
-from attnfast.runtime.gpu.stages import GraphExecutable, obstacle_in
+from attnfast.runtime.gpu.stages import GraphExecutable, check_can_be_recorded
 from attnfast.runtime.interpreter import Frame
 from attnfast.runtime.refusal import Refusal, StepFailed, log
 from attnfast.runtime.state import CaptureState, Symbols, hoisted
@@ -32,9 +31,8 @@ class GraphRunner(CallRunner):
         self.call, self._slow_call_cost = call, 0
         self.executable = GraphExecutable(call.program, device, backends.triton_for(device))
         operations = self.executable.program.operations
-        if reason := obstacle_in(call.program.once, device):
-            raise Refusal(reason)
-        used = sorted({x.buffer for x in ir.views_in(operations)} & {*range(len(call.places))})
+        check_can_be_recorded(call.program.once, device)
+        used = sorted({x.buffer for x in views_in(operations)} & {*range(len(call.places))})
         self.weights = [at for at in used if at in weights]
         self.copied = [at for at in used if at not in weights]
         edits = [x for x in operations if not x.writes.isdisjoint(self.copied)]
@@ -100,12 +98,12 @@ class _CallBucket(buckets.Bucket):
     def __init__(self, runner: GraphRunner, inputs: list[Tensor], symbols: Symbols) -> None:
         executable, program, self.has_run = runner.executable, runner.executable.program, False
         own, layouts, self.returned, frame = runner.call.checked_sizes(executable, symbols)
-        used = [x for x in ir.views_in(program.operations) if x.buffer in runner.copied]
+        used = [x for x in views_in(program.operations) if x.buffer in runner.copied]
         copied = sum([memory_of(inputs[at]).numel() for at in runner.copied])
         if copied > 4 * sum([math.prod(frame.shape(x)) for x in used]) + heuristics.MOST_UNUSED:
             raise StepFailed("it uses a small part of a large tensor, which a graph would copy")
         skipped = [x for x in program.once if _is_worth_skipping(executable, frame, x)]
-        kept = [*program.results, *ir.written_by(skipped).values()]
+        kept = [*program.results, *written_by(skipped).values()]
         super().__init__(executable, own, {at: inputs[at] for at in runner.copied}, kept)
         self.step.scratch_bytes += self.once.scratch_bytes
         pairs = zip(program.results, layouts, strict=True)
@@ -114,7 +112,7 @@ class _CallBucket(buckets.Bucket):
 
         self._skipped, self._stale = set(map(id, skipped)), self.new([1], torch.int32).fill_(1)
         self.notes = hoisted([x.module for x in skipped])
-        needed_by(sources := ir.read_by(skipped), program.once)
+        needed_by(sources := read_by(skipped), program.once)
         self._loaded = [(at, self.buffers[at], at in sources) for at in runner.copied]
         self._copies = {at: self.new_for(inputs[at]) for at in runner.weights if at in sources}
 

@@ -49,9 +49,6 @@ class Pool:
         torch_internals.end_allocating_from(device, self.id)
         weakref.finalize(self, _release, device, self.id).atexit = False
 
-    def measure(self) -> None:
-        self.nbytes = sum(map(len, self._segments()))
-
     def is_used_by_allocator(self) -> bool:
         """Whether torch caches memory. Otherwise it would free a graph's at once."""
         torch_internals.begin_allocating_from(self.device, self.id)
@@ -60,9 +57,9 @@ class Pool:
         finally:
             torch_internals.end_allocating_from(self.device, self.id)
             torch_internals.release_pool(self.device, self.id)
-        return any(probe.data_ptr() in segment for segment in self._segments())
+        return any(probe.data_ptr() in segment for segment in self.segments())
 
-    def _segments(self) -> list[range]:
+    def segments(self) -> list[range]:
         segments = torch.cuda.memory_snapshot(self.id, include_traces=False)
         return [range(x["address"], x["address"] + x["total_size"]) for x in segments]
 
@@ -78,7 +75,7 @@ class Graph:
             work()
         finally:
             self._graph.capture_end()
-            pool.measure()
+            pool.nbytes = sum(map(len, pool.segments()))
 
     def replay(self) -> None:
         torch_internals.profiled("attnfast graph", self._graph.replay)

@@ -36,8 +36,7 @@ class GraphExecutable(TritonExecutable):
             if operation.draws:
                 self.draws.append(operation.with_views(lambda x: x._replace(buffer=next(numbers))))
             step += _reading(operation, self.draws[-1]) if operation.draws else [operation]
-        if reason := obstacle_in(step, device):
-            raise Refusal(reason)
+        check_can_be_recorded(step, device)
         super().__init__(program._replace(step=tuple(step)), backend, tokens)
         for size in sizes_in(self.draws):
             self.table.place_of(size)
@@ -56,10 +55,10 @@ def _reading(random: Operation, draw: Operation) -> list[Operation]:
     return own
 
 
-def obstacle_in(operations: Sequence[Operation], device: torch.device) -> str | None:
+def check_can_be_recorded(operations: Sequence[Operation], device: torch.device) -> None:
     for operation in operations:
         if any(x.device != str(device) for x in views_in(operation)):
-            return f"its {operation.kind} uses a tensor that is not on {device}"
+            raise Refusal(f"its {operation.kind} uses a tensor that is not on {device}")
         if operation.kind in ("index", "index_put"):
             waits = any(x.dtype in _MASKS for x in views_in(operation.arguments["indices"]))
         else:
@@ -67,5 +66,4 @@ def obstacle_in(operations: Sequence[Operation], device: torch.device) -> str | 
             tags = () if operation.kind == "one_hot" else definitions.tags_of(operation.name)
             waits = any(tag in tags for tag in _DEPEND_ON_DATA)
         if waits:
-            return f"its {operation.kind} waits for the device"
-    return None
+            raise Refusal(f"its {operation.kind} waits for the device")
