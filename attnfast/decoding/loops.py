@@ -203,16 +203,16 @@ def _with_search(whole: Program, names: Container[str], totals: str) -> NativeEx
             calls.append(KernelCall("record", {"table": _as_table(view), "trail": f"trail {at}"}))
     if "stepped_totals" not in names:  # the next step is like this one
         calls.append(KernelCall("strided", {"first": "tokens", "output": program.given[0]}, "copy"))
-        for new, old in [*moved_rows(whole), *[("new_paths", "paths")] * ("paths" in names)]:
+        tables: list[Any] = [(_as_table(new), _as_table(old)) for new, old in moved_state(whole)]
+        for new, old in tables + [("new_paths", "paths")] * ("paths" in names):
             calls.append(KernelCall("gather", {"table": new, "picks": "origins", "picked": old}))
     return NativeExecutable(program, calls)
 
 
-def moved_rows(program: Program) -> list[Any]:
+def moved_state(program: Program) -> list[tuple[View, View]]:
     """For each part of the state that moves with its beam: its new rows, and where they go."""
     places = sorted(set(range(1, len(program.given))) - program.invariant)
-    pairs = [(program.results[at], program.given[at]) for at in places]
-    return [(_as_table(new), _as_table(old)) for new, old in pairs if old.extent != 0]
+    return [(program.results[x], program.given[x]) for x in places if program.given[x].extent != 0]
 
 
 def _as_table(view: View) -> View:

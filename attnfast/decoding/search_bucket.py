@@ -13,7 +13,7 @@ from attnfast.decoding import bookkeeping
 from attnfast.decoding.beams import BEST, Beams
 from attnfast.decoding.choices import Choices, Chooser
 from attnfast.decoding.constraints import Constraints, room_for
-from attnfast.decoding.loops import Match, moved_rows, without_ranking
+from attnfast.decoding.loops import Match, moved_state, without_ranking
 from attnfast.decoding.search import Search
 from attnfast.program.ir import Operation, written_by
 from attnfast.program.kernel_calls import KernelCall
@@ -96,10 +96,10 @@ class SearchBucket(buckets.Bucket):
         place = beams.step_counters[:1] % len(self.trail) if needs_place else None
         for trail, view in zip(self.outputs, program.outputs, strict=True):
             trail.index_copy_(0, place, frame.tensor(view)[None])  # type: ignore[arg-type]
-        tables = [list(map(frame.tensor, pair)) for pair in moved_rows(program)]
-        tables = [pair for pair in tables if pair[0].numel()]
+        moved = [(frame.tensor(new), self.buffers[old.buffer]) for new, old in moved_state(program)]
         if (paths := self.constraints.paths) is not None:
-            tables.append([paths.clone().flatten(0, 1), paths.flatten(0, 1)])
+            moved.append((paths.clone(), paths))
+        tables = [[x.view(beams.tokens.numel(), -1) for x in xs] for xs in moved if xs[0].numel()]
         more = {"trail": self.trail, **self._moved_by_the_kernel(tables)} if self.backend else {}
         bookkeeping.advance(beams, choices, self.chooser, 0, **more)
         if not self.backend:
