@@ -45,6 +45,12 @@ class Match:
     def still_holds(self) -> bool:
         return not cache.watcher() and self.capture.serves(self.local)
 
+    def start(self, search: Search) -> "Loop":
+        results = self.capture.program.results
+        has_kernels = results[0].dtype in FLOATS and {x.device for x in results} == {"cpu"}
+        is_native = search.is_native and backends.for_decoding("cpu") and not self.has_empty_tensors
+        return (NativeLoop if has_kernels and is_native else TorchLoop)(search, self)
+
 
 class Loop(ABC):
     """It starts from an aligned search, and a match for that search's next step."""
@@ -76,13 +82,6 @@ class Loop(ABC):
 
     def close(self, is_last: bool) -> None:  # noqa: B027
         """Leave the search as it must be to go on without this loop, or to end."""
-
-
-def start(search: Search, match: Match) -> Loop:
-    results = match.capture.program.results
-    has_kernels = results[0].dtype in FLOATS and {x.device for x in results} == {"cpu"}
-    is_native = search.is_native and backends.for_decoding("cpu") and not match.has_empty_tensors
-    return (NativeLoop if has_kernels and is_native else TorchLoop)(search, match)
 
 
 class TorchLoop(Loop):

@@ -8,16 +8,15 @@ from torch import Tensor
 
 from attnfast import backends, heuristics
 from attnfast.capture import cache
-from attnfast.decoding import loops, nests
+from attnfast.decoding import nests
 from attnfast.decoding.choices import check_logits
-from attnfast.decoding.graph_loop import GraphLoop
-from attnfast.decoding.loops import Loop, Match
 from attnfast.decoding.search import Search, Step, checked
 from attnfast.runtime import gpu
 from attnfast.runtime.refusal import Refusal, StepFailed, log, refuse
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # a job too short for a capture does without the loops' modules
     from attnfast.capture.steps import StepCapture
+    from attnfast.decoding.loops import Loop, Match
 
 
 def _token(given: list[Tensor], structure: Any, step: Step, output: Any) -> list[Tensor]:
@@ -98,7 +97,7 @@ class Stepper:
         if loop is not None:
             loop.close(is_last)
 
-    def _start_loop(self) -> Loop | None:
+    def _start_loop(self) -> "Loop | None":
         search, captures = self._search, self._captures
         if not self._compiles or not (captures.kept or captures.is_due):
             return None
@@ -109,33 +108,35 @@ class Stepper:
         # A first step has one beam, and perhaps another state. It is captured after the others.
         match = self._match(captures.is_due and (search.steps > 0 or self._others_are_served))
         captures.has_missed |= match is None and search.steps > 0
-        return loops.start(search, match) if match else None
+        return match.start(search) if match else None
 
-    def _start_graph(self) -> Loop | None:
+    def _start_graph(self) -> "Loop | None":
+        from attnfast.decoding.graph_loop import GraphLoop
+
         search, captures = self._search, self._captures
-        if search.steps == 0:
-            return self._start_at_first_step() if captures.kept else None
         is_needed = self._needs_graph and search.steps == 1
-        if not (is_needed or captures.kept or captures.is_due):
+        if search.steps == 0 and captures.kept and (match := self._match_at_first_step()):
+            with contextlib.suppress(Refusal):  # the next step will meet it again, if it lasts
+                return GraphLoop(search, match, self._needs_graph)
+        if search.steps == 0 or not (is_needed or captures.kept or captures.is_due):
             return None
         if (match := self._match(is_needed or captures.is_due)) is None and is_needed:
             raise Refusal(captures.refusal or "its state differs between a sentence's beams")
         return GraphLoop(search, match, self._needs_graph) if match else None
 
-    def _start_at_first_step(self) -> Loop | None:
+    def _match_at_first_step(self) -> "Match | None":
         """Use the graph of the later steps, if their guards hold for a first one with all beams."""
         search = self._search
         shape, state = (search.stepped[0], search.rules.width), nests.tensors_in(search.state)
         tokens = torch.empty(shape, dtype=torch.int64, device=search.device)
         match = self._match_for([tokens, *[x.new_empty(shape + x.shape[2:]) for x in state]], False)
         # A graph takes it for granted that each token is one of the output's.
-        if match is None or max(search.sentences.starts) >= match.vocabulary or match.capture.draws:
-            return None
-        with contextlib.suppress(Refusal):  # the next step will meet it again, if it lasts
-            return GraphLoop(search, match, self._needs_graph)
-        return None
+        fits = match and max(search.sentences.starts) < match.vocabulary and not match.capture.draws
+        return match if fits else None
 
-    def _match_for(self, given: list[Tensor], may_capture: bool) -> Match | None:
+    def _match_for(self, given: list[Tensor], may_capture: bool) -> "Match | None":
+        from attnfast.decoding.loops import Match
+
         search, captures = self._search, self._captures
         context = nests.structure_of(search.state), search.step, search.output
         # Detached, or Dynamo would guard on which of them are views.
@@ -149,7 +150,7 @@ class Stepper:
             return None
         return Match(found, local) if found else None
 
-    def _match(self, may_capture: bool) -> Match | None:
+    def _match(self, may_capture: bool) -> "Match | None":
         search = self._search
         search.align()
         tokens = search.tokens.clone(memory_format=torch.contiguous_format)

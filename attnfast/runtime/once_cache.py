@@ -79,6 +79,6 @@ def same_bytes_in_torch(tensors: list[Tensor], copies: list[Tensor]) -> bool:
     """Compares on the device, and waits for one flag. A copy may have more rows."""
     differs: Any = False
     for pair in zip(tensors, copies, strict=True):
-        own, kept = (torch.atleast_1d(x.detach()).view(_INTEGERS[x.itemsize]) for x in pair)
+        own, kept = ((x if x.dim() else x[None]).view(_INTEGERS[x.itemsize]) for x in pair)
         differs = (own != kept[: len(own)]).any() | differs
     return not differs
