@@ -3,8 +3,6 @@
 Dynamo hands sizes and counters to sympy, which regroups floats and takes int(a / b) for a // b.
 """
 
-from typing import Any
-
 import torch
 from torch import fx
 
@@ -19,9 +17,9 @@ _EXACT = "add sub mul neg eq ne lt le gt ge and_ or_ not_"  # unless an argument
 def conditions(trace: Trace) -> list[str]:
     """A source that must be true for each operation on numbers that sympy may get wrong."""
     found: list[str] = []
-    floats: dict[Any, str] = {}  # the source of each, as Python computes it
+    floats: dict[fx.Node, str] = {}  # the source of each, as Python computes it
 
-    def in_sympy(value: Any) -> str:
+    def in_sympy(value: object) -> str:
         if isinstance(value, SYMBOLIC):
             return f"({trace.source_of_size(as_python(expression(value)))})"
         return trace.name_for(value)

@@ -40,7 +40,7 @@ class Capture(ABC):
 
     @abstractmethod
     def lower(self, trace: Trace) -> Lowered:
-        """Raise a `Refusal` if no Program can serve."""
+        """Turn the fx graph into a Program, or raise a `Refusal`."""
 
     @abstractmethod
     def take_program(self, trace: Trace, program: Program) -> None:

@@ -36,8 +36,8 @@ class Engine:
     failure: str | None = None  # why nothing is captured in this process
 
     @classmethod
-    def load(cls) -> Any:
-        """The compiler, which imports Dynamo."""
+    def load(cls) -> types.ModuleType:
+        """Import the compiler and Dynamo, check them once, and return the compiler's module."""
         try:
             from attnfast.capture import compiler, self_check
 
@@ -117,14 +117,14 @@ class Captures(Generic[Kind]):
         self.refusal = refusal
 
 
-def describe_results(description: Any) -> None:
-    """Leave nested tuples of constants with the capture that is being made, under its guards."""
+def describe_results(description: object) -> None:
+    """Pass nested constants from the code being traced to its capture."""
     _check_is_constant(description)
     _keep_description(description)
 
 
-def _check_is_constant(part: Any) -> None:
-    """Dynamo would hand over an empty stand-in for any other object that the step has made."""
+def _check_is_constant(part: object) -> None:
+    """Refuse other objects that the step made, which would arrive as empty stand-ins."""
     if type(part) is tuple:
         for each in part:
             _check_is_constant(each)
@@ -133,12 +133,12 @@ def _check_is_constant(part: Any) -> None:
 
 
 @torch_internals.constant_when_compiled
-def _keep_description(description: Any) -> None:
+def _keep_description(description: object) -> None:
     thread.description = description
 
 
 def watcher(*tensors: Tensor) -> str | None:
-    """Why no capture may serve a call just now. No guard knows of these."""
+    """The reason, unknown to any guard, why no capture may serve a call now, or None."""
     if torch_internals.missing:
         torch_internals.warn_once(f"it lacks {torch_internals.missing[0]}", "steps run as written")
         return f"torch lacks {torch_internals.missing[0]}"
@@ -154,7 +154,7 @@ _of_code: weakref.WeakKeyDictionary[Any, dict[bool, Captures]] = weakref.WeakKey
 
 
 def captures_of(step: Any, in_search: bool = True) -> Captures:
-    """A closure or a bound method is new for each search, but its code is not."""
+    """The cache for a step's code, which outlasts the closure or bound method of one search."""
     while isinstance(step, functools.partial):
         step = step.func
     if not isinstance(step, types.FunctionType | types.MethodType | types.BuiltinFunctionType):

@@ -91,8 +91,8 @@ class CallCapture(Capture):
             trace.free_unused_strides()
         self.runner, self._frame = runner, trace.frame_around(_run_graph)
 
-    def call(self, state: CaptureState, local: Local) -> Any:
-        """After a `StepFailed`, the call can still run as written."""
+    def call(self, state: CaptureState, local: Local) -> object:
+        """Serve one call. After a `StepFailed`, the call can still run as written."""
         thread.running = self, state
         try:
             return self._frame(*local.values())
@@ -125,7 +125,7 @@ def _run_graph(*arguments: Any) -> Sequence[Any]:
     return capture.runner.run(state, arguments, capture._read_symbols(arguments))
 
 
-def _overlap(arguments: Sequence[Any], edited: list[int]) -> bool:
+def _overlap(arguments: Sequence[object], edited: list[int]) -> bool:
     storages = {at: x.untyped_storage() for at, x in enumerate(arguments) if isinstance(x, Tensor)}
     spans = {at: (x.data_ptr(), x.data_ptr() + x.nbytes()) for at, x in storages.items()}
     pairs = [(spans[own], span) for own in edited for at, span in spans.items() if at != own]

@@ -23,7 +23,7 @@ _CACHED_FUNCTION = type(functools.cache(abs))
 
 
 def settle_modes(graph: fx.Graph) -> bool:
-    """Return whether it records gradients, and mark the nodes that enter or leave a mode."""
+    """Mark the nodes that switch a mode, and return whether the graph records gradients."""
     outside = records = torch.is_grad_enabled()
     trains = False
     for node in list(graph.nodes):
@@ -45,7 +45,7 @@ def settle_modes(graph: fx.Graph) -> bool:
 
 
 def check_is_plain(trace: Trace) -> None:
-    """Python that Dynamo has not looked into would run once in a capture, and never again."""
+    """Refuse tensors and functions whose Python Dynamo has not traced, as it would be skipped."""
     for node, x in zip(placeholders(trace.graph), trace.arguments, strict=True):
         is_plain = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
         if not (isinstance(example(node), torch.SymInt) or (is_plain and not x.is_meta)):
@@ -73,7 +73,7 @@ def handler_in(trace: Trace) -> str | None:
 
 
 def check_is_imitated_exactly(trace: Trace, read: dict[str, object], data: Container[str]) -> None:
-    """read has all objects that the call read, by their sources, and data those of the user."""
+    """Refuse objects that Dynamo imitates badly. `data` has the sources of the user's own."""
     for source, value in read.items():
         # Dynamo forgets a deque's `maxlen`, and the order of a set.
         is_set = isinstance(value, set | frozenset) and len(value) > 1 and source in data

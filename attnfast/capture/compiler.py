@@ -19,7 +19,7 @@ from attnfast.runtime.refusal import Refusal
 
 
 def compile_capture(local: dynamo.Local, again: Sequence[Tensor] = ()) -> Capture:
-    """Raise a `Refusal` that says why there is none.
+    """Compile one call of a step, or raise a `Refusal` that says why it cannot be.
 
     again has those of the call's tensors whose contents the last call had too.
     """

@@ -23,7 +23,7 @@ def _computed(graph: fx.Graph) -> list[fx.Node]:
 
 
 def _work_of(graph: fx.Graph, of_an_element: int) -> int:
-    """In multiply-adds."""
+    """Estimate the graph's work, in multiply-adds."""
     work = 0
     for node in filter(fx_graphs.is_tensor, _computed(graph)):
         sizes = [fx_graphs.seen(x).numel() for x in node.all_input_nodes if fx_graphs.is_tensor(x)]
@@ -61,7 +61,7 @@ def is_short(graph: fx.Graph) -> bool:
 
 
 def check_keeps_a_gpu_busy(graph: fx.Graph, why_no_graph: str) -> None:
-    """A smaller call's time is the host's, of which our Python takes more than torch's C++."""
+    """Refuse a call so small that the host is the limit, since our Python adds to its time."""
     if _work_of(graph, heuristics.WORK_OF_AN_ELEMENT_ON_A_GPU) < heuristics.SMALLEST_WORK_ON_A_GPU:
         raise NothingToGain(f"on a GPU it is too small to gain without a graph, and {why_no_graph}")
 

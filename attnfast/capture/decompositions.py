@@ -33,7 +33,7 @@ def _dense(x: Tensor) -> Tensor:
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Any:
-    """A product takes two matrices with dense rows, and a bias for each output."""
+    """Bring a linear map to two matrices with dense rows, and a bias for each output."""
     has_plain_bias = bias is None or (bias.dim() == 1 and known(bias.shape[0] == weight.shape[0]))
     if not (weight.dim() == 2 and _has_dense_rows(weight) and has_plain_bias):
         return x @ weight.t() if bias is None else x @ weight.t() + bias

@@ -224,7 +224,7 @@ class DynamoGuards(guards.CheckFunctionManager):
         return id(obj)
 
     def hold(self, local: Local) -> bool:
-        """Leaves out those `in_python`."""
+        """Check the guards that run in C++. The caller checks those `in_python`."""
         return not self._dead and self.guard_manager.check(local)
 
 
@@ -298,7 +298,7 @@ class Trace:
         return eval(compile(f"lambda L: [{', '.join(sources)}]", OUR_CODE, "eval"), self.names)
 
     def fix_bound_sizes(self) -> None:
-        """Sizes whose product must be a constant become constants, which compare as they should."""
+        """Make constants of the sizes whose product must be constant, so that they compare."""
         equations = [x.expr for x in self._shapes.guards if isinstance(x.expr, sympy.Eq)]
         bound = {y for x in equations if x.rhs.is_Integer and x.lhs.is_Mul for y in x.free_symbols}
         for size in map(example, placeholders(self.graph)):
@@ -354,13 +354,13 @@ _DYNAMOS_ANSWERS = torch_variables.tracing_state_functions()
 
 
 def _function_modes_set_aside(in_the_frame: bool) -> contextlib.AbstractContextManager[Any]:
-    """Or the tracer would miss a default device. Older torches do it later than newer ones."""
+    """Suspend torch function modes where this torch does, so a default device is traced."""
     is_here = ("torch_function_mode_stack_state_mgr" in _WRAPPERS_NAMES) == in_the_frame
     return torch_function_mode_stack_state_mgr if is_here else contextlib.nullcontext()
 
 
 def _answers() -> dict[Any, Any]:
-    """Code that asks whether it is compiled hears no, as it does when it runs as written."""
+    """What `is_compiling` and its like say while tracing: no, except to attnfast's own code."""
     code = _tracing[0].output.current_tx.f_code if "output" in vars(_tracing[0]) else None
     if code is None or code.co_filename.startswith(OUR_FOLDER) or code.co_name == MODULE_CALL:
         return _DYNAMOS_ANSWERS
@@ -368,7 +368,7 @@ def _answers() -> dict[Any, Any]:
 
 
 def _trace_frame(*arguments: Any, **options: Any) -> Any:
-    """Restores this thread's modes. Dynamo would also rewind all threads' random generators."""
+    """Dynamo's `trace_frame`, without its rewinding of all threads' random generators."""
     with (
         torch._C._PreserveDispatchKeyGuard(),
         torch.set_grad_enabled(torch.is_grad_enabled()),

@@ -34,7 +34,9 @@ _OF_LIBRARIES = re.compile(
     r"^G\['__(builtins|import_torch_|import_attnfast)|^G$"
     r"|\.(_parameters|_buffers|_modules|_non_persistent_buffers_set|__\w+__)$"
 )
-_NameBinding = tuple[Mapping[str, Any], str, Any]  # a namespace, a name, and what it stands for
+_NameBinding = tuple[
+    Mapping[str, object], str, object
+]  # a namespace, a name, and what it stands for
 
 
 class Guards:
@@ -116,7 +118,7 @@ def _keys_of(source: str, table: dict[Any, Any]) -> str:
     return f"[*{source}]" if is_plain else f"[*map(hash, {source})]"
 
 
-def _objects_read(trace: Trace) -> dict[str, Any]:
+def _objects_read(trace: Trace) -> dict[str, object]:
     found = {}
     for source in trace.guarded_sources:
         # A source may name what is absent, or exist only for one kind of guard.
@@ -138,7 +140,7 @@ def _bindings_in_graph(trace: Trace) -> list[_NameBinding]:
     return list(found.values())
 
 
-def _bindings_of(function: Any) -> Iterator[_NameBinding]:
+def _bindings_of(function: object) -> Iterator[_NameBinding]:
     if isinstance(function, types.FunctionType) and not _is_internal(function):
         names, own = function.__code__.co_names, function.__globals__
         modules = [own[name] for name in names if isinstance(own.get(name), types.ModuleType)]
@@ -146,8 +148,8 @@ def _bindings_of(function: Any) -> Iterator[_NameBinding]:
             yield from [(namespace, x, namespace[x]) for x in names if callable(namespace.get(x))]
 
 
-def _is_internal(x: Any) -> bool:
-    """Whether it is a Python module, or attnfast's own code other than a layer or a memory."""
+def _is_internal(x: object) -> bool:
+    """Whether an object is a Python module, or attnfast's code other than a layer or a memory."""
     if isinstance(x, type) and issubclass(x, nn.Module | Memory):
         return False
     is_ours = isinstance(x, type | types.FunctionType) and x.__module__.startswith("attnfast.")

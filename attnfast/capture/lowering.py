@@ -22,6 +22,7 @@ from attnfast.runtime import definitions, fx_graphs
 from attnfast.runtime.fx_graphs import example, name_of, seen_shape, size_of, view_of
 from attnfast.runtime.refusal import Refusal, place_of
 
+Named = dict[str, Any]  # an operator's arguments
 # These reach beyond a tensor's own elements.
 _UNSAFE = ("as_strided", "as_strided_", "resize_", "resize_as_", "set_")
 _ABOUT_METADATA = """
@@ -34,8 +35,8 @@ _ABOUT_METADATA = """
 @contextlib.contextmanager
 def recorded(
     graph: fx.Graph, inputs: Sequence[fx.Node], editable: int
-) -> Iterator[tuple["Recorder", list[Any]]]:
-    """The graph's operations and its fake results. It may edit the first few of its inputs."""
+) -> Iterator[tuple["Recorder", list[Tensor]]]:
+    """Yield a recording of the graph, and its fake results. It may edit `editable` inputs."""
     first = example(inputs[0])
     # Only in inference mode does a recorder see a composite operator, such as a cell, as a whole.
     # Autocast works on its parts, though.
@@ -87,7 +88,7 @@ class Recorder(compiler_internals.DispatchMode):
         return Program(tuple(symbols), *inputs, (), tuple(self.operations), tuple(results))
 
     def edited_inputs(self) -> dict[int, View]:
-        """For each, what it holds in the end."""
+        """Map each input that was edited to the view that holds its last value."""
         last = [self.contents[storage_of(x)][0] for x in self.stand_ins]
         return {at: view for at, view in enumerate(last) if view != self.inputs[at]}
 
@@ -118,7 +119,7 @@ class Recorder(compiler_internals.DispatchMode):
         self._record(op, named, arguments, [x for x in tree_leaves(result) if x is not None])
         return result
 
-    def _record(self, op: Any, named: Any, arguments: Any, results: list[Any]) -> None:
+    def _record(self, op: Any, named: Named, arguments: Named, results: list[Any]) -> None:
         switches = map(named.get, ("dropout_p", "dropout", "train", "training"))
         is_random = torch.Tag.nondeterministic_seeded in op.tags and 0 not in switches
         operation = Operation(str(op), arguments, (), is_random or not results, **self.origin)

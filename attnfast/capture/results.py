@@ -4,7 +4,6 @@ Results that share memory there share it here, others never do, and edited input
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import sympy
 import torch
@@ -15,7 +14,7 @@ from attnfast.capture.lowering import recorded
 from attnfast.core.torch_internals import storage_of, version
 from attnfast.program.ir import Program, View, copy_of, product, written_by
 from attnfast.program.passes.buffers import edit_in_place, share_buffers
-from attnfast.program.sizes import symbol
+from attnfast.program.sizes import Size, symbol
 from attnfast.runtime import fx_graphs
 from attnfast.runtime.calls import LoweredCall
 from attnfast.runtime.fx_graphs import example, size_of
@@ -23,7 +22,7 @@ from attnfast.runtime.refusal import Refusal
 
 
 def lower_call(graph: fx.Graph, symbols: Sequence[sympy.Symbol]) -> LoweredCall:
-    """Its Program's results are the caller's new tensors, and then the edited inputs."""
+    """Lower a call to a Program, which returns the new tensors and then the edited inputs."""
     inputs, wanted = fx_graphs.tensor_inputs(graph), list(map(example, fx_graphs.results(graph)))
     records = torch.is_grad_enabled()
     if not all(isinstance(x, Tensor) and not (records and x.requires_grad) for x in wanted):
@@ -57,7 +56,7 @@ def lower_call(graph: fx.Graph, symbols: Sequence[sympy.Symbol]) -> LoweredCall:
 
 
 def with_results_in_place(call: LoweredCall) -> LoweredCall:
-    """The call's edits reach its inputs, and only the new tensors are its Program's results."""
+    """Make an optimised call write its edits into its inputs, and return only new tensors."""
     count = call.program.output_count
     homes = {at: count + place for place, at in enumerate(call.edited)}
     program = edit_in_place(_with_own_results(call.program, count), homes)
@@ -70,12 +69,12 @@ def with_results_in_place(call: LoweredCall) -> LoweredCall:
     return call._replace(program=share_buffers(program))
 
 
-def _layout(tensor: Tensor) -> list[list[Any]]:
+def _layout(tensor: Tensor) -> list[list[Size]]:
     return [list(map(size_of, tensor.shape)), list(map(size_of, tensor.stride()))]
 
 
 def _with_own_results(program: Program, count: int) -> Program:
-    """Each of the first results fills a buffer that the step writes, and no other result has."""
+    """Give each of the first `count` results a buffer of its own that the step writes."""
     free, step, results = written_by(program.step), list(program.step), list(program.results)
     for view in results[count:]:
         free.pop(view.buffer, None)

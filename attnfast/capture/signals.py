@@ -9,7 +9,7 @@ from typing import Any
 
 @contextlib.contextmanager
 def raising_at_the_end() -> Iterator[None]:
-    """Handlers run at once. Their first exception waits, or it might leave Dynamo half imported."""
+    """Delay a handler's first exception to the block's end, so Dynamo is never half imported."""
     raised: list[BaseException] = []
     is_main = threading.current_thread() is threading.main_thread()
     numbers = signal.valid_signals() if is_main else ()

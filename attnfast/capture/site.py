@@ -2,8 +2,8 @@
 
 import math
 import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
@@ -22,7 +22,7 @@ AS_WRITTEN = object()
 
 
 class Site:
-    def __init__(self, function: Any, is_layer: bool) -> None:
+    def __init__(self, function: Callable[..., object], is_layer: bool) -> None:
         self._function, self._is_layer = function, is_layer
         self._kept: list[CallCapture] = []  # the latest to serve first
         self._captures_without_hit = 0  # since one served any call but its own
@@ -38,13 +38,13 @@ class Site:
         self.is_loop, self.uncounted_calls = False, 0
         self.uncounted_notes: Sequence[Note] = ()
 
-    def is_nearly_due(self, args: Sequence[Any]) -> bool:
+    def is_nearly_due(self, args: Sequence[object]) -> bool:
         if self._size_to_retry and _size_of(args) >= self._size_to_retry:
             self._size_to_retry = self._failures = self.misses = 0
             self._wait = heuristics.CALLS_BEFORE_CAPTURE
         return self.misses + 1 >= self._wait
 
-    def run(self, scope: Scope, local: Local, in_loop: bool) -> tuple[Any, Sequence[Note]]:
+    def run(self, scope: Scope, local: Local, in_loop: bool) -> tuple[object, Sequence[Note]]:
         """The call's result or `AS_WRITTEN`, and notes for the report."""
         for kept in (known := self._kept):
             if kept.serves(local):
@@ -113,11 +113,11 @@ class Site:
         return capture
 
 
-def _size_of(args: Sequence[Any]) -> int:
+def _size_of(args: Sequence[object]) -> int:
     return sum([x.numel() for x in args if type(x) is Tensor or type(x) is nn.Parameter])
 
 
-def _is_small(layer: nn.Module, args: Sequence[Any]) -> bool:
+def _is_small(layer: nn.Module, args: Sequence[object]) -> bool:
     work = sum(x.numel() for x in (*layer.parameters(), *layer.buffers()))
     if args and isinstance(args[0], Tensor) and args[0].is_floating_point():
         width = getattr(layer, "in_channels", None) or math.prod(args[0].shape[-1:])

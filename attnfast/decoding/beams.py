@@ -17,7 +17,7 @@ BEST = slice(6, 10)  # the fields of `Beams` that hold the finished hypotheses
 
 
 class Beams(NamedTuple):
-    """A sentence has W slots. Its living beams come first, and best first unless they sample."""
+    """The beams of B sentences, W slots each. Living ones come first, best first in a search."""
 
     limits: Tensor  # (B,) the most tokens
     widths: Tensor  # (B,) how many hypotheses may still finish; 0 once the search has stopped
@@ -37,7 +37,7 @@ class Beams(NamedTuple):
     def start(
         cls, sentences: Sentences, rules: Rules, seeds: Tensor | None, device: Any, is_native: bool
     ) -> "Beams":
-        """As NumPy's arrays, for a search on this device. It sets them up faster than torch."""
+        """The beams before the first token, as NumPy's arrays, which are faster to set up."""
         count = len(sentences.limits)
         shape, kept = (count, rules.width), (2, count, rules.n_best)
         # float32 would blur the differences between long hypotheses. MPS has nothing wider.
@@ -61,7 +61,7 @@ class Beams(NamedTuple):
         return Beams._make(tensors)
 
     def now(self, steps: int) -> int | Tensor:
-        """As a tensor if it has step_counters, so that the same operators serve every step."""
+        """The step's number: a tensor if there are counters, so one graph serves every step."""
         return steps if self.step_counters is None else self.step_counters[0]
 
     def of_sentences(self, rows: Tensor) -> "Beams":
@@ -76,7 +76,7 @@ class Beams(NamedTuple):
 
 
 def _padded(prefixes: list[list[int]] | None) -> np.ndarray | None:
-    """To a power of two, so that a graph's shapes repeat."""
+    """The prefixes as one array, padded to a power of two so that CUDA graphs' shapes repeat."""
     if prefixes is None:
         return None
     room = 1 << (max(map(len, prefixes)) - 1).bit_length()

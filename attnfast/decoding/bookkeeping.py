@@ -20,7 +20,7 @@ _NEVER = -math.inf
 
 
 def advance(beams: Beams, choices: Choices, chooser: Chooser, step: int, **more: Tensor) -> None:
-    """On the chooser's backend, whose kernel may take more operands, or else in torch."""
+    """Update the beams from the choices: in torch, or by a kernel that takes `more` operands."""
     ends, rules, backend = chooser.ends, chooser.rules, chooser.backend
     if backend is None:
         assert beams.step_counters is not None
@@ -44,7 +44,7 @@ class _Taken(NamedTuple):
 
 
 def advance_in_torch(beams: Beams, choices: Choices, rules: Rules, step: Tensor) -> None:
-    """Nothing here waits for the device, or depends on the step except through its tensor."""
+    """The definition of `advance`. It never waits for the device, and takes the step as data."""
     batch, stepped, _ = choices.scores.shape
     has_nan = ((beams.totals[:, :stepped] > _NEVER) & choices.scores[..., -1].isnan()).any(1)
     taken = (_take_samples if rules.samples else _take_best)(beams, choices, rules, step)
@@ -110,7 +110,7 @@ def _take_best(beams: Beams, choices: Choices, rules: Rules, step: Tensor) -> _T
 
 
 def _take_samples(beams: Beams, choices: Choices, rules: Rules, step: Tensor) -> _Taken:
-    """A sample that draws no end at the limit gets its best one, or none."""
+    """Take each sample's draw. At the limit, one that drew no end gets its best end, or none."""
     draws = choices.scores.shape[-1] - len(rules.ends)
     slots = torch.arange(beams.totals.shape[1], device=step.device) // draws
     slots = slots.expand_as(beams.totals)

@@ -1,7 +1,7 @@
 """From a step's features to the few tokens that each beam may go on with."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,7 @@ from attnfast.decoding.rules import Rules
 from attnfast.decoding.transfers import uploaded
 from attnfast.int8 import Int8Linear
 
+Output = Callable[[Tensor], Tensor]  # from features to logits
 Mask = Tensor | None  # of the tokens that may come next, or None if all may
 Allowed = Callable[[int], Mask]  # given the vocabulary's size
 
@@ -40,13 +41,13 @@ class Chooser:
     """Makes the choices at each step of one search. They last until the next step."""
 
     def __init__(self, rules: Rules, device: torch.device, backend: Backend | None) -> None:
-        """Without a backend, it works in torch."""
+        """Choose by the backend's kernels or, without a backend, in torch."""
         self.rules, self.backend = rules, backend
         self.ends = uploaded(torch.tensor(rules.ends, device="cpu"), device)
         self._choices: Choices | None = None
 
     def from_features(
-        self, features: Tensor, output: Any, beams: Beams, allowed: Allowed, step: int
+        self, features: Tensor, output: Output, beams: Beams, allowed: Allowed, step: int
     ) -> Choices:
         if beams.step_counters is None and (product := _product_of(output, features)):
             operands, vocabulary = product
@@ -73,13 +74,13 @@ class Chooser:
         return self._choices
 
     def name_of_totals(self, width: int) -> str:
-        """By `living` the kernel only skips vacant slots. By `totals` it ranks beams together."""
+        """The totals' operand name: as `totals` the kernel ranks a sentence's beams together."""
         return "totals" if width >= heuristics.WIDE_BEAM and not self.rules.samples else "living"
 
     def on_kernel(
         self, operands: Tensors, stepped: int, beams: Beams, mask: Mask, step: int, after: str = ""
     ) -> Choices:
-        """operands has the logits, or the output layer and its input. after names an epilogue."""
+        """Rank logits, or an output layer's product. `after` names a function to apply first."""
         totals, operands["ends"] = beams.totals, self.ends
         choices = operands["top_scores"], operands["top_tokens"] = self.room_for(stepped, totals)
         if mask is not None:
@@ -97,7 +98,7 @@ class Chooser:
         return choices
 
     def _in_torch(self, logits: Tensor, beams: Beams, allowed: Mask, step: int | Tensor) -> Choices:
-        """The definition."""
+        """Define the choices in torch, which the kernels must agree with."""
         rules, ends, never = self.rules, self.ends, -torch.inf
         if rules.log_softmax:
             largest = logits.amax(-1, keepdim=True)
@@ -129,7 +130,7 @@ def _is_plain(logits: Tensor, device: torch.device) -> bool:
     return is_dense and logits.dtype in DTYPES and logits.device == device and logits.numel() > 0
 
 
-def _product_of(layer: Any, features: Tensor) -> tuple[Tensors, int] | None:
+def _product_of(layer: Output, features: Tensor) -> tuple[Tensors, int] | None:
     """A linear layer's operands and number of outputs, if a kernel may stand in for its call."""
     if torch.is_autocast_enabled("cpu"):
         return None

@@ -16,7 +16,7 @@ LEAST_ROOM = 16
 
 
 class Constraints(NamedTuple):
-    """A prefix overrides the others."""
+    """What limits each beam's next token. A forced prefix overrides the other limits."""
 
     permitted: Tensor | None  # (vocabulary,): the tokens that are not forbidden
     paths: Tensor | None  # (B, beams, room): each beam's tokens, in which no n-gram may repeat
@@ -59,7 +59,7 @@ class Constraints(NamedTuple):
 
 
 def room_for(tokens: int) -> int:
-    """It doubles, so that a long output is not copied again for each token."""
+    """The room for a path of this many tokens. It doubles, so that paths are seldom copied."""
     return max(LEAST_ROOM, 1 << (tokens - 1).bit_length())
 
 

@@ -27,7 +27,7 @@ _taking = threading.Lock()  # or two threads could make a bucket under one key
 
 
 class GraphLoop(Loop):
-    """Making one may raise a `Refusal`, and the search is then as it was.
+    """Replays each token as a CUDA graph. If making it raises a `Refusal`, the search is intact.
 
     It can also make a search's first step, as one with all beams, of which only one is living. The
     match is then for a state that has them all, but whose tensors need hold nothing.
@@ -103,7 +103,7 @@ class GraphLoop(Loop):
                     bucket.once.record(lambda: executable.run_once(bucket.frame(self._weights)))
 
     def advance(self, most: int) -> None:
-        """After a `Refusal`, it has made one token."""
+        """Make up to this many tokens. If recording raises a `Refusal`, one has been made."""
         search, bucket, room = self.search, self._bucket, len(self._bucket.trail)
         if search.steps % room == 0 and search.steps > self._first_unread:
             self._read()

@@ -53,7 +53,7 @@ class Match:
 
 
 class Loop(ABC):
-    """It starts from an aligned search, and a match for that search's next step."""
+    """Makes tokens with a capture, from an aligned search and a match for its next step."""
 
     follows_the_batch = True  # whether it ends when a sentence leaves or the beams narrow
 

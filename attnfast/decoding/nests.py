@@ -22,7 +22,7 @@ def is_memory(leaf: Any) -> bool:
 
 
 def _taken_apart(nest: Any) -> tuple[Any, Sequence[Any]] | None:
-    """None for a leaf."""
+    """A container's layout and parts, or None for a leaf."""
     if isinstance(nest, _SEQUENCES):
         return hasattr(nest, "_fields"), nest
     if type(nest) in _DICTS:
@@ -37,7 +37,7 @@ def _taken_apart(nest: Any) -> tuple[Any, Sequence[Any]] | None:
 
 
 def _dict_subclass_taken_apart(nest: Any) -> tuple[Any, Sequence[Any]]:
-    """Its attributes are parts if they hold tensors, and otherwise constants or its items again."""
+    """Take apart a subclass of dict. An attribute is a part, a constant or an item's alias."""
     items, own = dict(_base_of(type(nest)).items(nest)), getattr(nest, "__dict__", {})
     constants = [("default_factory", nest.default_factory)] if isinstance(nest, defaultdict) else []
     attributes, aliases = {}, ["__dict__"] if own is nest else []
@@ -140,7 +140,7 @@ def has_structure(nest: Any, structure: Any) -> bool:
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    """Stricter than ==, which takes 1 for 1.0 and may not give a bool."""
+    """Compare layouts strictly: == takes 1 for 1.0, and may not give a bool."""
     if type(one) is not type(other):
         return False
     if isinstance(one, tuple) and len(one) == len(other):

@@ -126,7 +126,7 @@ def is_several(given: Any) -> bool:
 
 
 def first_of(given: Any, most: int) -> list[Any]:
-    """One more than the most, if there are that many, so that an endless one is refused quickly."""
+    """Up to `most` + 1 items of an iterable, so that an endless one is refused quickly."""
     if hasattr(given, "tolist") and hasattr(given, "ndim"):
         return list(given[: most + 1].tolist())
     return list(itertools.islice(given, most + 1))

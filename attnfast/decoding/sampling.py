@@ -37,7 +37,7 @@ def draw(scores: Tensor, beams: Beams, rules: Rules, step: int | Tensor) -> Tens
 
 
 def _without_tail(weights: Tensor, gaps: Tensor, rules: Rules, wide: torch.dtype) -> Tensor:
-    """Of tokens with equal scores, the first are kept."""
+    """Zero the weights beyond top_k and top_p. Of tokens with equal scores, the first are kept."""
     order = gaps.argsort(dim=-1, stable=True)[..., : rules.top_k or None]
     kept = weights.gather(-1, order)
     if rules.top_p < 1:

@@ -14,7 +14,7 @@ from attnfast.core import kernels
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.decoding import bookkeeping, nests
 from attnfast.decoding.beams import Beams
-from attnfast.decoding.choices import Choices, Chooser
+from attnfast.decoding.choices import Choices, Chooser, Output
 from attnfast.decoding.constraints import LEAST_ROOM, Constraints, with_room
 from attnfast.decoding.nests import is_memory
 from attnfast.decoding.rules import Rules, Sentences
@@ -33,9 +33,9 @@ _NO_RULES = ("start", "max_length", "prefix", "generator", "seeds")
 
 
 class Search:
-    """A token is `align`, the step, `choose` and `conclude`. `advance` runs the step as written."""
+    """One search. Each token takes `align`, the step, `choose` and `conclude`, as in `advance`."""
 
-    def __init__(self, step: Step, state: Any, output: Any, **options: Any) -> None:
+    def __init__(self, step: Step, state: Any, output: Output, **options: Any) -> None:
         """As `generate`. A caller that makes its own batches gives the sentences' `seeds`."""
         start, limit, prefix, generator, seeds = [options.pop(name, None) for name in _NO_RULES]
         self.step, self.output, self.rules = step, output, Rules.checked(**options)
@@ -76,7 +76,7 @@ class Search:
 
     @functools.cached_property
     def permitted(self) -> Tensor | None:
-        """(vocabulary,), unless nothing is forbidden. It comes after `check_vocabulary`."""
+        """A mask of the tokens that are not forbidden, or None. It needs `check_vocabulary`."""
         if not self.rules.forbidden:
             return None
         assert self._vocabulary is not None
@@ -85,7 +85,7 @@ class Search:
         return uploaded(torch.from_numpy(permitted), self.device)
 
     def first_beams(self, are_all_stepped: bool = False) -> Beams:
-        """As NumPy's arrays. A first step usually has one beam for each sentence."""
+        """The beams before the first step, which usually has one for each sentence, in NumPy."""
         beams = Beams.start(self.sentences, self.rules, self._seeds, self.device, self.is_native)
         if are_all_stepped and self.rules.samples:
             beams.totals[:] = 0
@@ -99,7 +99,7 @@ class Search:
 
     @property
     def tokens(self) -> Tensor:
-        """Those that the next step reads. At the first, a sentence has one beam."""
+        """The tokens that the next step reads. At the first, a sentence has one beam."""
         return self.beams.tokens if self.steps else self.beams.tokens[:, :1]
 
     @property
@@ -180,7 +180,7 @@ class Search:
 
 
 def checked(returned: Any, stepped: tuple[int, ...]) -> tuple[Tensor, Any, Any]:
-    """The features, the state and the outputs."""
+    """Check what a step returned, and give its features, its state and its outputs."""
     has_parts = isinstance(returned, tuple | list) and len(returned) in (2, 3)
     if not has_parts or not isinstance(returned[0], Tensor):
         wanted = "(features, state) or (features, state, outputs)"

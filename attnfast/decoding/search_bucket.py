@@ -39,7 +39,7 @@ class GraphSpec(NamedTuple):
 
 def spec_of(search: Search, match: Match) -> GraphSpec:
     capture, vocabulary = match.capture, match.vocabulary
-    backend: Any = search.backend if isinstance(search.backend, TritonBackend) else None
+    backend = search.backend if isinstance(search.backend, TritonBackend) else None
     rows = match.inputs[0].numel()
     fuses = backend is not None and rows <= MOST_ROWS and not search.rules.samples
     if (key := ("graph", backend, fuses, vocabulary)) not in capture.derived:
@@ -56,7 +56,7 @@ def spec_of(search: Search, match: Match) -> GraphSpec:
 
 
 class SearchBucket(buckets.Bucket):
-    """The beams and the trail lie in one array, which one copy loads and one brings back."""
+    """A search's fixed tensors. The beams and the trail share one array, so one copy moves all."""
 
     def __init__(self, search: Search, match: Match, spec: GraphSpec, beams: Beams) -> None:
         program, shape, outputs = spec.executable.program, beams.tokens.shape, match.outputs
@@ -87,7 +87,7 @@ class SearchBucket(buckets.Bucket):
         self.buffers[0] = self.beams.tokens
 
     def run_token(self, frame: Frame) -> None:
-        """If the step raises, nothing has changed."""
+        """Make one token on the bucket's tensors. If the step raises, nothing has changed."""
         program, beams = self.executable.program, self.beams
         self.executable.run(frame, self.spec.step)
         choices = self._choose(frame)
@@ -135,7 +135,7 @@ class SearchBucket(buckets.Bucket):
         arrays = [x.ravel().view(np.int64) for x in beams if x is not None]
         self.head.copy_(torch.from_numpy(np.concatenate(arrays)), non_blocking=True)
 
-    def download(self, steps: int) -> tuple[Beams, Any]:
+    def download(self, steps: int) -> tuple[Beams, np.ndarray]:
         """The beams with their finished hypotheses in NumPy's arrays, and the trail's start."""
         beams, end = self.beams, self.starts[-1]
         host = self.packed[: end + steps * 2 * beams.tokens.numel()].to("cpu", copy=True).numpy()

@@ -15,14 +15,14 @@ from attnfast.memory import Memory
 _MOVED_NATIVELY = (*DTYPES, torch.int64, torch.bool)
 
 
-def _check_leaf(name: str, leaf: Any) -> None:
+def _check_leaf(name: str, leaf: object) -> None:
     if not isinstance(leaf, Tensor) and not is_memory(leaf):
         wanted = "a tensor, a memory or None, or a list, tuple, dict or dataclass of them"
         raise TypeError(f"{name} must be {wanted}, got {type(leaf).__name__}")
 
 
 def sentences_in(state: Any) -> tuple[int, torch.device]:
-    """How many there are, and where, in the state that the caller gave."""
+    """Check the caller's state, and return its number of sentences and its device."""
     first: tuple[str, int, torch.device] | None = None
     for name, leaf in leaves(state, "state"):
         _check_leaf(name, leaf)

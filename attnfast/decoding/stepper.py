@@ -9,7 +9,7 @@ from torch import Tensor
 from attnfast import backends, heuristics
 from attnfast.capture import cache
 from attnfast.decoding import nests
-from attnfast.decoding.choices import check_logits
+from attnfast.decoding.choices import Output, check_logits
 from attnfast.decoding.search import Search, Step, checked
 from attnfast.runtime import gpu
 from attnfast.runtime.refusal import Refusal, StepFailed, log, refuse
@@ -19,7 +19,7 @@ if TYPE_CHECKING:  # a job too short for a capture does without the loops' modul
     from attnfast.decoding.loops import Loop, Match
 
 
-def _token(given: list[Tensor], structure: Any, step: Step, output: Any) -> list[Tensor]:
+def _token(given: list[Tensor], structure: Any, step: Step, output: Output) -> list[Tensor]:
     """What the engine captures: [tokens, *state] -> [logits, *new state, *outputs], all tensors."""
     tokens = given[0]
     for tensor in given[1:]:

@@ -21,7 +21,7 @@ class _Unpacked(NamedTuple):
 
 
 class Hypothesis(_Unpacked):
-    """It unpacks to, and compares by, its first three attributes.
+    """One result of `generate`. It unpacks to, and compares by, its first three attributes.
 
     Attributes:
         tokens: without the end.
@@ -66,14 +66,14 @@ class Trail:
         self._outputs.note(outputs, stepped)
 
     def note_steps(self, moves: Any, totals: Any, stepped: tuple[int, ...], outputs: Any) -> None:
-        """The first two are arrays on the host. Each has the steps as its first dimension."""
+        """Note several steps, from moves and totals on the host whose first dimension is steps."""
         firsts = itertools.count(self._outputs.rows, stepped[0] * stepped[1])
         steps = zip(moves.tolist(), totals.tolist(), firsts, strict=False)
         self._steps += [(a, b, self.rows, first, stepped[1]) for a, b, first in steps]
         self._outputs.note(outputs, stepped, len(moves))
 
     def drop_finished(self, beams: Beams, widths: Sequence[int]) -> list[int]:
-        """Returns the rows that go on."""
+        """Keep the results of the sentences that have finished, and return the rows that go on."""
         self._unread.append((beams, {s: row for s, row in self.rows.items() if not widths[row]}))
         if self._is_native:
             self._read_arrays()
@@ -82,7 +82,7 @@ class Trail:
         return list(going.values())
 
     def _read_arrays(self) -> None:
-        """Off the CPU's kernels, with the steps that are still tensors."""
+        """Read the finished hypotheses, and any steps that are still tensors, into lists."""
         arrays: list[Any] = [array for beams, _ in self._unread for array in tuple(beams)[BEST]]
         steps = () if self._is_native else enumerate(self._steps)
         places = [at for at, step in steps if isinstance(step[0], Tensor)]
@@ -111,7 +111,7 @@ class Trail:
         return ranked
 
     def _read(self, sentence: int, best: _Best, paths: list[list[int]]) -> Hypothesis:
-        """It adds the rows of the hypothesis's outputs to the paths."""
+        """Read one hypothesis backwards, and add the rows of its outputs to `paths`."""
         score, total, place, ending = best
         length, slot = divmod(place, SLOTS)
         end, is_cut = divmod(ending, 2)

@@ -8,12 +8,12 @@ from torch import Tensor
 
 
 def uploaded(tensor: Tensor, device: torch.device) -> Tensor:
-    """CUDA has taken its own copy when this returns, so the host need not wait."""
+    """Copy a tensor to the device. CUDA stages the bytes at once, so the host need not wait."""
     return tensor.to(device, non_blocking=device.type == "cuda")
 
 
 def downloaded(arrays: Sequence[Any]) -> list[Any]:
-    """On the host. One copy brings all that are not there yet."""
+    """The arrays on the host. One copy brings all that are not there yet."""
     places = [at for at, x in enumerate(arrays) if isinstance(x, Tensor) and not x.is_cpu]
     results = list(arrays)
     if places:

@@ -77,10 +77,10 @@ def _has_derived_weights(module: nn.Module) -> bool:
 
 def _must_stay_float(model: nn.Module) -> list[nn.Module]:
     """The layers whose weight something else sets, or whose exact type a method may ask for."""
-    found: dict[int, Any] = {}
+    found: dict[int, nn.Module] = {}
     for parent in model.modules():
-        asked = _types_asked_by(type(parent))
-        found |= {id(x): x for x in asked and parent.modules() if type(x).__name__ in asked}
+        if asked := _types_asked_by(type(parent)):
+            found |= {id(x): x for x in parent.modules() if type(x).__name__ in asked}
         form = not _has_derived_weights(parent) and _form_of(parent)
         own = torch_internals.own_parameters(parent)
         if form and any(x.float_name not in own for x in form.weights(parent)):
@@ -108,13 +108,13 @@ def _choose(model: nn.Module, in_float: set[int]) -> tuple[list[nn.Module], list
     return chosen, tied
 
 
-def _matrices_of(module: nn.Module) -> set[Any]:
+def _matrices_of(module: nn.Module) -> set[object]:
     own = torch_internals.own_parameters(module).values()
     return {_identity(x) for x in own if type(x) is nn.Parameter and x.dim() == 2}
 
 
-def _identity(weight: Tensor) -> Any:
-    """The same for tied weights, which may be two parameters on one memory."""
+def _identity(weight: Tensor) -> object:
+    """A key that is equal for tied weights, which may be two parameters on one memory."""
     if type(weight) not in (Tensor, nn.Parameter) or weight.layout != torch.strided:
         return id(weight)
     return weight.device, weight.data_ptr(), weight.dtype, weight.shape, weight.stride()
@@ -147,7 +147,7 @@ def _copy_additions(module: nn.Module, copies: dict[int, Any]) -> None:
 
 
 def _load_int8_as_floats(layer: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
-    """Earlier versions rounded this layer, which now stays float."""
+    """Load a stored int8 weight into a layer that earlier versions rounded, and this does not."""
     own, like = torch_internals.own_parameters(layer), next(layer.parameters(), torch.empty(0))
     for weight in _INT8_FORMS[parametrize.type_before_parametrizations(layer)].weights(layer):
         if prefix + weight.names[0] in state:
@@ -159,7 +159,7 @@ def _load_int8_as_floats(layer: nn.Module, state: dict[str, Any], prefix: str, *
 
 
 def _drop_stored_int8(layer: nn.Linear, state: Any, prefix: str, options: Any, *_: Any) -> None:
-    """Version 0.2.0 gave such a layer an int8 weight, beside the floats that it is tied to."""
+    """Load a tied layer from version 0.2.0, which stored int8 beside the floats it is tied to."""
     if prefix + "weight_int8" in state:
         _load_int8_as_floats(layer, state, prefix)
         if not options.get("assign_to_params_buffers"):  # which unties them
@@ -167,7 +167,7 @@ def _drop_stored_int8(layer: nn.Linear, state: Any, prefix: str, options: Any, *
 
 
 def _make_it_call_its_layers(module: nn.Module) -> None:
-    """Torch's encoder layer would hand their weights, as floats, to a fused operator."""
+    """Keep torch's encoder layer from handing int8 weights, as floats, to a fused operator."""
     if isinstance(module, nn.TransformerEncoderLayer):
         layer: Any = getattr(module, "linear1", None)
         size = layer.in_features * layer.out_features if isinstance(layer, Int8Linear) else 0
@@ -183,13 +183,13 @@ def _has_weights(module: nn.Module) -> bool:
 
 
 def _derived_tensors(module: nn.Module) -> dict[int, Tensor]:
-    """Pruning leaves results of autograd on a module, and deepcopy refuses those."""
+    """Detached copies of the autograd results that pruning leaves, which deepcopy refuses."""
     derived = [x for x in vars(module).values() if isinstance(x, Tensor) and not x.is_leaf]
     return {id(x): x.detach().clone() for x in derived}
 
 
 def _with_current_weights(module: nn.Module) -> nn.Module:
-    """A copy if they are derived, because spectral norm would move on in the original."""
+    """The module with its derived weights up to date: a copy, as spectral norm has a state."""
     if not _has_derived_weights(module):
         return module
     own = copy.deepcopy(module, _derived_tensors(module)).eval()

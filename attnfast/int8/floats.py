@@ -1,7 +1,6 @@
 """An int8 weight as floats, for code that reads `.weight`. An edit of those floats raises."""
 
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,11 +9,11 @@ from attnfast.core import torch_internals
 from attnfast.int8 import rounding
 
 # By the id of the lines, so that tied layers share one: the floats, their original, and marks.
-read: dict[int, tuple[Tensor, Tensor, tuple[Any, ...]]] = {}
+read: dict[int, tuple[Tensor, Tensor, object]] = {}
 
 
 def floats_of(lines: Tensor, scales: Tensor, balance: Tensor, dtype: torch.dtype) -> Tensor:
-    """They are built at the first read, and then kept."""
+    """An int8 weight as floats, which are built at the first read and then kept."""
     # Comparing the lines would take as long as a product, and new ones come with new factors.
     of_lines = lines.is_inference() or torch_internals.version(lines)
     marks = dtype, of_lines, scales.numpy().tobytes(), balance.numpy().tobytes()

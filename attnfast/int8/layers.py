@@ -58,7 +58,7 @@ class _NoGradient(torch.autograd.Function):
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
-        """`torch.func` wants one."""
+        """Save nothing. `torch.func` needs this method."""
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[None, Tensor]:
@@ -66,7 +66,7 @@ class _NoGradient(torch.autograd.Function):
 
 
 class _NoDerivative(_NoGradient):
-    """In forward mode too, which torch.compile would not trace."""
+    """`_NoGradient` that also refuses forward mode, which torch.compile would not trace."""
 
     generate_vmap_rule = True
 
@@ -76,7 +76,7 @@ class _NoDerivative(_NoGradient):
 
 
 def untrainable(result: Tensor, *sources: Tensor | None) -> Tensor:
-    """The result is plain, unless a derivative would have to pass through it to one of these."""
+    """Make a derivative through the result raise, if one of the sources needs it."""
     is_transformed = torch_internals.is_transformed()
     if not (is_transformed or needs_gradient(*sources)):
         return result
@@ -85,7 +85,7 @@ def untrainable(result: Tensor, *sources: Tensor | None) -> Tensor:
 
 
 def as_matrix(rows: Tensor) -> Tensor:
-    """What the engine's products take."""
+    """The rows as a contiguous matrix, which the engine's products take."""
     return rows.reshape(-1, rows.shape[-1]).contiguous()
 
 
@@ -123,7 +123,7 @@ class Int8Linear(Int8Module, nn.Linear):
 
 
 class Int8Embedding(Int8Module, nn.Embedding):
-    """For a table that is also the weight of an int8 layer, with which it shares its tensors."""
+    """An embedding that is tied to an int8 layer, and shares that layer's tensors."""
 
     float_kind = nn.Embedding
 

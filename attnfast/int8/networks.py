@@ -43,7 +43,7 @@ class _Network(Int8Module, nn.RNNBase):
         return super().__getattr__(name)
 
     def flatten_parameters(self) -> None:
-        """It is for cuDNN."""
+        """Do nothing, since only cuDNN needs flat weights."""
 
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         is_packed, is_lstm = isinstance(input, PackedSequence), self.mode == "LSTM"

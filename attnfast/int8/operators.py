@@ -19,7 +19,7 @@ _BOTH = INT8_WEIGHT + HIDDEN_INT8_WEIGHT
 _SPLIT = len(INT8_WEIGHT)
 
 
-def by_name(names: Sequence[str], weights: Sequence[Any]) -> Tensors:
+def by_name(names: Sequence[str], weights: Sequence[Tensor | None]) -> Tensors:
     return {name: x for name, x in zip(names, weights, strict=True) if x is not None}
 
 

@@ -69,7 +69,7 @@ def look_up(indices: Tensor, lines: Tensor, scales: Tensor, balance: Tensor) -> 
 def multiply(
     rows: Tensor, lines: Tensor, scales: Tensor, balance: Tensor, bias: Tensor | None
 ) -> Tensor:
-    """In float64 the sums are exact, as the kernels' are."""
+    """Define a product with an int8 weight. In float64 its sums are exact, as the kernels' are."""
     matrix = _whole_numbers(lines, scales, balance).double().T
     scaled, row_scales = _scale_rows(rows.detach().float() * balance)
     whole = scaled.round()

@@ -26,7 +26,7 @@ class Weight:
         self.width = width  # the attribute with its number of columns, which old pickles need
 
     def tensors(self, module: nn.Module, dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor, Any]:
-        """For rows of this dtype."""
+        """The weight's lines, scales, balance and bias, for rows of this dtype."""
         if torch.compiler.is_compiling():
             if torch_internals.is_exporting():
                 refuse_export()
@@ -91,7 +91,7 @@ class Int8Module(nn.Module):
         nn.Module.__setattr__(self, name, value)
 
     def _is_current(self) -> bool:
-        """Whether a call would not raise for an edited weight. Compiled code cannot tell."""
+        """Whether no weight was edited as floats. Guards ask, since compiled code cannot tell."""
         return not (floats.read and any(map(floats.is_edited, self.buffers(recurse=False))))
 
     def __getstate__(self) -> dict[str, Any]:
@@ -118,7 +118,7 @@ class Int8Module(nn.Module):
         return nn.Module._apply(self, without_rounding, recurse)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """What version 0.2.0 stored has no balance, and a cell of it no dtype."""
+        """Unpickle, and add the balance and the dtype that version 0.2.0 did not store."""
         nn.Module.__setstate__(self, state)
         for weight in self.weights():
             if not hasattr(self, weight.names[2]):

@@ -26,7 +26,7 @@ def fused(model: nn.Module) -> contextlib.AbstractContextManager[FusionReport]:
 
 @contextlib.contextmanager
 def _block(model: nn.Module) -> Iterator[FusionReport]:
-    """Blocks may end in any order and in any thread, as those in generators and tasks do."""
+    """The block of `fused`. Blocks may end in any order and thread, as in generators and tasks."""
     report, thread, found = FusionReport(), threading.get_ident(), list(methods.candidates(model))
     kinds = {(type(module), names) for _, module, names in found}
     wrapped = {method for kind in kinds for method in methods.methods_of(*kind)}

@@ -45,7 +45,7 @@ def candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module, tuple[str, ..
 
 
 # By class, and then by the names of an instance's weights and submodules.
-_known: weakref.WeakKeyDictionary[type, dict[Any, tuple[str, ...]]] = weakref.WeakKeyDictionary()
+_known: weakref.WeakKeyDictionary[type, dict[object, tuple[str, ...]]] = weakref.WeakKeyDictionary()
 
 
 def _names_of_methods(kind: type, attributes: tuple[str, ...]) -> tuple[str, ...]:
@@ -75,7 +75,7 @@ def _is_plain_method(x: object) -> bool:
 
 
 def _owners(kind: type, name: str) -> list[type]:
-    """A method may hand its work to the one that it overrides."""
+    """The classes that define a method, since each may hand its work to the one it overrides."""
     of_torch = _SERVED_AS_THEY_ARE if name == "forward" else ()
     return [x for x in kind.__mro__ if name in vars(x) and (_is_users(x) or x in of_torch)]
 

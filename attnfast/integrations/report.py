@@ -1,7 +1,6 @@
 """What a block did."""
 
 import collections
-from typing import Any
 
 from attnfast.runtime.state import KINDS, Note
 
@@ -14,7 +13,7 @@ class FusionReport:
         self._calls: collections.Counter[tuple[str, str, tuple[Note, ...]]] = collections.Counter()
 
     def __str__(self) -> str:
-        counts: collections.Counter[Any] = collections.Counter()
+        counts: collections.Counter[tuple[str, str, str]] = collections.Counter()
         for (module, method, notes), count in list(self._calls.items()):
             for kind, submodule, what in notes:
                 own = submodule or ("" if method == "forward" else method)

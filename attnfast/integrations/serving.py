@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -30,7 +30,7 @@ class Served:
 
     def __init__(self, module: nn.Module) -> None:
         self.is_layer = isinstance(module, LAYERS) and not torch_internals.submodules(module)
-        self.sites: dict[Any, Site] = {}
+        self.sites: dict[object, Site] = {}
         # The open blocks of each thread: the report, and the module's name there.
         self.blocks: dict[int, tuple[tuple[FusionReport, str], ...]] = {}
         self.outermost = _Outermost()
@@ -142,7 +142,9 @@ def _uncounted(function: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:
         thread.is_uncounted = False
 
 
-def _report(reports: tuple[tuple[FusionReport, str], ...], method: str, notes: Any) -> None:
+def _report(
+    reports: Iterable[tuple[FusionReport, str]], method: str, notes: Sequence[Note]
+) -> None:
     for report, module in reports if notes else ():
         report._calls[module, method, tuple(notes)] += 1
 

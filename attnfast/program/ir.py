@@ -77,7 +77,7 @@ def mapped(nest: Any, change: Callable[[Any], Any]) -> Any:
 
 
 def leaves(nest: object) -> Iterator[object]:
-    """What lists, tuples and dicts hold. An operation or a Program is such a tuple, a view not."""
+    """The views and constants in nested lists, tuples and dicts, or in a whole operation."""
     if isinstance(nest, dict | list | tuple) and not isinstance(nest, View):
         for part in nest.values() if isinstance(nest, dict) else nest:
             yield from leaves(part)
@@ -100,7 +100,7 @@ def symbols_in(nest: object) -> set[str]:
 
 
 class Operation(NamedTuple):
-    """An edit also has the argument `whole`: its result is a copy of that, with `self` edited."""
+    """One call. An edit's result is a copy of its argument `whole`, with `self` changed."""
 
     name: str  # of a torch operator, as "aten.add.Tensor", or of a function in `definitions`
     arguments: dict[str, Any]
@@ -115,7 +115,7 @@ class Operation(NamedTuple):
 
     @property
     def kind(self) -> str:
-        """Its name without a namespace, an overload, or the mark of an operator in place."""
+        """The operator's name without its namespace, its overload or a trailing underscore."""
         return self.name.split(".")[1].removesuffix("_") if "." in self.name else self.name
 
     @property
@@ -152,7 +152,7 @@ def read_by(operations: Sequence[Operation]) -> set[int]:
 
 
 def written_by(operations: Sequence[Operation]) -> dict[int, View]:
-    """For each buffer, the first result in it, which spans it."""
+    """Map each buffer that the operations write to its first result, which spans it."""
     return {view.buffer: view for x in reversed(operations) for view in x.results}
 
 
@@ -182,7 +182,7 @@ class Program(NamedTuple):
 
     @property
     def invariant(self) -> frozenset[int]:
-        """The places of the state that a step returns as they came."""
+        """The positions of the state's tensors that a step returns unchanged."""
         places = set(range(1, len(self.given))).difference(written_by(self.step))
         return frozenset([at for at in places if self.results[at] == self.inputs[at]])
 

@@ -16,7 +16,7 @@ _WITH_INDICES = ("embedding", "int8_lookup", "index", "one_hot")
 
 
 class Scalar(NamedTuple):
-    """Stands where a buffer's number would, for a buffer that holds this one value."""
+    """A constant operand. It takes the place of a buffer's number in a view."""
 
     value: float | Polynomial
     dtype: str
@@ -57,19 +57,19 @@ def _require(holds: object) -> None:
 # ---- Products, cells and attention ----
 
 
-def _with_dense_rows(operands: dict[str, Any]) -> dict[str, Any]:
+def _with_dense_rows(operands: dict[str, View]) -> dict[str, Any]:
     for name, x in operands.items():
         _require(x.shape[-1] == 1 or x.strides[-1] == 1 or name == "mask")
     return operands
 
 
-def _product_operands(inputs: Sequence[View], weights: dict[str, Any]) -> dict[str, Any]:
+def _product_operands(inputs: Sequence[View], weights: dict[str, View]) -> dict[str, Any]:
     _require(inputs[0].dtype in FLOATS)
     own = {name: x for name, x in weights.items() if name != "activation"}
     return _with_dense_rows(dict(zip(_INPUTS, inputs, strict=False)) | own)
 
 
-def _linear(operation: Operation, inputs: Sequence[View], layers: Any) -> _Calls:
+def _linear(operation: Operation, inputs: Sequence[View], layers: list[dict[str, Any]]) -> _Calls:
     calls = []
     for layer, result in zip(layers, operation.results, strict=True):
         operands, activation = _product_operands(inputs, layer), layer.get("activation", "")
@@ -117,7 +117,7 @@ def _int8_lookup(operation: Operation, picks: View, *_: Any) -> _Calls:
 
 
 def _index(operation: Operation, table: View, indices: Sequence[View | None]) -> _Calls:
-    """A negative index counts as out of range here, and so sends the step back to torch."""
+    """`table[picks]` as a lookup. A negative index makes the step run as written."""
     (picks, *others), (result,) = indices, operation.results
     _require(picks is not None and not others and result.is_contiguous)
     return _embedding(operation, table, picks)  # type: ignore[arg-type]
@@ -153,7 +153,7 @@ def _merged(views: Sequence[View], apart: int = 0) -> list[View]:
 
 
 def _elementwise(function: str, inputs: Sequence[Any], result: View, apart: int = 0) -> KernelCall:
-    """An input is a view that broadcasts to the result, or a number."""
+    """An elementwise call. Each input is a number, or a view that broadcasts to the result."""
     views = [x for x in (*inputs, result) if isinstance(x, View)]
     if function != "copy" or views[0].dtype != result.dtype or len(views) == 1:
         _require(all(x.dtype in _NUMBERS for x in views))
@@ -173,11 +173,11 @@ def _elementwise(function: str, inputs: Sequence[Any], result: View, apart: int 
 
 
 def _pointwise(function: str, arrange: Callable[..., Sequence[Any]]) -> Callable[..., _Calls]:
-    """arrange turns an operator's arguments into the function's inputs."""
+    """A rule for an elementwise operator. `arrange` maps its arguments to the inputs."""
     return lambda operation, *given: [_elementwise(function, arrange(*given), operation.results[0])]
 
 
-def _plain_pair(first: Any, second: Any, option: object = None) -> list[Any]:
+def _plain_pair(first: object, second: object, option: object = None) -> list[object]:
     """The arguments of add, sub or div, unless there is an `alpha` or a `rounding_mode`."""
     _require(option in (None, 1))
     return [first, second]

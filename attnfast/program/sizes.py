@@ -10,7 +10,7 @@ _Term = tuple[tuple[str, ...], int]  # the symbols that it multiplies, and its c
 
 
 class Polynomial:
-    """Equal polynomials compare equal. Arithmetic gives an int where no symbol is left."""
+    """A symbolic size in canonical form. Arithmetic gives an int once no symbol is left."""
 
     def __init__(self, terms: Sequence[_Term], is_integer: bool = True) -> None:
         """Only a single symbol, which stands for a factor such as 1 / sqrt(n), may be a float."""
@@ -70,7 +70,7 @@ def value_of(size: Size, values: Mapping[str, int]) -> int:
 
 
 class SizeTable:
-    """Sizes are entered first, and then evaluated together by one generated function."""
+    """Collects a Program's sizes, and evaluates them all with one generated function."""
 
     def __init__(self, symbols: Sequence[str]) -> None:
         self._symbols = symbols

@@ -32,7 +32,7 @@ class LoweredCall(NamedTuple):
     sizes: Callable[..., list[Any]]
 
     def checked_sizes(self, executable: Executable, symbols: Symbols) -> list[Any]:
-        """`sizes`, and then a frame for them."""
+        """The three lists of `sizes`, and a frame. Raise `StepFailed` if a tensor is empty."""
         own, layouts, returned = self.sizes(*symbols)
         if executable.has_empty_tensors(frame := executable.frame(own)):
             raise StepFailed("one of its tensors is empty")

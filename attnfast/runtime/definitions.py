@@ -45,7 +45,7 @@ def linear(inputs: Sequence[Tensor], layers: Sequence[dict[str, Any]]) -> list[T
     return results
 
 
-def cell(inputs: Sequence[Tensor], state: Sequence[Tensor], weights: dict[str, Any]) -> Any:
+def cell(inputs: Sequence[Tensor], state: Sequence[Tensor], weights: dict[str, Tensor]) -> Any:
     """One step of a GRU or, given a second state, of an LSTM."""
     if "weight" not in weights:
         rounded = map(weights.get, INT8_WEIGHT + HIDDEN_INT8_WEIGHT)

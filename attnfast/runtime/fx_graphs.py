@@ -62,12 +62,12 @@ def storages(nodes: Iterable[fx.Node]) -> set[int]:
 
 
 def is_edited(tensor: Tensor) -> bool:
-    """Examples start unedited, and went through the whole graph when it was traced."""
+    """Whether the graph edits this example, whose version is 0 unless it does."""
     return not tensor.is_inference() and version(tensor) > 0
 
 
 def edited_storages(graph: fx.Graph) -> set[int | None]:
-    """An edit through `.data` bumps the version of that alias's example."""
+    """The storages that the graph edits, also through an alias such as `.data`."""
     return {storage_of(x) for node in graph.nodes for x in tensors_of(node) if is_edited(x)}
 
 
@@ -162,17 +162,17 @@ def view_of(buffer: int, tensor: Tensor, offset: Size = 0) -> View:
 
 
 def _polynomial(x: Any) -> Size:
-    """Whatever is no sum or product becomes a symbol, whose name is its source in Python."""
+    """A sympy size as a polynomial. Any other function of symbols becomes a new symbol."""
     parts = [x.base] * int(x.exp) if x.is_Pow and x.exp.is_Integer else x.args
     if (x.is_Add or x.is_Mul or x.is_Pow) and parts and all(part.is_integer for part in parts):
         return functools.reduce(operator.add if x.is_Add else operator.mul, map(_polynomial, parts))
     return int(x) if x.is_Integer else symbol(as_python(x))
 
 
-def function_of(symbols: Sequence[sympy.Symbol], nest: Any) -> Callable[..., Any]:
+def function_of(symbols: Sequence[sympy.Symbol], nest: object) -> Callable[..., Any]:
     """A function from the symbols' values to the same lists, with values in place of sizes."""
 
-    def spelled(x: Any) -> str:
+    def spelled(x: object) -> str:
         if isinstance(x, list | tuple):
             return f"[{', '.join(map(spelled, x))}]"
         return x.spelled("({})".format) if isinstance(x, Polynomial) else repr(x)
@@ -183,7 +183,7 @@ def function_of(symbols: Sequence[sympy.Symbol], nest: Any) -> Callable[..., Any
 
 def symbol_reader(graph: fx.Graph) -> tuple[list[sympy.Symbol], Callable[..., tuple[int, ...]]]:
     """The graph's symbols, and a function from the graph's arguments to their values."""
-    found: dict[Any, str] = {}
+    found: dict[sympy.Basic, str] = {}
     for at, node in enumerate(placeholders(graph)):
         if isinstance(value := example(node), torch.SymInt):
             found[expression(value)] = f"x[{at}]"

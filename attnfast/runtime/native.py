@@ -87,7 +87,7 @@ class NativeExecutable(Executable):
         return made
 
     def execute(self, frame: Frame, operation: Operation) -> None:
-        """Making views takes longer than a small operator, so they last while their buffers do."""
+        """Run an operation in torch. Its views are kept, as they cost more than small operators."""
         key, known = id(operation), frame.operands.get(id(operation))
         if known is None:
             known = frame.bound(operation)

@@ -33,7 +33,7 @@ class Entry:
 
 class OnceCache:
     def __init__(self, program: Program, compared: list[View], row_wise: set[str]) -> None:
-        """row_wise has the kinds of operations that keep their rows apart."""
+        """A cache for the Program's `once`. `row_wise` has the kinds that keep rows apart."""
         once, places = program.once, program.symbols.index
         self.row_symbol = rows = row_symbol(once, compared, row_wise)
         self._rows = None if rows is None else places(rows)
@@ -63,7 +63,7 @@ class OnceCache:
         return None
 
     def add(self, state: CaptureState, inputs: list[Tensor], symbols: Symbols) -> Entry:
-        """The new entry goes with its inputs, unless each step brings new copies of those."""
+        """Replace the entry. The new one is freed with its inputs, if those ever come again."""
         state.shared.pop(self.identity, None)  # which frees the last one first
         slot = [Entry(inputs, self.rows_in(symbols), [symbols[at] for at in self._fixed])]
 
@@ -76,7 +76,7 @@ class OnceCache:
 
 
 def same_bytes_in_torch(tensors: list[Tensor], copies: list[Tensor]) -> bool:
-    """Compares on the device, and waits for one flag. A copy may have more rows."""
+    """Compare tensors with their copies, which may have more rows. It waits for one flag."""
     differs: Any = False
     for pair in zip(tensors, copies, strict=True):
         own, kept = ((x if x.dim() else x[None]).view(_INTEGERS[x.itemsize]) for x in pair)

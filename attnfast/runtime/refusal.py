@@ -48,7 +48,7 @@ class StepFailed(Exception):
 
 
 def raise_if_from_a_handler(error: Exception) -> None:
-    """A capture runs none of the user's code, so an error from that is a signal handler's."""
+    """Reraise an error from the user's code, which in a capture can only be a signal handler."""
     if any(is_users(x.f_code.co_filename) for x, _ in traceback.walk_tb(error.__traceback__)):
         raise error
 
@@ -64,7 +64,7 @@ def is_users(filename: str) -> bool:
 
 
 def is_users_function(function: object) -> bool:
-    """Judged by its code, since `functools.wraps` gives a replacement the names of the original."""
+    """Whether a function's code is the user's. Its names may be copied by `functools.wraps`."""
     code = getattr(function, "__code__", None)
     return code is not None and is_users(code.co_filename)
 

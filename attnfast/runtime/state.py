@@ -50,7 +50,7 @@ class _Thread(threading.local):
         self.call: Any = None  # the innermost wrapped call that is running as written
         self.is_uncounted = False  # then wrappers pass their calls straight on
         self.running: Any = None  # the capture that serves a call, and its state
-        self.description: Any = None  # of the results of the step that is being traced
+        self.description: object = None  # of the results of the step that is being traced
 
 
 thread = _Thread()

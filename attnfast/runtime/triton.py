@@ -49,7 +49,7 @@ class TritonExecutable(Executable):
             kernels.launch(call.kernel, operands, backend=self.backend, function=call.function)
 
     def _is_lookup_of_tokens(self, operation: Operation) -> bool:
-        """The kernel reports no bad index, so any other lookup is left to torch."""
+        """Whether all indices are known to be in range, since the kernel reports no bad one."""
         if operation.name != "scaled_embedding":
             return False
         table, indices = operation.arguments["weight"], operation.arguments["indices"]

@@ -45,7 +45,7 @@ class Once(NamedTuple):
 def split_once(
     graph: fx.Graph, symbols: list[sympy.Symbol], repeated: Collection[int], trains: bool
 ) -> Once | None:
-    """The graph takes the results of `once` as further arguments."""
+    """Move invariant nodes into a `Once`, whose results become further inputs of the graph."""
     keys = _keys_of_attention(graph, trains)
     invariant = _invariant_nodes(graph, invariant_inputs(graph, repeated, trains))
     behind_keys = fx_graphs.ancestors(keys)
@@ -84,7 +84,7 @@ def _keys_of_attention(graph: fx.Graph, trains: bool) -> list[fx.Node]:
 
 
 def _sources_of(key: fx.Node) -> list[fx.Node]:
-    """The inputs that give each key a vector. Earlier weights, which change, give it a number."""
+    """The inputs with a vector for each key, unlike earlier weights, which change."""
     least = _NARROWEST_KEYS * math.prod(fx_graphs.seen(key).shape[:-1])
     found = [x for x in fx_graphs.ancestors([key], is_tensor) if x.op == "placeholder"]
     return [x for x in found if is_tensor(x) and fx_graphs.seen(x).numel() >= least]

@@ -30,7 +30,7 @@ from attnfast.training.sharing import Computation
 
 class TorchRunner:
     def __init__(self, graph: fx.Graph, once: Once | None, trains: bool, can_retry: bool) -> None:
-        """This changes the graph. `gains` says whether anything was hoisted or replaced."""
+        """Rewrite the graph in place. `gains` says whether anything was hoisted or replaced."""
         self._once, self._can_retry, self.gains = once, can_retry, once is not None
         with graph.inserting_before(next(iter(graph.nodes))):
             state = graph.placeholder("state")
@@ -62,7 +62,7 @@ class TorchRunner:
 
 
 def _results_of(once: Once, state: CaptureState, arguments: Sequence[Any], symbols: Symbols) -> Any:
-    """Also make their attachment the state's `prepared`, for the length of the call."""
+    """Find or compute the hoisted results. Their attachment becomes `state.prepared`."""
     inputs, (symbols, sizes) = [arguments[at] for at in once.inputs], once.sizes(*symbols)
     rows = once.cache.rows_in(symbols)
     needs = [x.requires_grad and torch.is_grad_enabled() for x in inputs]

@@ -30,7 +30,7 @@ class Computation:
         self.attachments = 0
 
     def attached_to(self, inputs: list[Tensor], has_all_rows: bool) -> "Attachment | None":
-        """The results as those of these inputs. A smaller batch needs the last attachment."""
+        """Attach the results to these inputs. A smaller batch needs the last attachment."""
         if (found := self._attachment()) is not None and found.leads_to(inputs):
             return found
         if not has_all_rows:
@@ -56,14 +56,14 @@ class Computation:
 
 
 class Link:
-    """From autograd's nodes to an attachment, which only the steps' anchors keep alive."""
+    """A weak reference from autograd's nodes to an attachment, which the anchors keep alive."""
 
     def __init__(self, attachment: "Attachment") -> None:
         self.attachment, self.was_used = weakref.ref(attachment), False
         self._for_good: Attachment | None = None
 
     def hold(self) -> None:
-        """Call it in a step's backward, after which autograd frees that step's anchor."""
+        """Keep the attachment alive until this backward pass ends, as it frees the anchors."""
         attachment, self.was_used = self.attachment(), True
         if torch.is_grad_enabled():  # the gradient's own graph leads around the steps
             self._for_good = attachment
@@ -108,7 +108,7 @@ def _aliases(ctx: Any, tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
 
 
 class _StandIns(torch.autograd.Function):
-    """The copies, in the inputs' place."""
+    """Gives the private copies' values, and passes their gradients to the real inputs."""
 
     @staticmethod
     def forward(ctx: Any, leaves: list[Tensor], *_: Tensor) -> tuple[Tensor, ...]:

@@ -40,7 +40,7 @@ class _Followed(NamedTuple):
 
 
 class Rewriter:
-    """Tensors are told apart by the identity of their examples, which in-place operators keep."""
+    """Fuses a graph's scores. It knows a tensor by its example, which edits in place keep."""
 
     def __init__(self, graph: fx.Graph) -> None:
         self.graph, self.writer = graph, Writer(graph)
@@ -76,7 +76,7 @@ class Rewriter:
         return len(self.fusions)
 
     def _visit(self, node: fx.Node) -> fx.Node:
-        """Returns the node, or the one that replaced it."""
+        """Follow one node, and return it or the fused call that replaced it."""
         sources = node.all_input_nodes
         if name_of(node) == "getitem" and isinstance(example(sources[0]), (tuple, list)):
             return node
@@ -140,7 +140,7 @@ class Rewriter:
         return self._apply(node, run, known)
 
     def _apply(self, node: fx.Node, run: NodeTrace, known: dict[int, Value]) -> list[Value]:
-        """known has the value of each stand-in, by its id."""
+        """The values of the node's outputs, from those of its stand-ins by id."""
         return replay.interpret(node, run, known)
 
     def _replace(self, node: fx.Node, value: Value, stand_in: Tensor, activated: Nodes) -> fx.Node:

@@ -191,7 +191,7 @@ def _addmm(
 def _convolution(
     result: ResultInfo, value: Value, weight: Value, bias: Value | None, *settings: Any
 ) -> Value:
-    """To one channel with a kernel of one element, it is a reduction over the channels."""
+    """Treat a 1 x 1 convolution with one output channel as a reduction over the channels."""
     stride, padding, _, transposed, _, groups = settings
     is_pointwise = same(math.prod(weight.shape), value.shape[1]) and same(weight.shape[0], 1)
     if not is_pointwise or transposed or groups != 1 or any(padding) or set(stride) != {1}:

@@ -18,7 +18,7 @@ from attnfast.runtime.state import FUSED, PASSED_OVER, Note
 
 
 def fuse_attention(graph: fx.Graph, trains: bool) -> list[Note]:
-    """Rewrite the graph. Every node has an example afterwards."""
+    """Fuse the graph's attention, and return notes on what was fused or passed over."""
     before = set(graph.nodes)
     # These may be edited while a fused call still needs them.
     reachable = fx_graphs.edited_storages(graph)
@@ -71,7 +71,7 @@ class StepRewriter(Rewriter):
         return None
 
     def _rewrites_product(self, weights: fx.Node, summed: fx.Node, value: Value) -> bool:
-        """A product is best left as it is, unless beams would each read their own copy."""
+        """Whether to rewrite a matrix product: only if each beam would read its own copy."""
         return value.outgrows_its_terms
 
 
@@ -90,7 +90,7 @@ def _is_narrow_projection(node: fx.Node, values: dict[fx.Node, Value]) -> bool:
 
 
 class _TrainingRewriter(StepRewriter):
-    """The caller may ask for the gradient of any result, so none of those is bypassed."""
+    """Never bypasses a tensor that the step returns, since its gradient may be asked for."""
 
     def _replace(self, node: fx.Node, value: Value, stand_in: Tensor, activated: Nodes) -> fx.Node:
         def is_bypassed(x: fx.Node) -> bool:
@@ -107,7 +107,7 @@ class _TrainingRewriter(StepRewriter):
         return super()._replace(node, value, stand_in, activated)
 
     def _rewrites_product(self, weights: fx.Node, summed: fx.Node, value: Value) -> bool:
-        """A product that follows fused scores is rewritten, to defer the values' gradient."""
+        """Also rewrite a product that follows fused scores, to defer the values' gradient."""
         behind = [fx_graphs.ancestors([side]) for side in (weights, summed)]
         has_scores = [any(x.target is fused_scores for x in nodes) for nodes in behind]
         is_weighed = has_scores == [True, False] and example(summed).dim() > 2

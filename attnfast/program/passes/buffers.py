@@ -6,7 +6,7 @@ from attnfast.program.ir import Operation, Program, copy_of, read_by, views_in, 
 
 
 def edit_in_place(program: Program, homes: Mapping[int, int]) -> Program:
-    """An edit writes into the buffer of its whole or, if that is needed as it was, into a copy.
+    """Make each edit write into its tensor's buffer, or into a copy if that is still needed.
 
     homes has the inputs that may be edited, each with the place of the result that may then lie
     in its buffer.
@@ -51,7 +51,7 @@ def _in_place(operation: Operation) -> list[Operation]:
 
 
 def share_buffers(program: Program) -> Program:
-    """A temporary takes the buffer of one that is no longer needed, which is still in cache."""
+    """Give each temporary the buffer of one that is no longer needed, and still in cache."""
     last_use = {buffer: at for at, x in enumerate(program.step) for buffer in x.reads | x.writes}
     lasting = {view.buffer for view in (*program.inputs, *program.results)}
     temporaries = {b: x for b, x in written_by(program.step).items() if b not in lasting}

@@ -7,7 +7,7 @@ _MOST_INPUTS = 3
 
 
 def join_concatenations(program: Program) -> Program:
-    """A product or a cell reads the pieces of a `cat` where they lie."""
+    """Let products and cells read the pieces of a `cat` in place."""
     cats = {x.results[0].buffer: x for x in program.step if x.kind == "cat"}
 
     def joined(operation: Operation) -> Operation:
@@ -26,7 +26,7 @@ def join_concatenations(program: Program) -> Program:
 
 
 def join_scaled_embeddings(program: Program) -> Program:
-    """An embedding takes in the number that it is multiplied by, which saves a GPU a launch."""
+    """Fold a constant factor into its embedding, which saves a GPU a launch."""
     lookups = {x.results[0].buffer: x for x in program.step if x.kind == "embedding"}
 
     def joined(operation: Operation) -> Operation:
@@ -47,7 +47,7 @@ def join_scaled_embeddings(program: Program) -> Program:
 
 
 def join_activations(program: Program) -> Program:
-    """A product applies the activation that follows it, while its results are still in cache."""
+    """Fold an activation into the product before it, whose results are still in cache."""
     step = dict(enumerate(program.step))
     products = {x.results[0].buffer: at for at, x in step.items() if x.name == "linear"}
     uses = [*[y for x in program.step for y in x.reads], *[x.buffer for x in program.results]]
@@ -83,7 +83,7 @@ def _activation(operation: Operation, whole: View) -> str | None:
 
 
 def merge_products(program: Program) -> Program:
-    """Products that share an input become one operation, which threads split between them once.
+    """Merge products that share an input, so that threads split the work only once.
 
     What only leads to the first result goes to the end of the step, and stays apart, so that a
     search can rank the last product's results without storing them.

@@ -17,7 +17,7 @@ Pays = Callable[[Operation], bool]  # whether an invariant operation is worth ho
 
 
 def hoist_invariants(program: Program, inputs: set[int], backends: Backends, pays: Pays) -> Program:
-    """inputs has those that may change from step to step."""
+    """Move to `once` what pays and does not depend on `inputs`, which change between steps."""
     changing, once, step, number = set(inputs), [], [], program.new_buffer()
     for operation in program.step:
         cached = _key_cache(operation, number, backends)
@@ -49,7 +49,7 @@ def _key_cache(attention: Operation, buffer: int, backends: Backends) -> Operati
 
 
 def worth_comparing(program: Program, changing: set[int], values: Mapping[str, int]) -> Pays:
-    """Says what pays in `once` where each call must prove that the inputs of `once` are unchanged.
+    """A test of what is worth hoisting when each call must compare the inputs of `once`.
 
     That is a product of many rows or behind the keys, and whatever then needs no further proof.
     """
@@ -80,7 +80,7 @@ def _rows(product: Operation, values: Mapping[str, int]) -> int:
 
 
 def row_symbol(operations: Operations, compared: Sequence[View], row_wise: set[str]) -> str | None:
-    """A symbol for whose smaller values the results are the first rows of those for a larger one.
+    """The symbol that counts rows, if a smaller batch can reuse the results' first rows.
 
     It may only multiply first dimensions, also in the compared views, and no operation mixes rows.
     """

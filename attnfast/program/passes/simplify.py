@@ -28,7 +28,7 @@ def drop_unused(program: Program) -> Program:
 
 
 def needed_by(buffers: set[int], operations: Operations) -> Operations:
-    """The operations that lead to these buffers or have effects. Their reads join the buffers."""
+    """The operations that these buffers need, or with effects. It adds their reads to the set."""
     kept = []
     for operation in reversed(operations):
         if operation.has_effects or operation.writes & buffers:

@@ -4,5 +4,5 @@ import torch
 
 
 def has_graphs(device: torch.device) -> bool:
-    """Only NVIDIA's devices do. ROCm's are also called "cuda"."""
+    """Whether the device can replay CUDA graphs. ROCm's are also called "cuda", and cannot."""
     return device.type == "cuda" and not torch.version.hip

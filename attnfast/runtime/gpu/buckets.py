@@ -71,7 +71,7 @@ class Bucket:
     def __init__(
         self, executable: GraphExecutable, symbols: Symbols, copied: Inputs, kept: Sequence[View]
     ) -> None:
-        """copied has inputs like those to be copied in. The kept results outlast a replay."""
+        """Make buffers for inputs like those `copied`, and for `kept` results of a replay."""
         self.executable, self.device, self._symbols = executable, executable.device, symbols
         self.nbytes, self.last_use, self.in_use = 0, next(_uses), threading.Lock()
         self.once, self.step = Replay(self.device), Replay(self.device)
@@ -120,7 +120,7 @@ class Bucket:
 
 
 def memory_of(tensor: Tensor) -> Tensor:
-    """Its memory from its first element to its last, which is what a Program's buffer is."""
+    """A tensor's memory from its first element to its last, as a Program's buffer is."""
     is_dense = tensor.is_contiguous()
     return tensor if is_dense else tensor.as_strided([extent(tensor.shape, tensor.stride())], [1])
 

@@ -19,13 +19,13 @@ def _function(name: str) -> Any:
     return getattr(ctypes.CDLL(None), f"cuda{name}")
 
 
-def _call(name: str, *arguments: Any) -> None:
+def _call(name: str, *arguments: object) -> None:
     if status := _function(name)(*arguments):
         _function("GetLastError")()  # or torch's next launch would report it
         raise RuntimeError(f"the GPU's runtime gave error {status} in {name}")
 
 
-def _made_by(name: str, *arguments: Any) -> _Handle:
+def _made_by(name: str, *arguments: object) -> _Handle:
     _call(name, ctypes.byref(handle := _Handle()), *arguments)
     return handle
 
@@ -43,7 +43,7 @@ class GraphWithoutGenerator:
     one. The caller must keep the pool alive.
     """
 
-    def capture_begin(self, pool: Any, capture_error_mode: str) -> None:
+    def capture_begin(self, pool: tuple[int, int], capture_error_mode: str) -> None:
         self._device, self._pool = torch_internals.current_cuda_device(), pool
         _call("StreamBeginCapture", self._stream(), _CAPTURE_MODES.index(capture_error_mode))
         torch_internals.begin_allocating_from(self._device, pool)

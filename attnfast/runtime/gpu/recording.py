@@ -19,7 +19,7 @@ _new_graph: Any = (
 _pool_was_released = threading.Event()
 
 
-def _release(device: int, pool: Any) -> None:
+def _release(device: int, pool: tuple[int, int]) -> None:
     torch_internals.release_pool(device, pool)
     _pool_was_released.set()
 

@@ -25,7 +25,7 @@ _DEPEND_ON_DATA = (torch.Tag.data_dependent_output, torch.Tag.dynamic_output_sha
 
 
 class GraphExecutable(TritonExecutable):
-    """Its step reads the results of its `draws`. It raises a `Refusal` if it can be no graph."""
+    """A Program that a CUDA graph can record, or a `Refusal`. Its `draws` run outside."""
 
     def __init__(
         self, program: Program, device: torch.device, backend: Backend | None, tokens: int = 0
