@@ -249,19 +249,23 @@ ACROSS_ROWS = {
     "normalised": lambda step, keys: step.of_keys(keys / keys.norm()),
     "time first": lambda step, x: step.of_keys(x.transpose(0, 1).reshape(x.shape)),
     "the last": lambda step, keys: step.of_keys(keys + keys[-1]),
+    "shifted by their count": lambda step, keys: step.of_keys(keys + keys.shape[0]),
+    "the last, expanded": lambda step, x: step.of_keys(x[-1].expand(x.shape[0], -1, -1)),
+    "regrouped": lambda step, x: step.of_keys(x.reshape(6, x.shape[0], 8).transpose(0, 1)),
 }
 
 
+@pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("name", ACROSS_ROWS)
-@torch.no_grad()
-def test_fewer_rows_reuse_only_what_was_computed_row_by_row(cpu, name):
+def test_fewer_rows_reuse_only_what_was_computed_row_by_row(cpu, name, trains):
     class Mixing(Step):
         def forward(self, state, keys):
             return self.score((self.of_state(state)[:, None] + self.rest(self, keys)).tanh())
 
     step, state, keys = Mixing(ACROSS_ROWS[name]), torch.randn(5, 8), torch.randn(5, 6, 8)
     expected = [step(state[:n], keys[:n]) for n in (5, 5, 5, 5, 4, 3)]
-    with attnfast.fused(step) as report:
+    with attnfast.fused(step) as report, torch.set_grad_enabled(trains):
         actual = [step(state[:n], keys[:n]) for n in (5, 5, 5, 5, 4, 3)]
     torch.testing.assert_close(actual, expected)
-    assert "projection of the keys (1x)" in str(report)
+    reads_a_small_part = trains and "the last" in name  # for which training hoists nothing
+    assert ("projection of the keys (1x)" in str(report)) != reads_a_small_part
