@@ -76,7 +76,7 @@ SMALLEST_STATE_WITHOUT_A_GRAPH = 1 << 22
 # A smaller product is over before its inputs have been compared.
 SMALLEST_SKIPPED = 1 << 28
 # A CUDA graph copies its inputs whole. This many elements that it does not use are no matter.
-MOST_UNUSED = 1 << 20
+MOST_UNUSED_COPIED = 1 << 20
 # A call without its CUDA graph takes the host several times as long as it would as written. So
 # beyond the first such calls, only one in so many is allowed.
 FIRST_SLOW_CALLS, CALLS_FOR_A_SLOW_ONE = 256, 64

@@ -57,7 +57,7 @@ workload = WORKLOADS[name := sys.argv[1]]()
 for _ in sys.stdin:
     start = time.perf_counter()
     first, *_ = results(name, workload, workload.model, attnfast.fused)
-    print(json.dumps([time.perf_counter() - start, [f"{{first.sum():.3g}}"]]), flush=True)
+    print(json.dumps([time.perf_counter() - start, [f"{{first.sum():.4g}}"]]), flush=True)
 """
 
 STEPS = f"""

@@ -56,8 +56,9 @@ class Engine:
 
 def _after_fork() -> None:
     if _capturing.acquire(blocking=False):
-        return _capturing.release()
-    Engine.failure = "the process was forked in the middle of a capture"
+        _capturing.release()
+    else:
+        Engine.failure = "the process was forked in the middle of a capture"
 
 
 os.register_at_fork(after_in_child=_after_fork)

@@ -42,9 +42,11 @@ def on_kernels(program: Program, sizes: Mapping[str, int]) -> tuple[list[Note], 
     """Notes on the step's products and cells of few rows, and whether they alone repay a call."""
     notes, weights = [], 0
     for x in [x for x in program.step if x.name in ("linear", "cell")]:
-        (rows, *_), layers = x.arguments["inputs"], x.arguments.get("layers")
-        are_few = value_of(rows.shape[0], sizes) <= heuristics.MOST_ROWS_IN_TRAINING
-        for layer in layers or [x.arguments["weights"]] if are_few and rows.dtype in FLOATS else ():
+        rows = x.arguments["inputs"][0]
+        are_many = value_of(rows.shape[0], sizes) > heuristics.MOST_ROWS_IN_TRAINING
+        if are_many or rows.dtype not in FLOATS:
+            continue
+        for layer in x.arguments.get("layers") or [x.arguments["weights"]]:
             weight = layer.get("weight") or layer["weight_int8"]
             source = "".join(program.names[weight.buffer : weight.buffer + 1])
             if not source or "_parameters[" in source or "_buffers[" in source:

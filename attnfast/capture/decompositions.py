@@ -21,7 +21,7 @@ aten = torch.ops.aten
 BY_TORCH = """
     __and__ __or__ concat concatenate contiguous einsum flatten log_softmax matmul max min
     repeat_interleave reshape reshape_as softmax tensordot tile to type_as where
-    """.split()
+    """.split()  # noqa: SIM905
 
 
 def _has_dense_rows(x: Tensor) -> bool:

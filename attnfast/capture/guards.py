@@ -34,9 +34,8 @@ _OF_LIBRARIES = re.compile(
     r"^G\['__(builtins|import_torch_|import_attnfast)|^G$"
     r"|\.(_parameters|_buffers|_modules|_non_persistent_buffers_set|__\w+__)$"
 )
-_NameBinding = tuple[
-    Mapping[str, object], str, object
-]  # a namespace, a name, and what it stands for
+# A namespace, a name, and what it stands for.
+_NameBinding = tuple[Mapping[str, object], str, object]
 
 
 class Guards:

@@ -29,7 +29,7 @@ _ABOUT_METADATA = """
     can_cast dim is_complex is_contiguous is_floating_point is_non_overlapping_and_dense
     is_same_size is_signed is_strides_like_format numel promote_types result_type size
     storage_offset stride
-    """.split()
+    """.split()  # noqa: SIM905
 
 
 @contextlib.contextmanager

@@ -1,6 +1,6 @@
 """The state of a search, as arrays that each step updates in place."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,7 +13,6 @@ from attnfast.decoding.transfers import uploaded
 # A token or a step shares a number with a slot: number * SLOTS + slot.
 SLOTS = 1 << 16
 NO_TOKEN = -1
-BEST = slice(6, 10)  # the fields of `Beams` that hold the finished hypotheses
 
 
 class Beams(NamedTuple):
@@ -35,7 +34,12 @@ class Beams(NamedTuple):
 
     @classmethod
     def start(
-        cls, sentences: Sentences, rules: Rules, seeds: Tensor | None, device: Any, is_native: bool
+        cls,
+        sentences: Sentences,
+        rules: Rules,
+        seeds: Tensor | None,
+        device: torch.device,
+        is_native: bool,
     ) -> "Beams":
         """The beams before the first token, as NumPy's arrays, which are faster to set up."""
         count = len(sentences.limits)
@@ -73,6 +77,10 @@ class Beams(NamedTuple):
 
     def operands(self) -> Tensors:
         return {name: x for name, x in zip(self._fields, self, strict=True) if x is not None}
+
+
+# The fields that hold the finished hypotheses.
+BEST = slice(Beams._fields.index("best_scores"), Beams._fields.index("best_endings") + 1)
 
 
 def _padded(prefixes: list[list[int]] | None) -> np.ndarray | None:

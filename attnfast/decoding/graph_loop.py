@@ -17,7 +17,7 @@ from attnfast.decoding.beams import Beams
 from attnfast.decoding.constraints import room_for, with_room
 from attnfast.decoding.loops import Loop, Match
 from attnfast.decoding.search import Search
-from attnfast.decoding.search_bucket import SearchBucket, spec_of
+from attnfast.decoding.search_bucket import GraphSpec, SearchBucket, spec_of
 from attnfast.runtime.gpu import buckets
 from attnfast.runtime.gpu.stages import check_can_be_recorded
 from attnfast.runtime.refusal import Refusal
@@ -39,13 +39,13 @@ class GraphLoop(Loop):
             raise Refusal(f"no_repeat_ngram needs a max_length of at most {_LONGEST_PATH:,}")
         if not match.keeps_its_state:
             raise Refusal("its state changes in shape or in dtype")
-        self._spec = spec = spec_of(search, match)
+        spec = spec_of(search, match)
         search.check_vocabulary(match.vocabulary)
         # An alias keeps its memory, even if another thread gives a weight new data meanwhile.
         self._weights = {at: match.inputs[at].detach() for at in spec.weights}
         beams = search.beams if search.steps else search.first_beams(are_all_stepped=True)
         with _taking:
-            self._bucket = bucket = self._take_bucket(search, match, beams)
+            self._bucket = bucket = self._take_bucket(search, match, spec, beams)
         self._first_unread = search.steps
         try:
             self._load(search, match, beams)
@@ -57,8 +57,10 @@ class GraphLoop(Loop):
         # With other rows than as written, it would draw other random numbers.
         self.follows_the_batch = bool(spec.executable.draws)
 
-    def _take_bucket(self, search: Search, match: Match, beams: Beams) -> SearchBucket:
-        spec, weights = self._spec, self._weights.values()
+    def _take_bucket(
+        self, search: Search, match: Match, spec: GraphSpec, beams: Beams
+    ) -> SearchBucket:
+        weights = self._weights.values()
         setting, addresses = buckets.setting_of(search.device), [x.data_ptr() for x in weights]
         prefixes = beams.prefixes is not None and beams.prefixes.shape[1]
         paths = search.has_paths and room_for(search.last_step)

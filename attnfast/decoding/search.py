@@ -29,18 +29,28 @@ Step = Callable[[Tensor, Any], tuple[Tensor, Any] | tuple[Tensor, Any, Any]]
 # With fewer queries the CPU's kernels take another form of tanh for large inputs. A sentence's last
 # bits would then depend on how far its batch has narrowed, and int8 magnifies them.
 _FEWEST_SLOTS = 4
-_NO_RULES = ("start", "max_length", "prefix", "generator", "seeds")
 
 
 class Search:
     """One search. Each token takes `align`, the step, `choose` and `conclude`, as in `advance`."""
 
-    def __init__(self, step: Step, state: Any, output: Output, **options: Any) -> None:
+    def __init__(
+        self,
+        step: Step,
+        state: Any,
+        output: Output,
+        *,
+        start: Any,
+        max_length: Any,
+        prefix: Any = None,
+        generator: torch.Generator | None = None,
+        seeds: Tensor | None = None,
+        **options: Any,
+    ) -> None:
         """As `generate`. A caller that makes its own batches gives the sentences' `seeds`."""
-        start, limit, prefix, generator, seeds = [options.pop(name, None) for name in _NO_RULES]
         self.step, self.output, self.rules = step, output, Rules.checked(**options)
         count, self.device = sentences_in(state)
-        self.sentences = Sentences.checked(count, self.rules, start, limit, prefix)
+        self.sentences = Sentences.checked(count, self.rules, start, max_length, prefix)
         needs_seeds = self.rules.samples and seeds is None
         self._seeds = draw_seeds(count, generator) if needs_seeds else seeds
         self.is_native = self.device.type == "cpu" and route_of() is DIRECT and kernels.are_usable()
@@ -143,6 +153,9 @@ class Search:
     def move_on(self, steps: int, new_state: Any, shared: frozenset[int]) -> None:
         self.steps += steps
         self.state, self.shared, self.is_aligned = new_state, shared, False
+
+    def can_shrink(self, widths: list[int]) -> bool:
+        return 0 in widths or max(widths) < self.least_width
 
     def shrink(self, widths: list[int]) -> None:
         """Drop the sentences that have finished, and the slots that no sentence needs."""

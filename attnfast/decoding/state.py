@@ -56,7 +56,9 @@ def _gathered(leaf: Tensor, origins: Tensor, native: bool) -> Tensor:
     return picked
 
 
-def followed(state: Any, origins: Tensor, stepped: Any, native: bool, left: Container[int]) -> Any:
+def followed(
+    state: Any, origins: Tensor, stepped: tuple[int, ...], native: bool, left: Container[int]
+) -> Any:
     """Tensors (*stepped, ...) -> (B, beams, ...): each beam gets the row that it goes on from.
 
     Those at the places in `left`, as `tensors_in` counts them, stay as they are.

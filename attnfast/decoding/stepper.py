@@ -87,8 +87,7 @@ class Stepper:
         self._captures.steps += search.steps - before
 
     def shrink(self, widths: list[int]) -> None:
-        can_shrink = 0 in widths or max(widths) < self._search.least_width
-        if can_shrink and (not self._loop or self._loop.follows_the_batch):
+        if self._search.can_shrink(widths) and (not self._loop or self._loop.follows_the_batch):
             self.close(is_last=False)
             self._search.shrink(widths)
 
@@ -111,14 +110,16 @@ class Stepper:
         return match.start(search) if match else None
 
     def _start_graph(self) -> "Loop | None":
-        from attnfast.decoding.graph_loop import GraphLoop
-
         search, captures = self._search, self._captures
         is_needed = self._needs_graph and search.steps == 1
-        if search.steps == 0 and captures.kept and (match := self._match_at_first_step()):
-            with contextlib.suppress(Refusal):  # the next step will meet it again, if it lasts
-                return GraphLoop(search, match, self._needs_graph)
-        if search.steps == 0 or not (is_needed or captures.kept or captures.is_due):
+        if not (is_needed or captures.kept or captures.is_due):
+            return None
+        from attnfast.decoding.graph_loop import GraphLoop
+
+        if search.steps == 0:
+            if captures.kept and (match := self._match_at_first_step()):
+                with contextlib.suppress(Refusal):  # the next step will meet it again, if it lasts
+                    return GraphLoop(search, match, self._needs_graph)
             return None
         if (match := self._match(is_needed or captures.is_due)) is None and is_needed:
             raise Refusal(captures.refusal or "its state differs between a sentence's beams")

@@ -78,7 +78,7 @@ def mapped(nest: Any, change: Callable[[Any], Any]) -> Any:
 
 def leaves(nest: object) -> Iterator[object]:
     """The views and constants in nested lists, tuples and dicts, or in a whole operation."""
-    if isinstance(nest, dict | list | tuple) and not isinstance(nest, View):
+    if isinstance(nest, (dict, list, tuple)) and not isinstance(nest, View):
         for part in nest.values() if isinstance(nest, dict) else nest:
             yield from leaves(part)
     else:

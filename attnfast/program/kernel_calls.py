@@ -212,7 +212,10 @@ def _along_rows(function: str) -> Callable[..., _Calls]:
             kept = [[*part[:dim], 1, *part[dim:]] for part in (result.shape, result.strides)]
             result = result.laid_out(*kept)
         order = [*range(dim), *range(dim + 1, len(x.shape)), dim]
-        moved = [y.laid_out(*[[part[at] for at in order] for part in y[1:3]]) for y in (x, result)]
+        moved = [
+            view.laid_out([view.shape[at] for at in order], [view.strides[at] for at in order])
+            for view in (x, result)
+        ]
         return [_strided(function, _merged(moved, apart=1))]
 
     return calls

@@ -62,7 +62,7 @@ class CallRunner(ABC):
 
 def _view_of(base: Tensor, layout: list[list[int]], offset: int, needs_gradient: bool) -> Tensor:
     base = base.detach() if base.requires_grad and not needs_gradient else base
-    return base.as_strided(*layout, base.storage_offset() + offset)  # type: ignore[arg-type, call-arg]
+    return base.as_strided(layout[0], layout[1], base.storage_offset() + offset)
 
 
 class NativeRunner(CallRunner):
@@ -98,7 +98,9 @@ class NativeRunner(CallRunner):
             frame.buffers.update(self._of_a_call)
         return results, returned
 
-    def _run_once(self, cache: OnceCache, state: CaptureState, frame: Frame, symbols: Any) -> None:
+    def _run_once(
+        self, cache: OnceCache, state: CaptureState, frame: Frame, symbols: Symbols
+    ) -> None:
         buffers = frame.buffers
         read = [buffers[x.buffer] if is_all else frame.tensor(x) for x, is_all in self._compared]
         if entry := cache.find(state, read, symbols):

@@ -32,9 +32,16 @@ def without_autocast(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 @without_autocast
-def fused_scores(query: Tensor, key: Tensor, weight: Tensor, *settings: Any) -> Tensor:
-    """Additive scores. The settings may end in a low-rank term's features and projection."""
-    activation, slope, least, *term = settings
+def fused_scores(
+    query: Tensor,
+    key: Tensor,
+    weight: Tensor,
+    activation: str,
+    slope: float,
+    least: torch.dtype,
+    *term: Tensor,
+) -> Tensor:
+    """Additive scores. term is a low-rank term's features and projection, or nothing."""
     dtype = scoring_dtype(query, key, least)
     keys = arguments.check_keys(key.to(dtype), weight.to(dtype), activation, slope)
     given = zip(("query", "key_features", "key_projection"), (query, *term), strict=False)

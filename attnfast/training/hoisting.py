@@ -25,12 +25,12 @@ _SIZES = (torch.SymInt, torch.Size)
 _SHAPING = {"broadcast_to", "expand", "lay_out", "reshape", "unflatten", "view"}
 # Given the first rows of their inputs, these give the first rows of their results.
 _ROW_WISE = (PRODUCTS - fx_graphs.MATRIX_PRODUCTS | _SHAPING).union(
-    "add clone contiguous detach flatten float mT mul numpy_T permute relu squeeze tanh".split(),
-    "to transpose truediv type_as unsqueeze widen".split(),
+    """add clone contiguous detach flatten float mT mul numpy_T permute relu squeeze tanh to
+    transpose truediv type_as unsqueeze widen""".split()  # noqa: SIM905
 )
 _PURE = (PRODUCTS | _ROW_WISE).union(
-    "_weight_norm bfloat16 cat crop div expand_as getattr getitem half layer_norm narrow".split(),
-    "neg norm ones pad repeat sub t view_as".split(),
+    """_weight_norm bfloat16 cat crop div expand_as getattr getitem half layer_norm narrow neg norm
+    ones pad repeat sub t view_as""".split()  # noqa: SIM905
 )
 
 

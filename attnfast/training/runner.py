@@ -125,7 +125,9 @@ def _note(state: CaptureState, owner: str, path: products.Path, what: str) -> No
         state.notes.append(Note(DEFERRED, owner, "gradient of its weight"))
 
 
-def _linear(state: CaptureState, owner: str, rows: Tensor, weight: Tensor, bias: Any = None) -> Any:
+def _linear(
+    state: CaptureState, owner: str, rows: Tensor, weight: Tensor, bias: Tensor | None = None
+) -> Tensor:
     path = products.path_of(rows, weight, bias)
     _note(state, owner, path, "product")
     return products.linear_by(path, rows, weight, bias)
@@ -147,7 +149,9 @@ def _network(state: CaptureState, owner: str, rows: Tensor, hidden: Any, *others
     return fused.stack_of_cells(lambda *x: _cell(state, owner, *x), rows, hidden, *others)
 
 
-def _embedding(state: CaptureState, owner: str, words: Tensor, table: Tensor, padding: Any) -> Any:
+def _embedding(
+    state: CaptureState, owner: str, words: Tensor, table: Tensor, padding: int | None
+) -> Tensor:
     rows = deferred_weights.look_up(words, table, padding) if torch.is_grad_enabled() else None
     if rows is None:
         return functional.embedding(words, table, padding)
@@ -184,8 +188,9 @@ def _scores(state: CaptureState, query: Tensor, key: Tensor, *settings: Any) -> 
 
 
 @without_autocast
-def _weighted_sum(state: CaptureState, weights: Tensor, values: Tensor, *settings: Any) -> Tensor:
-    least, place = settings
+def _weighted_sum(
+    state: CaptureState, weights: Tensor, values: Tensor, least: torch.dtype, place: int
+) -> Tensor:
     attachment, dtype = state.prepared, scoring_dtype(weights, values, least)
     if not (values.requires_grad and torch.is_grad_enabled()):
         return fused.weighted_sum(weights, values, least)

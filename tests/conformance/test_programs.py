@@ -42,7 +42,7 @@ def tensors(draw, shape, dtype=torch.float32, broadcasts=True):
 def test_arithmetic_and_comparisons_are_exact(target, shape, dtype, data):
     x, y = (data.draw(tensors(shape, own)) for own in (torch.float32, dtype))
     whole, mask = (data.draw(tensors(shape, own)) for own in (torch.int64, torch.bool))
-    for name in "add mul div eq ne lt le gt ge".split():
+    for name in "add mul div eq ne lt le gt ge".split():  # noqa: SIM905
         for pair in ((x, y), (whole, y), (y, 2), (y, 0.1)):
             is_scalar = name in ("eq", "ne", "lt", "le", "gt", "ge") and pair[1] is not y
             check_operator(f"{name}.{'Scalar' if is_scalar else 'Tensor'}", *pair, tolerance=2e-7)

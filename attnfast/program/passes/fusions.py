@@ -59,8 +59,9 @@ def join_activations(program: Program) -> Program:
         if activation and uses.count(buffer) == 1 and operation.results[0].is_contiguous:
             (layer,), (rows, width) = product.arguments["layers"], product.results[0].shape
             arguments = product.arguments | {"layers": [layer | {"activation": activation}]}
-            is_halved = activation == "maxout" and isinstance(width, int)
-            result = operation.results[0].laid_out((rows, width // 2 if is_halved else width))  # type: ignore[operator]
+            assert isinstance(width, int)  # or there would be no activation
+            width //= 2 if activation == "maxout" else 1
+            result = operation.results[0].laid_out((rows, width))
             step[products[buffer]] = product._replace(arguments=arguments, results=(result,))
             del step[at]
     return program._replace(step=tuple(step.values()))

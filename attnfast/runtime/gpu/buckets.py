@@ -148,6 +148,10 @@ def kept_bytes() -> int:
     return _bytes_of(*_kept.copy().values())
 
 
+def _is_within_bounds() -> bool:
+    return len(_kept) <= MOST_BUCKETS and kept_bytes() <= MOST_BYTES
+
+
 def _is_oversized(bucket: Bucket) -> bool:
     takes_half = _bytes_of(bucket, with_shared_pools=False) > MOST_BYTES // 2
     return takes_half or not bucket.is_worth_recording(bucket.step)
@@ -155,9 +159,12 @@ def _is_oversized(bucket: Bucket) -> bool:
 
 def trim() -> None:
     """Evict buckets down to the bounds: first any oversized one, then the least recently used."""
-    while len(kept := _kept.copy()) > MOST_BUCKETS or kept_bytes() > MOST_BYTES:
-        ranks = {key: (not _is_oversized(x), x.last_use) for key, x in kept.items()}
-        _kept.pop(min(ranks, key=ranks.__getitem__, default=None), None)
+    if not _is_within_bounds():
+        ranks = {key: (not _is_oversized(x), x.last_use) for key, x in _kept.copy().items()}
+        for key in sorted(ranks, key=ranks.__getitem__):
+            _kept.pop(key, None)
+            if _is_within_bounds():
+                break
     recording.free_released_pools()
 
 

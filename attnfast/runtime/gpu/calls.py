@@ -100,7 +100,8 @@ class _CallBucket(buckets.Bucket):
         own, layouts, self.returned, frame = runner.call.checked_sizes(executable, symbols)
         used = [x for x in views_in(program.operations) if x.buffer in runner.copied]
         copied = sum([memory_of(inputs[at]).numel() for at in runner.copied])
-        if copied > 4 * sum([math.prod(frame.shape(x)) for x in used]) + heuristics.MOST_UNUSED:
+        elements = sum([math.prod(frame.shape(x)) for x in used])
+        if copied > 4 * elements + heuristics.MOST_UNUSED_COPIED:
             raise StepFailed("it uses a small part of a large tensor, which a graph would copy")
         skipped = [x for x in program.once if _is_worth_skipping(executable, frame, x)]
         kept = [*program.results, *written_by(skipped).values()]
