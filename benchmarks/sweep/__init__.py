@@ -1,0 +1,1 @@
+"""Every layer and function beside plain PyTorch, at sizes and with options drawn from a seed."""
