@@ -2,9 +2,8 @@
 
 from torch import Tensor
 
-from attnfast.core import arguments
 from attnfast.core.arguments import Lengths
-from attnfast.core.plan import Plan, attend_once
+from attnfast.core.plan import attend_once
 from attnfast.core.scripting import not_scriptable
 
 
@@ -40,16 +39,10 @@ def additive_attention(
         The context (..., n, Dv), and the weights (..., n, m) before dropout or None. A single
         step has no n. A query with no allowed key gives zeros.
     """
-    given = {"query": query} if mask is None else {"query": query, "mask": mask}
-    if key_lengths is None and dropout_p == 0:
-        operands = {"key": key, "score_vector": weight, "value": value, **given}
-        return attend_once(operands, activation, negative_slope, need_weights)
-    keys = arguments.add_value(arguments.check_keys(key, weight, activation, negative_slope), value)
-    if key_lengths is not None:
-        batch = arguments.fold_of(arguments.check_query(query, keys.key), keys).batch
-        padding = arguments.lengths_to_padding(key_lengths, batch, key.shape[-2], key.device)
-        keys = arguments.add_padding(keys, padding)
-    return Plan(keys).run(given, True, dropout_p, need_weights)
+    operands = {"query": query, "key": key, "value": value, "score_vector": weight}
+    if mask is not None:
+        operands["mask"] = mask
+    return attend_once(operands, activation, negative_slope, dropout_p, need_weights, key_lengths)
 
 
 @not_scriptable
@@ -66,5 +59,5 @@ def additive_scores(
     The arguments are those of `additive_attention`. The result is (..., n, m), or (..., m) for a
     single step, and may be edited in place.
     """
-    keys = arguments.check_keys(key, weight, activation, negative_slope)
-    return Plan(keys).run({"query": query}, False, 0.0, True)[1]
+    operands = {"query": query, "key": key, "score_vector": weight}
+    return attend_once(operands, activation, negative_slope, 0.0, True)[1]

@@ -20,6 +20,12 @@ SMALLEST_DEFERRED_WEIGHT = 1 << 16
 # Below this, int8 gains a Transformer's layer less than leaving torch's fused operator loses.
 SMALLEST_WEIGHT_OF_AN_ENCODER_LAYER = 1 << 18
 
+# ---- Dot scores ----
+
+# Torch's products take over from more queries for each row of keys, unless the whole call has few
+# pairs of a query and a key.
+MOST_QUERIES_OF_A_DOT_KERNEL, MOST_PAIRS_OF_A_DOT_KERNEL = 64, 1 << 13
+
 # ---- When to capture ----
 
 # A capture takes seconds, and the first also loads Dynamo. It saves a fraction of a ms a step.

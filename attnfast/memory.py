@@ -1,13 +1,15 @@
 """Keys and values made ready once, for a loop that attends to them at every step."""
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, cast
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from attnfast.core import arguments, freshness
+from attnfast.core import arguments, freshness, layout, masking
 from attnfast.core.arguments import Keys, Lengths
+from attnfast.core.batch_dimensions import Shape
 from attnfast.core.freshness import Watch
 from attnfast.core.operands import Tensors
 from attnfast.core.plan import Plan
@@ -18,16 +20,17 @@ from attnfast.core.scripting import not_scriptable
 class Memory:
     """What `prepare` and a layer's `prepare` return. It is not built directly."""
 
-    def __init__(self, keys: Keys, *, reused: bool = True, cache: bool = True) -> None:
-        self._plan = Plan(keys, reused, cache)
-        self._watch: Watch | None = None
-        # The layer that made it and, for a memory that was copied without it, that layer's digest.
-        self._layer: nn.Module | None = None
-        self._fingerprint: str | None = None
-        # Makes it afresh from its inputs, when one comes to need a gradient.
-        self._remake: Callable[[], Memory] | None = None
-        self._sliced_from: tuple[Callable[[], Memory], int] | None = None  # and its first row
-        self._cache = cache
+    _watch: Watch | None = None
+    # The layer that made it and, for a memory that was copied without it, that layer's digest.
+    _layer: nn.Module | None = None
+    _fingerprint: str | None = None
+    # Makes it afresh from its inputs, when one comes to need a gradient.
+    _remake: Callable[[], "Memory"] | None = None
+    _sliced_from: tuple[Callable[[], "Memory"], int] | None = None  # and its first row
+
+    def __init__(self, plan: Plan | Keys) -> None:
+        """A pickle holds the keys alone."""
+        self._plan = plan if isinstance(plan, Plan) else Plan(plan).bound()
 
     def attend(
         self,
@@ -68,10 +71,11 @@ class Memory:
 
     def select(self, index: Tensor | Sequence[int]) -> Self:
         """A copy with these rows of the first dimension: row numbers, or one boolean a row."""
-        keys = self._current_plan().keys
-        rows = _check_index(index, keys.batch, keys.key.device)
-        picked = _pick(keys, rows.shape[0], lambda x: x.index_select(0, rows), _clone)
-        copy = self._with_keys(picked, reused=True)
+        plan = self._current_plan()
+        rows = _check_index(index, plan.keys.batch, plan.keys.key.device)
+        picked = _pick(plan.keys, rows.shape[0], lambda x: x.index_select(0, rows))
+        # A search may select again after a single step.
+        copy = self._with_plan(plan.for_keys(picked).bound(waits=True))
         if self._watch is not None and not torch.compiler.is_compiling():
             copy._watch = self._watch.for_copy()
         return copy
@@ -80,8 +84,8 @@ class Memory:
         """These rows of the first dimension, with nothing copied or computed again."""
         plan = self._current_plan()
         start, stop = _check_slice(rows, plan.keys.batch)
-        part = self._with_keys(_pick(plan.keys, stop - start, lambda x: x[start:stop]), False)
-        part._plan.share_rows(plan, start, stop)
+        picked = _pick(plan.keys, stop - start, lambda x: x[start:stop])
+        part = self._with_plan(plan.for_keys(picked).bound_as_rows_of(plan, start, stop))
         part._watch = self._watch
         if self._remake is not None and not torch.compiler.is_compiling():
             # From the whole memory, however many slices lie between.
@@ -104,21 +108,17 @@ class Memory:
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Versions and deferred gradients mean nothing in a copy, but a digest does.
-        rebuild = self._rebuild(self._current_plan().keys)
+        keys = self._current_plan().keys
         digest = self._fingerprint if self._layer is None else freshness.fingerprint(self._layer)
-        return type(self), rebuild, {"_fingerprint": digest}
+        return type(self), (keys,), {"_fingerprint": digest}
 
     @property
     def _keys(self) -> Keys:
         """For their shapes. `_current_plan` has keys that are known to be fresh."""
         return self._plan.keys
 
-    def _rebuild(self, keys: Keys) -> tuple[Any, ...]:
-        """The arguments that make a memory like this one from other keys."""
-        return (keys,)
-
-    def _with_keys(self, keys: Keys, reused: bool) -> Self:
-        other = type(self)(*self._rebuild(keys), reused=reused, cache=self._cache)
+    def _with_plan(self, plan: Plan) -> Self:
+        other = type(self)(plan)
         other._layer, other._fingerprint = self._layer, self._fingerprint
         return other
 
@@ -131,20 +131,20 @@ class Memory:
         if torch.is_grad_enabled() and watch.frozen and (name := watch.unfrozen()):
             if self._remake is None:
                 raise _out_of_date(f"{name} began to require a gradient")
-            vars(self).update(vars(self._remake()))
+            self.__dict__ = vars(self._remake())
         return self._plan
 
     def _is_current(self) -> bool:
         """Whether a step would find nothing to raise or to verify. Compiled code cannot tell."""
         return self._fingerprint is None and (self._watch is None or not self._watch.change())
 
-    def _keys_for(self, layer: nn.Module) -> Keys:
-        """As `_keys`. A memory that was copied from the layer, or compiled, now watches it."""
+    def _plan_for(self, layer: nn.Module) -> Plan:
+        """As `_current_plan`. One that was copied from the layer, or compiled, now watches it."""
         if self._fingerprint is not None and not torch.compiler.is_compiling():
             if self._fingerprint and self._fingerprint != freshness.fingerprint(layer):
                 raise _out_of_date(f"a parameter of the layer {freshness.EDITED} or replaced")
             self._layer, self._fingerprint, self._watch = layer, None, Watch.over({}, layer)
-        return self._plan.keys
+        return self._current_plan()
 
 
 def _key_terms(bias: Tensor | None, features: Tensor | None, projection: Tensor | None) -> Tensors:
@@ -156,37 +156,28 @@ def _clone(tensor: Tensor) -> Tensor:
     """No inference tensor unless this is one, or a captured step would not serve the copy."""
     is_plain = torch.compiler.is_compiling() or not torch.is_inference_mode_enabled()
     if is_plain or tensor.is_inference():
-        return tensor.clone()
+        return tensor.clone(memory_format=torch.contiguous_format)
     with torch.inference_mode(False):
-        return tensor.detach().clone()
+        return tensor.detach().clone(memory_format=torch.contiguous_format)
 
 
-def _pick(
-    keys: Keys,
-    count: int,
-    rows_of: Callable[[Tensor], Tensor],
-    shared: Callable[[Tensor], Tensor] = lambda x: x,
-) -> Keys:
-    """Keys with `count` rows. `shared` is applied to a tensor that all rows share."""
+def _pick(keys: Keys, count: int, rows_of: Callable[[Tensor], Tensor]) -> Keys:
+    """Keys with `count` rows. A tensor that all rows share is shared with the result too."""
     key, value, score_vector, padding, batch, activation, slope = keys
+    keeps_gradients = may_be_differentiated()
 
-    def pick(tensor: Tensor, trailing: int) -> Tensor:
+    def pick(tensor: Any, trailing: int) -> Any:
+        if tensor is None:
+            return None
+        if not keeps_gradients and tensor.requires_grad:
+            tensor = tensor.detach()
         has_rows = tensor.dim() - trailing == len(batch) and tensor.shape[0] == batch[0]
-        picked = rows_of(tensor) if has_rows else shared(tensor)
-        return picked if may_be_differentiated() else picked.detach()
+        return rows_of(tensor) if has_rows else tensor
 
     picked_key = pick(key, 2)
-    picked_value = picked_key if value is key else None if value is None else pick(value, 2)
-    picked_padding = None if padding is None else pick(padding, 1)
-    return Keys(
-        picked_key,
-        picked_value,
-        pick(score_vector, 1),
-        picked_padding,
-        (count, *batch[1:]),
-        activation,
-        slope,
-    )
+    picked_value = picked_key if value is key else pick(value, 2)
+    others = pick(score_vector, 1), pick(padding, 1), (count, *batch[1:]), activation, slope
+    return Keys(picked_key, picked_value, *others)
 
 
 def _out_of_date(change: str) -> RuntimeError:
@@ -196,78 +187,93 @@ def _out_of_date(change: str) -> RuntimeError:
     )
 
 
-def _snapshots(inputs: Mapping[str, object]) -> dict[str, object]:
-    """A tensor that comes twice is copied once."""
-    copies: dict[str, object] = {}
-    for name, x in inputs.items():
-        twins = [copies[earlier] for earlier in copies if inputs[earlier] is x]
-        is_dense = isinstance(x, Tensor) and x.layout == torch.strided and not x.is_nested
-        copies[name] = twins[0] if twins else snapshot(cast(Tensor, x)) if is_dense else x
-    return copies
-
-
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy. What is expanded stays so, unless each of its elements needs its own gradient."""
-    if route_of(tensor) is not DIRECT or needs_gradient(tensor) or 0 not in tensor.stride():
+    if route_of(tensor) is not DIRECT or 0 not in tensor.stride() or needs_gradient(tensor):
         return _clone(tensor)
     stored = tuple([slice(None if step else 1) for step in tensor.stride()])
     return _clone(tensor[stored]).expand(tensor.shape)
 
 
+class Copies(dict[str, Tensor]):
+    """What a memory has copied from its inputs, by their names."""
+
+    def of(self, name: str, tensor: Tensor, used: Tensor | None = None) -> Tensor:
+        """With `used` (..., r), the copy of rows (..., r, D) has zeros where that is False."""
+        self[name] = snapshot(tensor) if used is None else masking.hide_unused(tensor, used)
+        return self[name]
+
+    def of_padding(self, key: Tensor, batch: Shape, mask: Any, lengths: Any) -> Tensor | None:
+        """A mask and lengths, checked and combined."""
+        padding = arguments.check_padding(key, batch, mask, lengths)
+        name = "key_lengths" if mask is None else "mask"
+        return None if padding is None else self.of(name, padding)
+
+
 def kept_fresh(
-    make: Callable[..., Memory], inputs: Mapping[str, object], layer: nn.Module | None = None
+    make: Callable[[Copies], Plan], inputs: Mapping[str, object], layer: nn.Module | None = None
 ) -> Memory:
-    """make(**copies of the inputs), with a watch on the inputs and the layer.
+    """The memory of a plan that is made from copies, with a watch on the inputs and the layer.
 
     The watch reports the edits that bump a tensor's version. The copies keep out the others.
     """
-    copies = _snapshots(inputs)
-    memory = make(**copies)
+    copies = Copies()
+    memory = Memory(make(copies).bound())
     if torch.compiler.is_compiling():
         memory._fingerprint = None if layer is None else ""  # no digest: any layer will do
         return memory
-    device_type = memory._keys.key.device.type
-    autocast = None
+    memory._watch, memory._layer = (watch := Watch.over(inputs, layer)), layer
+    if not watch.frozen:
+        return memory
+    device_type, setting = memory._keys.key.device.type, None
     if torch.amp.is_autocast_available(device_type):
-        autocast = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
+        setting = torch.get_autocast_dtype(device_type), torch.is_autocast_enabled(device_type)
 
-    watch = Watch.over(inputs, layer)
-    tensors = {name: x for name, x in copies.items() if isinstance(x, Tensor) and watch.frozen}
+    def make_again(new: Copies) -> Plan:
+        plan = make(new)
+        for name, copy in copies.items():
+            if not torch.equal(copy.nan_to_num(), new[name].nan_to_num()):
+                raise _out_of_date(f"{name} {freshness.EDITED}")
+        return plan
 
     def remake() -> Memory:
-        for name, copy in tensors.items():
-            if not torch.equal(copy.nan_to_num(), cast(Tensor, inputs[name]).nan_to_num()):
-                raise _out_of_date(f"{name} {freshness.EDITED}")
-        if autocast is None:
-            return kept_fresh(make, inputs, layer)
-        with torch.autocast(device_type, *autocast):
-            return kept_fresh(make, inputs, layer)
+        with contextlib.nullcontext() if setting is None else torch.autocast(device_type, *setting):
+            return kept_fresh(make_again, inputs, layer)
 
-    memory._watch, memory._layer, memory._remake = watch, layer, remake
+    memory._remake = remake
     return memory
 
 
 def checked_keys(
-    key: Tensor, value: Tensor | None, weight: Tensor, activation: str, negative_slope: float = 0.01
+    key: Tensor,
+    value: Tensor | None,
+    weight: Tensor | None,
+    activation: str,
+    slope: float = 0.01,
+    padding: Tensor | None = None,
 ) -> Keys:
-    keys = arguments.check_keys(key, weight, activation, negative_slope)
-    if value is not None:
-        keys = arguments.add_value(keys, value)
+    """For a memory: in the dtype that its steps will have. Dot scores have no weight."""
+    if weight is None:
+        keys = arguments.check_dot_keys(key, slope)
+    else:
+        keys = arguments.check_keys(key, weight, activation, slope)
+    keys = arguments.add_padding(
+        keys if value is None else arguments.add_value(keys, value), padding
+    )
+    dtype = arguments.dtype_of_call(key)
     if may_be_differentiated():
-        return keys
-    # As for any result of no_grad, nothing flows back through it later.
-    detached: list[Any] = [x.detach() if _is_attached(x) else x for x in keys[:3]]  # type: ignore[union-attr]
-    return Keys(detached[0], detached[1], detached[2], *keys[3:])
+        own: list[Any] = [key, value, weight]
+    else:  # as for any result of no_grad, nothing flows back through it later
+        own = [x.detach() if _is_attached(x) else x for x in (key, value, weight)]  # type: ignore[union-attr]
+    own[0] = layout.in_dtype("key", own[0], dtype)
+    if value is not None:
+        own[1] = own[0] if value is key else layout.in_dtype("value", own[1], dtype)
+    return Keys(own[0], own[1], own[2], *keys[3:])
 
 
 def _is_attached(tensor: Tensor | None) -> bool:
     """A frozen parameter too, so that a memory and its copies hold the same type."""
     return tensor is not None and (tensor.requires_grad or isinstance(tensor, nn.Parameter))
-
-
-def with_padding(keys: Keys, mask: Tensor | None, key_lengths: Lengths | None = None) -> Keys:
-    padding = arguments.check_padding(keys.key, keys.batch, mask, key_lengths)
-    return arguments.add_padding(keys, padding)
 
 
 @not_scriptable
@@ -287,9 +293,15 @@ def prepare(
     Without values, the memory gives scores only.
     """
 
-    def make(key: Tensor, value: Any, weight: Tensor, mask: Any, key_lengths: Any) -> Memory:
-        keys = checked_keys(key, value, weight, activation, negative_slope)
-        return Memory(with_padding(keys, mask, key_lengths))
+    def make(copies: Copies) -> Plan:
+        keys = arguments.check_keys(key, weight, activation, negative_slope)
+        batch = keys.batch if value is None else arguments.add_value(keys, value).batch
+        padding = copies.of_padding(key, batch, mask, key_lengths)
+        own_key = own_value = copies.of("key", key)
+        if value is not key:
+            own_value = None if value is None else copies.of("value", value)  # type: ignore[assignment]
+        own = own_key, own_value, copies.of("weight", weight)
+        return Plan(checked_keys(*own, activation, negative_slope, padding))
 
     given = {"key": key, "value": value, "weight": weight, "mask": mask, "key_lengths": key_lengths}
     return kept_fresh(make, given)
@@ -330,7 +342,10 @@ def _check_index(
     capturing = index.is_cuda and torch.cuda.is_current_stream_capturing()
     if route_of(index) is DIRECT and not capturing and not index.is_meta:
         # Worth a read from a GPU, where a bad row would take the whole process down.
-        for row in index.tolist():
-            if not 0 <= row < size:
-                raise IndexError(f"index must hold rows from 0 to {size - 1}, got {row}")
+        rows = index.tolist()
+        if rows and not 0 <= min(rows) <= max(rows) < size:
+            row = next(row for row in rows if not 0 <= row < size)
+            raise IndexError(f"index must hold rows from 0 to {size - 1}, got {row}")
+    if index.device == device:
+        return index
     return index.to(device, non_blocking=device.type == "cuda" and not index.is_pinned())

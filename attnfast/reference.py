@@ -1,4 +1,4 @@
-"""Additive attention in plain PyTorch: the definition that every kernel must match.
+"""Attention in plain PyTorch: the definition that every kernel must match.
 
 It builds the (..., n, m, H) tensor that the kernels avoid. Leading dimensions broadcast.
 """
@@ -11,13 +11,13 @@ from torch import Tensor
 Terms = dict[str, Tensor]
 
 
-def activate(x: Tensor, activation: str, negative_slope: float) -> Tensor:
+def activate(x: Tensor, activation: str, slope: float) -> Tensor:
     if activation == "tanh":
         return torch.tanh(x)
     if activation == "relu":
         return torch.relu(x)
     if activation == "leaky_relu":
-        return torch.nn.functional.leaky_relu(x, negative_slope)
+        return torch.nn.functional.leaky_relu(x, slope)
     raise ValueError(f"the reference has no activation named {activation!r}")
 
 
@@ -33,14 +33,13 @@ def hide_keys(key: Tensor, value: Tensor, live: Tensor | None) -> tuple[Tensor, 
     return hidden_key, hidden_key if value is key else hide(value, live)
 
 
-def softmax(scores: Tensor, allowed: Tensor | None, log: bool = False) -> Tensor:
+def softmax(scores: Tensor, allowed: Tensor | None) -> Tensor:
     """Over the allowed keys. The others get probability 0, also where none is allowed."""
-    normalise = torch.log_softmax if log else torch.softmax
     if allowed is None:
-        return normalise(scores, -1)
+        return torch.softmax(scores, -1)
     # A row of nothing but -inf would turn into NaN.
     masked = hide(torch.where(allowed, scores, -torch.inf), allowed.any(-1))
-    return torch.where(allowed, normalise(masked, -1), -torch.inf if log else 0.0)
+    return torch.where(allowed, torch.softmax(masked, -1), 0.0)
 
 
 def convolve(history: Tensor, filters: Tensor) -> Tensor:
@@ -73,22 +72,34 @@ def with_bias(terms: Terms, allowed: Tensor | None = None) -> Terms:
     return terms
 
 
+def dot_scores(query: Tensor, key: Tensor, slope: float) -> Tensor:
+    return (query if slope == 1 else query * slope) @ key.transpose(-1, -2)
+
+
+def allowed_by_bias(score_bias: Tensor, allowed: Tensor | None) -> Tensor:
+    unmasked = score_bias != -torch.inf
+    return unmasked if allowed is None else unmasked & allowed
+
+
 def scores(
     query: Tensor,
     key: Tensor,
-    score_vector: Tensor,
+    score_vector: Tensor | None,
     activation: str,
-    negative_slope: float,
+    slope: float,
     **terms: Tensor,
 ) -> Tensor:
     """query (..., n, H), key (..., m, H), score_vector (..., H) -> (..., n, m).
 
     The terms are added to the keys. attnfast/core/operands.py has their names and shapes.
+    Without a score vector the scores are dot products.
     """
+    if score_vector is None:
+        return dot_scores(query, key, slope)
     summed = query.unsqueeze(-2) + key.unsqueeze(-3)
     if terms:
         summed = summed + with_bias(terms)["key_bias"]
-    hidden = activate(summed, activation, negative_slope)
+    hidden = activate(summed, activation, slope)
     score_vector = score_vector.to(hidden.dtype)
     if score_vector.dim() == 1:
         return hidden @ score_vector
@@ -99,12 +110,13 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    score_vector: Tensor,
+    score_vector: Tensor | None,
     activation: str,
-    negative_slope: float,
+    slope: float,
     allowed: Tensor | None = None,
     *,
     dropout: Tensor | None = None,
+    score_bias: Tensor | None = None,
     score: Callable[..., Tensor] = scores,
     **terms: Tensor,
 ) -> tuple[Tensor, Tensor]:
@@ -113,11 +125,14 @@ def attend(
     allowed (..., n, m) is True where a query may attend, and dropout multiplies the weights.
     The caller runs `hide_keys` first, so that a loop does it once. score stands in for `scores`.
     """
+    if score_bias is not None:
+        allowed = allowed_by_bias(score_bias, allowed)
     if allowed is not None:
         has_key = allowed.any(-1)
         query = hide(query, has_key)
     terms = with_bias(terms, allowed)
-    weights = softmax(score(query, key, score_vector, activation, negative_slope, **terms), allowed)
+    scored = score(query, key, score_vector, activation, slope, **terms)
+    weights = softmax(scored if score_bias is None else scored + score_bias, allowed)
     dropped = weights if dropout is None else weights * dropout
     context = dropped.to(value.dtype) @ value
     if allowed is not None:

@@ -25,6 +25,7 @@ from benchmarks import contenders
 from benchmarks.test_many_queries import runner
 from benchmarks.workloads import WORKLOADS, Sizes, make_inputs
 
+MOST_QUERIES_OF_A_STEP = 16  # such a call is bound by reading its keys and values
 # A workload, its dtype, and whether it has a backward.
 HEADLINE = [
     ("step", torch.float32, False),
@@ -55,7 +56,7 @@ def rotating_inputs(sizes, device, dtype, backward, most):
 def calls_of(contender, copies):
     """A function for each copy of the inputs. Each returns a list of tensors."""
     query = copies[0][0]
-    is_step = query.shape[1] <= backends.FEW_QUERIES and not query.requires_grad
+    is_step = query.shape[1] <= MOST_QUERIES_OF_A_STEP and not query.requires_grad
     if contender.startswith("fused") and is_step:
         steps = [contenders.stepper(contender)(*inputs[1:]) for inputs in copies]
         return [lambda f=f, x=x: [f(x[0])] for f, x in zip(steps, copies, strict=True)]
@@ -128,7 +129,7 @@ def entrants(kind, brief):
         return [(name, name, contextlib.nullcontext) for name in ("fused", *peers)]
     return [
         (f"{name}, {blocks} a multiprocessor", "fused", functools.partial(split_into, name, blocks))
-        for name in backends.PREFERENCE["cuda"][0]
+        for name in backends.PREFERENCE["cuda"]
         for blocks in BLOCKS_PER_MULTIPROCESSOR
     ]
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import attnfast
-from attnfast.layers.location import attend_with_location
+from attnfast.layers.location import location_terms
 from benchmarks.contenders import PEERS, setting_of, stepper
 from benchmarks.resident import extra_megabytes
 from benchmarks.workloads import WORKLOADS, Sizes, make_inputs, ragged_mask
@@ -86,7 +86,8 @@ def located(sizes, filters, contender, device):
         return (weights[:, None] @ value)[:, 0], weights
 
     def as_the_layer(memory, query, history):
-        return attend_with_location(memory, query, history, conv, project)
+        given = location_terms(history, conv, project) | {"query": query}
+        return memory._current_plan().run(given, True, 0.0, True)
 
     def run():
         queries, *memory = inputs

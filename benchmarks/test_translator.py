@@ -43,7 +43,7 @@ def products_alone(model, int8, rows, steps):
             calls.append(functools.partial(layer, inputs))
             continue
         operands = products.operands_of(layer.weight, layer.bias)
-        operands = attnfast.quantize(layer).operands(inputs.dtype) if int8 else operands
+        operands = attnfast.quantize(layer).kernel_operands(inputs.dtype) if int8 else operands
         calls.append(functools.partial(products.multiply, inputs, operands, len(weight)))
 
     def run():

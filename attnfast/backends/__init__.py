@@ -11,23 +11,13 @@ from typing import Any
 import torch
 
 from attnfast.backends.base import Backend
-from attnfast.core.operands import DTYPES
+from attnfast.core.operands import DOT, DTYPES
 from attnfast.core.torch_internals import constant_when_compiled
 
 NAMES = ("reference", "cpu", "triton", "cuda")
 
-# Up to this many queries a call is a decoding step, bound by reading keys and values.
-FEW_QUERIES = 16
-
-# Device type -> the order of preference (for a step, for many queries).
-# For the order on GPUs, see docs/architecture.md.
-PREFERENCE = {
-    "cpu": (("cpu",), ("cpu",)),
-    "cuda": (("cuda", "triton"), ("cuda", "triton")),
-}
-
-# The backends that serve (a step, many queries).
-Choice = tuple[str, str]
+# Device type -> the order of preference. For the order on GPUs, see docs/architecture.md.
+PREFERENCE = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
 loaded: dict[str, Backend] = {}
 
@@ -54,7 +44,7 @@ def available_backends() -> dict[str, str | None]:
 
 def for_decoding(device_type: str) -> Backend | None:
     """The one that has `operations` on such a device, unless another is forced."""
-    for name in PREFERENCE.get(device_type, ((),))[0]:
+    for name in PREFERENCE.get(device_type, ()):
         if forced.name in (None, name):
             backend = load(name)
             if backend.operations and not backend.unavailable():
@@ -92,9 +82,18 @@ def use_backend(name: str) -> Iterator[None]:
 
 
 @constant_when_compiled
-def choose(device: torch.device, dtype: torch.dtype, name: str | None) -> Choice | None:
-    """The fused backends for such tensors, or None for the reference. name forces one."""
+def choose(device: torch.device, dtype: torch.dtype, name: str | None) -> str | None:
+    """The fused backend for such tensors, or None for the reference. name forces one."""
     return cached_choice(device, dtype, name)
+
+
+@constant_when_compiled
+def choose_for_dot_scores(device: torch.device, dtype: torch.dtype, name: str | None) -> str | None:
+    """As `choose`. Torch is fast at these too, so it takes over without a word."""
+    for own in PREFERENCE.get(device.type, ()) if dtype in DTYPES else ():
+        if name in (None, own) and DOT in load(own).activations and not _refusal(own, device):
+            return own
+    return None
 
 
 @constant_when_compiled
@@ -114,7 +113,7 @@ def refuse(name: str, features: tuple[str, ...]) -> None:
 
 
 @functools.cache
-def cached_choice(device: torch.device, dtype: torch.dtype, name: str | None) -> Choice | None:
+def cached_choice(device: torch.device, dtype: torch.dtype, name: str | None) -> str | None:
     if name == "reference":
         return None
     if name is not None:
@@ -123,17 +122,14 @@ def cached_choice(device: torch.device, dtype: torch.dtype, name: str | None) ->
             reason = f"it runs float32, float16 and bfloat16, got {dtype}"
         if reason:
             raise RuntimeError(f"backend {name!r} cannot serve this call: {reason}")
-        return name, name
+        return name
     if dtype not in DTYPES or device.type not in PREFERENCE:
         return None
-    few, many = (
-        next((name for name in order if not _refusal(name, device)), None)
-        for order in PREFERENCE[device.type]
-    )
-    if few is None or many is None:
-        _warn_once("; ".join(f"{n}: {_refusal(n, device)}" for n in PREFERENCE[device.type][0]))
-        return None
-    return few, many
+    order = PREFERENCE[device.type]
+    chosen = next((name for name in order if not _refusal(name, device)), None)
+    if chosen is None:
+        _warn_once("; ".join(f"{name}: {_refusal(name, device)}" for name in order))
+    return chosen
 
 
 def _refusal(name: str, device: torch.device) -> str | None:

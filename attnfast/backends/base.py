@@ -7,7 +7,7 @@ the contract of each kernel.
 
 import functools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import Literal, NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from torch import Tensor
 
 from attnfast.core import torch_internals
 from attnfast.core.operands import (
+    DOT,
     KERNEL_KINDS,
     KEY_TERMS,
     KINDS,
@@ -38,7 +39,7 @@ class Problem(NamedTuple):
     value_width: int
     dtype: torch.dtype
     activation: str
-    negative_slope: float
+    slope: float
 
 
 class Options(NamedTuple):
@@ -90,6 +91,7 @@ class Backend(ABC):
     optional_operands: tuple[str, ...]
     # The kernels that `run_decoding` and `run_program` serve. Torch does the work of all others.
     operations: frozenset[str] = frozenset()
+    writes_value_gradient = False  # in `attend_backward`; otherwise torch multiplies it out
     is_intel = False  # it runs on a CPU of that maker
 
     @abstractmethod
@@ -169,24 +171,34 @@ class Backend(ABC):
         return context, weights
 
     def backward(
-        self, operands: Operands, setting: Setting, given: Tensors, need_keys: bool
+        self, operands: Operands, setting: Setting, given: Tensors, needs: Container[str]
     ) -> Tensors:
-        """The gradients, by name, of the scores and of the inputs other than the value.
+        """The gradients, by name, of the scores and of the inputs.
 
-        given is grad_scores, or else the weights with grad_context, grad_weights or both. Without
-        need_keys the key's gradient is left out, and the score vector's unless there is a key term.
-        With a low-rank term, given may then have key_sums.
+        given is grad_scores, or else the weights with grad_context, grad_weights or both. needs
+        says which of "query", "key" and "value" are wanted; the others may be left out. "key" also
+        stands for the score vector. Without it, given may have a low-rank term's key_sums.
         """
-        problem = problem_of(operands, setting)
+        problem, key = problem_of(operands, setting), operands["key"]
         # A hook on saved tensors may have given any of them other strides.
-        tensors = all_laid_out(operands | given)
+        tensors, need_keys = all_laid_out(operands | given), "key" in needs
         terms = [name for name in KEY_TERMS if name in operands]
-        wanted = ["query", *terms]
-        if terms or need_keys:
-            wanted += ["score_vector"] if terms else ["score_vector", "key"]
-        if need_keys and "key_projection" in operands:
-            tensors["key_sums"] = new_key_sums(operands["key"])
+        if setting.activation == DOT:
+            wanted = [name for name in ("query", "key") if name in needs]
+        elif terms:
+            wanted = ["query", *terms, "score_vector"]
+        elif "group_vectors" in operands:
+            wanted = ["query", "group_vectors"] if need_keys else ["query"]
+        else:
+            wanted = ["query", "score_vector", "key"] if need_keys else ["query"]
+        if "value" in needs and "grad_context" in given and self.writes_value_gradient:
+            wanted.append("value")
         gradients = {name: new_gradient(name, operands) for name in wanted}
+        if need_keys and "key_projection" in operands:
+            tensors["key_sums"] = new_key_sums(key)
+        if "group_vectors" in gradients:
+            groups = operands["group_vectors"].shape[1]
+            gradients["group_keys"] = key.new_empty(problem.batch, groups, *key.shape[1:])
         if "value" in operands:
             gradients["scores"] = given["weights"].new_empty(*given["weights"].shape)
         for name, gradient in gradients.items():
@@ -194,7 +206,11 @@ class Backend(ABC):
         self._launch(
             "attend_backward" if "value" in operands else "scores_backward", problem, tensors
         )
-        if need_keys and "key_bias" in gradients:
+        if "score_bias" in operands:
+            gradients["score_bias"] = gradients["scores"].to(problem.dtype, copy=True)
+        if "group_keys" in gradients:
+            gradients["key"] = gradients.pop("group_keys").sum(1)
+        elif need_keys and "key_bias" in gradients:
             bias = gradients["key_bias"]
             gradients["key"] = bias.sum(1) if bias.dim() == 4 else bias.clone()
         elif need_keys and terms:

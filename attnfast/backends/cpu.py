@@ -16,7 +16,7 @@ from attnfast.core.operands import Tensors
 
 class CpuBackend(Backend):
     kernels = ("scores", "attend", "scores_backward", "attend_backward", "cache_keys")
-    activations = ("tanh", "relu", "leaky_relu")
+    activations = ("tanh", "relu", "leaky_relu", "dot")
     optional_operands = (
         "live",
         "mask",
@@ -27,12 +27,15 @@ class CpuBackend(Backend):
         "history",
         "filters",
         "key_cache",
+        "group_vectors",
+        "score_bias",
     )
+    writes_value_gradient = True
     operations = frozenset(
         [
             *("attend", "scores", "cache_keys"),
             *("linear", "linear_with_next", "maxout", "cell", "sequence", "gather", "strided"),
-            *("linear_backward", "cell_backward", "linear_tanh", "int8_lookup"),
+            *("linear_backward", "cell_backward", "int8_lookup"),
             *("top_tokens", "allow_tokens", "advance", "record"),
         ]
     )
@@ -51,8 +54,12 @@ class CpuBackend(Backend):
     def run(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
         self.module.run(self.instruction_set, kernel, problem, tensors)
 
-    def run_decoding(self, kernel: str, options: Options, tensors: Tensors) -> None:
-        self.module.run_decoding(self.instruction_set, kernel, options, tensors)
+    def run_decoding(
+        self, kernel: str, options: Options, tensors: Tensors, function: str = ""
+    ) -> None:
+        """The function follows a product, as in a Program's calls."""
+        name = f"{kernel} {function}" if function else kernel
+        self.module.run_decoding(self.instruction_set, name, options, tensors)
 
     def run_program(
         self,

@@ -134,7 +134,7 @@ class TritonBackend(Backend):
 def _attention_call(tensors: Tensors, problem: Problem, programs: int) -> Any:
     from attnfast.triton_kernels.launch import AttentionPlanner
 
-    setting = problem.activation, problem.negative_slope
+    setting = problem.activation, problem.slope
     return AttentionPlanner(problem[:5], *setting, with_all_axes(tensors), programs)
 
 

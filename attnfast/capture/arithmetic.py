@@ -7,11 +7,11 @@ import torch
 from torch import fx
 
 from attnfast.capture.dynamo import Trace
-from attnfast.core.compiler_internals import as_python
+from attnfast.core.compiler_internals import as_python, tree_leaves
 from attnfast.runtime.fx_graphs import SYMBOLIC, expression
 
 _FLOATS = (float, torch.SymFloat)
-_EXACT = "add sub mul neg eq ne lt le gt ge and_ or_ not_"  # unless an argument is a float
+_EXACT = "add sub mul prod neg eq ne lt le gt ge and_ or_ not_"  # unless an argument is a float
 
 
 def conditions(trace: Trace) -> list[str]:
@@ -25,11 +25,13 @@ def conditions(trace: Trace) -> list[str]:
         return trace.name_for(value)
 
     for node, (function, arguments, value) in trace.numbers.items():
-        sources = {x for x in arguments if isinstance(x, fx.Node)}
+        leaves = tree_leaves(arguments)  # `math.prod` takes a list
+        sources = {x for x in leaves if isinstance(x, fx.Node)}
         if not (callable(function) and sources <= trace.numbers.keys()):
             continue  # an input, or the size of a tensor
         values = [trace.numbers[x][2] if isinstance(x, fx.Node) else x for x in arguments]
-        has_floats = any(isinstance(x, _FLOATS) for x in values)
+        numbers = [trace.numbers[x][2] if isinstance(x, fx.Node) else x for x in leaves]
+        has_floats = any(isinstance(x, _FLOATS) for x in numbers)
         if getattr(function, "__name__", "") in _EXACT.split() and not has_floats:
             continue
         given = [floats.get(x) if isinstance(x, fx.Node) else None for x in arguments]

@@ -47,8 +47,8 @@ def run(options: argparse.Namespace) -> None:
     device = usable_device(options.device)
     torch.manual_seed(0)
     print(f"{device_name(device)}, threads {torch.get_num_threads()}, float32, untrained models")
-    if backends := choose(device, torch.float32, None):
-        print(f"Fused backend: {backends[0]}. Eager is the same model in plain PyTorch.")
+    if backend := choose(device, torch.float32, None):
+        print(f"Fused backend: {backend}. Eager is the same model in plain PyTorch.")
         _plain_decoder(device)
         _translator(device, options.lengths, is_fused=True)
         _layer(device)

@@ -157,7 +157,7 @@ def _backends(requested: list[str] | None, model: RNNsearch) -> list[str]:
     device, dtype = model.device, model.output.weight.dtype
     if not requested:
         fused = choose(device, dtype, None)  # it warns, with the reason, if there is none
-        return [EAGER, fused[0]] if fused else [EAGER]
+        return [EAGER, fused] if fused else [EAGER]
     try:
         for name in requested:
             choose(device, dtype, name)

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from attnfast.core.batch_dimensions import Fold, Shape, broadcast, same_shape
-from attnfast.core.operands import ACTIVATIONS, DTYPES, Tensors
+from attnfast.core.operands import ACTIVATIONS, DOT, DTYPES, KEY_TERMS, Tensors
 from attnfast.core.routing import DIRECT, REFERENCE, route_of
 
 Lengths = Tensor | Sequence[int]
@@ -23,15 +23,15 @@ warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"att
 
 
 class Keys(NamedTuple):
-    """The checked key side of a call, in the caller's shapes."""
+    """The key side of a call, in the caller's shapes."""
 
     key: Tensor  # (..., m, H)
     value: Tensor | None  # (..., m, Dv)
-    score_vector: Tensor  # (..., H)
+    score_vector: Tensor | None  # (..., H), or None for dot scores
     padding: Tensor | None  # (..., m), True where a key is real
     batch: Shape  # what the leading dimensions of these four broadcast to
-    activation: str
-    negative_slope: float
+    activation: str  # or DOT
+    slope: float
 
 
 def shape_of(tensor: Tensor) -> str:
@@ -55,15 +55,17 @@ def autocasts(tensor: Tensor) -> bool:
     return tensor.dtype in DTYPES and kind != "meta" and torch.is_autocast_enabled(kind)
 
 
-def match_dtype(name: str, tensor: Tensor, key: Tensor) -> Tensor:
-    if tensor.dtype == key.dtype:
-        return tensor
-    if autocasts(tensor) and key.dtype in DTYPES:
-        return tensor.to(key.dtype)
-    raise TypeError(
-        f"{name} must have the key's dtype, {key.dtype}, got {tensor.dtype} "
-        "(dtypes may be mixed only under torch.autocast)"
-    )
+def dtype_of_call(key: Tensor) -> torch.dtype:
+    """The dtype that the query, the key and the value are read in."""
+    return torch.get_autocast_dtype(key.device.type) if autocasts(key) else key.dtype
+
+
+def check_dtype(name: str, tensor: Tensor, key: Tensor) -> None:
+    if tensor.dtype != key.dtype and not (autocasts(tensor) and key.dtype in DTYPES):
+        raise TypeError(
+            f"{name} must have the key's dtype, {key.dtype}, got {tensor.dtype} "
+            "(dtypes may be mixed only under torch.autocast)"
+        )
 
 
 def check_option(name: str, option: str, options: Sequence[str]) -> None:
@@ -112,20 +114,25 @@ def check_width(name: str, tensor: Tensor, key: Tensor) -> None:
         )
 
 
-def check_keys(key: Tensor, weight: Tensor, activation: str, negative_slope: float) -> Keys:
-    check_activation(activation, negative_slope)
+def _check_key(key: Tensor) -> None:
     check_tensor("key", key, "(..., m, H)", 2, None)
     if key.dtype not in _FLOATS:
         raise TypeError(f"key must be float32, float16, bfloat16 or float64, got {key.dtype}")
+
+
+def check_keys(key: Tensor, weight: Tensor, activation: str, negative_slope: float) -> Keys:
+    check_activation(activation, negative_slope)
+    _check_key(key)
     check_tensor("weight", weight, "(H,) or (..., H)", 1, key)
     check_width("weight", weight, key)
-    if autocasts(key):
-        key = key.to(torch.get_autocast_dtype(key.device.type))
-    # Kernels take the weight in float32, so autocast has no reason to round it.
-    if weight.dtype != key.dtype and not (autocasts(weight) and key.dtype in DTYPES):
-        match_dtype("weight", weight, key)
+    check_dtype("weight", weight, key)
     batch = join_batch("weight", weight, 1, tuple(key.shape)[:-2], key)
     return Keys(key, None, weight, None, batch, activation, float(negative_slope))
+
+
+def check_dot_keys(key: Tensor, scale: float) -> Keys:
+    _check_key(key)
+    return Keys(key, None, None, None, tuple(key.shape)[:-2], DOT, scale)
 
 
 def add_value(keys: Keys, value: Tensor) -> Keys:
@@ -137,7 +144,8 @@ def add_value(keys: Keys, value: Tensor) -> Keys:
             f"{shape_of(value)}; key is shaped {shape_of(key)}"
         )
     batch = join_batch("value", value, 2, keys.batch, key)
-    return Keys(key, match_dtype("value", value, key), weight, padding, batch, activation, slope)
+    check_dtype("value", value, key)
+    return Keys(key, value, weight, padding, batch, activation, slope)
 
 
 def add_padding(keys: Keys, padding: Tensor | None) -> Keys:
@@ -175,6 +183,8 @@ def check_mask(mask: Tensor, shape: Shape, key: Tensor, meaning: str, has_querie
 
 
 def _check_range(lengths: Sequence[int], keys: int) -> None:
+    if set(map(type, lengths)) == {int} and min(lengths) >= 0 and max(lengths) <= keys:
+        return
     for row, length in enumerate(lengths):
         if not isinstance(length, (int, numbers.Integral)) or isinstance(length, bool):
             raise TypeError(f"key_lengths must hold integers, got {length!r} in row {row}")
@@ -201,7 +211,7 @@ def lengths_to_padding(lengths: Lengths, batch: Shape, keys: int, device: torch.
         if lengths.dtype not in _INTEGERS:
             raise TypeError(f"key_lengths must hold integers, got {lengths.dtype}")
         # Reading lengths back from a GPU would stall it and break graph capture.
-        if lengths.device.type == "cpu" and lengths.dim() == 1:
+        if lengths.is_cpu and lengths.dim() == 1:
             route = route_of(lengths)
             if route is DIRECT:
                 _check_range(lengths.tolist(), keys)
@@ -219,7 +229,7 @@ def lengths_to_padding(lengths: Lengths, batch: Shape, keys: int, device: torch.
             f"key_lengths must have one integer for each of the {batch[0]} rows of the first "
             f"dimension, got shape {shape_of(lengths)}"
         )
-    column = lengths.to(device)[(..., *(None,) * len(batch))]
+    column = lengths.to(device).view(batch[0], *(1,) * len(batch))
     return torch.arange(keys, device=device) < column
 
 
@@ -235,19 +245,15 @@ def check_padding(
     return padding if mask is None else padding & mask
 
 
-def check_query(query: Tensor, key: Tensor) -> Tensor:
-    """All but its shape, which is `fold_of`'s."""
-    check_tensor("query", query, "(..., n, H), or (..., H) for one step", 1, key)
-    return query if query.dtype == key.dtype else match_dtype("query", query, key)
-
-
 def is_step(query: Tensor, key: Tensor) -> bool:
     return query.dim() == key.dim() - 1
 
 
 def fold_of(query: Tensor, keys: Keys) -> Fold:
-    """How a query of this shape meets the keys."""
+    """Check the query, and say how one of its shape meets the keys."""
     key = keys.key
+    check_tensor("query", query, "(..., n, H), or (..., H) for one step", 1, key)
+    check_dtype("query", query, key)
     check_width("query", query, key)
     if is_step(query, key):
         return Fold(keys.batch, join_batch("query", query, 1, keys.batch, key), (), key.shape[-2])
@@ -257,69 +263,68 @@ def fold_of(query: Tensor, keys: Keys) -> Fold:
     return Fold(keys.batch, batch, (query.shape[-2],), key.shape[-2])
 
 
-def check_call(given: Tensors, keys: Keys) -> tuple[Tensors, Fold]:
-    """The query and the optional tensors of one call, in the key's dtype."""
-    key = keys.key
-    checked = {"query": check_query(given["query"], key)}
-    fold = fold_of(checked["query"], keys)
+def check_call(given: Tensors, keys: Keys) -> Fold:
+    """Check the query and the optional tensors of one call."""
+    for name in KEY_TERMS if keys.activation == DOT else ():
+        if name in given:
+            raise ValueError(f"{name} must be None for dot-product scores, got a tensor")
+    fold = fold_of(given["query"], keys)
     for name, tensor in given.items():
-        if name != "query":
-            checked[name] = _TERM_CHECKS[name](tensor, fold, key)
-    if "key_projection" in checked or "key_features" in checked:
-        _check_low_rank_pair(checked)
-    return checked, fold
+        if name == "mask":
+            check_mask(tensor, fold.weights_shape, keys.key, "the weights", len(fold.queries) > 0)
+        elif name != "query":
+            _TERM_CHECKS[name](tensor, fold, keys.key)
+            check_dtype(name, tensor, keys.key)
+    if "key_projection" in given or "key_features" in given:
+        _check_low_rank_pair(given)
+    return fold
 
 
-def _check_step_mask(mask: Tensor, fold: Fold, key: Tensor) -> Tensor:
-    check_mask(mask, fold.weights_shape, key, "the weights", len(fold.queries) > 0)
-    return mask
+def _check_score_bias(bias: Tensor, fold: Fold, key: Tensor) -> None:
+    check_tensor("score_bias", bias, "like the weights", 1, key)
+    check_broadcasts("score_bias", bias, fold.weights_shape, "the weights")
 
 
-def _check_key_bias(key_bias: Tensor, fold: Fold, key: Tensor) -> Tensor:
+def _check_key_bias(key_bias: Tensor, fold: Fold, key: Tensor) -> None:
     check_tensor("key_bias", key_bias, "(..., m, H), or (..., n, m, H) with beams", 0, key)
     shape = (*fold.weights_shape, key.shape[-1])
     fix = ". To share one bias between the queries, use key_bias.unsqueeze(-3)"
     check_broadcasts("key_bias", key_bias, shape, "the weights, then the key's width", fix)
-    return match_dtype("key_bias", key_bias, key)
 
 
-def _check_key_features(features: Tensor, fold: Fold, key: Tensor) -> Tensor:
+def _check_key_features(features: Tensor, fold: Fold, key: Tensor) -> None:
     check_tensor("key_features", features, "(..., m, F), or (..., n, m, F) with beams", 1, key)
     shape = (*fold.weights_shape, features.shape[-1])
     fix = ". To share them between the queries, use key_features.unsqueeze(-3)"
     check_broadcasts("key_features", features, shape, "the weights, then the features", fix)
-    return match_dtype("key_features", features, key)
 
 
-def _check_key_projection(projection: Tensor, _: Fold, key: Tensor) -> Tensor:
+def _check_key_projection(projection: Tensor, _: Fold, key: Tensor) -> None:
     check_tensor("key_projection", projection, "(H, F)", 2, key)
     if projection.dim() != 2 or projection.shape[0] != key.shape[-1]:
         raise ValueError(
             f"key_projection must be shaped (H, F), like a Linear's weight, with the key's width "
             f"{key.shape[-1]} for H, got {shape_of(projection)}"
         )
-    return match_dtype("key_projection", projection, key)
 
 
-def _check_history(history: Tensor, fold: Fold, key: Tensor) -> Tensor:
+def _check_history(history: Tensor, fold: Fold, key: Tensor) -> None:
     check_tensor("history", history, "(..., C, m)", 2, key)
     *rows, keys = fold.weights_shape
     check_broadcasts("history", history, (*rows, history.shape[-2], keys), "(..., C, m)")
-    return match_dtype("history", history, key)
 
 
-def _check_filters(filters: Tensor, _: Fold, key: Tensor) -> Tensor:
+def _check_filters(filters: Tensor, _: Fold, key: Tensor) -> None:
     check_tensor("filters", filters, "(F, C, K)", 3, key)
-    return match_dtype("filters", filters, key)
 
 
-def _check_low_rank_pair(checked: Tensors) -> None:
-    if "key_projection" not in checked:
+def _check_low_rank_pair(given: Tensors) -> None:
+    if "key_projection" not in given:
         raise TypeError("key_projection, shaped (H, F), must come with key_features, got None")
-    if "key_features" not in checked and "filters" not in checked:
+    if "key_features" not in given and "filters" not in given:
         raise TypeError("key_features, shaped (..., m, F), must come with key_projection, got None")
-    name, axis = ("filters", 0) if "filters" in checked else ("key_features", -1)
-    features, projection = checked[name], checked["key_projection"]
+    name, axis = ("filters", 0) if "filters" in given else ("key_features", -1)
+    features, projection = given[name], given["key_projection"]
     if features.shape[axis] != projection.shape[1]:
         raise ValueError(
             f"{name} must have as many features as key_projection has columns, "
@@ -328,7 +333,7 @@ def _check_low_rank_pair(checked: Tensors) -> None:
 
 
 _TERM_CHECKS = {
-    "mask": _check_step_mask,
+    "score_bias": _check_score_bias,
     "key_bias": _check_key_bias,
     "key_features": _check_key_features,
     "key_projection": _check_key_projection,

@@ -43,39 +43,61 @@ class Fold:
 
     def __init__(self, key_batch: Shape, batch: Shape, queries: Shape, keys: int) -> None:
         """queries is (n,), or () for a single step."""
-        self.batch, self.queries = batch, queries
+        self.key_batch, self.batch, self.queries = key_batch, batch, queries
         self.weights_shape = (*batch, *queries, keys)
-        self.own = batch  # the sizes of the dimensions that make up B
         self.folded = queries  # (n',), or ()
-        self.order: list[int] | None = None  # the dimensions of B, then those of n'
+        self._order: list[int] | None = None  # the dimensions of B, then those of n'
         if not same_shape(key_batch, batch):
             aligned = (1,) * (len(batch) - len(key_batch)) + key_batch
             own = [d for d in range(len(batch)) if aligned[d] == batch[d]]
             others = [d for d in range(len(batch) + len(queries)) if d not in own]
-            self.own = tuple([batch[d] for d in own])
             self.folded = (math.prod([self.weights_shape[d] for d in others]),)
-            self.order = own + others
+            self._order, self._flat_shape = own + others, (math.prod(key_batch), *self.folded)
+        self._is_in_order = self._order is None or self._order == sorted(self._order)
+        # Whether the kernels' results have the call's shapes already.
+        self.is_flat = self._order is None and len(batch) == 1
 
-    def _arrange(self, tensor: Tensor, trailing: int) -> Tensor:
-        assert self.order is not None
-        rank = len(self.order) + trailing
-        tensor = tensor[(None,) * (rank - tensor.dim())]
-        return tensor.permute(*self.order, *range(len(self.order), rank))
+    @property
+    def pairs(self) -> int:
+        """Of a query and a key."""
+        return math.prod(self.weights_shape)
 
     def rows(self, tensor: Tensor, *trailing: int) -> Tensor:
         """(..., n, *trailing), which may broadcast -> (B, n', *trailing)."""
-        if self.order is None:
-            return flatten(tensor, self.batch, *self.queries, *trailing)
-        sizes = [self.weights_shape[d] for d in self.order]
-        tensor = self._arrange(tensor, len(trailing)).expand(*sizes, *trailing)
-        return tensor.reshape(math.prod(self.own), *self.folded, *trailing)
+        if self._order is not None:
+            return self._folded(tensor, self._order, self._flat_shape, trailing)
+        shape = (*self.queries, *trailing)
+        if len(self.batch) > 1 and tensor.dim() >= len(shape):
+            # The batch first, since merging may copy it.
+            own = tuple(tensor.shape)[tensor.dim() - len(shape) :]
+            tensor = flatten(tensor, self.batch, *own)
+            return tensor if own == shape else tensor.expand(-1, *shape)
+        return flatten(tensor, self.batch, *shape)
+
+    def groups(self, tensor: Tensor) -> Tensor:
+        """(..., H), which is the same for all n -> (B, G, H), where n' is G * n."""
+        assert self._order is not None
+        order = self._order[: len(self.batch)]
+        flat = self._flat_shape[0], self.folded[0] // math.prod(self.queries)
+        return self._folded(tensor, order, flat, (tensor.shape[-1],))
+
+    def _folded(self, tensor: Tensor, order: list[int], flat: Shape, trailing: Shape) -> Tensor:
+        whole = (*self.weights_shape[: len(order)], *trailing)
+        if not same_shape(tensor.shape, whole):
+            tensor = tensor.expand(*whole)
+        if not self._is_in_order:
+            tensor = tensor.permute(*order, *range(len(order), len(whole)))
+        shape = (*flat, *trailing)
+        return tensor if same_shape(tensor.shape, shape) else tensor.reshape(*shape)
 
     def restore(self, tensor: Tensor | None) -> Tensor | None:
         """(B, n', D) -> (..., n, D)."""
-        if tensor is None or (self.order is None and len(self.batch) == 1):
-            return tensor
-        if self.order is None:
-            return tensor.view(*self.batch, *self.queries, tensor.shape[-1])
-        rank = len(self.order)
-        tensor = tensor.view(*[self.weights_shape[d] for d in self.order], tensor.shape[-1])
-        return tensor.permute(*[self.order.index(d) for d in range(rank)], rank).contiguous()
+        if tensor is None:
+            return None
+        if self._is_in_order:
+            shape = (*self.weights_shape[:-1], tensor.shape[-1])
+            return tensor if same_shape(tensor.shape, shape) else tensor.view(*shape)
+        assert self._order is not None
+        rank = len(self._order)
+        tensor = tensor.view(*[self.weights_shape[d] for d in self._order], tensor.shape[-1])
+        return tensor.permute(*[self._order.index(d) for d in range(rank)], rank).contiguous()

@@ -1,7 +1,7 @@
 """The derivative of scores and of attention, once for all backends and all ways to call them."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,51 +9,53 @@ from torch import Tensor
 from attnfast import backends, reference
 from attnfast.backends.base import Problem
 from attnfast.core import operators, torch_internals
-from attnfast.core.deferred.keys import DeferredKeys, value_gradient
+from attnfast.core.deferred.keys import DeferredKeys, step_backward, value_gradient
 from attnfast.core.deferred.tokens import Grads
 from attnfast.core.operands import (
     INPUTS,
     KEY_TERMS,
     KINDS,
     Operands,
+    Outputs,
     Role,
     Setting,
     Tensors,
     with_all_axes,
 )
+from attnfast.core.projection import Projection
 from attnfast.core.routing import COMPILED, DIRECT, REFERENCE, Route, backward_route_of
 
 _MASKS = frozenset(name for name, kind in KINDS.items() if kind.role is Role.MASK)
+_INPUTS = frozenset(INPUTS)
 
 
-def _save(ctx: Any, operands: Operands, setting: Setting, weights: Tensor | None) -> None:
-    saved = {name: tensor for name, tensor in operands.items() if name not in _MASKS}
-    ctx.names, ctx.setting = tuple(saved), tuple(setting)
+def _save(ctx: Any, operands: Operands, weights: Tensor | None, *others: Tensor) -> None:
+    ctx.names = names = [name for name in operands if name not in _MASKS]
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*saved.values(), weights if "value" in operands else None)
+    saved = [operands[name] for name in names]
+    ctx.save_for_backward(*saved, weights if "value" in operands else None, *others)
 
 
-class _Backward(NamedTuple):
-    """One call, as its backward sees it."""
+def _restore(
+    ctx: Any, grad_context: Tensor | None, grad_matrix: Tensor | None
+) -> tuple[Operands, Tensors, Sequence[Tensor]]:
+    """The operands, what `Backend.backward` is given, and the other saved tensors.
 
-    operands: Operands
-    setting: Setting
-    given: Tensors  # as `Backend.backward` takes them
-    route: Route
-
-
-def _restore(ctx: Any, grad_context: Tensor | None, grad_matrix: Tensor | None) -> _Backward:
-    """grad_matrix is that of the weights or, without values, of the scores."""
-    *saved, weights = ctx.saved_tensors
+    grad_matrix is that of the weights or, without values, of the scores.
+    """
+    saved, names = ctx.saved_tensors, ctx.names
+    weights = saved[len(names)]
     given = {} if weights is None else {"weights": weights}
     if grad_context is not None:
         given["grad_context"] = grad_context
     if grad_matrix is not None:
         given["grad_scores" if weights is None else "grad_weights"] = grad_matrix
-    operands = dict(zip(ctx.names, saved, strict=True))
-    return _Backward(
-        operands, Setting(*ctx.setting), given, backward_route_of(grad_context, grad_matrix)
-    )
+    return dict(zip(names, saved, strict=False)), given, saved[len(names) + 1 :]
+
+
+def _scores_of_groups(query: Tensor, key: Tensor, vectors: Tensor, *setting: Any) -> Tensor:
+    grouped = query.unflatten(1, (vectors.shape[1], -1))
+    return reference.scores(grouped, key.unsqueeze(1), vectors, *setting).flatten(1, 2)
 
 
 def _by_reference(operands: Operands, setting: Setting, given: Tensors) -> Tensors:
@@ -63,19 +65,20 @@ def _by_reference(operands: Operands, setting: Setting, given: Tensors) -> Tenso
         # Aliases keep the inputs apart when one is, or was computed from, another.
         inputs = {name: x.view_as(x) for name, x in operands.items() if name in INPUTS}
         tensors = with_all_axes(operands | inputs | given)
-        query, key, score_vector = tensors["query"], tensors["key"], tensors["score_vector"]
-        terms: dict[str, Any] = {
-            name: tensors[name] for name in (*KEY_TERMS, "dropout") if name in tensors
-        }
+        query, key = tensors["query"], tensors["key"]
+        score_vector = tensors.get("group_vectors", tensors.get("score_vector"))
+        score: Any = _scores_of_groups if "group_vectors" in tensors else reference.scores
+        optional = (*KEY_TERMS, "dropout", "score_bias")
+        terms: dict[str, Any] = {name: tensors[name] for name in optional if name in tensors}
         if "value" not in operands:
-            scores = reference.scores(query, key, score_vector, activation, slope, **terms)
+            scores = score(query, key, score_vector, activation, slope, **terms)
             outputs = {"grad_scores": scores.float()}
         else:
             # A weight of 0 passes no gradient, so no mask is saved and callers may edit theirs.
             allowed = tensors["weights"] != 0
             key, value = reference.hide_keys(key, tensors["value"], allowed.any(1))
             context, weights = reference.attend(
-                query, key, value, score_vector, activation, slope, allowed, **terms
+                query, key, value, score_vector, activation, slope, allowed, score=score, **terms
             )
             outputs = {"grad_context": context, "grad_weights": weights.float()}
     used = [name for name, y in outputs.items() if name in given and y.requires_grad]
@@ -92,16 +95,17 @@ def _by_reference(operands: Operands, setting: Setting, given: Tensors) -> Tenso
     return {name: x for name, x in zip(wanted, gradients, strict=True) if x is not None}
 
 
-def _all_gradients(call: _Backward, need_value: bool) -> Tensors:
-    """With nothing deferred."""
-    operands, setting, given, route = call
+def _all_gradients(
+    operands: Operands, setting: Setting, given: Tensors, route: Route, needs: Container[str]
+) -> Tensors:
+    """With nothing deferred. needs is as for `Backend.backward`."""
     if route is REFERENCE:
         gradients = _by_reference(operands, setting, given)
     elif route is DIRECT:
-        gradients = backends.load(setting.backend).backward(operands, setting, given, True)
+        gradients = backends.load(setting.backend).backward(operands, setting, given, needs)
     else:
         gradients = operators.backward(operands, setting, given)
-    if need_value and "value" not in gradients:
+    if "value" in needs and "value" not in gradients:
         if "grad_context" in given:
             weights, dropout = given["weights"], operands.get("dropout")
             dropped = weights if dropout is None else weights * dropout
@@ -111,66 +115,101 @@ def _all_gradients(call: _Backward, need_value: bool) -> Tensors:
     return gradients
 
 
-class Attention(torch.autograd.Function):
-    """`Backend.forward` in eager mode, where the dispatcher would double a small call's time.
+def _needs(names: Sequence[str], flags: Sequence[bool]) -> list[str]:
+    """As `Backend.backward` takes them."""
+    needs = [name for name, needed in zip(names, flags, strict=False) if needed]
+    return [*needs, "key"] if "score_vector" in needs or "group_vectors" in needs else needs
+
+
+def differentiable(
+    operands: Operands,
+    setting: Setting,
+    problem: Problem | None,
+    deferred: DeferredKeys | None,
+    projection: Projection | None,
+) -> Outputs:
+    """`Backend.forward` as one autograd node, which also stands for the query's projection.
+
+    Without a problem, the kernel is reached through its operator.
+    """
+    names = [name for name in operands if name in _INPUTS]
+    inputs: list[Tensor | None] = [operands[name] for name in names]
+    if deferred is not None:
+        inputs += deferred.key_token, deferred.value_token if "value" in operands else None
+    if projection is not None:
+        inputs += projection.inputs
+    return _Attention.apply((operands, names, setting, problem, deferred, projection), *inputs)
+
+
+class _Attention(torch.autograd.Function):
+    """For eager mode, where the dispatcher would double a small call's time.
 
     The key, value and score vector are inputs beside their tokens, for the passes that cannot
     defer. It saves the same tensors on either route, so a checkpoint may recompute on the other.
     """
 
     @staticmethod
-    def forward(
-        ctx: Any,
-        call: tuple[Operands, Setting, Problem | None, DeferredKeys | None, slice],
-        key_token: Tensor | None,
-        value_token: Tensor | None,
-        *_: Tensor,
-    ) -> operators.Outputs:
-        """Without a problem, the kernel is reached through its operator."""
-        operands, setting, problem, ctx.deferred, ctx.rows = call
+    def forward(ctx: Any, call: tuple[Any, ...], *_: Tensor | None) -> Outputs:
+        operands, names, setting, problem, deferred, projection = call
         if problem is None:
             outputs = operators.forward(operands, setting, True)
         else:
-            outputs = backends.load(setting.backend).forward(operands, problem, torch.float32)
-        ctx.inputs = tuple(operands)
-        _save(ctx, operands, setting, outputs[1])
+            outputs = backends.loaded[setting.backend].forward(operands, problem, torch.float32)
+        place = deferred and (deferred.shared, deferred.rows)
+        ctx.call = names, setting, place, projection and projection.derivative
+        _save(ctx, operands, outputs[1], *(projection.inputs[:2] if projection else ()))
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor | None) -> Grads:
         grad_context, grad_matrix = grad_outputs
+        flags = ctx.needs_input_grad
         if grad_context is None and grad_matrix is None:
-            return (None,) * (3 + len(ctx.inputs))
-        call = _restore(ctx, grad_context, grad_matrix)
-        operands, setting, given, route = call
-        _, keys, values, *needs = ctx.needs_input_grad
-        defers = route is DIRECT and ctx.deferred and torch_internals.current_backward_pass() >= 0
+            return (None,) * len(flags)
+        names, setting, place, derivative = ctx.call
+        operands, given, projected = _restore(ctx, grad_context, grad_matrix)
+        route, needs = backward_route_of(grad_context, grad_matrix), _needs(names, flags[1:])
+        if projected:
+            needs.append("query")
+            if route is REFERENCE:
+                operands["query"] = derivative.recompute(*projected, given.get("weights"))
+
+        keys, values = flags[1 + len(names) :][:2] if place else (False, False)
+        defers = place and route is DIRECT and torch_internals.current_backward_pass() >= 0
         if defers:
-            gradients = ctx.deferred.step_backward(operands, setting, given, ctx.rows, keys, values)
+            gradients = step_backward(
+                place[0], place[1], operands, setting, given, needs, bool(projected)
+            )
         else:
-            need_value = "value" in operands and needs[ctx.inputs.index("value")]
-            gradients = _all_gradients(call, need_value)
-        # A real tensor, unlike None, makes autograd order the streams of the step and the token.
-        grad_token = None
-        if (keys or values) and (defers or route is COMPILED):
-            grad_token = operands["score_vector"].new_empty(0)
-        grad_tokens = grad_token if keys else None, grad_token if values else None
-        return None, *grad_tokens, *[gradients.get(name) for name in ctx.inputs]
+            gradients = _all_gradients(operands, setting, given, route, needs)
+
+        last: Grads = ()
+        if place:
+            # A real tensor, unlike None, makes autograd order the streams of step and token.
+            token = None
+            if (keys or values) and (defers or route is COMPILED):
+                token = operands["query"].new_empty(0, dtype=torch.float32)
+            last = token if keys else None, token if values else None
+        if projected:
+            last += derivative.gradients(*projected, gradients.pop("query"))
+        return None, *[gradients.get(name) for name in names], *last
 
 
 def _save_for_operator(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     operands, setting, need_weights = operators.unpack(inputs)
     if not all(need_weights):
         raise ValueError("attnfast::attend needs need_weights=True to be differentiated")
-    _save(ctx, operands, setting, output[1] if need_weights else None)
+    ctx.setting = tuple(setting)
+    _save(ctx, operands, output[1] if need_weights else None)
 
 
 def _operator_derivative(ctx: Any, *grad_outputs: Tensor | None) -> Grads:
     grad_context, grad_matrix = (None, *grad_outputs)[-2:]
-    call = _restore(ctx, grad_context, grad_matrix)
-    needs = ctx.needs_input_grad
-    gradients = _all_gradients(call, needs[list(KINDS).index("value")])
-    return *[gradients.get(name) for name in KINDS], *[None] * (len(needs) - len(KINDS))
+    operands, given, _ = _restore(ctx, grad_context, grad_matrix)
+    route, flags = backward_route_of(grad_context, grad_matrix), ctx.needs_input_grad
+    needs = ["query", "key", *_needs(list(KINDS), flags)]
+    gradients = _all_gradients(operands, Setting(*ctx.setting), given, route, needs)
+    return *[gradients.get(name) for name in KINDS], *[None] * (len(flags) - len(KINDS))
 
 
 for _operator in (operators.scores, operators.attend):

@@ -41,7 +41,7 @@ def launch(
     backend: Backend | None = None,
     **more: Any,
 ) -> None:
-    """A decoding kernel, by default the CPU's. Triton's take a `function` or a `factor` too."""
+    """A decoding kernel, by default the CPU's. `more` is a product's `function`, or a `factor`."""
     run = (backend or backends.loaded["cpu"]).run_decoding
     if torch_internals.is_profiling():
         with torch_internals.profiled_as_operator(f"attnfast {kernel} kernel"):

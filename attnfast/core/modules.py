@@ -64,8 +64,9 @@ def weights_of(module: nn.Module, *names: str) -> list[Any]:
 
 def _may_shadow(module: nn.Module, names: Iterable[str]) -> bool:
     """Whether a property or a plain attribute may stand before a parameter of this name."""
-    for holder in (module, *type(module).__mro__[:-1]):
-        if not vars(holder).keys().isdisjoint(names):
+    kind, attributes = type(module), module.__dict__
+    for name in names:  # noqa: SIM110 (a generator takes twice as long)
+        if name in attributes or hasattr(kind, name):
             return True
     return False
 
@@ -81,4 +82,7 @@ def any_parameter(layer: nn.Module) -> Tensor | None:
     for parameter in torch_internals.own_parameters(layer).values():
         if parameter is not None:
             return parameter
-    return next(layer.parameters(), None)
+    for module in torch_internals.submodules(layer).values():
+        if module is not None and (parameter := any_parameter(module)) is not None:
+            return parameter
+    return None

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 ACTIVATIONS = ("tanh", "relu", "leaky_relu")
+# In the place of an activation: scores are slope * (query . key), and there is no score vector.
+DOT = "dot"
 DTYPES = (torch.float32, torch.float16, torch.bfloat16)
 # What a quantized layer gives the decoding kernels in place of "weight" and "bias".
 INT8_WEIGHT = ("weight_int8", "scales", "balance", "bias")
@@ -24,8 +26,8 @@ class Role(enum.Enum):
 
 
 class Kind(NamedTuple):
-    # B batch, n queries, m keys, H width, V the values' width, F features, C channels, K taps, and
-    # ? for what is the backend's own.
+    # B batch, n queries, m keys, H width, V the values' width, F features, C channels, K taps,
+    # G groups of queries, and ? for what is the backend's own.
     axes: str
     role: Role = Role.INPUT
     dense: bool = False  # kernels need it contiguous, and not just in its last axis
@@ -53,25 +55,30 @@ KINDS = {
     # These two stand for key features: the centred convolution of one with the other.
     "history": Kind("BnCm"),
     "filters": Kind("FCK"),
+    # In the place of the score vector: one for each of G equal runs of queries.
+    "group_vectors": Kind("BGH"),
+    # Added to the scores before the softmax. Where it is -inf, the key is masked.
+    "score_bias": Kind("Bnm"),
 }
 
 # The record: those of KINDS that a call has, by name. Views are slow to make, so a single
 # step's operands have no axis n, and a score vector that all rows share has no axis B.
 Operands = dict[str, Tensor]
 Tensors = dict[str, Tensor]
+Outputs = tuple[Tensor | None, Tensor | None]  # the context, and the weights or the scores
 
 
 class Setting(NamedTuple):
     """What a call has besides its tensors."""
 
     activation: str
-    negative_slope: float
+    slope: float  # of "leaky_relu" below zero, or of a dot score
     backend: str
 
 
 INPUTS = tuple(name for name, kind in KINDS.items() if kind.role is Role.INPUT)
 # What is added to the keys for one call.
-KEY_TERMS = tuple(name for name in INPUTS if KINDS[name].optional)
+KEY_TERMS = ("key_bias", "key_features", "key_projection", "history", "filters")
 
 # All that a kernel reads or writes. A gradient has the axes of its tensor.
 _FORWARD = KINDS | {
@@ -80,6 +87,8 @@ _FORWARD = KINDS | {
     "weights": Kind("Bnm", dense=True),
     # A low-rank term's backward adds the key's gradient to this, in float32.
     "key_sums": Kind("BmH", dense=True),
+    # Only its gradient exists: each group's share of the key's.
+    "group_keys": Kind("BGmH"),
 }
 KERNEL_KINDS = _FORWARD | {f"grad_{name}": kind for name, kind in _FORWARD.items()}
 

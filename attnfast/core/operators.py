@@ -12,13 +12,11 @@ from torch import Tensor
 
 from attnfast import backends
 from attnfast.backends.base import Backend, all_laid_out, problem_of
-from attnfast.core.operands import INPUTS, KINDS, Operands, Setting, Tensors, new_gradient
-
-Outputs = tuple[Tensor | None, Tensor | None]  # the context, and the weights or the scores
+from attnfast.core.operands import INPUTS, KINDS, Operands, Outputs, Setting, Tensors, new_gradient
 
 library = torch.library.Library("attnfast", "DEF")
 
-_SETTING = "str activation, float negative_slope, str backend"
+_SETTING = "str activation, float slope, str backend"
 _CALL = ", ".join([*(f"Tensor? {name}" for name in KINDS), _SETTING])
 # What each backward takes besides its call.
 _SCORES_GIVEN = ("grad_scores",)
@@ -103,8 +101,8 @@ def _differentiated(operands: Operands) -> list[str]:
 def _backward_operator(name: str, given_names: Sequence[str]) -> Any:
     def run(*arguments: Any) -> list[Tensor]:
         operands, setting, rest = unpack(arguments)
-        given = _by_name(given_names, rest)
-        gradients = _backend_for(operands, setting).backward(operands, setting, given, True)
+        given, needs = _by_name(given_names, rest), ("query", "key")
+        gradients = _backend_for(operands, setting).backward(operands, setting, given, needs)
         return [gradients[name] for name in _differentiated(operands)]
 
     def fake(*arguments: Any) -> list[Tensor]:

@@ -1,313 +1,273 @@
-"""The one path from a call to the reference, to the registered operators or to a kernel."""
+"""The two ways to a kernel: a call on its own, and the steps on keys that were made ready once.
+
+Checks take longer than a short sentence's kernel, so each kind of call is checked and decided once.
+"""
 
 import math
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 
 from attnfast import backends, reference
-from attnfast.backends import FEW_QUERIES
-from attnfast.backends.base import Problem, laid_out, problem_of
-from attnfast.core import arguments, operators
-from attnfast.core.arguments import Keys
-from attnfast.core.batch_dimensions import Fold, same_shape
-from attnfast.core.binding import Binding, bind, for_many_steps, some_rows
-from attnfast.core.gradients import Attention
-from attnfast.core.operands import KINDS, Operands, Setting, Tensors
-from attnfast.core.operators import Outputs
-from attnfast.core.routing import (
-    COMPILED,
-    DIRECT,
-    OPERATOR,
-    REFERENCE,
-    Route,
-    needs_gradient,
-    route_of,
-)
+from attnfast.core import arguments, layout, masking, operators, torch_internals
+from attnfast.core.arguments import Keys, Lengths
+from attnfast.core.batch_dimensions import same_shape
+from attnfast.core.deferred.keys import DeferredKeys
+from attnfast.core.dispatch import Dispatch, backend_for
+from attnfast.core.operands import DOT, Operands, Setting, Tensors
+from attnfast.core.projection import Projection
+from attnfast.core.routing import COMPILED, DIRECT, OPERATOR, REFERENCE, Route, route_of
 
-# What torch can do around a backend's `scores` kernel.
-_COMPOSABLE = ("attend", "attend_backward", "live", "mask", "dropout")
+Signature = tuple[Any, ...]
+# Each with the features that its backend had: another may have taken that name since.
+Known = dict[Signature, tuple[Dispatch, frozenset[str] | None]]
+
+_MOST_KNOWN = 4096
+_calls_alone: Known = {}
+_steps_by_keys: dict[Signature, Known] = {}
 
 
-class _Dispatch(NamedTuple):
-    """How kernels serve a call. It holds for every call with the same `_signature`."""
+def _signature(tensors: Tensors, *options: Any) -> Signature | None:
+    """All that checks, layout and the choice of a backend look at."""
+    try:
+        for name, x in tensors.items():
+            options += name, x.shape, x.stride(), x.dtype, x.device, x.layout
+    except (AttributeError, RuntimeError):  # no dense tensor, as the checks will say
+        return None
+    return options
 
-    binding: Binding
-    key_side: Operands
-    setting: Setting
-    problem: Problem | None  # None unless the kernel is called directly
+
+def _recall(known: Known, signature: Signature | None) -> Dispatch | None:
+    if signature is None or (entry := known.get(signature)) is None:
+        return None
+    dispatch, features = entry
+    if features is None or backends.loaded[dispatch.setting.backend].features is features:
+        return dispatch
+    return None
+
+
+def _remember(known: Known, signature: Signature | None, dispatch: Dispatch) -> None:
+    """The reference is not remembered, since a kernel may be missing only for now."""
+    if signature is None or not (dispatch.on_kernel or dispatch.setting.activation == DOT):
+        return
+    if len(known) >= _MOST_KNOWN:
+        known.clear()
+    backend = dispatch.setting.backend
+    known[signature] = dispatch, backends.load(backend).features if dispatch.on_kernel else None
+
+
+def attend_once(
+    operands: Operands,
+    activation: str,
+    slope: float,
+    dropout_p: float,
+    need_matrix: bool,
+    key_lengths: Lengths | None = None,
+) -> Any:
+    """The context and the weights or, without a value, None and the scores.
+
+    The operands are unchecked, under their names in `KINDS`. It may edit the dict.
+    """
+    route, signature = route_of(*operands.values()), None
+    if route is DIRECT and type(activation) is str and type(slope) is float:
+        options = activation, slope, dropout_p != 0, key_lengths is None, backends.forced.name
+        signature = _signature(operands, options, torch_internals.autocast_state())
+    if (dispatch := _recall(_calls_alone, signature) if signature else None) is None:
+        dispatch = _decide_alone(operands, activation, slope, route, dropout_p != 0, key_lengths)
+        _remember(_calls_alone, signature, dispatch)
+    elif key_lengths is not None:
+        operands["live"] = arguments.lengths_to_padding(
+            key_lengths, dispatch.fold.batch, operands["key"].shape[-2], operands["key"].device
+        )
+    return dispatch.run(operands, route, dropout_p, need_matrix)
+
+
+def _decide_alone(
+    operands: Operands,
+    activation: str,
+    slope: float,
+    route: Route,
+    drops: bool,
+    key_lengths: Lengths | None,
+) -> Dispatch:
+    """It adds the lengths to the operands, as padding."""
+    given, attends = dict(operands), "value" in operands
+    key = given.pop("key")
+    if "score_vector" in given:
+        keys = arguments.check_keys(key, given.pop("score_vector"), activation, slope)
+    else:
+        keys = arguments.check_dot_keys(key, slope)
+    if attends:
+        keys = arguments.add_value(keys, given.pop("value"))
+    if key_lengths is not None:
+        batch = arguments.fold_of(given["query"], keys).batch
+        padding = arguments.lengths_to_padding(key_lengths, batch, key.shape[-2], key.device)
+        given["live"] = operands["live"] = padding
+    keys = arguments.add_padding(keys, given.pop("live", None))
+    return Dispatch(keys, given, arguments.dtype_of_call(key), route, attends, drops)
 
 
 class Plan:
-    """Checked keys, and whatever can be done for them before a query comes.
+    """Checked keys, and whatever can be done for them before a query comes."""
 
-    A memory keeps one plan for all its steps. A call on its own makes one that is not `reused`.
-    """
+    backend: str | None = None
+    _flat: Operands  # as that backend reads the keys' side
+    _has_groups = False
+    deferred: DeferredKeys | None = None
+    # Of keys with padding. It is known only on a CPU, and only training asks.
+    each_row_has_a_key = False
+    _signature: Signature | None = None
+    _hidden: Keys | None = None  # for torch's operators: the keys with their padding zeroed
+    _steps_before_settling = 0
 
-    def __init__(self, keys: Keys, reused: bool = False, cache: bool = True) -> None:
-        self.keys = keys
-        self.binding: Binding | None = None
-        # For the reference: the key and the value with their padding zeroed.
-        self._zeroed: tuple[Tensor, Tensor] | None = None
-        self._last: tuple[list[Any] | None, _Dispatch] | None = None
-        # The latest call whose tensors a kernel took just as they came.
-        self.plain_dispatch: _Dispatch | None = None
-        self._key_tensors: tuple[Tensor | None, ...] = keys[:4]
-        if not reused:
-            return
-        route = route_of(*self._key_tensors)
-        binding = bind(keys, route)
-        if binding is None and keys.value is not None:
-            self._zeroed = reference.hide_keys(keys.key, keys.value, keys.padding)
-        elif binding is not None and route is not COMPILED:
-            self.binding = for_many_steps(binding, keys, route, cache)
-            if route is DIRECT:
-                self._key_tensors = ()  # they are plain, so no step need ask again
+    def __init__(self, keys: Keys, cache: bool = True, is_hidden: bool = False) -> None:
+        """cache says whether the steps could use a key cache; is_hidden, that padding is zeroed."""
+        self.keys, self.cache, self.is_hidden = keys, cache, is_hidden
+        # What its layer keeps from step to step about the weights that project the queries.
+        self.of_layer: dict[Any, Any] = {}
+        # The tensors that each step must ask the route of. Plain ones stay plain.
+        self._watched: tuple[Tensor | None, ...] = keys[:4]
 
-    def share_rows(self, whole: "Plan", start: int, stop: int) -> None:
+    def for_keys(self, keys: Keys) -> "Plan":
+        """An unbound plan like this one, for some rows of its keys."""
+        other = Plan(keys, self.cache, self.is_hidden)
+        other.of_layer, other.each_row_has_a_key = self.of_layer, self.each_row_has_a_key
+        return other
+
+    def bound(self, waits: bool = False) -> Self:
+        """Do that work. With `waits`, what pays only over several steps is left for the second."""
+        keys, operands = self.keys, layout.operands_of(self.keys)
+        route = route_of(*operands.values())
+        backend = backend_for(keys, keys.key.dtype, route)
+        if backend is None and keys.value is not None and not self.is_hidden:
+            key, value = reference.hide_keys(keys.key, keys.value, keys.padding)
+            self._hidden = Keys(key, value, *keys[2:])
+        if route is COMPILED or route is REFERENCE:
+            return self
+        if backend is not None:
+            self._lay_out(operands, backend, route)
+            if waits and route is DIRECT:
+                self._steps_before_settling = 2
+            else:
+                self._settle(route)
+        self._sign(operands, route)
+        return self
+
+    def bound_as_rows_of(self, whole: "Plan", start: int, stop: int) -> Self:
         """Take over what was done for `whole`, of whose first dimension these keys are a slice."""
-        if whole.binding is not None and start < stop and route_of() in (DIRECT, OPERATOR):
-            inner = math.prod(whole.keys.batch[1:])
-            self.binding = some_rows(whole.binding, start * inner, stop * inner)
-            self._key_tensors = whole._key_tensors
+        route = route_of(*whole._watched)
+        if route is COMPILED or route is REFERENCE or start == stop:
+            return self
+        operands = layout.operands_of(self.keys)
+        if whole.backend is not None and whole._has_groups:
+            self._lay_out(operands, whole.backend, route)
+        elif whole.backend is not None:
+            inner, unsliced = math.prod(whole.keys.batch[1:]), layout.operands_of(whole.keys)
+            first, last = start * inner, stop * inner
+            self.backend, self._has_groups, self._flat = whole.backend, False, {}
+            for name, x in whole._flat.items():
+                if x is unsliced.get(name):
+                    self._flat[name] = operands[name]
+                else:
+                    x = x if x.dim() == 1 else x[first:last]
+                    self._flat[name] = x if torch.is_grad_enabled() else x.detach()
+            if whole.deferred is not None and torch.is_grad_enabled():
+                self.deferred = whole.deferred.for_rows(first, last, whole._flat)
+        self._sign(operands, route)
+        return self
 
-    def run(self, given: Tensors, attends: bool, dropout_p: float, need_matrix: bool) -> Any:
+    def _lay_out(self, operands: Operands, backend: str, route: Route) -> None:
+        keys, key = self.keys, self.keys.key
+        rows, count = layout.distinct_rows(keys, backend, route), key.shape[-2]
+        self.backend, self._has_groups = backend, not same_shape(rows, keys.batch)
+        self._flat = {}
+        for name, x in operands.items():
+            if name == "value" and x is key:
+                self._flat[name] = self._flat["key"]
+            elif name != "score_vector" or not self._has_groups:
+                x = layout.in_dtype(name, x, key.dtype)
+                self._flat[name] = layout.of_keys(name, x, rows, count)
+
+    def _settle(self, route: Route) -> None:
+        """Add the key cache, and the tokens through which gradients are deferred."""
+        assert self.backend is not None
+        keys, key, backend = self.keys, self._flat["key"], backends.load(self.backend)
+        setting = Setting(keys.activation, keys.slope, self.backend)
+        if self.cache and backend.cache_width(key.shape[2], keys.activation):
+            if route is DIRECT:
+                cache = backend.cache_keys(key, setting)
+            else:
+                cache = operators.cache_keys(key.detach(), *setting)
+            self._flat = {**self._flat, "key_cache": cache}
+        if torch.is_grad_enabled():
+            if keys.padding is not None and not self.each_row_has_a_key:
+                self.each_row_has_a_key = masking.each_row_has_a_key(keys.padding)
+            if not self._has_groups:
+                self.deferred = DeferredKeys.of(self._flat, setting)
+
+    def _sign(self, operands: Operands, route: Route) -> None:
+        if route is DIRECT:
+            self._watched = ()
+            self._signature = _signature(operands, self.keys[4:], self.backend)
+            assert self._signature is not None
+            if len(_steps_by_keys) >= _MOST_KNOWN:
+                _steps_by_keys.clear()
+            self._known = _steps_by_keys.setdefault(self._signature, {})
+
+    def _count_step(self, route: Route) -> None:
+        # A checkpoint must save the same tensors when it runs again, so there it stays as it is.
+        if route is OPERATOR or torch_internals.has_saved_tensor_hooks():
+            self._steps_before_settling = 0
+        elif route is DIRECT:
+            self._steps_before_settling -= 1
+            if not self._steps_before_settling:
+                self._settle(route)
+
+    def run(
+        self,
+        given: Tensors,
+        attends: bool,
+        dropout_p: float,
+        need_matrix: bool,
+        projection: Projection | None = None,
+    ) -> Any:
         """The context and the weights or, unless it attends, None and the scores.
 
-        given has the query and the optional tensors, under their names in `KINDS`.
+        given has the query and the optional tensors, under their names in `KINDS`, and may be
+        edited. With a projection the query is its result, and has no gradient of its own.
         """
-        route = route_of(*given.values(), *self._key_tensors)
-        signature = None
-        if route is DIRECT and self.binding is not None and dropout_p == 0:
-            signature = _signature(given, attends)
-            # The steps of a loop are alike, and what follows below was needless for the last one.
-            last = self._last
-            if last is not None and last[0] == signature:
-                return _launch(last[1], given, route, need_matrix)
+        route, keys = route_of(*given.values(), *self._watched), self.keys
+        dispatch = signature = None
+        if route is DIRECT and self._signature is not None:
+            options = attends, dropout_p != 0, backends.forced.name
+            signature = _signature(given, options, torch_internals.autocast_state())
+            dispatch = _recall(self._known, signature)
+        if dispatch is None:
+            dispatch = Dispatch(keys, given, keys.key.dtype, route, attends, dropout_p != 0)
+            if signature is not None:
+                _remember(self._known, signature, dispatch)
 
-        if attends and self.keys.value is None:
-            raise ValueError("attend needs values, but prepare got None for value; use scores")
-        checked, fold = arguments.check_call(given, self.keys)
-        if dropout_p != 0:
-            checked["dropout"] = _draw_dropout(dropout_p, fold, self.keys.key.device)
-        binding = self.binding
-        if route in (COMPILED, REFERENCE) or not binding or binding.forced != backends.forced.name:
-            binding = bind(self.keys, route)
-        if binding is None or 0 in fold.weights_shape:
-            return self._run_in_torch(checked, fold, attends, need_matrix, reference.scores)
+        is_bound = (
+            route is not COMPILED
+            and dispatch.setting.backend == self.backend
+            and dispatch.has_groups == self._has_groups
+        )
+        if projection is not None and not (is_bound and dispatch.fold.is_flat):
+            given["query"], projection = projection.as_written(), None
+        if not is_bound:
+            hidden = self._hidden if attends else None
+            operands = layout.operands_of(hidden or keys, attends) | given
+            is_hidden = self.is_hidden or hidden is not None
+            return dispatch.run(operands, route, dropout_p, need_matrix, is_hidden)
 
-        setting, key_side = _choose(binding, self.keys, fold, attends)
-        if "key_projection" in checked:
-            checked = self._compose_terms(checked, fold, setting.backend, attends)
-        kernels = ("attend", "attend_backward") if attends else ("scores", "scores_backward")
-        if lacking := backends.lacking(setting.backend, setting[0], *kernels, *key_side, *checked):
-            score = _stand_in_for(lacking, setting.backend)
-            return self._run_in_torch(checked, fold, attends, need_matrix, score)
-
-        flat = _flatten(checked, fold, key_side["key"])
-        if route is COMPILED and needs_gradient(*(key_side | flat).values()):
-            originals = {
-                **given,
-                "key": self.keys.key,
-                "value": self.keys.value,
-                "score_vector": self.keys.score_vector,
-            }
-            key_side, flat = (_without_views(x, originals) for x in (key_side, flat))
-        problem = problem_of(key_side | flat, setting) if route is DIRECT else None
-        dispatch = _Dispatch(binding, key_side, setting, problem)
-        if route is DIRECT and all(flat.get(name) is given[name] for name in given):
-            self.plain_dispatch = dispatch
-            if signature and binding is self.binding:
-                self._last = signature, dispatch
-        context, matrix = _launch(dispatch, flat, route, need_matrix)
-        return fold.restore(context), fold.restore(matrix)
-
-    def _compose_terms(self, checked: Tensors, fold: Fold, backend: str, attends: bool) -> Tensors:
-        """Turn a low-rank term into the kind of term that the backend has."""
-        dtype = self.keys.key.dtype  # autocast may give the results another
-        if "history" in checked and backends.lacking(backend, "history", "filters"):
-            checked = reference.with_features(checked)
-            checked["key_features"] = checked["key_features"].to(dtype)
-        beside_bias = "key_bias" in checked or 0 in checked["key_projection"].shape
-        if not beside_bias and not backends.lacking(backend, "key_features", "key_projection"):
-            return checked
-        allowed, padding = checked.get("mask"), self.keys.padding if attends else None
-        if padding is not None:
-            padding = padding.unsqueeze(-2) if fold.queries else padding
-            allowed = padding if allowed is None else allowed & padding
-        # Autograd saves it, and the caller may edit theirs before the backward.
-        checked = reference.with_bias(checked, None if allowed is None else allowed.clone())
-        return {**checked, "key_bias": checked["key_bias"].to(dtype)}
-
-    def _run_in_torch(
-        self,
-        checked: Tensors,
-        fold: Fold,
-        attends: bool,
-        need_matrix: bool,
-        score: Callable[..., Tensor],
-    ) -> Outputs:
-        """The reference, with the scores from `score`."""
-        key, value, score_vector, padding, _, activation, slope = self.keys
-        terms = {
-            name: x if fold.queries else _with_query_axis(name, x) for name, x in checked.items()
-        }
-        query, mask = terms.pop("query"), terms.pop("mask", None)
-        if not same_shape(query.shape[:-2], fold.batch):
-            query = query.expand(*fold.batch, -1, -1)  # to the dimensions that only the values have
-        context = None
-        if attends:
-            assert value is not None
-            key, value = self._zeroed or reference.hide_keys(key, value, padding)
-            allowed = None if padding is None else padding.unsqueeze(-2)
-            if mask is not None:
-                # Autograd saves it, and the caller may edit theirs before the backward.
-                allowed = mask.clone() if allowed is None else mask & allowed
-                key, value = reference.hide_keys(key, value, mask.any(-2))
-            context, matrix = reference.attend(
-                query, key, value, score_vector, activation, slope, allowed, score=score, **terms
-            )
-        else:
-            matrix = score(query, key, score_vector, activation, slope, **terms).to(query.dtype)
-        if not fold.queries:
-            context, matrix = None if context is None else context.squeeze(-2), matrix.squeeze(-2)
-        return context, matrix if need_matrix else None
-
-
-# How calls on their own were served, by all that their checks look at. It holds no tensors.
-_known_calls: dict[tuple[Any, ...], tuple[_Dispatch, frozenset[str]]] = {}
-_MOST_KNOWN_CALLS = 1024
-
-
-def attend_once(operands: Tensors, activation: str, negative_slope: float, need: bool) -> Any:
-    """Attend with no memory, padding or dropout. need says whether to return the weights.
-
-    Checks take longer than a short sentence's kernel, so a call like an earlier one skips them.
-    """
-    signature = _signature_of_whole_call(operands, activation, negative_slope)
-    key, score_vector = operands["key"], operands["score_vector"]
-    if signature and (known := _known_calls.get(signature)):
-        dispatch, features = known
-        if backends.load(dispatch.setting.backend).features is features:  # not another of that name
-            return _launch(dispatch, operands, DIRECT, need)
-
-    keys = arguments.check_keys(key, score_vector, activation, negative_slope)
-    plan = Plan(arguments.add_value(keys, operands["value"]))
-    given: Tensors = {name: operands[name] for name in ("query", "mask") if name in operands}
-    outputs = plan.run(given, True, 0.0, need)
-    plain = plan.plain_dispatch
-    if signature and plain and all(x is operands[name] for name, x in plain.key_side.items()):
-        if len(_known_calls) >= _MOST_KNOWN_CALLS:
-            _known_calls.clear()
-        dispatch = plain._replace(binding=plain.binding._replace(operands={}), key_side={})
-        _known_calls[signature] = dispatch, backends.load(dispatch.setting.backend).features
-    return outputs
-
-
-def _signature_of_whole_call(
-    operands: Tensors, activation: str, negative_slope: float
-) -> tuple[Any, ...] | None:
-    if route_of(*operands.values()) is not DIRECT:
-        return None
-    signature = _signature(operands, True)
-    if not signature or type(activation) is not str or type(negative_slope) is not float:
-        return None
-    return *signature, activation, negative_slope, arguments.autocasts(operands["key"])
-
-
-def _signature(given: Tensors, attends: bool) -> list[Any] | None:
-    """All that checks, layout and the choice of a backend look at."""
-    signature: list[Any] = [attends, backends.forced.name]
-    try:
-        for name, x in given.items():
-            signature += name, x.shape, x.stride(), x.dtype, x.device, x.layout
-    except (AttributeError, RuntimeError):  # no dense tensor, as the checks will say
-        return None
-    return signature
-
-
-def _choose(binding: Binding, keys: Keys, fold: Fold, attends: bool) -> tuple[Setting, Operands]:
-    """The backend for this many queries, and what it reads of the keys' side."""
-    few, many = binding.choice
-    name = few if few == many or not fold.folded or fold.folded[0] <= FEW_QUERIES else many
-    unread = [] if attends else ["value", "live"]
-    if name != few:
-        unread.append("key_cache")  # it is another backend's
-    key_side = binding.operands
-    if unread:
-        key_side = {name: x for name, x in key_side.items() if name not in unread}
-    return Setting(keys.activation, keys.negative_slope, name), key_side
-
-
-def _flatten(checked: Tensors, fold: Fold, key: Tensor) -> Operands:
-    sizes = {"m": key.shape[1], "H": key.shape[2]}
-    flat = {}
-    for name, tensor in checked.items():
-        axes = KINDS[name].axes
-        if "n" in axes:
-            # An axis that the keys lack does not broadcast.
-            last = range(2 - len(axes), 0)
-            tensor = fold.rows(tensor, *[sizes.get(axes[at], tensor.shape[at]) for at in last])
-        flat[name] = laid_out(name, tensor)
-    return flat
-
-
-def _without_views(operands: Operands, originals: dict[str, Any]) -> Operands:
-    """Copy what was reshaped. Inductor would save a view of an input, and miss an edit of that."""
-    copies = {}
-    for name, x in operands.items():
-        own = originals.get(name) if x.is_floating_point() else None
-        is_view = own is not None and (own.dim() != x.dim() or own.numel() != x.numel())
-        copies[name] = operators.copy(x) if is_view else x
-    return copies
-
-
-def _launch(dispatch: _Dispatch, flat: Operands, route: Route, need_matrix: bool) -> Outputs:
-    binding, key_side, setting, problem = dispatch
-    operands = key_side | flat
-    training = torch.is_grad_enabled() and needs_gradient(*operands.values())
-    if problem is not None and not training:
-        backend = backends.loaded[setting.backend]
-        context, matrix = backend.forward(operands, problem, problem.dtype if need_matrix else None)
-        if context is not None:
-            return context, matrix  # only scores come in another dtype
-    elif training and route is not COMPILED:
-        call = operands, setting, problem, binding.deferred, binding.rows
-        value_token = binding.value_token if "value" in operands else None
-        context, matrix = Attention.apply(call, binding.key_token, value_token, *operands.values())
-    else:
-        context, matrix = operators.forward(operands, setting, training or bool(need_matrix))
-    if matrix is None or not need_matrix:
-        return context, None
-    dtype = flat["query"].dtype
-    return context, matrix if matrix.dtype == dtype else matrix.to(dtype)
-
-
-def _draw_dropout(probability: float, fold: Fold, device: torch.device) -> Tensor:
-    arguments.check_probability("dropout_p", probability)
-    # Drawn by torch in float32, so that one seed drops the same weights everywhere.
-    ones = torch.ones(fold.weights_shape, dtype=torch.float32, device=device)
-    return torch.nn.functional.dropout(ones, probability)
-
-
-def _with_query_axis(name: str, tensor: Tensor) -> Tensor:
-    axes = KINDS[name].axes
-    return tensor.unsqueeze(1 - len(axes)) if "n" in axes else tensor
-
-
-def _stand_in_for(lacking: tuple[str, ...], backend: str) -> Callable[..., Tensor]:
-    """What gives the scores of a call that needs features which its backend lacks."""
-    essential = tuple([feature for feature in lacking if feature not in _COMPOSABLE])
-    if essential:
-        backends.refuse(backend, essential)
-        return reference.scores
-    return _scores_on_their_own
-
-
-def _scores_on_their_own(
-    query: Tensor, key: Tensor, score_vector: Tensor, activation: str, slope: float, **terms: Tensor
-) -> Tensor:
-    plan = Plan(arguments.check_keys(key, score_vector, activation, slope))
-    return plan.run({"query": query, **terms}, False, 0.0, True)[1]
+        if self._steps_before_settling:
+            self._count_step(route)
+        if self._has_groups:
+            given["score_vector"] = keys.score_vector  # type: ignore[assignment]
+        padding = keys.padding if attends else None
+        operands = self._flat | dispatch.laid_out(given, padding, route, dropout_p)
+        if not attends:
+            operands.pop("value", None)
+            operands.pop("live", None)
+        return dispatch.launch(operands, route, need_matrix, self.deferred, projection)

@@ -12,7 +12,7 @@ from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.deferred.weights import Deferred
 from attnfast.core.modules import has_no_hooks_or_overrides, weights_of
 from attnfast.core.operands import Tensors
-from attnfast.core.routing import DIRECT, backward_route_of, needs_gradient
+from attnfast.core.routing import DIRECT, backward_route_of, may_be_differentiated, needs_gradient
 
 
 def fits(rows: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
@@ -72,11 +72,26 @@ def operands_of(weight: Tensor, bias: Tensor | None, prefix: str = "") -> Tensor
     return operands
 
 
-def multiply(rows: Tensor, weight: Tensors, outputs: int, kernel: str = "linear") -> Tensor:
+def multiply(rows: Tensor, weight: Tensors, outputs: int, function: str = "") -> Tensor:
     """Run the kernel, on the operands of a float or an int8 weight."""
     output = rows.new_empty(*rows.shape[:-1], outputs)
-    kernels.launch(kernel, {"input": rows.contiguous(), "output": output, **weight})
+    tensors = {"input": rows.contiguous(), "output": output, **weight}
+    kernels.launch("linear", tensors, function=function)
     return output
+
+
+def operands_of_layer(layer: Any, rows: Tensor) -> tuple[Tensors, int] | None:
+    """The operands and outputs of a float or int8 `Linear`, if a kernel may stand in for it."""
+    if not isinstance(layer, nn.Linear) or torch.is_autocast_enabled("cpu"):
+        return None
+    if "kernel_operands" in vars(type(layer)) and has_no_hooks_or_overrides(layer, type(layer)):
+        if kernels.can_read(rows) and rows.shape[-1] == layer.in_features:
+            return layer.kernel_operands(rows.dtype), layer.out_features  # type: ignore[operator]
+    elif has_no_hooks_or_overrides(layer, nn.Linear):
+        weight, bias = weights_of(layer, "weight", "bias")
+        if kernels.can_read(rows, weight, bias) and fits(rows, weight, bias):
+            return operands_of(weight, bias), weight.shape[0]
+    return None
 
 
 def path_of(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Path:
@@ -87,6 +102,37 @@ def path_of(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Path:
         return IN_TORCH
     serves = kernels.can_read(rows, weight, bias) and not torch.is_autocast_enabled("cpu")
     return path_for(rows, [(rows, weight)], serves, needs_gradient(rows, weight, bias))
+
+
+def _is_small(rows: Tensor, weight: Tensor) -> bool:
+    """Whether torch has finished the product before our kernel has been chosen."""
+    return (
+        not torch.compiler.is_compiling()
+        and rows.dtype is torch.float32
+        and rows.numel() * weight.shape[0] < heuristics.SMALLEST_PROJECTION
+    )
+
+
+def suits_kernel(rows: Tensor, weight: Tensor) -> bool:
+    """For a layer's projection, of tensors that need no gradient."""
+    return not _is_small(rows, weight) and path_of(rows, weight, None).on_kernel
+
+
+def small_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """As `linear`, for an attention layer's projections, which are often small."""
+    if may_be_differentiated() or _is_small(rows, weight):
+        return functional.linear(rows, weight, bias)
+    return linear(rows, weight, bias)
+
+
+def project(layer: Any, rows: Tensor) -> Tensor:
+    """As `call_linear`, for an attention layer's projections."""
+    if may_be_differentiated():
+        # It is called, so that the fused block can hoist it and a checkpoint can repeat it.
+        return call_linear(layer, rows) if deferred_weights.is_open() else layer(rows)
+    if has_no_hooks_or_overrides(layer, nn.Linear):
+        return small_linear(rows, *weights_of(layer, "weight", "bias"))
+    return layer(rows)
 
 
 def linear_by(path: Path, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -102,11 +148,28 @@ def linear(rows: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return linear_by(path_of(rows, weight, bias), rows, weight, bias)
 
 
-def call_linear(layer: Any, rows: Tensor) -> Tensor:
-    """layer(rows), for an `nn.Linear` or whatever has taken its place."""
+def call_linear(layer: Any, rows: Tensor, activation: str = "") -> Tensor:
+    """layer(rows), for an `nn.Linear` or whatever has taken its place, and then an activation.
+
+    Without gradients one kernel does both, so the result has the bits of a compiled step's.
+    """
+    if activation:
+        if not may_be_differentiated() and (product := operands_of_layer(layer, rows)):
+            return multiply(rows, *product, activation)
+        return getattr(torch, activation)(call_linear(layer, rows))
     if has_no_hooks_or_overrides(layer, nn.Linear):
         return linear(rows, *weights_of(layer, "weight", "bias"))
     return layer(rows)
+
+
+def input_gradient(grad_output: Tensor, weight: Tensor, on_kernel: bool) -> Tensor:
+    """on_kernel says whether the product itself ran on the kernel."""
+    if not on_kernel or backward_route_of(grad_output) is not DIRECT:
+        return grad_output @ weight
+    grad_rows = grad_output.new_empty(*grad_output.shape[:-1], weight.shape[1])
+    given = {"grad_output": grad_output.contiguous(), "grad_input": grad_rows}
+    kernels.launch("linear_backward", {**given, "weight": kernels.with_dense_rows(weight)})
+    return grad_rows
 
 
 class _Linear(torch.autograd.Function):
@@ -123,13 +186,7 @@ class _Linear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grad_outputs: Tensor) -> tuple[Tensor | None, ...]:
         (grad_output,), (rows, weight) = grad_outputs, ctx.saved_tensors
-        grad_rows = None
-        if weight is not None and ctx.on_kernel and backward_route_of(grad_output) is DIRECT:
-            grad_rows = grad_output.new_empty(*grad_output.shape[:-1], weight.shape[1])
-            given = {"grad_output": grad_output.contiguous(), "grad_input": grad_rows}
-            kernels.launch("linear_backward", {**given, "weight": kernels.with_dense_rows(weight)})
-        elif weight is not None:
-            grad_rows = grad_output @ weight
+        grad_rows = None if weight is None else input_gradient(grad_output, weight, ctx.on_kernel)
         needs_bias = ctx.needs_input_grad[3]
         return (
             grad_rows,

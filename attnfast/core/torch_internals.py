@@ -59,6 +59,17 @@ _are_transforms_active = _find("_C._are_functorch_transforms_active")
 _find("autograd.forward_ad._current_level")
 
 
+_is_any_autocast_enabled = _find("_C._is_any_autocast_enabled")
+
+
+def autocast_state() -> tuple[Any, ...] | None:
+    """What differs between any two settings of autocast for CPUs and for CUDA."""
+    if not _is_any_autocast_enabled():
+        return None
+    enabled, dtype = torch.is_autocast_enabled, torch.get_autocast_dtype
+    return enabled("cpu") and dtype("cpu"), enabled("cuda") and dtype("cuda")
+
+
 def profiled(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
     """Call the function, which a profiler then shows as an operator of this name."""
     if not is_profiling():

@@ -4,20 +4,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional
 
 from attnfast import heuristics
 from attnfast.backends.base import Backend
 from attnfast.core import kernels, products
-from attnfast.core.modules import has_no_hooks_or_overrides, weights_of
 from attnfast.core.operands import DTYPES, Tensors
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.decoding import sampling
 from attnfast.decoding.beams import Beams
 from attnfast.decoding.rules import Rules
 from attnfast.decoding.transfers import uploaded
-from attnfast.int8 import Int8Linear
 
 Output = Callable[[Tensor], Tensor]  # from features to logits
 Mask = Tensor | None  # of the tokens that may come next, or None if all may
@@ -49,7 +47,9 @@ class Chooser:
     def from_features(
         self, features: Tensor, output: Output, beams: Beams, allowed: Allowed, step: int
     ) -> Choices:
-        if beams.step_counters is None and (product := _product_of(output, features)):
+        if beams.step_counters is None and (
+            product := products.operands_of_layer(output, features)
+        ):
             operands, vocabulary = product
             operands["input"] = features.contiguous()
             return self.on_kernel(operands, features.shape[1], beams, allowed(vocabulary), step)
@@ -128,20 +128,6 @@ class Chooser:
 def _is_plain(logits: Tensor, device: torch.device) -> bool:
     is_dense = route_of(logits) is DIRECT and logits.layout is torch.strided
     return is_dense and logits.dtype in DTYPES and logits.device == device and logits.numel() > 0
-
-
-def _product_of(layer: Output, features: Tensor) -> tuple[Tensors, int] | None:
-    """A linear layer's operands and number of outputs, if a kernel may stand in for its call."""
-    if torch.is_autocast_enabled("cpu"):
-        return None
-    if type(layer) is Int8Linear and has_no_hooks_or_overrides(layer, Int8Linear):
-        if kernels.can_read(features) and features.shape[-1] == layer.in_features:
-            return layer.operands(features.dtype), layer.out_features
-    elif isinstance(layer, nn.Linear) and has_no_hooks_or_overrides(layer, nn.Linear):
-        weight, bias = weights_of(layer, "weight", "bias")
-        if kernels.can_read(features, weight, bias) and products.fits(features, weight, bias):
-            return products.operands_of(weight, bias), weight.shape[0]
-    return None
 
 
 def check_logits(logits: Tensor, features: Tensor) -> None:

@@ -100,7 +100,7 @@ class Int8Linear(Int8Module, nn.Linear):
 
     weight = property(lambda self: _LINEAR.as_floats(self))  # type: ignore[assignment]
 
-    def operands(self, dtype: torch.dtype) -> Tensors:
+    def kernel_operands(self, dtype: torch.dtype) -> Tensors:
         return operators.by_name(INT8_WEIGHT, _LINEAR.tensors(self, dtype))
 
     def forward(self, input: Tensor) -> Tensor:

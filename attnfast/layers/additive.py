@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor, nn
 
-from attnfast import heuristics
-from attnfast.core import arguments
-from attnfast.core.deferred import weights as deferred_weights
-from attnfast.core.products import call_linear
-from attnfast.core.routing import may_be_differentiated
+from attnfast.core import arguments, products
+from attnfast.core.arguments import Keys
+from attnfast.core.modules import weights_of
 from attnfast.core.torch_internals import submodules
-from attnfast.layers.base import AttentionLayer
-from attnfast.memory import Memory, checked_keys, snapshot
+from attnfast.layers.base import AttentionLayer, Scoring
+from attnfast.memory import snapshot
+
+NEGATIVE_SLOPE = 0.01
 
 
 class AdditiveAttention(AttentionLayer):
@@ -26,8 +26,6 @@ class AdditiveAttention(AttentionLayer):
         batch_first: if False, queries, keys, values and the context have time first. Masks and
             weights keep the batch first, as in `torch.nn.MultiheadAttention`.
     """
-
-    _caches_keys = True
 
     def __init__(
         self,
@@ -68,31 +66,15 @@ class AdditiveAttention(AttentionLayer):
             f"dropout={self.dropout}, batch_first={self.batch_first}"
         )
 
-    def _project_query(self, query: Tensor) -> Tensor:
+    def _query_projection(self, keys: Keys) -> nn.Module:
         # As an attribute, it would take a twentieth of a small step to find.
-        return self._project(submodules(self)["query_proj"], query)
+        return submodules(self)["query_proj"]
 
-    def _memorise(
-        self, keys: Tensor, values: Tensor, padding: Tensor | None, reused: bool
-    ) -> Memory:
-        weight: Tensor = self.weight
-        if self.scale is not None:
-            weight = self.scale * weight / weight.norm()
-        elif reused:
+    def _scoring(self, keys: Tensor, for_memory: bool) -> Scoring:
+        weight, scale = weights_of(self, "weight", "scale")
+        if scale is not None:
+            weight = scale * weight / weight.norm()
+        elif for_memory:
             weight = snapshot(weight)
-        checked = checked_keys(self._project(self.key_proj, keys), values, weight, self.activation)
-        return Memory(
-            arguments.add_padding(checked, padding), reused=reused, cache=self._caches_keys
-        )
-
-    def _project(self, layer: nn.Module, rows: Tensor) -> Tensor:
-        if may_be_differentiated():
-            # A checkpoint must save the same tensors when it runs again, whatever is watching then.
-            as_written = not deferred_weights.is_open()
-        else:
-            as_written = (
-                not torch.compiler.is_compiling()
-                and rows.dtype is torch.float32
-                and rows.numel() * self.attention_dim < heuristics.SMALLEST_PROJECTION
-            )
-        return layer(rows) if as_written else call_linear(layer, rows)
+        key = products.project(submodules(self)["key_proj"], keys)
+        return key, weight, self.activation, NEGATIVE_SLOPE

@@ -2,22 +2,34 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
-from attnfast import reference
-from attnfast.core import arguments
-from attnfast.core.arguments import Lengths, is_step
-from attnfast.core.modules import any_parameter, recompute_weights
+from attnfast import backends
+from attnfast.core import arguments, layout, masking, products
+from attnfast.core.arguments import Keys, Lengths, is_step
+from attnfast.core.modules import (
+    any_parameter,
+    has_no_hooks_or_overrides,
+    recompute_weights,
+    weights_of,
+)
+from attnfast.core.operands import DOT, Tensors
+from attnfast.core.plan import Plan, attend_once
+from attnfast.core.projection import project
 from attnfast.core.routing import may_be_differentiated
 from attnfast.core.scripting import not_scriptable
-from attnfast.memory import Memory, kept_fresh
+from attnfast.memory import Copies, Memory, checked_keys, kept_fresh
+
+# What a layer scores with: the projected keys, the score vector, the activation and its slope.
+Scoring = tuple[Tensor, Tensor | None, str, float]
 
 
 @not_scriptable
 class AttentionLayer(nn.Module):
-    """A subclass says how it projects a query and how it makes a memory of the keys."""
+    """A subclass says how it scores keys, and what it does to a query."""
 
-    _memory_types: tuple[type[Memory], ...] = (Memory,)
+    _caches_keys = True
 
     def __init__(self, query_dim: int, key_dim: int, dropout: float, batch_first: bool) -> None:
         super().__init__()
@@ -26,14 +38,19 @@ class AttentionLayer(nn.Module):
         self.query_dim, self.key_dim = query_dim, key_dim
         self.dropout, self.batch_first = dropout, batch_first
 
-    def _project_query(self, query: Tensor) -> Tensor:
+    def _has_dot_scores(self) -> bool:
+        return False
+
+    def _scoring(self, keys: Tensor, for_memory: bool) -> Scoring:
+        """A memory must get copies of the parameters."""
         raise NotImplementedError
 
-    def _memorise(
-        self, keys: Tensor, values: Tensor, padding: Tensor | None, reused: bool
-    ) -> Memory:
-        """reused is False for a memory that serves a single call."""
+    def _query_projection(self, keys: Keys) -> nn.Module | None:
+        """The module that a query goes through, and a NaN in it through that module's gradient."""
         raise NotImplementedError
+
+    def _with_query(self, given: Tensors, projected: Tensor, keys: Keys) -> None:
+        given["query"] = projected
 
     def prepare(
         self,
@@ -56,14 +73,21 @@ class AttentionLayer(nn.Module):
     ) -> Memory:
         """owner is the layer whose changes outdate the memory: this one, or one that holds it."""
 
-        def make(keys: Tensor, values: Any, mask: Any, key_lengths: Any) -> Memory:
+        def make(copies: Copies) -> Plan:
             recompute_weights(self)
             rows, contents = self._check_keys(keys, values)
             batch = arguments.join_batch("values", contents, 2, tuple(rows.shape)[:-2], rows)
-            padding = arguments.check_padding(rows, batch, mask, key_lengths)
-            if padding is not None and may_be_differentiated():
-                rows = _hide(rows, padding)
-            return self._memorise(rows, contents, padding, True)
+            padding = copies.of_padding(rows, batch, mask, key_lengths)
+            in_torch = self._has_dot_scores() and not has_dot_kernel(rows)
+            # A NaN in the padding would reach torch's products, or the projection's gradient.
+            hides = in_torch or (may_be_differentiated() and self._projects_keys())
+            own = copies.of("keys", rows, padding if hides else None)
+            if contents is not rows:
+                contents = copies.of("values", contents, padding if in_torch else None)
+            key, vector, activation, slope = self._scoring(own, True)
+            value = own if contents is rows else contents
+            checked = checked_keys(key, value, vector, activation, slope, padding)
+            return Plan(checked, self._caches_keys, is_hidden=in_torch)
 
         given = {"keys": keys, "values": values, "mask": mask, "key_lengths": key_lengths}
         return kept_fresh(make, given, owner)
@@ -83,13 +107,9 @@ class AttentionLayer(nn.Module):
         keys is (B, m, key_dim) or a `Memory`; values (B, m, Dv) default to the keys. Returns the
         context (B, n, Dv), and the weights (B, n, m) or None. One step has no n.
         """
-        query, memory, time_first = self._read(query, keys, values, mask, key_lengths)
-        context, weights = memory.attend(
-            self._project_query(query),
-            mask=mask,
-            dropout_p=self.dropout if self.training else 0.0,
-            need_weights=need_weights,
-        )
+        query, checked, plan, time_first = self._read(query, keys, values, mask, key_lengths)
+        given = {} if mask is None else {"mask": mask}
+        context, weights = self._attend(query, checked, plan, given, True, need_weights)
         return with_time_first(context) if time_first else context, weights
 
     def _read(
@@ -99,39 +119,87 @@ class AttentionLayer(nn.Module):
         values: Tensor | None,
         mask: Tensor | None,
         key_lengths: Lengths | None,
-    ) -> tuple[Tensor, Memory, bool]:
-        """The query with its batch first, a memory, and whether the query had time first."""
+    ) -> tuple[Tensor, Keys, Plan | None, bool]:
+        """The query with its batch first, the keys, a memory's plan, and whether time was first."""
         if isinstance(keys, Memory):
-            if type(keys) not in self._memory_types:
+            if (keys._keys.activation == DOT) != self._has_dot_scores():
                 raise TypeError("keys must be a memory from this layer's prepare, got another's")
             if values is not None or key_lengths is not None:
                 name = "values" if values is not None else "key_lengths"
                 raise ValueError(f"{name} must be None with a Memory: give it to prepare")
-            key, _, _, padding, _, _, _ = keys._keys_for(self)
-            query, time_first = self._check_query(query, key)
-            if (mask is not None or padding is not None) and may_be_differentiated():
-                query = _hide(query, _has_key(query, key, mask, padding))
-            return query, keys, time_first
+            plan = keys._plan_for(self)
+            query, time_first = self._check_query(query, plan.keys.key)
+            return query, plan.keys, plan, time_first
 
         keys, values = self._check_keys(keys, values)
         query, time_first = self._check_query(query, keys)
         padding = None
         if key_lengths is not None:
-            padding = arguments.check_padding(keys, _batch_of(query, keys), None, key_lengths)
-        if (mask is not None or padding is not None) and may_be_differentiated():
+            batch = _batch_of(query, keys)
+            padding = arguments.lengths_to_padding(key_lengths, batch, keys.shape[-2], keys.device)
+        is_masked = mask is not None or padding is not None
+        trains_keys = is_masked and may_be_differentiated() and self._projects_keys()
+        if trains_keys and not masking.is_known_finite(keys):
             allowed = allowed_keys(query, keys, mask, padding)
-            keys = _hide(keys, allowed if is_step(query, keys) else allowed.any(-2))
-            query = _hide(query, allowed.any(-1))
-        return query, self._memorise(keys, values, padding, False), time_first
+            used = allowed.clone() if is_step(query, keys) else allowed.any(-2)
+            keys = masking.hide_unused(keys, used)
+        key, vector, activation, slope = self._scoring(keys, False)
+        # The call checks these, and finds their batch.
+        return query, Keys(key, values, vector, padding, (), activation, slope), None, time_first
+
+    def _projects_keys(self) -> bool:
+        return True
+
+    def _attend(
+        self,
+        query: Tensor,
+        keys: Keys,
+        plan: Plan | None,
+        given: Tensors,
+        attends: bool,
+        need_matrix: bool,
+    ) -> Any:
+        """As `Plan.run`, for a query that is not projected yet. given has the other tensors."""
+        layer, projection = self._query_projection(keys), None
+        if layer is not None and may_be_differentiated():
+            mask, padding = given.get("mask"), keys.padding
+            may_lack_keys = mask is not None or not (
+                padding is None or (plan is not None and plan.each_row_has_a_key)
+            )
+            if plan is not None and (weight := self._weight_of_one_node(layer)) is not None:
+                projection = project(query, weight, plan.of_layer, may_lack_keys)
+            if projection is None and may_lack_keys and not masking.is_known_finite(query):
+                has_key = allowed_keys(query, keys.key, mask, padding).any(-1)
+                query = masking.hide_unused(query, has_key)
+        if projection is not None:
+            given["query"] = projection.result
+        else:
+            self._with_query(
+                given, query if layer is None else products.project(layer, query), keys
+            )
+        if not attends:
+            given.pop("mask", None)
+        dropout_p = self.dropout if self.training and attends else 0.0
+        if plan is not None:
+            return plan.run(given, attends, dropout_p, need_matrix, projection)
+        operands = layout.operands_of(keys, attends) | given
+        return attend_once(operands, keys.activation, keys.slope, dropout_p, need_matrix)
+
+    def _weight_of_one_node(self, layer: nn.Module) -> Tensor | None:
+        """The weight, if multiplying by it is all that happens to a query."""
+        if torch.compiler.is_compiling() or not has_no_hooks_or_overrides(layer, nn.Linear):
+            return None
+        weight, bias = weights_of(layer, "weight", "bias")
+        return weight if bias is None else None
 
     def _check_keys(self, keys: Tensor, values: Tensor | None) -> tuple[Tensor, Tensor]:
         """Both with the batch first."""
         check_input("keys", keys, "key_dim", self.key_dim, 2, self)
-        values = keys if values is None else values
+        rows = keys if self.batch_first else keys.movedim(0, -2)
+        if values is None or values is keys:
+            return rows, rows
         arguments.check_tensor("values", values, "(B, m, Dv)", 2, keys)
-        if self.batch_first:
-            return keys, values
-        return keys.movedim(0, -2), values.movedim(0, -2)
+        return rows, values if self.batch_first else values.movedim(0, -2)
 
     def _check_query(self, query: Tensor, keys: Tensor) -> tuple[Tensor, bool]:
         check_input("query", query, "query_dim", self.query_dim, 1, self, keys)
@@ -169,6 +237,10 @@ def check_input(
         )
 
 
+def has_dot_kernel(keys: Tensor) -> bool:
+    return backends.choose_for_dot_scores(keys.device, keys.dtype, backends.forced.name) is not None
+
+
 def with_time_first(context: Tensor) -> Tensor:
     """Contiguous, as torch's layers return it, so that it can be viewed."""
     return context.movedim(-2, 0).contiguous()
@@ -187,33 +259,13 @@ def weights_shape(query: Tensor, keys: Tensor) -> tuple[int, ...]:
 def allowed_keys(
     query: Tensor, keys: Tensor, mask: Tensor | None, padding: Tensor | None
 ) -> Tensor:
-    """Mask and padding, of which one may be None, as one mask with the rank of the weights."""
-    allowed = _joined(query, keys, mask, padding)
-    # Autograd saves it, and the caller may edit theirs before the backward.
-    return allowed.clone() if allowed is mask else allowed
+    """Mask and padding, of which one may be None, as one mask with the rank of the weights.
 
-
-def _has_key(query: Tensor, keys: Tensor, mask: Tensor | None, padding: Tensor | None) -> Tensor:
-    return _joined(query, keys, mask, padding).any(-1)
-
-
-def _joined(query: Tensor, keys: Tensor, mask: Tensor | None, padding: Tensor | None) -> Tensor:
-    shape, single = weights_shape(query, keys), is_step(query, keys)
-    if padding is not None and not single:
-        padding = padding.unsqueeze(-2)
-    if mask is None:
-        assert padding is not None
-        return padding
-    arguments.check_mask(mask, shape, keys, "the weights", not single)
-    return mask if padding is None else padding & mask
-
-
-def _hide(rows: Tensor, used: Tensor) -> Tensor:
-    """Zero the rows (..., r, D) that nothing uses: a NaN there would reach a Linear's gradient."""
-    # A row that several batch entries share stays one row, and is used if any of them uses it.
-    while used.dim() >= rows.dim():
-        used = used.any(0)
-    for dim in range(-used.dim(), 0):
-        if rows.shape[dim - 1] == 1 and used.shape[dim] != 1:
-            used = used.any(dim, keepdim=True)
-    return reference.hide(rows, used)
+    It may be the caller's own, which autograd must not save: they may edit it before the backward.
+    """
+    single = is_step(query, keys)
+    if mask is not None:
+        arguments.check_mask(mask, weights_shape(query, keys), keys, "the weights", not single)
+    allowed = masking.joined(mask, padding, single)
+    assert allowed is not None
+    return allowed

@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from attnfast.core import arguments, torch_internals
-from attnfast.core.arguments import Lengths
+from attnfast.core.arguments import Keys, Lengths
 from attnfast.core.batch_dimensions import same_shape
-from attnfast.core.modules import any_parameter, is_plain
+from attnfast.core.modules import any_parameter, is_plain, weights_of
+from attnfast.core.operands import Tensors
+from attnfast.core.torch_internals import submodules
 from attnfast.layers.additive import AdditiveAttention
 from attnfast.layers.base import weights_shape, with_time_first
 from attnfast.memory import Memory
@@ -82,9 +84,9 @@ class LocationSensitiveAttention(AdditiveAttention):
         Returns the context, the weights and the state to pass to the next step. The state is
         (B, C, m) or (B, n, C, m), with a channel C for each kind of history; None starts afresh.
         """
-        query, memory, time_first = self._read(query, keys, values, mask, key_lengths)
+        query, checked, plan, time_first = self._read(query, keys, values, mask, key_lengths)
         kinds = HISTORIES[self.history]
-        *rows, count = weights_shape(query, memory._keys.key)
+        *rows, count = weights_shape(query, checked.key)
         shape = (*rows, len(kinds), count)
         parameter = any_parameter(self)
         dtype = query.dtype if parameter is None else parameter.dtype
@@ -94,15 +96,11 @@ class LocationSensitiveAttention(AdditiveAttention):
         if not same_shape(state.shape, shape):
             raise ValueError(f"state must be shaped {shape}, got {arguments.shape_of(state)}")
 
-        context, weights = attend_with_location(
-            memory,
-            self._project_query(query),
-            state.to(dtype),
-            self.location_conv,
-            self.location_proj,
-            mask,
-            self.dropout if self.training else 0.0,
-        )
+        conv, projection = submodules(self)["location_conv"], submodules(self)["location_proj"]
+        given = location_terms(state if state.dtype is dtype else state.to(dtype), conv, projection)
+        if mask is not None:
+            given["mask"] = mask
+        context, weights = self._attend(query, checked, plan, given, True, True)
         channels = [
             weights if kind == "previous" else state[..., -1, :] + weights for kind in kinds
         ]
@@ -112,36 +110,37 @@ class LocationSensitiveAttention(AdditiveAttention):
             torch.stack(channels, -2),
         )
 
+    def _weight_of_one_node(self, layer: nn.Module) -> Tensor | None:
+        return None if self._offset() is not None else super()._weight_of_one_node(layer)
 
-def attend_with_location(
-    memory: Memory,
-    query: Tensor,
-    history: Tensor,
-    conv: nn.Module,
-    projection: Any,
-    mask: Tensor | None = None,
-    dropout_p: float = 0.0,
-) -> tuple[Tensor, Tensor]:
-    """One step, with projection(conv(history)) added to the keys. history is (..., C, m).
+    def _with_query(self, given: Tensors, projected: Tensor, keys: Keys) -> None:
+        offset = self._offset()
+        given["query"] = projected if offset is None else projected + offset.to(projected.dtype)
+
+    def _offset(self) -> Tensor | None:
+        """The bias that `location_terms` leaves out. It is the same for all keys."""
+        projection = submodules(self)["location_proj"]
+        return weights_of(projection, "bias")[0] if is_plain(projection, nn.Linear) else None
+
+
+def location_terms(history: Tensor, conv: nn.Module, projection: nn.Module) -> Tensors:
+    """The key terms for projection(conv(history)), but a Linear's bias. history is (..., C, m).
 
     The kernels take over a module's work only where calling it would do nothing more.
     """
-    given = {"query": query} if mask is None else {"query": query, "mask": mask}
+    terms = {}
     *rows, channels, keys = history.shape
-    if is_plain(projection, nn.Linear):
-        given["key_projection"] = projection.weight
-        if projection.bias is not None:
-            given["query"] = query + projection.bias.to(query.dtype)
-    if "key_projection" in given and _is_centred(conv, channels):
-        given |= {"history": history, "filters": conv.weight}  # type: ignore[dict-item]
-    elif keys == 0:  # a convolution refuses an empty row
-        given.pop("key_projection", None)
-    else:
-        term = conv(history.reshape(-1, channels, keys)).transpose(1, 2)
-        name = "key_features" if "key_projection" in given else "key_bias"
-        term = term if "key_projection" in given else projection(term)
-        given[name] = term.reshape(*rows, *term.shape[1:])
-    return memory._current_plan().run(given, True, dropout_p, True)
+    if is_linear := is_plain(projection, nn.Linear):
+        (terms["key_projection"],) = weights_of(projection, "weight")
+    if is_linear and _is_centred(conv, channels):
+        return terms | {"history": history, "filters": weights_of(conv, "weight")[0]}
+    if keys == 0:  # a convolution refuses an empty row
+        return {}
+    term = conv(history.reshape(-1, channels, keys)).transpose(1, 2)
+    term = term if is_linear else projection(term)
+    return terms | {
+        "key_features" if is_linear else "key_bias": term.reshape(*rows, *term.shape[1:])
+    }
 
 
 def _is_centred(conv: Any, channels: int) -> bool:

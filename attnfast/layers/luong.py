@@ -3,12 +3,13 @@
 import torch
 from torch import Tensor, nn
 
-from attnfast.core import arguments
+from attnfast.core import arguments, products
+from attnfast.core.arguments import Keys
 from attnfast.core.modules import recompute_weights
+from attnfast.core.operands import DOT, Tensors
+from attnfast.core.torch_internals import submodules
 from attnfast.layers.additive import AdditiveAttention
-from attnfast.layers.base import AttentionLayer
-from attnfast.layers.dot import DotMemory, PositionMemory, check_length, dot_keys
-from attnfast.memory import Memory
+from attnfast.layers.base import AttentionLayer, Scoring
 
 SCORES = ("dot", "general", "scaled_dot", "scaled_general", "concat", "location")
 
@@ -60,25 +61,48 @@ class LuongAttention(AttentionLayer):
     def extra_repr(self) -> str:
         return f"score={self.score!r}, dropout={self.dropout}, batch_first={self.batch_first}"
 
-    @property
-    def _memory_types(self) -> tuple[type[Memory], ...]:  # type: ignore[override]
-        return (Memory,) if self.score == "concat" else (DotMemory, PositionMemory)
+    def _has_dot_scores(self) -> bool:
+        return self.score != "concat"
 
-    def _project_query(self, query: Tensor) -> Tensor:
-        return self.concat._project_query(query) if self.score == "concat" else query
+    def _projects_keys(self) -> bool:
+        return self.score in ("concat", "general", "scaled_general")
 
-    def _memorise(
-        self, keys: Tensor, values: Tensor, padding: Tensor | None, reused: bool
-    ) -> Memory:
+    def _query_projection(self, keys: Keys) -> nn.Module | None:
         if self.score == "concat":
-            recompute_weights(self.concat)
-            return self.concat._memorise(keys, values, padding, reused)
-        if self.score == "location":
+            return submodules(self)["concat"]._query_projection(keys)
+        # The keys say so, since a stored memory may hold the location's weights as its keys.
+        return submodules(self).get("location") if keys.slope == 0 else None
+
+    def _weight_of_one_node(self, layer: nn.Module) -> Tensor | None:
+        return None if self.score == "location" else super()._weight_of_one_node(layer)
+
+    def _with_query(self, given: Tensors, projected: Tensor, keys: Keys) -> None:
+        if self.score != "location" or keys.slope != 0:
+            given["query"] = projected
+            return
+        *rows, length = projected.shape
+        _check_length(count := keys.key.shape[-2], length)
+        given["query"], given["score_bias"] = projected.new_zeros(*rows, 1), projected[..., :count]
+
+    def _scoring(self, keys: Tensor, for_memory: bool) -> Scoring:
+        score = self.score
+        if score == "concat":
+            recompute_weights(concat := submodules(self)["concat"])
+            return concat._scoring(keys, for_memory)
+        if score == "location":
             count = keys.shape[-2]
-            check_length(count, getattr(self.location, "out_features", count))
-            unused = keys.new_zeros(self.query_dim).expand(*keys.shape[:-1], -1)
-            return PositionMemory(dot_keys(unused, values, padding), self.location)
-        if self.score.endswith("general"):
-            keys = self.key_proj(keys)
-        scale = self.query_dim**-0.5 if self.score.startswith("scaled") else 1.0
-        return DotMemory(dot_keys(keys, values, padding), scale)
+            _check_length(count, getattr(submodules(self)["location"], "out_features", count))
+            return unread_keys(keys), None, DOT, 0.0
+        if score.endswith("general"):
+            keys = products.project(submodules(self)["key_proj"], keys)
+        return keys, None, DOT, self.query_dim**-0.5 if score.startswith("scaled") else 1.0
+
+
+def unread_keys(keys: Tensor) -> Tensor:
+    """The location score is all bias: a dot score with a slope of 0, on keys of width 1."""
+    return keys.new_zeros(*keys.shape[:-1], 1)
+
+
+def _check_length(count: int, max_length: int) -> None:
+    if count > max_length:
+        raise ValueError(f"keys must number at most max_length, {max_length}, got {count}")

@@ -1,19 +1,26 @@
 """`torch.nn.MultiheadAttention` with a choice of score."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from attnfast import reference
-from attnfast.core import arguments
+from attnfast.core import arguments, layout, masking, products
+from attnfast.core.arguments import Keys
 from attnfast.core.batch_dimensions import same_shape
-from attnfast.core.modules import recompute_weights
+from attnfast.core.modules import recompute_weights, weights_of
+from attnfast.core.operands import DOT, Tensors
+from attnfast.core.plan import Plan, attend_once
+from attnfast.core.routing import may_be_differentiated
 from attnfast.core.scripting import not_scriptable
-from attnfast.layers import dot
-from attnfast.layers.base import check_input
-from attnfast.memory import Memory, checked_keys, kept_fresh, snapshot
+from attnfast.core.torch_internals import own_parameters, submodules
+from attnfast.layers.base import check_input, has_dot_kernel
+from attnfast.memory import Copies, Memory, checked_keys, kept_fresh, snapshot
 
 SCORES = ("scaled_dot", "dot", "additive")
+_PROJECTIONS = "in_proj_weight", "in_proj_bias", "q_proj_weight"
 
 
 @not_scriptable
@@ -75,14 +82,29 @@ class MultiheadAttention(nn.MultiheadAttention):
     ) -> Memory:
         """Project a batch of keys and values once, for `layer(query, memory)`."""
 
-        def make(key: Tensor, value: Tensor | None, key_padding_mask: Tensor | None) -> Memory:
+        def make(copies: Copies) -> Plan:
             recompute_weights(self)
             arguments.check_tensor("key", key, "(B, m, kdim), or (m, B, kdim)", 3, None)
             rows, contents = self._check_keys(key, value)
             padding = self._read_padding(key_padding_mask, rows)
             if padding is not None and padding.dtype != torch.bool:
                 raise TypeError(f"key_padding_mask must be boolean in prepare, got {padding.dtype}")
-            return self._memorise(rows, contents, padding, True)
+            padding = None if padding is None else copies.of("key_padding_mask", padding)
+            in_torch = self.score != "additive" and not has_dot_kernel(rows)
+            # Without gradients a memory keeps only the projections, which are copies already.
+            if may_be_differentiated() or (in_torch and padding is not None):
+                used, is_key = self._in_own_order(padding), contents is rows
+                rows = copies.of("key", rows, used)
+                contents = rows if is_key else copies.of("value", contents, used)
+            weights = self._projections()
+            _, own_key, own_value = self._project(None, rows, contents, weights)
+            keys = self._keys(own_key.contiguous(), own_value.contiguous(), padding)
+            vector = None if keys.score_vector is None else snapshot(keys.score_vector)
+            checked = checked_keys(*keys[:2], vector, keys.activation, keys.slope, keys.padding)
+            plan = Plan(checked, is_hidden=in_torch)
+            if self._has_plain_projections():
+                plan.of_layer[torch.is_grad_enabled()] = weights[0]
+            return plan
 
         given = {"key": key, "value": value, "key_padding_mask": key_padding_mask}
         return kept_fresh(make, given, self)
@@ -102,111 +124,151 @@ class MultiheadAttention(nn.MultiheadAttention):
         if isinstance(query, Tensor) and query.is_nested and query is key and query is value:
             return self._self_attend_nested(query), None
         check_input("query", query, "embed_dim", self.embed_dim, 2, self)
+        plan, bias, batch_axis = None, None, int(not self.batch_first)
         # A query of two dimensions lacks time beside a memory, and otherwise the batch.
-        absent = None if query.dim() > 2 else int(isinstance(key, Memory))
-        query = query.unsqueeze(1) if absent == 1 else self._batch_first("query", query)
-        padding = None
+        is_step = query.dim() == 2 and isinstance(key, Memory)
+        is_unbatched = query.dim() == 2 and not is_step
+        rows = query if is_step else self._batched("query", query)
         if isinstance(key, Memory):
             if value is not None or key_padding_mask is not None:
                 raise ValueError("value and key_padding_mask must be None with a Memory")
-            if isinstance(key, dot.DotMemory) == (self.score == "additive"):
+            if (key._keys.activation == DOT) == (self.score == "additive"):
                 raise TypeError("key must be a memory from this layer's prepare, got another's")
-            memory = key
+            plan = key._plan_for(self)
+            keys, batch = plan.keys, plan.keys.batch[0]
+            heads = self._split(self._project_query(rows, key))
         else:
-            key, value = self._check_keys(key, value)
-            if key_padding_mask is not None and absent == 0:
+            sources = self._check_keys(key, value, query)
+            sources = (rows, rows) if key is query and sources[0] is sources[1] else sources
+            if key_padding_mask is not None and is_unbatched:
                 key_padding_mask = key_padding_mask[None]
-            padding = self._read_padding(key_padding_mask, key)
+            padding = self._read_padding(key_padding_mask, sources[0])
             if padding is not None and padding.dtype != torch.bool:
-                memory = self._memorise(key, value, None, False)
-            else:
-                memory, padding = self._memorise(key, value, padding, False), None
-        if query.shape[0] != memory._keys_for(self).batch[0]:
-            raise ValueError(
-                f"query must have the keys' batch size, {memory._keys.batch[0]}, got {len(query)}"
-            )
+                bias, padding = self._widen(padding)[:, None, None], None
+            heads, key, value = self._project(rows, *self._without_nan(*sources, padding))
+            keys, batch = self._keys(key, value, padding), key.shape[0]
+        if heads.shape[0] != batch:
+            raise ValueError(f"query must have the keys' batch size, {batch}, got {len(heads)}")
 
-        heads = self._project(query, 0)
-        context, weights = self._attend(heads, memory, padding, attn_mask, is_causal, need_weights)
-        # Laid out before the projection, so that the output is contiguous and can be viewed.
-        time_first = absent is None and not self.batch_first
-        rows = context.permute(2, 0, 1, 3) if time_first else context.transpose(1, 2)
-        output = self.out_proj(rows.flatten(2).contiguous())
+        context, weights = self._attend(heads, keys, plan, bias, attn_mask, is_causal, need_weights)
+        if not is_step:
+            # Laid out before the projection, so that the output is contiguous and can be viewed.
+            context = context.permute(2, 0, 1, 3) if batch_axis else context.transpose(1, 2)
+        output = products.project(submodules(self)["out_proj"], context.reshape(rows.shape))
         if weights is not None and average_attn_weights:
             weights = weights.mean(1)
-        if absent is None:
-            return output, weights
-        return output.squeeze(absent), None if weights is None else weights.squeeze(-2 * absent)
+        if is_unbatched:
+            return output.squeeze(batch_axis), None if weights is None else weights.squeeze(0)
+        return output, weights.squeeze(-2) if is_step and weights is not None else weights
 
     def _attend(
         self,
         query: Tensor,
-        memory: Memory,
-        added: Tensor | None,
+        keys: Keys,
+        plan: Plan | None,
+        bias: Tensor | None,
         attn_mask: Tensor | None,
         is_causal: bool,
         need_weights: bool,
-    ) -> tuple[Tensor, Tensor | None]:
-        """query is (B, heads, n, d). added is a key_padding_mask of floats, (B, m)."""
-        key, value, _, padding, *_ = memory._current_plan().keys
-        assert value is not None
+    ) -> Any:
+        """query is (B, heads, n, d). bias is a key_padding_mask of floats, (B, 1, 1, m)."""
         dropout_p = self.dropout if self.training else 0.0
-        by_sdpa = isinstance(memory, dot.DotMemory) and not need_weights
-        if is_causal and by_sdpa and padding is None and added is None and not self._extra_keys():
-            context = functional.scaled_dot_product_attention(
-                query, key, value, None, dropout_p, True, scale=self._scale()
+        given: Tensors = {"query": query}
+        if is_causal or attn_mask is not None:
+            count = keys.key.shape[2] - self._extra_keys()
+            is_plain = keys.padding is None and bias is None and count == keys.key.shape[2]
+            if is_causal and is_plain and keys.activation == DOT and not need_weights:
+                assert keys.value is not None
+                heads = query, keys.key, keys.value, None, dropout_p, True
+                return functional.scaled_dot_product_attention(*heads, scale=keys.slope), None
+            if attn_mask is None:
+                attn_mask = query.new_ones(query.shape[2], count, dtype=torch.bool).triu(1)
+            mask = self._read_attn_mask(attn_mask, query, count)
+            if mask.dtype == torch.bool:
+                given["mask"] = mask
+            else:  # torch's Transformer layers turn every mask into numbers to add to the scores
+                bias = mask if bias is None else mask + bias
+        if bias is not None:
+            given["score_bias"] = bias.to(query.dtype)
+        if plan is not None:
+            return plan.run(given, True, dropout_p, need_weights)
+        operands = layout.operands_of(keys) | given
+        return attend_once(operands, keys.activation, keys.slope, dropout_p, need_weights)
+
+    def _without_nan(
+        self, key: Tensor, value: Tensor, padding: Tensor | None
+    ) -> tuple[Tensor, Tensor]:
+        """A NaN in the padding would reach the projections' gradients."""
+        if padding is None or not may_be_differentiated():
+            return key, value
+        used = self._in_own_order(padding)
+        hidden = [
+            x if masking.is_known_finite(x) else masking.hide_unused(x, used)
+            for x in ([key] if value is key else [key, value])
+        ]
+        return hidden[0], hidden[-1]
+
+    def _in_own_order(self, padding: Any) -> Any:
+        return padding if padding is None or self.batch_first else padding.T
+
+    def _keys(self, key: Tensor, value: Tensor, padding: Tensor | None) -> Keys:
+        """Unchecked, from the projected heads. The keys that the layer appends come last."""
+        if self.bias_k is not None and self.bias_v is not None:
+            key, value = (
+                torch.cat([x, self._split(own).to(x.dtype).expand(x.shape[0], -1, -1, -1)], 2)
+                for x, own in ((key, self.bias_k), (value, self.bias_v))
             )
-            return context, None
-
-        count = key.shape[2] - self._extra_keys()
-        if is_causal and attn_mask is None:
-            attn_mask = query.new_ones(query.shape[2], count, dtype=torch.bool).triu(1)
-        mask = self._read_attn_mask(attn_mask, query, count)
-        added = None if added is None else self._widen(added)[:, None, None]
-        if mask is not None and mask.dtype != torch.bool:
-            added = mask if added is None else mask + added
-            mask = None
-        if added is None:
-            return memory.attend(query, mask=mask, dropout_p=dropout_p, need_weights=need_weights)
-
-        # Torch's Transformer layers turn every mask into numbers to add to the scores.
-        for allowed in (mask, None if padding is None else padding[:, :, None]):
-            added = added if allowed is None else torch.where(allowed, added, -torch.inf)
-        added = added.to(query.dtype)
-        if by_sdpa:
-            context = functional.scaled_dot_product_attention(
-                query, key, value, added, dropout_p, scale=self._scale()
-            )
-            return context, None
-        scores = memory.scores(query) + added
-        context, weights = dot.weigh(scores, value, added != -torch.inf, dropout_p)
-        return context, weights if need_weights else None
-
-    def _memorise(self, key: Tensor, value: Tensor, padding: Tensor | None, reused: bool) -> Memory:
-        if padding is not None:
-            # A NaN in the padding would reach the projections' gradients.
-            key, value = reference.hide_keys(key, value, padding)
-            padding = self._widen(padding)[:, None]
-        key, value = self._project(key, 1, self.bias_k), self._project(value, 2, self.bias_v)
         if self.add_zero_attn:
             key, value = (functional.pad(x, (0, 0, 0, 1)) for x in (key, value))
+        live = None if padding is None else self._widen(padding).unsqueeze(1)
         if self.score == "additive":
-            weight = snapshot(self.score_weight) if reused else self.score_weight
-            checked = checked_keys(key, value, weight, "tanh")
-            return Memory(arguments.add_padding(checked, padding), reused=reused)
-        return dot.DotMemory(dot.dot_keys(key, value, padding), self._scale())
+            return Keys(key, value, weights_of(self, "score_weight")[0], live, (), "tanh", 0.0)
+        return Keys(key, value, None, live, (), DOT, self._scale())
 
-    def _project(self, rows: Tensor, which: int, appended: Tensor | None = None) -> Tensor:
-        """(B, r, width) -> (B, heads, r, d), as query (0), key (1) or value (2)."""
-        if self.in_proj_weight is None:
-            weight = (self.q_proj_weight, self.k_proj_weight, self.v_proj_weight)[which]
+    def _projections(self) -> list[tuple[Tensor, Tensor | None]]:
+        """The weight and the bias for the query, the key and the value."""
+        packed, bias = weights_of(self, "in_proj_weight", "in_proj_bias")
+        if packed is None:
+            weights = weights_of(self, "q_proj_weight", "k_proj_weight", "v_proj_weight")
         else:
-            weight = self.in_proj_weight.chunk(3)[which]
-        bias = None if self.in_proj_bias is None else self.in_proj_bias.chunk(3)[which]
-        rows = functional.linear(rows, weight, bias)
-        if appended is not None:
-            rows = torch.cat([rows, appended.to(rows.dtype).expand(rows.shape[0], -1, -1)], 1)
-        return rows.unflatten(2, (self.num_heads, self.head_dim)).transpose(1, 2)
+            weights = packed.chunk(3)
+        return list(zip(weights, [None] * 3 if bias is None else bias.chunk(3), strict=True))
+
+    def _has_plain_projections(self) -> bool:
+        """Whether they are parameters, as they are not once pruned or normalised."""
+        if torch.compiler.is_compiling():
+            return False
+        return all(name in own_parameters(self) for name in _PROJECTIONS)
+
+    def _project_query(self, rows: Tensor, memory: Memory) -> Tensor:
+        # Views of the parameters, which the memory watches. Each new one has a whole gradient.
+        kept = None
+        if self._has_plain_projections() and memory._layer is self:
+            kept = memory._plan.of_layer.get(torch.is_grad_enabled())
+        return products.small_linear(rows, *(kept or self._projections()[0]))
+
+    def _project(
+        self, query: Tensor | None, key: Tensor, value: Tensor, weights: Sequence[Any] = ()
+    ) -> Sequence[Any]:
+        """Each as (B, heads, r, d). Self-attention takes one product for all three."""
+        if query is key and key is value:
+            packed, bias = weights_of(self, "in_proj_weight", "in_proj_bias")
+            if packed is not None:
+                heads = self._split(products.small_linear(key, packed, bias), 3)
+                return heads.chunk(3, 1)
+        pairs = zip((query, key, value), weights or self._projections(), strict=True)
+        return [
+            None if rows is None else self._split(products.small_linear(rows, *own))
+            for rows, own in pairs
+        ]
+
+    def _split(self, rows: Tensor, parts: int = 1) -> Tensor:
+        """A step (B, E), or a sequence in the layer's order -> (B, parts * heads, r, d)."""
+        heads, width = parts * self.num_heads, self.head_dim
+        if rows.dim() == 2:
+            return rows.view(rows.shape[0], heads, 1, width)
+        rows = rows.view(rows.shape[0], rows.shape[1], heads, width)
+        return rows.transpose(1, 2) if self.batch_first else rows.permute(1, 2, 0, 3)
 
     def _scale(self) -> float:
         return float(self.head_dim**-0.5) if self.score == "scaled_dot" else 1.0
@@ -219,32 +281,36 @@ class MultiheadAttention(nn.MultiheadAttention):
         extra = self._extra_keys()
         return functional.pad(mask, (0, extra), value=mask.dtype == torch.bool) if extra else mask
 
-    def _batch_first(self, name: str, rows: Tensor) -> Tensor:
+    def _batched(self, name: str, rows: Tensor) -> Tensor:
         if rows.dim() > 3:
             raise ValueError(f"{name} must have 2 or 3 dimensions, got {arguments.shape_of(rows)}")
-        if rows.dim() == 2:
-            return rows[None]
-        return rows if self.batch_first else rows.transpose(0, 1)
+        return rows if rows.dim() == 3 else rows.unsqueeze(int(not self.batch_first))
 
-    def _check_keys(self, key: Tensor, value: Tensor | None) -> tuple[Tensor, Tensor]:
+    def _check_keys(
+        self, key: Tensor, value: Tensor | None, query: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Both with a batch. The query has been checked."""
         value = key if value is None else value
-        check_input("key", key, "kdim", self.kdim, 2, self)
-        check_input("value", value, "vdim", self.vdim, 2, self)
+        check_input("key", key, "kdim", self.kdim, 2, self, query)
+        check_input("value", value, "vdim", self.vdim, 2, self, key)
+        rows = self._batched("key", key)
+        if value is key:
+            return rows, rows
         if not same_shape(value.shape[:-1], key.shape[:-1]):
             raise ValueError(
                 f"value must be shaped like key, {arguments.shape_of(key)}, but for its width, "
                 f"got {arguments.shape_of(value)}"
             )
-        return self._batch_first("key", key), self._batch_first("value", value)
+        return rows, self._batched("value", value)
 
     def _read_padding(self, mask: Tensor | None, key: Tensor) -> Tensor | None:
         if mask is None:
             return None
-        return _read_mask("key_padding_mask", mask, [tuple(key.shape)[:2]], key)
+        first, second, _ = key.shape
+        shape = (first, second) if self.batch_first else (second, first)
+        return _read_mask("key_padding_mask", mask, [shape], key)
 
-    def _read_attn_mask(self, mask: Tensor | None, query: Tensor, count: int) -> Tensor | None:
-        if mask is None:
-            return None
+    def _read_attn_mask(self, mask: Tensor, query: Tensor, count: int) -> Tensor:
         batch, heads, queries, _ = query.shape
         shapes = [(queries, count), (batch * heads, queries, count)]
         mask = self._widen(_read_mask("attn_mask", mask, shapes, query))

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from attnfast import reference
 from attnfast.core import arguments
 from attnfast.core.arguments import Lengths
 from attnfast.core.modules import recompute_weights
 from attnfast.core.scripting import not_scriptable
+from attnfast.core.torch_internals import submodules
 from attnfast.layers.additive import AdditiveAttention
 from attnfast.layers.base import allowed_keys
 from attnfast.memory import Memory
@@ -97,27 +97,30 @@ class PointerAttention(nn.Module):
         key_lengths: Lengths | None = None,
     ) -> Tensor:
         """(B, m) for a query (B, query_dim), or (B, n, m). A masked position gets -inf."""
+        pointer = submodules(self)["pointer"]
         pointed: Tensor | Memory
         glimpsed: Tensor | Memory | None
         if isinstance(keys, PointerMemory):
             pointed, glimpsed = keys._pointer, keys._glimpse
             for memory in (keys._pointer, keys._glimpse):
-                if memory is not None:
-                    memory._keys_for(self)
+                if memory is not None and memory._fingerprint is not None:
+                    memory._plan_for(self)  # it stands for this whole layer
         else:
             arguments.check_tensor("keys", keys, "(B, m, key_dim), or come from prepare", 2, None)
             pointed = glimpsed = keys
-            recompute_weights(self.pointer)
+            recompute_weights(pointer)
         for _ in range(self.glimpses):
-            assert self.glimpse is not None
-            query, _ = self.glimpse(
+            query, _ = submodules(self)["glimpse"](
                 query, glimpsed, mask=mask, key_lengths=key_lengths, need_weights=False
             )
-        query, memory, _ = self.pointer._read(query, pointed, None, mask, key_lengths)
-        scores = memory.scores(self.pointer.query_proj(query))
+        query, checked, plan, _ = pointer._read(query, pointed, None, mask, key_lengths)
+        given = {} if mask is None else {"mask": mask}
+        _, scores = pointer._attend(query, checked, plan, given, False, True)
         if self.clip is not None:
             scores = self.clip * torch.tanh(scores)
-        key, padding = memory._keys.key, memory._keys.padding
-        if mask is None and padding is None:
+        if mask is None and checked.padding is None:
             return scores.log_softmax(-1)
-        return reference.softmax(scores, allowed_keys(query, key, mask, padding), log=True)
+        hidden = ~allowed_keys(query, checked.key, mask, checked.padding)
+        # A row of nothing but -inf would turn into NaN.
+        least = torch.finfo(scores.dtype).min
+        return scores.masked_fill(hidden, least).log_softmax(-1).masked_fill(hidden, -torch.inf)

@@ -26,7 +26,7 @@ class KernelCall(NamedTuple):
     kernel: str
     operands: dict[str, View | str]  # a string names a whole tensor that the caller has
     function: str = ""  # an activation, or what the kernel "strided" computes
-    negative_slope: float = 0.0
+    slope: float = 0.0
 
 
 _Calls = list[KernelCall]
@@ -97,7 +97,7 @@ def _attention(operation: Operation, *_: Any) -> _Calls:
     results = {"cache_keys": ["key_cache"], "scores": ["scores"], "attend": ["context"]}
     written = results[operation.kind] + ["weights"] * bool(given.get("need_weights"))
     operands |= dict(zip(written, operation.results, strict=False))
-    setting = given["activation"], given["negative_slope"]
+    setting = given["activation"], given["slope"]
     return [KernelCall(operation.kind, _with_dense_rows(operands), *setting)]
 
 
@@ -243,7 +243,7 @@ _CALLS: dict[str, Callable[..., _Calls]] = {
     "where": _pointwise("where", lambda condition, x, y: [x, y, condition]),
     "masked_fill": _pointwise("where", lambda x, mask, value: [value, x, mask]),
     "fill": _pointwise("copy", lambda _, value: [value]),
-    "zero": _pointwise("copy", lambda _: [0]),
+    **dict.fromkeys(["zero", "new_zeros"], _pointwise("copy", lambda *_: [0])),
     **dict.fromkeys(["bitwise_and", "logical_and"], _pointwise("minimum", _booleans)),
     **dict.fromkeys(["bitwise_or", "logical_or"], _pointwise("maximum", _booleans)),
     **dict.fromkeys(["bitwise_not", "logical_not"], _pointwise("eq", lambda x: [*_booleans(x), 0])),

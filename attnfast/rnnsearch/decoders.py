@@ -11,12 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfast.core import kernels
 from attnfast.core.cells import call_cell
-from attnfast.core.modules import has_no_hooks_or_overrides
-from attnfast.core.products import call_linear, multiply
-from attnfast.core.routing import needs_gradient
-from attnfast.int8 import Int8Linear
+from attnfast.core.products import call_linear
 
 # From the bottom up, each layer's hidden state and, in an LSTM, its cell state. Luong's decoder
 # adds its last attentional vector.
@@ -68,14 +64,6 @@ class BahdanauDecoder(Decoder):
         return self.model.drop(torch.maximum(*halves))  # t_i
 
 
-def _tanh_of_linear(layer: Any, rows: Tensor) -> Tensor:
-    """In int8 with the tanh of a captured step, since rounding magnifies its last bit."""
-    is_int8 = type(layer) is Int8Linear and has_no_hooks_or_overrides(layer, Int8Linear)
-    if is_int8 and kernels.can_read(rows) and not needs_gradient(rows):
-        return multiply(rows, layer.operands(rows.dtype), layer.out_features, "linear_tanh")
-    return call_linear(layer, rows).tanh()
-
-
 class LuongDecoder(Decoder):
     """Luong, Pham and Manning (2015): update first, with input feeding, then attend."""
 
@@ -86,7 +74,7 @@ class LuongDecoder(Decoder):
         cells = self._update(torch.cat([word, attentional], -1), cells)  # h_t
         context, weights = attend(self._top(cells))  # c_t
         both = torch.cat([context, self._top(cells)], -1)
-        attentional = self.model.drop(_tanh_of_linear(self.model.attentional, both))
+        attentional = self.model.drop(call_linear(self.model.attentional, both, "tanh"))
         return [*cells, attentional], attentional, weights
 
     def summarise(self, features: Tensor) -> Tensor:

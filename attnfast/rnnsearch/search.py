@@ -13,7 +13,6 @@ from attnfast.decoding.rules import MAX_BEAM
 from attnfast.decoding.search import Search
 from attnfast.decoding.stepper import Stepper
 from attnfast.decoding.trail import Hypothesis, NotANumberError
-from attnfast.int8 import Int8Cell
 from attnfast.rnnsearch.config import END, PAD, START, check_integer, check_number
 from attnfast.rnnsearch.model import RNNsearch, pad
 from attnfast.support.errors import InputError, argument
@@ -129,15 +128,6 @@ def search(
     **options: Any,
 ) -> list[list[Hypothesis]]:
     """`generate`, with its options or `Search`'s seeds, on sources that have been checked."""
-    if _must_not_be_padded(model) and len(lengths := set(map(len, sources))) > 1:
-        found: dict[int, list[Hypothesis]] = {}
-        for length in lengths:
-            own = [at for at, source in enumerate(sources) if len(source) == length]
-            seeds = {} if options.get("seeds") is None else {"seeds": options["seeds"][own]}
-            given = [sources[at] for at in own], max_length, min_length, need_alignments
-            forced = prefix and [prefix[at] for at in own]
-            found.update(zip(own, search(model, *given, forced, **options | seeds), strict=True))
-        return [found[at] for at in range(len(sources))]
     pairs = zip(sources, prefix or [()] * len(sources), strict=True)
     limits = [max(2 * len(source) + 10 + len(forced), min_length) for source, forced in pairs]
     options |= {
@@ -154,12 +144,6 @@ def search(
     if not all(ranked):
         raise InputError("the model gives no translation a finite score: check its weights")
     return ranked
-
-
-def _must_not_be_padded(model: RNNsearch) -> bool:
-    """Padding moves the last bits of torch's dot-product attention, and int8 magnifies them."""
-    in_torch = model.config.luong and model.config.attention != "concat"
-    return in_torch and isinstance(model.decoder, Int8Cell)
 
 
 def decoder_of(

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfast.core import arguments, operators
-from attnfast.core.plan import Plan
+from attnfast.core import operators
+from attnfast.core.plan import attend_once
 
 # What attnfast's own layers call. Like `fused_scores`, each takes the query and then the key.
 OPERATORS = (operators.scores, operators.attend)
@@ -43,9 +43,9 @@ def fused_scores(
 ) -> Tensor:
     """Additive scores. term is a low-rank term's features and projection, or nothing."""
     dtype = scoring_dtype(query, key, least)
-    keys = arguments.check_keys(key.to(dtype), weight.to(dtype), activation, slope)
-    given = zip(("query", "key_features", "key_projection"), (query, *term), strict=False)
-    return Plan(keys).run({name: x.to(dtype) for name, x in given}, False, 0.0, True)[1]
+    names = "query", "key", "score_vector", "key_features", "key_projection"
+    given = zip(names, (query, key, weight, *term), strict=False)
+    return attend_once({name: x.to(dtype) for name, x in given}, activation, slope, 0.0, True)[1]
 
 
 @without_autocast

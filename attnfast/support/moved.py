@@ -17,6 +17,8 @@ MOVED = {
     "decoding.int8.networks.Int8GRU": "int8.networks.Int8GRU",
     "decoding.int8.networks.Int8LSTM": "int8.networks.Int8LSTM",
     "integrations.patching._new_patched": "integrations.patching.empty_patched_module",
+    "layers.dot.DotMemory": "layers.stored.dot_memory",
+    "layers.dot.PositionMemory": "layers.stored.position_memory",
     "rnnsearch.config.InputError": "support.errors.InputError",
     "rnnsearch.search.Hypothesis": "rnnsearch.search.BeamResult",
 }

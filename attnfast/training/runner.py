@@ -18,6 +18,7 @@ from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.deferred.matrices import DeferredGradient
 from attnfast.core.deferred.tokens import Grads
 from attnfast.core.operands import DTYPES
+from attnfast.core.plan import Plan
 from attnfast.memory import Memory, checked_keys
 from attnfast.runtime import fused_operators as fused
 from attnfast.runtime.fused_operators import scoring_dtype, without_autocast
@@ -173,10 +174,10 @@ def _scores(state: CaptureState, query: Tensor, key: Tensor, *settings: Any) -> 
     if name not in derived:
         keys = checked_keys(whole.to(dtype), None, weight.to(dtype), activation, slope)
         is_first = attachment.computation.attachments == 1
-        derived[name] = memory = Memory(keys, cache=is_first and not term)
+        derived[name] = memory = Memory(Plan(keys, cache=is_first and not term).bound())
         # It would hold the keys for as long as a step's node lives, and so a loss that is kept.
-        if (binding := memory._plan.binding) is not None and binding.deferred is not None:
-            weakref.finalize(memory, setattr, binding.deferred, "whole", None)
+        if (deferred := memory._plan.deferred) is not None:
+            weakref.finalize(memory, setattr, deferred.shared, "whole", None)
     if len(key) != len(whole):
         if (name, len(key)) not in derived:
             derived[name, len(key)] = derived[name][: len(key)]

@@ -37,8 +37,7 @@ class TensorReader {
     problem.keys = sizes[2].cast<int64_t>();
     problem.width = sizes[3].cast<int64_t>();
     problem.value_width = sizes[4].cast<int64_t>();
-    problem.activation = activation_named(sizes[6].cast<std::string_view>());
-    problem.negative_slope = sizes[7].cast<float>();
+    set_score(sizes[6].cast<std::string_view>(), sizes[7].cast<float>(), problem);
 
     ProblemBuilder builder(problem, device);
     for (const auto& [name, tensor] : tensors) {

@@ -19,6 +19,7 @@ namespace attnfast {
 
 enum class DType : int32_t { kFloat32, kFloat16, kBFloat16 };
 enum class Activation : int32_t { kTanh, kRelu, kLeakyRelu };
+enum class Score : int32_t { kAdditive, kDot };
 
 ATTNFAST_INLINE int64_t size_of(DType dtype) { return dtype == DType::kFloat32 ? 4 : 2; }
 
@@ -44,8 +45,9 @@ struct Shape {
   DType dtype;
   DType weights_dtype;
   Activation activation;
-  float negative_slope;
-  int64_t features, channels, taps;  // F, C, K; 0 where no operand has that axis
+  float slope;  // of a leaky ReLU below zero, or the factor of a dot score
+  int64_t features, channels, taps, groups;  // F, C, K, G; 0 where no operand has that axis
+  Score score;
 };
 
 // The element type of an operand: the call's `dtype`, the call's `weights_dtype`, or a fixed one.
@@ -57,6 +59,8 @@ enum class Element { kInput, kWeights, kFloat, kBool };
   X(key, "BmH", kInput)                \
   X(value, "BmV", kInput)              \
   X(score_vector, "BH", kFloat)        \
+  X(group_vectors, "BGH", kFloat)      \
+  X(score_bias, "Bnm", kInput)         \
   X(key_cache, "Bm?", kFloat)          \
   X(key_bias, "BnmH", kInput)          \
   X(key_features, "BnmF", kInput)      \
@@ -75,6 +79,9 @@ enum class Element { kInput, kWeights, kFloat, kBool };
   X(grad_query, "BnH", kInput)         \
   X(grad_key, "BmH", kInput)           \
   X(grad_score_vector, "BH", kFloat)   \
+  X(grad_value, "BmV", kInput)         \
+  X(grad_group_vectors, "BGH", kFloat) \
+  X(grad_group_keys, "BGmH", kInput)   \
   X(grad_key_bias, "BnmH", kInput)     \
   X(grad_key_features, "BnmF", kInput) \
   X(grad_key_projection, "HF", kInput) \
@@ -108,6 +115,13 @@ inline Activation activation_named(std::string_view name) {
   if (name == "relu") return Activation::kRelu;
   if (name == "leaky_relu") return Activation::kLeakyRelu;
   throw std::invalid_argument("no kernel has the activation " + std::string(name));
+}
+
+// name: the activation of an additive score, or "dot".
+inline void set_score(std::string_view name, float slope, Shape& shape) {
+  shape.slope = slope;
+  shape.score = name == "dot" ? Score::kDot : Score::kAdditive;
+  if (shape.score == Score::kAdditive) shape.activation = activation_named(name);
 }
 
 ATTNFAST_INLINE int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }

@@ -46,11 +46,11 @@ class ProblemBuilder {
     return false;
   }
 
-  // The first operand that has an axis F, C or K sets its size.
+  // The first operand that has an axis F, C, K or G sets its size.
   static bool fits(char axis, int64_t size, Shape& s) {
-    constexpr std::string_view kAxes = "BnmHVFCK";
-    int64_t* const sizes[] = {&s.batch,       &s.queries,  &s.keys,     &s.width,
-                              &s.value_width, &s.features, &s.channels, &s.taps};
+    constexpr std::string_view kAxes = "BnmHVFCKG";
+    int64_t* const sizes[] = {&s.batch,    &s.queries,  &s.keys, &s.width, &s.value_width,
+                              &s.features, &s.channels, &s.taps, &s.groups};
     const size_t at = kAxes.find(axis);
     if (at == kAxes.npos) return true;
     if (at >= kAxes.find('F') && *sizes[at] == 0) *sizes[at] = size;

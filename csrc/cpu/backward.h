@@ -1,6 +1,7 @@
 // From the gradients of context and weights to that of the scores, and on from there.
 #pragma once
 
+#include "cpu/dot_scores.h"
 #include "cpu/low_rank_backward.h"
 #include "cpu/products.h"
 #include "cpu/scores_backward.h"
@@ -62,10 +63,15 @@ inline void softmax_backward(const Problem& p, Block block) {
 }
 
 inline void scores_backward(const Problem& p) {
+  if (p.score == Score::kDot) return dot_scores_backward(p);
   p.key_features ? low_rank_backward(p, [](int64_t) {}) : backward_by_slabs(p);
 }
 
 inline void attend_backward(const Problem& p) {
+  if (p.grad_value) {
+    multiply_transposed(p, {p.weights, p.dropout, 1.0f}, p.grad_context, p.value_width,
+                        p.grad_value);
+  }
   if (p.key_features && low_rank_parts(p) == 1) {
     // Row by row, so that one row's arithmetic hides the reading of the next one's values.
     return low_rank_backward(p, [&](int64_t b) {

@@ -1,6 +1,7 @@
 // Scores, softmax and weighted sum.
 #pragma once
 
+#include "cpu/dot_scores.h"
 #include "cpu/long_sums.h"
 #include "cpu/products.h"
 #include "cpu/scores.h"
@@ -32,6 +33,17 @@ inline bool softmax(float* row, int64_t count) {
   return total != 0.0f;
 }
 
+// A bias of -inf masks its key, whatever the score is.
+inline void add_bias(const Problem& p, int64_t b, int64_t i, const KeyList& keys, float* scores) {
+  Scratch scratch;
+  float* spare = scratch.take<float>(padded(p.keys));
+  const float* bias = view_row(row_of(p.score_bias, p.dtype, b, i), p.keys, spare);
+  for (int64_t s = 0; s < keys.count; ++s) {
+    const float own = bias[keys.index[s]];
+    scores[s] = own == kMasked ? own : scores[s] + own;
+  }
+}
+
 // Turns a block's scores into what multiplies the values, and writes the weights if asked to.
 inline void normalise(const Problem& p, Block block, const KeyList& keys, const ListedMask& mask,
                       float* scores, int64_t stride, bool write_weights, bool* has_key) {
@@ -42,6 +54,7 @@ inline void normalise(const Problem& p, Block block, const KeyList& keys, const 
   for (int64_t r = 0; r < block.queries.size(); ++r) {
     const int64_t i = block.queries.begin + r;
     float* row = scores + r * stride;
+    if (p.score_bias) add_bias(p, block.b, i, keys, row);
     for (int64_t s = keys.count; s < padded(keys.count); ++s) row[s] = kMasked;
     mask.fill_forbidden(r, row, kMasked);
     has_key[r] = softmax(row, padded(keys.count));
@@ -73,8 +86,20 @@ inline void finish_block(const Problem& p, Block block, const KeyList& keys, con
 inline void score_keys(const Problem& p, Block block, const KeyList& keys, const ListedMask& mask,
                        Range range, float* scores, int64_t stride) {
   if (range.size() == 0) return;
-  Scratch scratch;
-  Scorer(p, block, scratch).score(keys.index, range, mask, scores, stride);
+  if (p.score == Score::kDot) return dot_scores(p, block, keys.index, range, scores, stride);
+  if (!p.groups) {
+    Scratch scratch;
+    return Scorer(p, block, scratch).score(keys.index, range, mask, scores, stride);
+  }
+  const int64_t each = p.queries / p.groups;
+  for (int64_t i = block.queries.begin; i < block.queries.end; i = (i / each + 1) * each) {
+    const Block part{block.b, {i, lesser((i / each + 1) * each, block.queries.end)}};
+    const int64_t before = i - block.queries.begin;
+    Scratch scratch;
+    const Problem own = with_vector_of(i / each, p);
+    Scorer(own, part, scratch)
+        .score(keys.index, range, mask.without(before), scores + before * stride, stride);
+  }
 }
 
 inline void attend_to_block(const Problem& p, Block block) {

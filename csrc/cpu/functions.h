@@ -158,7 +158,7 @@ ATTNFAST_INLINE auto with_direct_form(const Shape& shape, const Use& use) {
     case Activation::kRelu:
       return use(Relu{});
     case Activation::kLeakyRelu:
-      return use(LeakyRelu{shape.negative_slope});
+      return use(LeakyRelu{shape.slope});
   }
   __builtin_unreachable();  // `activation_named` gives nothing else
 }

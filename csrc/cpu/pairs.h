@@ -119,6 +119,13 @@ class ListedMask {
     }
   }
 
+  // For the same block without its first queries.
+  ListedMask without(int64_t queries) const {
+    ListedMask rest = *this;
+    if (flags_) rest.flags_ += queries * stride_;
+    return rest;
+  }
+
   // Whether query r attends to any key of the tile that starts at s.
   ATTNFAST_INLINE bool touches(int64_t r, int64_t s) const {
     uint32_t tile = 1;

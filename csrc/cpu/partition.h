@@ -40,6 +40,13 @@ ATTNFAST_INLINE void for_each_query(Block block, const Work& work) {
     work(Block{block.b, {i, i + 1}});
 }
 
+// The queries are cut into equal groups, and each has a score vector. This gives one group its own.
+ATTNFAST_INLINE Problem with_vector_of(int64_t group, const Problem& p) {
+  Problem own = p;
+  own.score_vector = {p.group_vectors.at<float>(0, group), {p.group_vectors.stride[0]}};
+  return own;
+}
+
 // A block is some queries of one batch row. Where blocks are few, threads share each in parts.
 struct Blocks {
   int64_t queries, per_row, count, threads, parts;

@@ -1,5 +1,5 @@
-// The two matrix products with the values. Unlike BLAS they skip keys, so padding costs nothing
-// and its NaNs stay out, and they read any dtype in place.
+// Weighted sums of rows, and dot products with them. Unlike BLAS they skip keys, so padding costs
+// nothing and its NaNs stay out, and they read any dtype in place.
 #pragma once
 
 #include "cpu/long_sums.h"
@@ -125,27 +125,59 @@ ATTNFAST_INLINE void dot_rows_with_tile(const float* rows, int64_t stride, int64
   for (; r < count; r += 3) dot_tile<3>(rows, stride, r, tile, width, NothingAhead{}, use);
 }
 
-// grad_scores[block, j] = grad_context[block] . value[j], for the keys j = index[s], s in `range`.
-inline void dot_with_values(const Problem& p, Block block, const int64_t* index, Range range) {
-  const int64_t queries = block.queries.size(), stride = row_stride(p.value_width);
-  const int64_t width = padded(p.value_width);
+// A single row's dot products with the tile's four, which are read in place. They have any length.
+template <DType kType>
+ATTNFAST_INLINE Four dot_row_with_tile(const float* row, const Tile tile, int64_t width,
+                                       const Tile next) {
+  Vec sums[kTile] = {};
+  int64_t d = 0;
+  for (; d + kLanes <= width; d += kLanes) {
+    if (d % kRowPadding == 0) next.fetch(d);
+    const Vec x = load(row + d);
+    for (int c = 0; c < kTile; ++c) sums[c] = fma(x, tile.read<kType>(c, d), sums[c]);
+  }
+  for (int c = 0; d < width && c < kTile; ++c) {
+    sums[c] = fma(load(row + d), tile.read_part<kType>(c, d, width - d), sums[c]);
+  }
+  return sum_each(sums);
+}
+
+// Calls use(r, s, four dot products): of the block's row r of `left`, with the rows index[s] to
+// index[s + 3] of `right`. s runs through `range`.
+template <typename Use>
+ATTNFAST_INLINE void dot_products(const Operand& left, const Operand& right, DType dtype,
+                                  int64_t width, Block block, const int64_t* index, Range range,
+                                  const Use& use) {
+  const int64_t queries = block.queries.size(), stride = row_stride(width);
   Scratch scratch;
   float* rows = scratch.take<float>(queries * stride);
   float* spare = scratch.take<float>(kTile * stride);
   for (int64_t r = 0; r < queries; ++r) {
-    load_row(row_of(p.grad_context, p.dtype, block.b, block.queries.begin + r), p.value_width,
-             rows + r * stride);
+    load_row(row_of(left, dtype, block.b, block.queries.begin + r), width, rows + r * stride);
   }
   for (int64_t s = range.begin; s < range.end; s += kTile) {
-    const Tile values =
-        as_floats(tile_of(p.value, p.dtype, block.b, index + s, 0), p.value_width, spare);
-    const auto write = [&](int64_t r, Four dots) {
-      float* to = p.grad_scores.at<float>(block.b, block.queries.begin + r);
-      for (int c = 0; c < kTile; ++c) to[index[s + c]] = dots[c];
-    };
-    const Tile next = tile_of(p.value, p.dtype, block.b, index + s + kTile, 0);
-    dot_rows_with_tile(rows, stride, queries, values, width, next, write);
+    const Tile tile = tile_of(right, dtype, block.b, index + s, 0);
+    const Tile next = tile_of(right, dtype, block.b, index + s + kTile, 0);
+    if (queries > 1) {
+      dot_rows_with_tile(rows, stride, queries, as_floats(tile, width, spare), padded(width), next,
+                         [&](int64_t r, Four dots) { use(r, s, dots); });
+    } else if (dtype == DType::kFloat32) {
+      use(0, s, dot_row_with_tile<DType::kFloat32>(rows, tile, width, next));
+    } else if (dtype == DType::kFloat16) {
+      use(0, s, dot_row_with_tile<DType::kFloat16>(rows, tile, width, next));
+    } else {
+      use(0, s, dot_row_with_tile<DType::kBFloat16>(rows, tile, width, next));
+    }
   }
+}
+
+// grad_scores[block, j] = grad_context[block] . value[j], for the keys j = index[s], s in `range`.
+inline void dot_with_values(const Problem& p, Block block, const int64_t* index, Range range) {
+  dot_products(p.grad_context, p.value, p.dtype, p.value_width, block, index, range,
+               [&](int64_t r, int64_t s, Four dots) {
+                 float* to = p.grad_scores.at<float>(block.b, block.queries.begin + r);
+                 for (int c = 0; c < kTile; ++c) to[index[s + c]] = dots[c];
+               });
 }
 
 }  // namespace attnfast::cpu::ATTNFAST_ISA

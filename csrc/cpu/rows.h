@@ -43,15 +43,40 @@ ATTNFAST_INLINE Vec read(const char* from) {
   }
 }
 
+// Fewer elements than a vector has, followed by zeros.
+template <DType kType>
+ATTNFAST_INLINE Vec read_part(const char* from, int64_t count) {
+#ifdef ATTNFAST_MASKS_LANES
+  const __m512i bytes = _mm512_maskz_loadu_epi8(first_bits(count * size_of(kType)), from);
+  return read<kType>(reinterpret_cast<const char*>(&bytes));
+#else
+  char bytes[sizeof(Vec)] = {};
+  memcpy(bytes, from, count * size_of(kType));
+  return read<kType>(bytes);
+#endif
+}
+
+// The first bytes of a vector of floats or of halves, but not all.
+template <typename Vector>
+ATTNFAST_INLINE void write_part(char* to, Vector x, int64_t bytes) {
+#ifdef ATTNFAST_MASKS_LANES
+  if constexpr (sizeof x == 64) {
+    _mm512_mask_storeu_epi8(to, first_bits(bytes), __m512i(x));
+  } else {
+    _mm512_mask_storeu_epi8(to, first_bits(bytes), _mm512_castsi256_si512(__m256i(x)));
+  }
+#else
+  memcpy(to, &x, bytes);
+#endif
+}
+
 template <DType kType, typename Use>
 ATTNFAST_INLINE void read_row_as(const char* from, int64_t count, const Use& use) {
   const int64_t size = size_of(kType);
   int64_t at = 0;
   for (; at + kLanes <= count; at += kLanes) use(at, read<kType>(from + at * size));
   if (at < count) {
-    char tail[sizeof(Vec)] = {};
-    memcpy(tail, from + at * size, (count - at) * size);
-    use(at, read<kType>(tail));
+    use(at, read_part<kType>(from + at * size, count - at));
     at += kLanes;
   }
   for (; at < padded(count); at += kLanes) use(at, Vec{});
@@ -86,10 +111,7 @@ ATTNFAST_INLINE void write_row_as(char* to, int64_t count, const Make& make) {
     const auto x = make(at);
     memcpy(to + at * size, &x, sizeof x);
   }
-  if (at < count) {
-    const auto x = make(at);
-    memcpy(to + at * size, &x, (count - at) * size);
-  }
+  if (at < count) write_part(to + at * size, make(at), (count - at) * size);
 }
 
 // Fills the row from make(position), which gives whole vectors.
@@ -132,6 +154,11 @@ struct Tile {
   template <DType kType>
   ATTNFAST_INLINE Vec read(int c, int64_t position) const {
     return ATTNFAST_ISA::read<kType>((*this)[c].data + position * size_of(kType));
+  }
+
+  template <DType kType>
+  ATTNFAST_INLINE Vec read_part(int c, int64_t position, int64_t count) const {
+    return ATTNFAST_ISA::read_part<kType>((*this)[c].data + position * size_of(kType), count);
   }
 
   // For the tile that a loop will read next. Fetching it a line at a time, in step with the current

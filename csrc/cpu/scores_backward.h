@@ -230,6 +230,21 @@ class Slab {
   bool may_factor_ = false;
 };
 
+// The call that one group of queries would be on its own.
+inline Problem group_alone(int64_t group, const Problem& p) {
+  Problem own = with_vector_of(group, p);
+  own.queries = p.queries / p.groups;
+  const int64_t first = group * own.queries;
+  own.query.data = row_of(p.query, p.dtype, 0, first).data;
+  own.grad_query.data = row_of(p.grad_query, p.dtype, 0, first).data;
+  own.grad_scores.data = p.grad_scores.at<float>(0, first);
+  if (!p.grad_group_vectors) return own;
+  const Operand &vectors = p.grad_group_vectors, &keys = p.grad_group_keys;
+  own.grad_score_vector = {vectors.at<float>(0, group), {vectors.stride[0]}};
+  own.grad_key = {row_of(keys, p.dtype, 0, group).data, {keys.stride[0], keys.stride[2]}};
+  return own;
+}
+
 inline void backward_by_slabs(const Problem& p) {
   const int64_t threads = threads_for_call(p);
   const int64_t widest = greater(32, padded(16384 / (p.key_bias ? 1 : p.queries)));
@@ -237,8 +252,12 @@ inline void backward_by_slabs(const Problem& p) {
   slabs *= parts_to_balance(p.batch * slabs, threads);
   for_each_task(p.batch * slabs, threads, [&](int64_t task) {
     const Range units = piece(p.width, kRowPadding, task % slabs, slabs);
-    Scratch scratch;
-    if (units.size() > 0) Slab(p, task / slabs, units, scratch).run();
+    const auto run = [&](const Problem& own) {
+      Scratch scratch;
+      if (units.size() > 0) Slab(own, task / slabs, units, scratch).run();
+    };
+    if (!p.groups) return run(p);
+    for (int64_t group = 0; group < p.groups; ++group) run(group_alone(group, p));
   });
 }
 

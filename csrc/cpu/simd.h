@@ -28,9 +28,16 @@
 #define ATTNFAST_LANES 4
 #endif
 
+// Loads and stores of part of a vector. The sanitiser would not see their overruns.
+#if defined(__AVX512BW__) && !defined(__SANITIZE_ADDRESS__)
+#define ATTNFAST_MASKS_LANES
+#endif
+
 namespace attnfast::cpu::ATTNFAST_ISA {
 
 constexpr int64_t kLanes = ATTNFAST_LANES;
+
+ATTNFAST_INLINE uint64_t first_bits(int64_t count) { return (uint64_t{1} << count) - 1; }
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Ints = int32_t __attribute__((vector_size(kLanes * 4)));

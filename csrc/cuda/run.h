@@ -34,6 +34,10 @@ int64_t scores_backward(const Problem& p, const Queue& queue);
 int64_t attend_backward(const Problem& p, const Queue& queue);
 
 inline int64_t run(std::string_view kernel, const Problem& problem, const Queue& queue) {
+  if (problem.score != Score::kAdditive || problem.groups || problem.score_bias) {
+    throw std::invalid_argument(
+        "the CUDA kernels have only additive scores, with one vector a row");
+  }
   if (kernel == "attend") return attend(problem, queue);
   if (kernel == "scores") return scores(problem, queue);
   if (kernel == "attend_backward") return attend_backward(problem, queue);

@@ -124,7 +124,7 @@ def test_every_index_from_a_tensor_is_checked(target, index):
 @torch.no_grad()
 def test_products_that_share_an_input(target, rows, inputs, outputs):
     layers = [dict(nn.Linear(inputs, size).named_parameters()) for size in outputs]
-    layers[0] = attnfast.quantize(nn.Linear(inputs, outputs[0])).operands(torch.float32)
+    layers[0] = attnfast.quantize(nn.Linear(inputs, outputs[0])).kernel_operands(torch.float32)
     layers[1]["activation"] = "sigmoid"
     parts = [torch.randn(rows, inputs)]
     merged = run_natively("linear", inputs=parts, layers=layers)

@@ -86,16 +86,16 @@ def choice(device=GPU):
 def test_cuda_is_preferred():
     with on(Machine()):
         assert attnfast.available_backends()["cuda"] is None
-        assert choice() == choice(torch.device("cuda")) == ("cuda", "cuda")
+        assert choice() == choice(torch.device("cuda")) == "cuda"
     with on(Machine(), "Triton is not installed"):
-        assert choice() == ("cuda", "cuda")
+        assert choice() == "cuda"
 
 
 def test_an_older_driver_of_the_same_major_release_serves():
     machine = Machine(driver=12020)
     machine.runtime_version = 12080
     with on(machine):
-        assert choice() == ("cuda", "cuda")
+        assert choice() == "cuda"
 
 
 @pytest.mark.parametrize(
@@ -111,25 +111,25 @@ def test_an_older_driver_of_the_same_major_release_serves():
 )
 def test_a_machine_that_cannot_run_it_falls_to_triton(machine, reason):
     with on(machine):
-        assert choice() == ("triton", "triton")
+        assert choice() == "triton"
         with pytest.raises(RuntimeError, match=reason), attnfast.use_backend("cuda"):
             pass
 
 
 def test_a_t4_is_served():
     with on(Machine(chips=[(7, 5)]), "Triton needs compute capability 8.0"):
-        assert choice() == ("cuda", "cuda")
+        assert choice() == "cuda"
 
 
 def test_one_old_chip_does_not_cost_the_others():
     with on(Machine(chips=[(7, 0), (8, 6)])):
-        assert choice() == ("triton", "triton")
-        assert choice(torch.device("cuda", 1)) == ("cuda", "cuda")
+        assert choice() == "triton"
+        assert choice(torch.device("cuda", 1)) == "cuda"
 
 
 def test_kernels_that_do_not_load_fall_to_triton():
     with on(Machine(load_error="no kernel image")):
-        assert choice() == ("triton", "triton")
+        assert choice() == "triton"
         with pytest.raises(RuntimeError, match="no kernel image"):
             backends.choose(GPU, torch.float32, "cuda")
 

@@ -78,15 +78,13 @@ def test_products_merge_and_take_what_surrounds_them(cpu):
 def test_the_translator_takes_the_same_road(cpu, attention, seed, int8):
     model, batch = make_model(seed, attention), [[4, 5, 6], [7], [8, 9]]
     model = attnfast.quantize(model) if int8 else model
-    if int8 and attention not in ("additive", "concat", "none"):
-        batch = [[4, 5], [7, 6], [8, 9]]  # or each length would get a search of its own
     options = {"beam": 3, "min_length": 9, "max_length": 9}
     with as_written():
         expected = beam_search(model, batch, **options)
     for actual, wanted in zip(beam_search(model, batch, **options), expected, strict=True):
         assert_same(actual, wanted)
         assert not int8 or actual.score == pytest.approx(wanted.score, rel=1e-12)
-    assert native_steps(cpu) == 9 or attention not in ("additive", "concat", "none")
+    assert native_steps(cpu) == 9
     (captures,) = [x[True] for x in cache._of_code.values()]
     assert len(captures.kept) == 1
 

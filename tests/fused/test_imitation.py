@@ -60,7 +60,11 @@ def test_arithmetic_is_pythons(expression, use):
 def test_arithmetic_that_sympy_gets_right_is_compiled(cpu):
     class Scaled(Decoder):
         def at(self, state, keys, t):
-            return self.step(state, keys) / math.sqrt(keys.shape[1]) * (t / 3) + t // 2
+            return (
+                self.step(state, keys) / math.sqrt(keys.shape[1]) * (t / 3)
+                + t // 2
+                + math.prod([t, 2])
+            )
 
     report = check_same(
         Scaled, lambda x: [x.at(k[:, 0], k, t) for k in [new_keys()] for t in range(2, 22)]

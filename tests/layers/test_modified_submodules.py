@@ -97,7 +97,7 @@ def test_luongs_location_scores_are_its_modules_output():
     layer.location = Adapter(layer.location)
     scores = layer.location(query)[..., :5]
     assert_close(layer(query, keys), (scores.softmax(-1) @ keys, scores.softmax(-1)))
-    assert_close(layer.prepare(keys).scores(query), scores)
+    assert_close(layer(query, layer.prepare(keys))[1], scores.softmax(-1))
     with pytest.raises(ValueError, match="max_length, 9, got 10"):
         layer(*inputs(keys=10))
 

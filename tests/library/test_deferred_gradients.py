@@ -359,7 +359,7 @@ def test_what_was_saved_is_handed_over_to_the_collecting_stream(cpu, monkeypatch
         tensors = [
             *(x for step in buffer.scored for x in step[1:]),
             *buffer.grad_key.values(),
-            buffer.score_vector,
+            buffer.key_side["score_vector"],
         ]
         saved.update(x.data_ptr() for x in tensors)
         assert len(buffer.grad_key) == 2  # one sum for each stream

@@ -12,7 +12,7 @@ import attnfast
 from attnfast import backends, reference
 from attnfast.backends.base import Problem
 from attnfast.core import arguments, operators, torch_internals
-from attnfast.core.operands import ACTIVATIONS, KERNEL_KINDS, KINDS
+from attnfast.core.operands import ACTIVATIONS, DOT, KERNEL_KINDS, KINDS
 from tests.conformance.common import random_mask
 
 
@@ -62,8 +62,8 @@ def test_what_cannot_be_composed_is_refused(cpu, features):
 @pytest.mark.parametrize("name", ["cpu", "triton", "cuda"])
 def test_every_backend_declares_only_what_exists(name):
     backend = backends.load(name)
-    assert set(backend.activations) == set(ACTIVATIONS)
-    assert set(KINDS) - {"key_cache", "history", "filters"} <= backend.features
+    cpu_only = {"key_cache", "history", "filters", "group_vectors", "score_bias", DOT}
+    assert {*KINDS, *ACTIVATIONS, DOT} - backend.features == (set() if name == "cpu" else cpu_only)
 
 
 def test_the_native_record_has_the_same_axes():

@@ -256,6 +256,14 @@ def test_a_replaced_linear_shows(monkeypatch):
     assert not internals.has_torchs_linear()
 
 
+def test_the_state_of_autocast():
+    states = [internals.autocast_state()]
+    for dtype in (torch.bfloat16, torch.float16):
+        with torch.autocast("cpu", dtype):
+            states.append(internals.autocast_state())
+    assert states[0] is None and len(set(states)) == 3
+
+
 def test_watching_operators():
     edits = []
 

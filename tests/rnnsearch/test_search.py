@@ -136,8 +136,7 @@ def test_int8_gives_a_sentence_the_same_alone_and_in_any_batch(cpu, attention):
     for source, ranked in zip(sources, together, strict=True):
         (alone,) = search(model, [source], prefix=[source[:1]], **options)
         assert [x.tokens for x in alone] == [x.tokens for x in ranked]
-        if attention in ("additive", "concat", "none"):  # torch computes the others
-            assert [x.token_scores for x in alone] == [x.token_scores for x in ranked]
+        assert [x.token_scores for x in alone] == [x.token_scores for x in ranked]
 
 
 def test_beams_share_one_memory_and_finished_sentences_leave_it():

@@ -13,7 +13,7 @@ from attnfast.core.operands import DTYPES, INPUTS
 from attnfast.triton_kernels.tiles import MOST_MOVED
 from tests.cuda_mock import machine
 
-GRADIENTS = {f"grad_{name}" for name in INPUTS}
+GRADIENTS = {f"grad_{name}" for name in (*INPUTS, "group_keys")}
 OUTPUTS = {
     "scores": {"scores"},
     "attend": {"context", "weights"},
@@ -21,7 +21,6 @@ OUTPUTS = {
     "attend_backward": {"grad_scores", *GRADIENTS},
     "cache_keys": {"key_cache"},
     "linear": {"output", "float_output"},
-    "linear_tanh": {"output"},
     "maxout": {"maxima"},
     "gather": {"picked"},
     "linear_backward": {"grad_input"},

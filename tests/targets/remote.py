@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from attnfast.core.operands import ACTIVATIONS, DTYPES, with_all_axes
+from attnfast.core.operands import ACTIVATIONS, DOT, DTYPES, with_all_axes
 from tests.targets.base import OUTPUTS, UPDATED
 
 ROOT = Path(__file__).parents[2]
@@ -74,18 +74,21 @@ class Remote:
         """Stands in for a native module's `run`."""
         present = with_all_axes(tensors)
         weights_dtype = tensors["weights"].dtype if "weights" in tensors else problem.dtype
-        codes = *map(DTYPES.index, (problem.dtype, weights_dtype)), ACTIVATIONS.index(problem[6])
+        is_dot = problem.activation == DOT
+        activation = 0 if is_dot else ACTIVATIONS.index(problem.activation)
+        codes = *map(DTYPES.index, (problem.dtype, weights_dtype)), activation
+        groups = tensors["group_vectors"].shape[1] if "group_vectors" in tensors else 0
         features = tensors["key_projection"].shape[1] if "key_projection" in tensors else 0
         filters = tensors["filters"].shape[1:] if "filters" in tensors else (0, 0)
         # `Shape` in csrc/common/problem.h
-        shape = *problem[:5], *codes, problem.negative_slope, features, *filters
-        head = _text(variant) + _text(kernel) + struct.pack("5q3if3q", *shape)
+        shape = *problem[:5], *codes, problem.slope, features, *filters, groups, is_dot
+        head = _text(variant) + _text(kernel) + struct.pack("5q3if4qi4x", *shape)
         written = {*OUTPUTS[kernel], "key_sums", "workspace"}
         self._call(head, present, lambda x: (*x.stride(), 0, 0, 0)[:3], written)
 
     def run_decoding(self, variant, kernel, options, tensors):
         head = _text(variant) + _text(f"decoding {kernel}") + struct.pack("6q3d", *options)
-        self._call(head, tensors, _described, {*OUTPUTS[kernel], *UPDATED})
+        self._call(head, tensors, _described, {*OUTPUTS[kernel.split()[0]], *UPDATED})
 
     def run_program(self, variant, code, sizes, buffers, options, steps, least_width):
         numbers = struct.pack(

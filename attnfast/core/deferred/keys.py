@@ -5,11 +5,12 @@ queries of one call. A step with a key term would have to save that too, and the
 the step's work, so such a step adds the key's gradient to a running sum.
 """
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from attnfast import backends
 from attnfast.backends.base import new_key_sums
@@ -19,6 +20,7 @@ from attnfast.core.operands import Operands, Setting, Tensors
 from attnfast.core.routing import needs_gradient
 
 ALL_ROWS = slice(None)
+_KEY_SIDE = "key", "score_vector", "key_cache"
 
 
 def value_gradient(dropped_weights: Tensor, grad_context: Tensor) -> Tensor:
@@ -49,18 +51,23 @@ class _Saved(NamedTuple):
 def _join(steps: Sequence[_Saved], batch: int) -> list[Tensor]:
     """The first tensors, and the second, as (B, all their queries, width): 0 in unread rows."""
 
-    def spread(rows: slice, tensor: Tensor) -> Tensor:
-        tensor = (
-            used_on_this_stream(tensor)
-            if tensor.dim() == 3
-            else used_on_this_stream(tensor)[:, None]
-        )
-        if rows == ALL_ROWS:
-            return tensor
-        return torch.nn.functional.pad(tensor, (0, 0, 0, 0, rows.start, batch - rows.stop))
+    def joined(tensors: Sequence[Tensor]) -> Tensor:
+        parts = list(map(used_on_this_stream, tensors))
+        if is_whole and all(x.dim() == 2 for x in parts):
+            return torch.stack(parts, 1)
+        parts = [x if x.dim() == 3 else x.unsqueeze(1) for x in parts]
+        for at, own in enumerate(rows):
+            if own != ALL_ROWS:
+                parts[at] = functional.pad(parts[at], (0, 0, 0, 0, own.start, batch - own.stop))
+        return torch.cat(parts, 1)
 
-    firsts = [spread(step.rows, step.first) for step in steps]
-    return [torch.cat(firsts, 1), torch.cat([spread(step.rows, step.second) for step in steps], 1)]
+    rows, firsts, seconds = zip(*steps, strict=True)
+    is_whole = all(own == ALL_ROWS for own in rows)
+    return [joined(firsts), joined(seconds)]
+
+
+def _key_side(operands: Operands) -> Operands:
+    return {name: operands[name] for name in _KEY_SIDE if name in operands}
 
 
 class KeyPassBuffer:
@@ -71,8 +78,7 @@ class KeyPassBuffer:
     """
 
     def __init__(self, operands: Operands) -> None:
-        self.key, self.key_cache = operands["key"], operands.get("key_cache")
-        self.score_vector = operands["score_vector"]
+        self.key, self.key_side = operands["key"], _key_side(operands)
         self.scored: list[_Saved] = []  # query, gradient of the scores
         self.summed: list[_Saved] = []  # weights, gradient of the context
         # The key's gradient from the steps with a key term, by stream, so that no two race.
@@ -88,20 +94,17 @@ class KeyPassBuffer:
         return self.grad_key[stream] if rows == ALL_ROWS else self.grad_key[stream][rows]
 
     def key_gradients(self, setting: Setting) -> Grads:
-        """Those of the key and the score vector."""
+        """Those of the key and, if there is one, the score vector."""
         gradients: Tensors = {}
         if self.scored:
             queries, grad_scores = _join(self.scored, self.key.shape[0])
-            backend = backends.load(setting.backend)
-            operands = {"query": queries, "key": self.key, "score_vector": self.score_vector}
-            if self.key_cache is not None and "key_cache" in backend.features:
-                operands["key_cache"] = self.key_cache
-            operands = {name: used_on_this_stream(tensor) for name, tensor in operands.items()}
-            gradients = backend.backward(operands, setting, {"grad_scores": grad_scores}, True)
+            operands = {name: used_on_this_stream(x) for name, x in self.key_side.items()}
+            operands["query"], given = queries, {"grad_scores": grad_scores}
+            gradients = backends.load(setting.backend).backward(operands, setting, given, ["key"])
         for part in map(used_on_this_stream, self.grad_key.values()):
             gradients["key"] = part.add_(gradients["key"]) if "key" in gradients else part
         self.scored, self.grad_key = [], {}
-        return gradients.get("key"), gradients.get("score_vector")
+        return tuple([gradients.get(name) for name in _KEY_SIDE[:2] if name in self.key_side])
 
     def value_gradients(self, shape: torch.Size) -> Grads:
         summed, self.summed = self.summed, []
@@ -109,52 +112,67 @@ class KeyPassBuffer:
         return (value_gradient(*_join(summed, shape[0])) if summed else self.key.new_zeros(shape),)
 
 
-class DeferredKeys:
-    """Those of one memory."""
+class _Shared(PassBuffers):
+    """What a memory and its slices share."""
 
-    def __init__(self) -> None:
-        self._buffers = PassBuffers()
-        # The key's side in all rows, once some steps read, and so save, only a slice of it.
-        self.whole: Operands | None = None
+    # The key's side in all rows, once some steps read, and so save, only a slice of it.
+    whole: Operands | None = None
 
-    def key_token(self, key: Tensor, score_vector: Tensor, setting: Setting) -> Tensor | None:
-        if not needs_gradient(key, score_vector):
-            return None
-        return Token.apply(self._buffers, lambda x: x.key_gradients(setting), key, score_vector)
 
-    def value_token(self, value: Tensor | None) -> Tensor | None:
-        """Apart from the key's, so that scores alone do not reach the values."""
-        if value is None or not needs_gradient(value):
-            return None
-        shape = value.shape
-        return Token.apply(self._buffers, lambda x: x.value_gradients(shape), value)
+class DeferredKeys(NamedTuple):
+    """Where the steps on some rows of a memory save their gradients, and what collects those."""
 
-    def step_backward(
-        self,
-        operands: Operands,
-        setting: Setting,
-        given: Tensors,
-        rows: slice,
-        keys: bool,
-        values: bool,
-    ) -> Tensors:
-        """The gradients that cannot wait. keys and values say whose are wanted at the end."""
-        backend = backends.load(setting.backend)
-        if not (keys or values):
-            return backend.backward(operands, setting, given, False)
-        buffer = self._buffers.current(lambda: KeyPassBuffer(self.whole or operands))
-        if keys and "key_projection" in operands:
-            given = {**given, "key_sums": buffer.key_sums(rows)}
-        gradients = backend.backward(operands, setting, given, False)
-        if keys and "key_bias" in operands:
-            bias = gradients["key_bias"]
-            buffer.key_sums(rows).add_(bias if bias.dim() == 3 else bias.sum(1))
-        elif keys and "key_projection" not in operands:
-            own = gradients.get("scores")
-            grad_scores = given["grad_scores"].clone() if own is None else own
-            buffer.scored.append(_Saved(rows, operands["query"].clone(), grad_scores))
-        if values and "grad_context" in given:
-            weights, dropout = given["weights"], operands.get("dropout")
-            dropped = weights.clone() if dropout is None else weights * dropout
-            buffer.summed.append(_Saved(rows, dropped, given["grad_context"].clone()))
-        return gradients
+    shared: _Shared
+    key_token: Tensor | None
+    value_token: Tensor | None  # apart from the key's, so that scores do not reach the values
+    rows: slice
+
+    @classmethod
+    def of(cls, operands: Operands, setting: Setting) -> "DeferredKeys":
+        shared, key_token, value_token = _Shared(), None, None
+        scored = [operands[name] for name in _KEY_SIDE[:2] if name in operands]
+        if needs_gradient(*scored):
+            key_token = Token.apply(shared, lambda x: x.key_gradients(setting), *scored)
+        if needs_gradient(value := operands.get("value")):
+            shape = operands["value"].shape
+            value_token = Token.apply(shared, lambda x: x.value_gradients(shape), value)
+        return cls(shared, key_token, value_token, ALL_ROWS)
+
+    def for_rows(self, start: int, stop: int, operands: Operands) -> "DeferredKeys":
+        """For a slice of the rows that these operands have."""
+        if self.shared.whole is None:
+            self.shared.whole = {name: x.detach() for name, x in _key_side(operands).items()}
+        first = self.rows.start or 0
+        return DeferredKeys(*self[:3], slice(first + start, first + stop))
+
+
+def step_backward(
+    shared: _Shared,
+    rows: slice,
+    operands: Operands,
+    setting: Setting,
+    given: Tensors,
+    needs: Container[str],
+    owns_query: bool,
+) -> Tensors:
+    """The gradients that cannot wait. Those of "key" and "value" in needs come at the end."""
+    backend, keys, values = backends.load(setting.backend), "key" in needs, "value" in needs
+    at_once = ["query"] if "query" in needs else []
+    if not (keys or values):
+        return backend.backward(operands, setting, given, at_once)
+    buffer = shared.current(lambda: KeyPassBuffer(shared.whole or operands))
+    if keys and "key_projection" in operands:
+        given = {**given, "key_sums": buffer.key_sums(rows)}
+    gradients = backend.backward(operands, setting, given, at_once)
+    if keys and "key_bias" in operands:
+        bias = gradients["key_bias"]
+        buffer.key_sums(rows).add_(bias if bias.dim() == 3 else bias.sum(1))
+    elif keys and "key_projection" not in operands:
+        query, own = operands["query"], gradients.get("scores")
+        grad_scores = given["grad_scores"].clone() if own is None else own
+        buffer.scored.append(_Saved(rows, query if owns_query else query.clone(), grad_scores))
+    if values and "grad_context" in given:
+        weights, dropout = given["weights"], operands.get("dropout")
+        dropped = weights.clone() if dropout is None else weights * dropout
+        buffer.summed.append(_Saved(rows, dropped, given["grad_context"].clone()))
+    return gradients

@@ -67,10 +67,10 @@ def pays(rows: Tensor, weight: Tensor) -> bool:
 def token_for(rows: Tensor, weight: Tensor) -> Deferred:
     if not (weight.requires_grad and is_open() and pays(rows, weight)):
         return NOT_DEFERRED
-    return _token(rows, weight, outer_product)
+    return token_in(scope.tokens, rows, weight, outer_product)
 
 
-def _token(rows: Tensor, weight: Tensor, use: Product) -> Deferred:
+def token_in(tokens: Tokens | None, rows: Tensor, weight: Tensor, use: Product) -> Deferred:
     """A token stands for no values, so it stays right however the weight is edited."""
     if not weight.is_leaf:
         return NOT_DEFERRED
@@ -79,13 +79,13 @@ def _token(rows: Tensor, weight: Tensor, use: Product) -> Deferred:
         return NOT_DEFERRED
     if weight.dtype not in DTYPES or weight.layout is not torch.strided or rows.is_nested:
         return NOT_DEFERRED
-    assert scope.tokens is not None
-    kind, known = (weight.shape, weight.dtype, weight.device), scope.tokens.get((id(weight), use))
+    assert tokens is not None
+    kind, known = (weight.shape, weight.dtype, weight.device), tokens.get((id(weight), use))
     # Autograd runs old nodes last, and FSDP needs a gradient before the pass leaves its module.
     if known is None or known[1] != kind or known[2].buffers.were_used:
         if not isinstance(weight, torch.nn.Parameter):  # such may be new at every step
             return NOT_DEFERRED
-        known = scope.tokens[id(weight), use] = (
+        known = tokens[id(weight), use] = (
             weight,
             kind,
             *DeferredGradient.with_token(weight, use),
@@ -94,7 +94,11 @@ def _token(rows: Tensor, weight: Tensor, use: Product) -> Deferred:
 
 
 def weight_gradients(
-    deferred: DeferredGradient | None, rows: Tensor | None, grad_output: Tensor, needs_bias: bool
+    deferred: DeferredGradient | None,
+    rows: Tensor | None,
+    grad_output: Tensor,
+    needs_bias: bool,
+    multiply: Product = outer_product,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Those of a product's token, weight and bias. rows is None if the weight needs none."""
     if grad_output.dim() != 2:
@@ -103,7 +107,7 @@ def weight_gradients(
     if rows is not None:
         rows = rows if rows.dim() == 2 else rows.reshape(-1, rows.shape[-1])
         if deferred is None:
-            weight = outer_product(grad_output, rows)
+            weight = multiply(grad_output, rows, torch.Size())
         else:
             token, weight = _saved_or_multiplied(deferred, grad_output, rows)
     return token, weight, grad_output.sum(0) if needs_bias else None
@@ -122,7 +126,7 @@ def look_up(words: Tensor, table: Tensor, padding: int | None) -> Tensor | None:
     """`functional.embedding` with the table's gradient deferred, or None if it cannot be."""
     if not (table.requires_grad and is_open() and 0 < 4 * words.numel() < len(table)):
         return None
-    deferred, token = _token(words, table, one_hot_product)
+    deferred, token = token_in(scope.tokens, words, table, one_hot_product)
     return None if deferred is None else _Lookup.apply(token, table, words, padding, deferred)
 
 

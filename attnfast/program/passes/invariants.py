@@ -43,7 +43,7 @@ def _key_cache(attention: Operation, buffer: int, backends: Backends) -> Operati
     if not (floats := backend and backend.cache_width(width, given["activation"])):
         return None
     cache = View(buffer, (), (), 0, "float32", key.device).laid_out((*key.shape[:2], floats))
-    arguments = {name: given[name] for name in ("key", "activation", "negative_slope", "backend")}
+    arguments = {name: given[name] for name in ("key", "activation", "slope", "backend")}
     name = "attnfast.cache_keys.default"
     return attention._replace(name=name, arguments=arguments, results=(cache,))
 

@@ -82,12 +82,6 @@ using Launch = void (*)(const Kernels&, const Call&);
 
 const std::unordered_map<std::string_view, Launch> kLaunches = {
     {"linear", [](const Kernels& kernels, const Call& c) { run_linears(kernels, &c, 1); }},
-    {"linear_tanh",
-     [](const Kernels& kernels, const Call& c) {
-       Call squashed = c;
-       squashed.epilogue = Epilogue::kTanh;
-       run_linears(kernels, &squashed, 1);
-     }},
     {"maxout",
      [](const Kernels& kernels, const Call& c) {
        require(has_product(c) && c.maxima && c.outputs == 2 * c.units,
@@ -179,6 +173,15 @@ const std::unordered_map<std::string_view, Launch> kLaunches = {
 };
 
 }  // namespace
+
+Epilogue epilogue_named(std::string_view name) {
+  if (name == "tanh") return Epilogue::kTanh;
+  if (name == "sigmoid") return Epilogue::kSigmoid;
+  if (name == "relu") return Epilogue::kRelu;
+  if (name == "log_softmax") return Epilogue::kLogSoftmax;
+  require(name.empty(), "an activation that it knows");
+  return Epilogue::kNone;
+}
 
 CallBuilder::CallBuilder(const Options& options) { static_cast<Options&>(call_) = options; }
 

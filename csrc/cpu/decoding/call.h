@@ -18,6 +18,9 @@ struct Options {
 // What a product does to its results. Only `top_tokens` takes the last.
 enum class Epilogue { kNone, kTanh, kSigmoid, kRelu, kLogSoftmax };
 
+// An empty name stands for none.
+Epilogue epilogue_named(std::string_view name);
+
 // A token or a step shares a number with a slot. SLOTS in beams.py is the same.
 constexpr int64_t kSlots = 1 << 16;
 

@@ -96,10 +96,11 @@ class Reader {
 
 // The key comes first, then the query, then the value if there is one: they give the sizes.
 Problem read_problem(Reader& reader, Features features, std::string_view kernel,
-                     std::string_view activation, double negative_slope) {
+                     std::string_view activation, double slope) {
   Problem p{};
   p.avoids_division = features.slow_division;
-  p.queries = 1, p.activation = activation_named(activation), p.negative_slope = negative_slope;
+  p.queries = 1;
+  set_score(activation, slope, p);
   ProblemBuilder builder(p, dlpack::kCpu);
   reader.operands([&](std::string_view name, const dlpack::View& view) {
     const auto is_named = [&](const OperandKind& kind) { return name == kind.name; };
@@ -115,7 +116,7 @@ Problem read_problem(Reader& reader, Features features, std::string_view kernel,
     require(name != "key_cache" || view.sizes[last] == cache_width(p.width), "a whole cache");
     builder.add(*kind, view);
   });
-  const bool can_score = p.query && p.score_vector;
+  const bool can_score = p.query && (p.score_vector || p.score == Score::kDot) && !p.groups;
   require(p.key && (kernel == "cache_keys" ? bool(p.key_cache)
                     : kernel == "scores"   ? can_score && p.scores
                                            : can_score && p.value && p.context),
@@ -125,17 +126,11 @@ Problem read_problem(Reader& reader, Features features, std::string_view kernel,
 
 decoding::Call read_decoding(Reader& reader, Features features, const decoding::Options& options,
                              std::string_view epilogue) {
-  using decoding::Epilogue;
   decoding::CallBuilder builder(options);
   reader.operands([&](auto name, const auto& view) { builder.add(name, view); });
   decoding::Call call = builder.call();
   call.features = features;
-  call.epilogue = epilogue == "tanh"          ? Epilogue::kTanh
-                  : epilogue == "sigmoid"     ? Epilogue::kSigmoid
-                  : epilogue == "relu"        ? Epilogue::kRelu
-                  : epilogue == "log_softmax" ? Epilogue::kLogSoftmax
-                                              : Epilogue::kNone;
-  require(epilogue.empty() || call.epilogue != Epilogue::kNone, "an activation that it knows");
+  call.epilogue = decoding::epilogue_named(epilogue);
   return call;
 }
 
@@ -148,7 +143,7 @@ Program::Program(std::string_view instruction_set, std::string_view code,
   std::vector<decoding::Call> products;
   for (Reader reader(code, sizes, buffers); !reader.is_done();) {
     const std::string_view kernel = reader.name(), function = reader.name();
-    const double negative_slope = reader.number<double>();
+    const double slope = reader.number<double>();
     if (kernel == "strided") {
       CallBuilder builder(function);
       reader.operands([&](auto name, const auto& view) { builder.add(name, view); });
@@ -159,7 +154,7 @@ Program::Program(std::string_view instruction_set, std::string_view code,
     } else if (kernel == "attend" || kernel == "scores" || kernel == "cache_keys") {
       calls_.emplace_back([run = find_kernel(*build.kernels, kernel),
                            problem = read_problem(reader, build.features, kernel, function,
-                                                  negative_slope)] { run(problem); });
+                                                  slope)] { run(problem); });
     } else if (kernel == "linear" || kernel == "linear_with_next") {
       products.push_back(read_decoding(reader, build.features, options, function));
       if (kernel != "linear") continue;
