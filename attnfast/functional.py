@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from attnfast.core.arguments import Lengths
-from attnfast.core.plan import attend_once
+from attnfast.core.once import attend_once
 from attnfast.core.scripting import not_scriptable
 
 

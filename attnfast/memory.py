@@ -7,14 +7,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from attnfast.core import arguments, freshness, layout, masking
-from attnfast.core.arguments import Keys, Lengths
+from attnfast.core import arguments, freshness, layout, masking, torch_internals
+from attnfast.core.arguments import UNCHECKED, Keys, Lengths
 from attnfast.core.batch_dimensions import Shape
 from attnfast.core.freshness import Watch
 from attnfast.core.operands import Tensors
 from attnfast.core.plan import Plan
 from attnfast.core.routing import DIRECT, may_be_differentiated, needs_gradient, route_of
 from attnfast.core.scripting import not_scriptable
+
+_TRAILING = 2, 2, 1, 1  # the dimensions after the batch, of the tensors in `Keys`
 
 
 class Memory:
@@ -143,7 +145,7 @@ class Memory:
         if self._fingerprint is not None and not torch.compiler.is_compiling():
             if self._fingerprint and self._fingerprint != freshness.fingerprint(layer):
                 raise _out_of_date(f"a parameter of the layer {freshness.EDITED} or replaced")
-            self._layer, self._fingerprint, self._watch = layer, None, Watch.over({}, layer)
+            self._layer, self._fingerprint, self._watch = layer, None, Watch({}, layer)
         return self._current_plan()
 
 
@@ -164,20 +166,17 @@ def _clone(tensor: Tensor) -> Tensor:
 def _pick(keys: Keys, count: int, rows_of: Callable[[Tensor], Tensor]) -> Keys:
     """Keys with `count` rows. A tensor that all rows share is shared with the result too."""
     key, value, score_vector, padding, batch, activation, slope = keys
-    keeps_gradients = may_be_differentiated()
-
-    def pick(tensor: Any, trailing: int) -> Any:
-        if tensor is None:
-            return None
-        if not keeps_gradients and tensor.requires_grad:
-            tensor = tensor.detach()
-        has_rows = tensor.dim() - trailing == len(batch) and tensor.shape[0] == batch[0]
-        return rows_of(tensor) if has_rows else tensor
-
-    picked_key = pick(key, 2)
-    picked_value = picked_key if value is key else pick(value, 2)
-    others = pick(score_vector, 1), pick(padding, 1), (count, *batch[1:]), activation, slope
-    return Keys(picked_key, picked_value, *others)
+    rank, size = len(batch), batch[0]
+    picked: list[Any] = [key, None if value is key else value, score_vector, padding]
+    for at, tensor in enumerate(picked):
+        if tensor is not None:
+            if tensor.requires_grad and not may_be_differentiated():
+                picked[at] = tensor = tensor.detach()
+            if tensor.dim() == rank + _TRAILING[at] and tensor.shape[0] == size:
+                picked[at] = rows_of(tensor)
+    own_key, own_value, own_vector, own_padding = picked
+    own_value = own_key if value is key else own_value
+    return Keys(own_key, own_value, own_vector, own_padding, (count, *batch[1:]), activation, slope)
 
 
 def _out_of_date(change: str) -> RuntimeError:
@@ -189,7 +188,13 @@ def _out_of_date(change: str) -> RuntimeError:
 
 def snapshot(tensor: Tensor) -> Tensor:
     """A copy. What is expanded stays so, unless each of its elements needs its own gradient."""
-    if route_of(tensor) is not DIRECT or 0 not in tensor.stride() or needs_gradient(tensor):
+    is_whole = torch.compiler.is_compiling() or tensor.is_contiguous()
+    if (
+        is_whole
+        or route_of(tensor) is not DIRECT
+        or 0 not in tensor.stride()
+        or needs_gradient(tensor)
+    ):
         return _clone(tensor)
     stored = tuple([slice(None if step else 1) for step in tensor.stride()])
     return _clone(tensor[stored]).expand(tensor.shape)
@@ -205,9 +210,11 @@ class Copies(dict[str, Tensor]):
 
     def of_padding(self, key: Tensor, batch: Shape, mask: Any, lengths: Any) -> Tensor | None:
         """A mask and lengths, checked and combined."""
+        if mask is None and lengths is None:
+            return None
         padding = arguments.check_padding(key, batch, mask, lengths)
-        name = "key_lengths" if mask is None else "mask"
-        return None if padding is None else self.of(name, padding)
+        assert padding is not None
+        return self.of("key_lengths" if mask is None else "mask", padding)
 
 
 def kept_fresh(
@@ -222,7 +229,7 @@ def kept_fresh(
     if torch.compiler.is_compiling():
         memory._fingerprint = None if layer is None else ""  # no digest: any layer will do
         return memory
-    memory._watch, memory._layer = (watch := Watch.over(inputs, layer)), layer
+    memory._watch, memory._layer = (watch := Watch(inputs, layer)), layer
     if not watch.frozen:
         return memory
     device_type, setting = memory._keys.key.device.type, None
@@ -244,36 +251,22 @@ def kept_fresh(
     return memory
 
 
-def checked_keys(
+def keys_to_keep(
     key: Tensor,
     value: Tensor | None,
     weight: Tensor | None,
     activation: str,
-    slope: float = 0.01,
+    slope: float,
     padding: Tensor | None = None,
 ) -> Keys:
-    """For a memory: in the dtype that its steps will have. Dot scores have no weight."""
-    if weight is None:
-        keys = arguments.check_dot_keys(key, slope)
-    else:
-        keys = arguments.check_keys(key, weight, activation, slope)
-    keys = arguments.add_padding(
-        keys if value is None else arguments.add_value(keys, value), padding
-    )
-    dtype = arguments.dtype_of_call(key)
-    if may_be_differentiated():
-        own: list[Any] = [key, value, weight]
-    else:  # as for any result of no_grad, nothing flows back through it later
-        own = [x.detach() if _is_attached(x) else x for x in (key, value, weight)]  # type: ignore[union-attr]
-    own[0] = layout.in_dtype("key", own[0], dtype)
-    if value is not None:
-        own[1] = own[0] if value is key else layout.in_dtype("value", own[1], dtype)
-    return Keys(own[0], own[1], own[2], *keys[3:])
-
-
-def _is_attached(tensor: Tensor | None) -> bool:
-    """A frozen parameter too, so that a memory and its copies hold the same type."""
-    return tensor is not None and (tensor.requires_grad or isinstance(tensor, nn.Parameter))
+    """For a memory's plan, which checks them: in the dtype that its steps will have."""
+    is_value = value is key
+    if torch_internals.autocast_state() is not None and arguments.autocasts(key):
+        dtype = arguments.dtype_of_call(key)
+        key = layout.in_dtype("key", key, dtype)
+        if value is not None and not is_value and arguments.autocasts(value):
+            value = layout.in_dtype("value", value, dtype)
+    return Keys(key, key if is_value else value, weight, padding, UNCHECKED, activation, slope)
 
 
 @not_scriptable
@@ -301,7 +294,7 @@ def prepare(
         if value is not key:
             own_value = None if value is None else copies.of("value", value)  # type: ignore[assignment]
         own = own_key, own_value, copies.of("weight", weight)
-        return Plan(checked_keys(*own, activation, negative_slope, padding))
+        return Plan(keys_to_keep(*own, activation, keys.slope, padding))
 
     given = {"key": key, "value": value, "weight": weight, "mask": mask, "key_lengths": key_lengths}
     return kept_fresh(make, given)

@@ -4,6 +4,7 @@ A real driver adds some microseconds to each launch, which counts against whoeve
 """
 
 import contextlib
+import functools
 import statistics
 import sys
 import time
@@ -19,6 +20,7 @@ from attnfast.profiling.instruments import device_name
 from attnfast.runtime.gpu import buckets, recording
 from attnfast.support.tables import table
 from benchmarks import plain_steps
+from benchmarks.sweep import plain
 from tests.cuda_mock import decoders, machine
 from tests.cuda_mock.decoders import TOKEN_COUNT, log_of, token_replays
 
@@ -101,12 +103,42 @@ def steps():
     return rows
 
 
+def layers():
+    rows = [("The layer with prepare and a mask", "Host, us a step", "Eager", "Gain", "Target")]
+    for batch, keys, width in [(1, 20, 128), (32, 50, 512)]:
+        layer = attnfast.AdditiveAttention(width, width, width, device="cuda")
+        peer = plain.Additive(layer)
+        encoded = torch.randn(batch, keys, width, device="cuda", requires_grad=True)
+        mask = torch.ones(batch, keys, dtype=torch.bool, device="cuda")
+
+        def ours(layer=layer, encoded=encoded, mask=mask):
+            memory = layer.prepare(encoded, mask=mask)
+            return lambda query: layer(query, memory)
+
+        def eager(peer=peer, encoded=encoded, mask=mask):
+            memory, hidden = peer.prepare(encoded, encoded), ~mask
+            return lambda query: peer(query, memory, hidden)
+
+        def run(prepare, encoded=encoded):
+            step, state = prepare(), encoded[:, 0]
+            for _ in range(STEPS):
+                state, _ = step(state)
+            return state.sum().backward() if torch.is_grad_enabled() else None
+
+        for mode, target in ((torch.no_grad, 2), (torch.enable_grad, 1.3)):
+            runs = [(mode, functools.partial(run, x)) for x in (ours, eager)]
+            own, plain_time = (x / STEPS for x in microseconds(runs, 2))
+            title = f"batch {batch}, {'inference' if mode is torch.no_grad else 'training'}"
+            rows.append((title, round(own), round(plain_time), round(plain_time / own, 2), target))
+    return rows
+
+
 def main():
     if not machine.IS_LOADED:
         sys.exit("this needs the mock of the CUDA runtime: run `make bench-mock`")
     heuristics.STEPS_BEFORE_FIRST_CAPTURE = heuristics.STEPS_BEFORE_CAPTURE = 1
     print(f"{device_name(torch.device('cpu'))}, torch {torch.__version__}; no GPU was timed\n")
-    for measure in (searches, steps):
+    for measure in (searches, steps, layers):
         print(table(measure(), left=1), end="\n\n", flush=True)
 
 

@@ -1,6 +1,7 @@
 import gc
 import logging
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from hypothesis import HealthCheck, settings
 
 from attnfast import heuristics
 from attnfast.capture import cache
+from attnfast.core import signatures
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.decoding.graph_loop import GraphLoop
 from attnfast.runtime.gpu import buckets
@@ -17,6 +19,10 @@ pytest.register_assert_rewrite("tests.targets")
 
 from tests.targets import TARGETS  # noqa: E402
 from tests.targets.base import fixture_over  # noqa: E402
+
+SMALLEST_AS_SHIPPED = {
+    name: getattr(heuristics, name) for name in ("SMALLEST_DEFERRED_KEYS", "SMALLEST_INT8_MODEL")
+}
 
 settings.register_profile(
     "attnfast",
@@ -51,7 +57,21 @@ def _no_step_has_run(monkeypatch):
     """Or whether a step is captured would depend on the tests that ran before."""
     monkeypatch.setattr(cache, "_of_code", weakref.WeakKeyDictionary())
     monkeypatch.setattr(buckets, "_kept", {})
+    signatures.decisions.clear()
     monkeypatch.setattr(cache.Captures, "has_loaded_dynamo", False)
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _tiny_sizes_stand_for_large_ones():
+    """Tiny keys then defer their gradients, and a tiny model is quantized."""
+    with mock.patch.multiple(heuristics, **dict.fromkeys(SMALLEST_AS_SHIPPED, 0)):
+        yield
+
+
+@pytest.fixture
+def smallest_as_shipped(monkeypatch):
+    for name, size in SMALLEST_AS_SHIPPED.items():
+        monkeypatch.setattr(heuristics, name, size)
 
 
 @pytest.fixture

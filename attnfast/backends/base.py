@@ -154,9 +154,10 @@ class Backend(ABC):
         batch, queries, keys, _, value_width, dtype, _, _ = problem
         query = operands["query"]
         new, rows = query.new_empty, (batch, queries) if query.dim() == 3 else (batch,)
+        launch = self._launch if torch_internals.is_profiling() else self.run
         if "value" not in operands:
             scores = new(*rows, keys, dtype=torch.float32)
-            self._launch("scores", problem, {**operands, "scores": scores})
+            launch("scores", problem, {**operands, "scores": scores})
             return None, scores
         context, weights = new(*rows, value_width), None
         tensors = {**operands, "context": context}
@@ -167,11 +168,11 @@ class Backend(ABC):
                 else new(*rows, keys, dtype=weights_dtype)
             )
             tensors["weights"] = weights
-        self._launch("attend", problem, tensors)
+        launch("attend", problem, tensors)
         return context, weights
 
     def backward(
-        self, operands: Operands, setting: Setting, given: Tensors, needs: Container[str]
+        self, operands: Operands, problem: Problem, given: Tensors, needs: Container[str]
     ) -> Tensors:
         """The gradients, by name, of the scores and of the inputs.
 
@@ -179,11 +180,12 @@ class Backend(ABC):
         says which of "query", "key" and "value" are wanted; the others may be left out. "key" also
         stands for the score vector. Without it, given may have a low-rank term's key_sums.
         """
-        problem, key = problem_of(operands, setting), operands["key"]
+        key = operands["key"]
         # A hook on saved tensors may have given any of them other strides.
         tensors, need_keys = all_laid_out(operands | given), "key" in needs
-        terms = [name for name in KEY_TERMS if name in operands]
-        if setting.activation == DOT:
+        has_terms = "key_bias" in operands or "key_projection" in operands
+        terms = [name for name in KEY_TERMS if name in operands] if has_terms else []
+        if problem.activation == DOT:
             wanted = [name for name in ("query", "key") if name in needs]
         elif terms:
             wanted = ["query", *terms, "score_vector"]

@@ -58,7 +58,7 @@ class CpuBackend(Backend):
         self, kernel: str, options: Options, tensors: Tensors, function: str = ""
     ) -> None:
         """The function follows a product, as in a Program's calls."""
-        name = f"{kernel} {function}" if function else kernel
+        name = f"{kernel}+{function}" if function else kernel
         self.module.run_decoding(self.instruction_set, name, options, tensors)
 
     def run_program(

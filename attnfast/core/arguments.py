@@ -4,7 +4,7 @@ import math
 import numbers
 import warnings
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,6 +20,10 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 # torch.jit.trace warns at every comparison of sizes. Ours only check, so traces stay general.
 warnings.filterwarnings("ignore", category=torch.jit.TracerWarning, module=r"attnfast\.")
+
+
+# The batch of keys that a plan or a call has yet to check.
+UNCHECKED: Any = None
 
 
 class Keys(NamedTuple):
@@ -154,6 +158,16 @@ def add_padding(keys: Keys, padding: Tensor | None) -> Keys:
     key, value, weight, _, batch, activation, slope = keys
     batch = join_batch("the padding", padding, 1, batch, key)
     return Keys(key, value, weight, padding, batch, activation, slope)
+
+
+def check_all(keys: Keys) -> Keys:
+    """The same keys, with their batch."""
+    key, value, score_vector, padding, _, activation, slope = keys
+    if score_vector is None:
+        checked = check_dot_keys(key, slope)
+    else:
+        checked = check_keys(key, score_vector, activation, slope)
+    return add_padding(checked if value is None else add_value(checked, value), padding)
 
 
 def check_broadcasts(name: str, tensor: Tensor, shape: Shape, meaning: str, fix: str = "") -> None:

@@ -53,9 +53,12 @@ class Fold:
             others = [d for d in range(len(batch) + len(queries)) if d not in own]
             self.folded = (math.prod([self.weights_shape[d] for d in others]),)
             self._order, self._flat_shape = own + others, (math.prod(key_batch), *self.folded)
-        self._is_in_order = self._order is None or self._order == sorted(self._order)
+        self.is_in_order = self._order is None or self._order == sorted(self._order)
         # Whether the kernels' results have the call's shapes already.
-        self.is_flat = self._order is None and len(batch) == 1
+        if self._order is None:
+            self.is_flat = len(batch) == 1
+        else:
+            self.is_flat = self.is_in_order and len(self._order) == 2 and len(own) == 1
 
     @property
     def pairs(self) -> int:
@@ -85,7 +88,7 @@ class Fold:
         whole = (*self.weights_shape[: len(order)], *trailing)
         if not same_shape(tensor.shape, whole):
             tensor = tensor.expand(*whole)
-        if not self._is_in_order:
+        if not self.is_in_order:
             tensor = tensor.permute(*order, *range(len(order), len(whole)))
         shape = (*flat, *trailing)
         return tensor if same_shape(tensor.shape, shape) else tensor.reshape(*shape)
@@ -94,9 +97,8 @@ class Fold:
         """(B, n', D) -> (..., n, D)."""
         if tensor is None:
             return None
-        if self._is_in_order:
-            shape = (*self.weights_shape[:-1], tensor.shape[-1])
-            return tensor if same_shape(tensor.shape, shape) else tensor.view(*shape)
+        if self.is_in_order:
+            return tensor.view(*self.batch, *self.queries, tensor.shape[-1])
         assert self._order is not None
         rank = len(self._order)
         tensor = tensor.view(*[self.weights_shape[d] for d in self._order], tensor.shape[-1])

@@ -11,7 +11,7 @@ from attnfast import backends, heuristics, reference
 from attnfast.backends.base import Problem, problem_of
 from attnfast.core import arguments, in_torch, layout, masking, operators
 from attnfast.core.arguments import Keys
-from attnfast.core.batch_dimensions import Fold, same_shape
+from attnfast.core.batch_dimensions import Fold, Shape, same_shape
 from attnfast.core.deferred.keys import DeferredKeys
 from attnfast.core.gradients import differentiable
 from attnfast.core.operands import DOT, KEY_TERMS, Operands, Outputs, Setting, Tensors
@@ -60,9 +60,10 @@ class Dispatch:
         self.dtype, self.width = dtype, keys.key.shape[-1]
         self.score: Callable[..., Tensor] = reference.scores  # where no kernel attends
         self.composes_terms = self.has_groups = False
-        # Both are known after the first run: the operands that kernels do not take as they come.
-        self.to_lay_out: list[str] | None = None
+        # These three are known after the first run.
         self.problem: Problem | None = None
+        self._to_lay_out: list[tuple[str, Shape | None]] | None = None  # with `_shape_if_reshaped`
+        self.takes_them_as_they_come = False
 
         name = backend_for(keys, dtype, route)
         if name is not None and (0 in fold.weights_shape or self._suits_sdpa(keys, route)):
@@ -76,6 +77,8 @@ class Dispatch:
                 self.fold = Fold(rows, fold.batch, fold.queries, fold.weights_shape[-1])
         self.on_kernel = name is not None
         self.setting = Setting(keys.activation, keys.slope, name or "reference")
+        # A call that falls to the reference is decided anew, since it may have to warn or raise.
+        self.is_lasting = self.on_kernel or keys.activation == DOT
 
     def _suits_sdpa(self, keys: Keys, route: Route) -> bool:
         if keys.activation != DOT or not self.fold.folded:
@@ -144,9 +147,10 @@ class Dispatch:
             operands["dropout"] = self._draw_dropout(dropout_p, operands["query"])
         if self.has_groups:
             operands["group_vectors"] = operands.pop("score_vector")
-        if self.to_lay_out is not None:
-            for name in self.to_lay_out:
-                operands[name] = self._lay_out(name, operands[name])
+        if self._to_lay_out is not None and route is DIRECT:
+            for name, shape in self._to_lay_out:
+                x = operands[name]
+                operands[name] = self._lay_out(name, x) if shape is None else x.reshape(*shape)
             return operands
 
         given = self._compose_terms(operands, padding) if self.composes_terms else operands
@@ -154,8 +158,17 @@ class Dispatch:
         if route is COMPILED and needs_gradient(*flat.values()):
             return _without_views(flat, operands)
         if route is DIRECT and not self.composes_terms:
-            self.to_lay_out = [name for name, x in flat.items() if x is not given[name]]
+            changed = [name for name, x in flat.items() if x is not given[name]]
+            self._to_lay_out = [(x, self._shape_if_reshaped(given[x], flat[x])) for x in changed]
+            self.takes_them_as_they_come = not (changed or dropout_p != 0 or self.has_groups)
         return flat
+
+    def _shape_if_reshaped(self, tensor: Tensor, flat: Tensor) -> Shape | None:
+        """The shape of the tensor as laid out, if `reshape` alone gives that."""
+        if tensor.dtype is not flat.dtype or tensor.numel() != flat.numel():
+            return None
+        is_reshaped = self.fold.is_in_order and tensor.is_contiguous()
+        return tuple(flat.shape) if is_reshaped else None
 
     def launch(
         self,
@@ -169,8 +182,8 @@ class Dispatch:
         dtype, setting, problem = self.dtype, self.setting, None
         if route is DIRECT and (problem := self.problem) is None:
             problem = self.problem = problem_of(operands, setting)
-        trains = torch.is_grad_enabled() and (
-            projection is not None or needs_gradient(*operands.values())
+        trains = projection is not None or (
+            torch.is_grad_enabled() and needs_gradient(*operands.values())
         )
         if trains and route is not COMPILED:
             context, matrix = differentiable(operands, setting, problem, deferred, projection)

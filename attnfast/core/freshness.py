@@ -2,9 +2,10 @@
 
 import functools
 import hashlib
+import operator
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -19,58 +20,64 @@ from attnfast.core.routing import DIRECT, route_of
 from attnfast.core.torch_internals import storage_of, version
 
 EDITED, REPLACED = "was edited in place", "was replaced"
-
-
-class _Seen(NamedTuple):
-    name: str
-    tensor: Tensor
-    version: int | None  # an inference tensor has none
-    # It stays with the storage, so it tells new data from data that has only moved in memory.
-    alias: Tensor | None
-    frozen: bool  # it could have been given a gradient, but needed none
-
-
-class _Place(NamedTuple):
-    """Where a layer keeps a parameter or a submodule."""
-
-    name: str
-    table: Mapping[str, Any]
-    key: str
-    occupant: Any
+_PLAIN = (Tensor, nn.Parameter)
+# Where a layer keeps a parameter or a submodule: the start of its name, a table, and its key there.
+_Place = tuple[str, Mapping[str, Any], str]
 
 
 class Watch:
-    """It notices edits in place, optimiser steps, new data, and new parameters or submodules."""
+    """It notices edits in place, optimiser steps, new data, and new parameters or submodules.
 
-    def __init__(self, seen: Sequence[_Seen], places: Sequence[_Place]) -> None:
-        self._seen, self._places = seen, places
-        # What a step compares, as bare tuples: it is a large part of a small step's time.
-        self._versions = [(x.tensor, x.version) for x in seen if x.version is not None]
-        self._addresses = [(x.tensor, x.alias.data_ptr()) for x in seen if x.alias is not None]
-        self._occupants = [place[1:] for place in places]
-        self.frozen = [x for x in seen if x.frozen]
+    Making and asking it is a large part of a small job's time, so it keeps parallel lists.
+    """
+
+    def __init__(self, inputs: Mapping[str, object], layer: nn.Module | None = None) -> None:
+        self._inputs, self._layer = inputs, layer
+        self._places = places = (
+            [] if layer is None else _places_in(layer, "the layer's ", [], {id(layer)})
+        )
+        self._tables, self._keys = [x[1] for x in places], [x[2] for x in places]
+        self._occupants = list(map(operator.getitem, self._tables, self._keys))
+        has_data, trains = not torch_internals.is_transformed(), torch.is_grad_enabled()
+        self._versioned: list[Tensor] = []  # an inference tensor has no version
+        self._with_data: list[Tensor] = []
+        # Those that could have been given a gradient, but needed none.
+        self.frozen: list[Tensor] = []
+        for x in (*inputs.values(), *self._occupants):
+            if x is None or not isinstance(x, Tensor):
+                continue
+            if not x.is_inference():
+                self._versioned.append(x)
+            if has_data and type(x) in _PLAIN and x.layout is torch.strided:
+                self._with_data.append(x)
+            if trains and not x.requires_grad and x.is_floating_point():
+                self.frozen.append(x)
+        self._versions = list(map(version, self._versioned))
+        self._addresses = list(map(Tensor.data_ptr, self._with_data))
+        # An alias stays with its storage, so it tells new data from data that has only moved.
+        self._aliases = list(map(Tensor.detach, self._with_data))
         self._of_copies: Watch | None = None
+        self._is_of_copies = False
         self.stepped: str | None = None  # the name of a tensor that an optimiser has updated
         _listen_to_optimisers()
-        _watches[id(self)] = self
-
-    @classmethod
-    def over(cls, inputs: Mapping[str, object], layer: nn.Module | None = None) -> "Watch":
-        places = [] if layer is None else _places_in(layer)
-        named = {**inputs, **{place.name: place.occupant for place in places}}
-        has_data = not torch_internals.is_transformed()
-        seen = [_see(name, x, has_data) for name, x in named.items() if isinstance(x, Tensor)]
-        return cls(seen, places)
+        _watches.add(weakref.ref(self, _watches.discard))
 
     def for_copy(self) -> "Watch":
-        """A copy of a memory has inputs of its own, but still stands for the parameters."""
+        """A copy of a memory has inputs of its own, but still stands for the parameters.
+
+        Nothing has changed so far.
+        """
+        if self._is_of_copies:
+            return self
         if self._of_copies is None:
-            in_layer = {place.name for place in self._places}
-            kept = [x for x in self._seen if x.name in in_layer or _is_parameter(x.tensor)]
-            if len(kept) == len(self._seen):
-                return self
-            self._of_copies = Watch(kept, self._places)
-            self._of_copies.frozen = self.frozen  # no gradient could reach these through the copy
+            tensors = {name: x for name, x in self._inputs.items() if isinstance(x, Tensor)}
+            kept = {name: x for name, x in tensors.items() if _is_parameter(x)}
+            self._of_copies = Watch(kept, self._layer)
+            self._of_copies._is_of_copies = True
+            # No gradient could reach these through the copy.
+            self._of_copies.frozen = self.frozen
+            frozen = set(map(id, self.frozen))
+            self._of_copies._inputs = kept | {x: y for x, y in tensors.items() if id(y) in frozen}
         return self._of_copies
 
     def change(self) -> str | None:
@@ -79,66 +86,73 @@ class Watch:
             return f"{self.stepped} {EDITED}"
         if torch.compiler.is_compiling():  # compiled code can read neither versions nor addresses
             return None
-        for table, key, occupant in self._occupants:
+        try:
+            occupants = map(operator.getitem, self._tables, self._keys)
+            is_in_place = all(map(operator.is_, occupants, self._occupants))
+        except KeyError:
+            is_in_place = False
+        if (
+            is_in_place
+            and list(map(version, self._versioned)) == self._versions
+            and list(map(Tensor.data_ptr, self._with_data)) == self._addresses
+        ):
+            return None
+        return self._find_change()
+
+    def _find_change(self) -> str | None:
+        for (prefix, table, key), occupant in zip(self._places, self._occupants, strict=True):
             if key not in table or table[key] is not occupant:
-                name = next(x.name for x in self._places if x.table is table and x.key == key)
-                return f"{name} {REPLACED}"
-        for tensor, seen_version in self._versions:
-            if version(tensor) != seen_version:
-                return f"{self._seen_as(tensor).name} {EDITED}"
-        for tensor, address in self._addresses:
-            if tensor.data_ptr() != address:
-                name, _, _, alias, _ = self._seen_as(tensor)
-                if alias is None or tensor.data_ptr() != alias.data_ptr():
-                    return f"{name} {REPLACED}"
+                return f"{prefix}{key} {REPLACED}"
+        for tensor, seen in zip(self._versioned, self._versions, strict=True):
+            if version(tensor) != seen:
+                return f"{self._name_of(tensor)} {EDITED}"
+        for tensor, alias in zip(self._with_data, self._aliases, strict=True):
+            if tensor.data_ptr() != alias.data_ptr():
+                return f"{self._name_of(tensor)} {REPLACED}"
         return None
 
     def unfrozen(self) -> str | None:
         """The name of a tensor that has come to need a gradient, if one can flow now."""
         if torch.is_grad_enabled() and not torch.compiler.is_compiling():
-            for seen in self.frozen:
-                if seen.tensor.requires_grad:
-                    return seen.name
+            for tensor in self.frozen:
+                if tensor.requires_grad:
+                    return self._name_of(tensor)
         return None
 
-    def _seen_as(self, tensor: Tensor) -> _Seen:
-        return next(seen for seen in self._seen if seen.tensor is tensor)
+    def _name_of(self, tensor: Tensor) -> str:
+        in_layer = zip([x[0] + x[2] for x in self._places], self._occupants, strict=True)
+        return next(name for name, x in (*self._inputs.items(), *in_layer) if x is tensor)
 
     def note_step(self, storages: set[int | None]) -> None:
-        for seen in self._seen:
-            if (
-                self.stepped is None
-                and seen.alias is not None
-                and storage_of(seen.alias) in storages
-            ):
-                self.stepped = seen.name
-
-
-def _see(name: str, tensor: Tensor, has_data: bool) -> _Seen:
-    plain = has_data and type(tensor) in (Tensor, nn.Parameter) and tensor.layout == torch.strided
-    return _Seen(
-        name,
-        tensor,
-        None if tensor.is_inference() else version(tensor),
-        tensor.detach() if plain else None,
-        not tensor.requires_grad and torch.is_grad_enabled() and tensor.is_floating_point(),
-    )
+        for tensor, alias in zip(self._with_data, self._aliases, strict=True):
+            if self.stepped is None and storage_of(alias) in storages:
+                self.stepped = self._name_of(tensor)
 
 
 def _is_parameter(tensor: Tensor) -> bool:
     return isinstance(torch_internals.viewed_tensor(tensor), nn.Parameter)
 
 
-def _places_in(layer: nn.Module) -> list[_Place]:
-    places = []
-    for path, module in layer.named_modules():
-        prefix = f"the layer's {path}." if path else "the layer's "
-        for table in (torch_internals.own_parameters(module), torch_internals.submodules(module)):
-            places += [_Place(prefix + key, table, key, x) for key, x in table.items()]
+def _places_in(
+    module: nn.Module, prefix: str, places: list[_Place], seen: set[int]
+) -> list[_Place]:
+    """Add those of the module, and of its submodules whose ids have not been seen."""
+    parameters, buffers = (
+        torch_internals.own_parameters(module),
+        torch_internals.own_buffers(module),
+    )
+    parts = torch_internals.submodules(module)
+    for table in (parameters, parts):
+        for key in table.keys():  # noqa: SIM118 (a scripted module's tables are not iterable)
+            places.append((prefix, table, key))
+    for key in buffers.keys():  # noqa: SIM118
         # Pruning masks and int8 weights only: other buffers, as of spectral norm, change in use.
-        buffers = torch_internals.own_buffers(module)
-        weights = [(key, x) for key, x in buffers.items() if key.endswith(("_mask", "_int8"))]
-        places += [_Place(prefix + key, buffers, key, x) for key, x in weights]
+        if key.endswith(("_mask", "_int8")):
+            places.append((prefix, buffers, key))
+    for key, part in parts.items():
+        if part is not None and id(part) not in seen:
+            seen.add(id(part))
+            _places_in(part, f"{prefix}{key}.", places, seen)
     return places
 
 
@@ -152,7 +166,7 @@ def fingerprint(layer: nn.Module) -> str:
 
 
 # Fused optimisers update parameters without a new version, so the watches are told instead.
-_watches: weakref.WeakValueDictionary[int, Watch] = weakref.WeakValueDictionary()
+_watches: set[weakref.ref[Watch]] = set()
 
 
 @functools.cache
@@ -182,6 +196,6 @@ def _note_step(optimiser: Optimizer) -> None:
         return
     groups = optimiser.param_groups
     updated = {storage_of(x) for group in groups for x in group["params"] if x.grad is not None}
-    for reference in _watches.valuerefs():
+    for reference in _watches.copy():
         if (watch := reference()) is not None:
             watch.note_step(updated)

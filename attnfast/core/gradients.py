@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from attnfast import backends, reference
-from attnfast.backends.base import Problem
+from attnfast.backends.base import Problem, problem_of
 from attnfast.core import operators, torch_internals
 from attnfast.core.deferred.keys import DeferredKeys, step_backward, value_gradient
 from attnfast.core.deferred.tokens import Grads
@@ -96,13 +96,19 @@ def _by_reference(operands: Operands, setting: Setting, given: Tensors) -> Tenso
 
 
 def _all_gradients(
-    operands: Operands, setting: Setting, given: Tensors, route: Route, needs: Container[str]
+    operands: Operands,
+    setting: Setting,
+    given: Tensors,
+    route: Route,
+    needs: Container[str],
+    problem: Problem | None = None,
 ) -> Tensors:
     """With nothing deferred. needs is as for `Backend.backward`."""
     if route is REFERENCE:
         gradients = _by_reference(operands, setting, given)
     elif route is DIRECT:
-        gradients = backends.load(setting.backend).backward(operands, setting, given, needs)
+        problem = problem or problem_of(operands, setting)
+        gradients = backends.load(setting.backend).backward(operands, problem, given, needs)
     else:
         gradients = operators.backward(operands, setting, given)
     if "value" in needs and "value" not in gradients:
@@ -156,7 +162,7 @@ class _Attention(torch.autograd.Function):
         else:
             outputs = backends.loaded[setting.backend].forward(operands, problem, torch.float32)
         place = deferred and (deferred.shared, deferred.rows)
-        ctx.call = names, setting, place, projection and projection.derivative
+        ctx.call = names, setting, problem, place, projection and projection.derivative
         _save(ctx, operands, outputs[1], *(projection.inputs[:2] if projection else ()))
         return outputs
 
@@ -166,7 +172,7 @@ class _Attention(torch.autograd.Function):
         flags = ctx.needs_input_grad
         if grad_context is None and grad_matrix is None:
             return (None,) * len(flags)
-        names, setting, place, derivative = ctx.call
+        names, setting, problem, place, derivative = ctx.call
         operands, given, projected = _restore(ctx, grad_context, grad_matrix)
         route, needs = backward_route_of(grad_context, grad_matrix), _needs(names, flags[1:])
         if projected:
@@ -177,11 +183,12 @@ class _Attention(torch.autograd.Function):
         keys, values = flags[1 + len(names) :][:2] if place else (False, False)
         defers = place and route is DIRECT and torch_internals.current_backward_pass() >= 0
         if defers:
+            how = backends.load(setting.backend), problem or problem_of(operands, setting)
             gradients = step_backward(
-                place[0], place[1], operands, setting, given, needs, bool(projected)
+                place[0], place[1], *how, operands, given, needs, bool(projected)
             )
         else:
-            gradients = _all_gradients(operands, setting, given, route, needs)
+            gradients = _all_gradients(operands, setting, given, route, needs, problem)
 
         last: Grads = ()
         if place:

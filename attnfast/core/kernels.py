@@ -13,7 +13,9 @@ from attnfast.core.routing import DIRECT, route_of
 
 
 def are_usable() -> bool:
-    return backends.for_decoding("cpu") is not None
+    # Every small product asks, so this is `backends.for_decoding("cpu")` in fewer steps.
+    backend = backends.loaded.get("cpu") or backends.load("cpu")
+    return backends.forced.name in (None, "cpu") and backend.unavailable() is None
 
 
 def is_intel() -> bool:
@@ -23,7 +25,7 @@ def is_intel() -> bool:
 
 def can_read(first: Tensor, *others: Tensor | None) -> bool:
     """Whether these are plain CPU tensors that hold something, in one dtype that kernels have."""
-    if route_of(first, *others) is not DIRECT or first.dtype not in DTYPES or not are_usable():
+    if route_of(first, *others) is not DIRECT:
         return False
     dtype = first.dtype
     for x in (first, *others):
@@ -31,7 +33,7 @@ def can_read(first: Tensor, *others: Tensor | None) -> bool:
             x.dtype is dtype and x.is_cpu and x.layout is torch.strided and not x.is_nested
         ):
             return False
-    return first.numel() > 0
+    return dtype in DTYPES and first.numel() > 0 and are_usable()
 
 
 def launch(

@@ -1,7 +1,7 @@
 """The submodules of a layer, which users prune, normalise, wrap in adapters and quantise."""
 
 import types
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -54,21 +54,21 @@ def only_recomputes_weights(module: nn.Module) -> bool:
 
 def weights_of(module: nn.Module, *names: str) -> list[Any]:
     """These attributes. A module is slow to find its parameters, and a step asks for a dozen."""
-    own, buffers = torch_internals.own_parameters(module), torch_internals.own_buffers(module)
-    if torch.compiler.is_compiling() or _may_shadow(module, names):
+    if torch.compiler.is_compiling():
         return [getattr(module, name) for name in names]
-    return [
-        own[n] if n in own else buffers[n] if n in buffers else getattr(module, n) for n in names
-    ]
+    own, attributes, found = torch_internals.own_parameters(module), module.__dict__, []
+    for name in names:
+        # A property or a plain attribute may stand before a parameter of its name.
+        is_own = name in own and name not in attributes and not hasattr(type(module), name)
+        found.append(own[name] if is_own else getattr(module, name))
+    return found
 
 
-def _may_shadow(module: nn.Module, names: Iterable[str]) -> bool:
-    """Whether a property or a plain attribute may stand before a parameter of this name."""
-    kind, attributes = type(module), module.__dict__
-    for name in names:  # noqa: SIM110 (a generator takes twice as long)
-        if name in attributes or hasattr(kind, name):
-            return True
-    return False
+def weights_of_linear(layer: nn.Module) -> Sequence[Any] | None:
+    """The weight and the bias, if calling the layer would do no more than `nn.Linear` does."""
+    if not is_plain(layer, nn.Linear) or torch_internals.has_global_hooks():
+        return None
+    return weights_of(layer, "weight", "bias")
 
 
 def names_in(code: types.CodeType) -> set[str]:

@@ -102,7 +102,8 @@ def _backward_operator(name: str, given_names: Sequence[str]) -> Any:
     def run(*arguments: Any) -> list[Tensor]:
         operands, setting, rest = unpack(arguments)
         given, needs = _by_name(given_names, rest), ("query", "key")
-        gradients = _backend_for(operands, setting).backward(operands, setting, given, needs)
+        backend, problem = _backend_for(operands, setting), problem_of(operands, setting)
+        gradients = backend.backward(operands, problem, given, needs)
         return [gradients[name] for name in _differentiated(operands)]
 
     def fake(*arguments: Any) -> list[Tensor]:

@@ -10,7 +10,7 @@ from attnfast import heuristics
 from attnfast.core import kernels
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.deferred.weights import Deferred
-from attnfast.core.modules import has_no_hooks_or_overrides, weights_of
+from attnfast.core.modules import has_no_hooks_or_overrides, weights_of_linear
 from attnfast.core.operands import Tensors
 from attnfast.core.routing import DIRECT, backward_route_of, may_be_differentiated, needs_gradient
 
@@ -87,8 +87,8 @@ def operands_of_layer(layer: Any, rows: Tensor) -> tuple[Tensors, int] | None:
     if "kernel_operands" in vars(type(layer)) and has_no_hooks_or_overrides(layer, type(layer)):
         if kernels.can_read(rows) and rows.shape[-1] == layer.in_features:
             return layer.kernel_operands(rows.dtype), layer.out_features  # type: ignore[operator]
-    elif has_no_hooks_or_overrides(layer, nn.Linear):
-        weight, bias = weights_of(layer, "weight", "bias")
+    elif (weights := weights_of_linear(layer)) is not None:
+        weight, bias = weights
         if kernels.can_read(rows, weight, bias) and fits(rows, weight, bias):
             return operands_of(weight, bias), weight.shape[0]
     return None
@@ -104,25 +104,20 @@ def path_of(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Path:
     return path_for(rows, [(rows, weight)], serves, needs_gradient(rows, weight, bias))
 
 
-def _is_small(rows: Tensor, weight: Tensor) -> bool:
-    """Whether torch has finished the product before our kernel has been chosen."""
-    return (
-        not torch.compiler.is_compiling()
-        and rows.dtype is torch.float32
-        and rows.numel() * weight.shape[0] < heuristics.SMALLEST_PROJECTION
-    )
-
-
-def suits_kernel(rows: Tensor, weight: Tensor) -> bool:
-    """For a layer's projection, of tensors that need no gradient."""
-    return not _is_small(rows, weight) and path_of(rows, weight, None).on_kernel
+def suits_kernel(rows: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    """For an attention layer's projection, which is often small, without gradients."""
+    if torch.compiler.is_compiling():
+        return False
+    # Torch has finished a small product before our kernel has been chosen.
+    is_small = rows.numel() * weight.shape[0] < heuristics.SMALLEST_PROJECTION
+    return not (is_small and rows.dtype is torch.float32) and path_of(rows, weight, bias).on_kernel
 
 
 def small_linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """As `linear`, for an attention layer's projections, which are often small."""
-    if may_be_differentiated() or _is_small(rows, weight):
+    """As `linear`, for an attention layer's projections."""
+    if torch.is_grad_enabled() or not suits_kernel(rows, weight, bias):
         return functional.linear(rows, weight, bias)
-    return linear(rows, weight, bias)
+    return multiply(rows, operands_of(weight, bias), weight.shape[0])
 
 
 def project(layer: Any, rows: Tensor) -> Tensor:
@@ -130,9 +125,8 @@ def project(layer: Any, rows: Tensor) -> Tensor:
     if may_be_differentiated():
         # It is called, so that the fused block can hoist it and a checkpoint can repeat it.
         return call_linear(layer, rows) if deferred_weights.is_open() else layer(rows)
-    if has_no_hooks_or_overrides(layer, nn.Linear):
-        return small_linear(rows, *weights_of(layer, "weight", "bias"))
-    return layer(rows)
+    weights = weights_of_linear(layer)
+    return layer(rows) if weights is None else small_linear(rows, *weights)
 
 
 def linear_by(path: Path, rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -157,9 +151,8 @@ def call_linear(layer: Any, rows: Tensor, activation: str = "") -> Tensor:
         if not may_be_differentiated() and (product := operands_of_layer(layer, rows)):
             return multiply(rows, *product, activation)
         return getattr(torch, activation)(call_linear(layer, rows))
-    if has_no_hooks_or_overrides(layer, nn.Linear):
-        return linear(rows, *weights_of(layer, "weight", "bias"))
-    return layer(rows)
+    weights = weights_of_linear(layer)
+    return layer(rows) if weights is None else linear(rows, *weights)
 
 
 def input_gradient(grad_output: Tensor, weight: Tensor, on_kernel: bool) -> Tensor:

@@ -1,5 +1,6 @@
 """A query's projection, which in training shares one autograd node with its attention."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -47,14 +48,17 @@ class Projection(NamedTuple):
     result: Tensor  # it has no gradient
     inputs: tuple[Tensor, Tensor, Tensor | None]  # rows, weight, and the weight's token
     derivative: Derivative
-
-    def as_written(self) -> Tensor:
-        """The result with a node of its own, for a call that no kernel takes as it comes."""
-        rows, weight, _ = self.inputs
-        return functional.linear(rows, weight)
+    # Gives the result with a node of its own, for a call that no kernel takes as it comes.
+    as_written: Callable[[], Tensor]
 
 
-def project(rows: Tensor, weight: Tensor, tokens: Tokens, may_lack_keys: bool) -> Projection | None:
+def project(
+    rows: Tensor,
+    weight: Tensor,
+    tokens: Tokens,
+    may_lack_keys: bool,
+    as_written: Callable[[], Tensor],
+) -> Projection | None:
     """rows @ weight.T, or None where it must be a node of its own. The steps share the tokens."""
     if not (
         rows.requires_grad
@@ -72,6 +76,9 @@ def project(rows: Tensor, weight: Tensor, tokens: Tokens, may_lack_keys: bool) -
             tokens, rows, weight, _product_without_unused_rows
         )
     plain = rows.detach(), weight.detach()
-    on_kernel = products.suits_kernel(*plain)
-    result = products.linear_by(products.Path(on_kernel), *plain, None)
-    return Projection(result, (rows, weight, token), Derivative(on_kernel, deferred, may_lack_keys))
+    if on_kernel := products.suits_kernel(*plain, None):
+        result = products.multiply(plain[0], {"weight": plain[1]}, len(weight))
+    else:
+        result = functional.linear(*plain)
+    derivative = Derivative(on_kernel, deferred, may_lack_keys)
+    return Projection(result, (rows, weight, token), derivative, as_written)

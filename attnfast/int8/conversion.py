@@ -33,13 +33,16 @@ def quantize(model: Model) -> Model:
     """A copy of the model with int8 weights in its linear and recurrent layers, to run on a CPU.
 
     The model itself is left alone. A layer that is a subclass, or has hooks other than those of
-    pruning and weight norms, is copied as it is. Tied weights stay tied.
+    pruning and weight norms, is copied as it is, and so is a model too small to gain. Tied weights
+    stay tied.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be an nn.Module, got {type(model).__name__}")
     with torch.inference_mode(False), torch.no_grad():
         in_float = _must_stay_float(model)
         chosen, tied_to_floats = _choose(model, set(map(id, in_float)))
+        if _is_too_small(chosen):
+            in_float, chosen = [*in_float, *chosen], []
         # deepcopy takes these in place of copies of its own.
         stand_ins: dict[int, Any] = {}
         for module in model.modules():
@@ -106,6 +109,16 @@ def _choose(model: nn.Module, in_float: set[int]) -> tuple[list[nn.Module], list
     in_int8 = {key for module in chosen for key in _matrices_of(module)}
     chosen += [x for x, form in forms if form is Int8Embedding and _matrices_of(x) & in_int8]
     return chosen, tied
+
+
+def _is_too_small(layers: list[nn.Module]) -> bool:
+    """Whether torch is faster at all of them. Its GRU and its cells never are.
+
+    It asks about a whole model, since one float product makes all results depend on their batch.
+    """
+    size = sum([x.numel() for layer in layers for x in layer.parameters() if x.dim() == 2])
+    have_fast_floats = all(isinstance(layer, nn.Linear | nn.LSTM) for layer in layers)
+    return have_fast_floats and size < heuristics.SMALLEST_INT8_MODEL
 
 
 def _matrices_of(module: nn.Module) -> set[object]:

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from attnfast.core import torch_internals
+from attnfast.core import kernels, torch_internals
 from attnfast.core.cells import State
-from attnfast.core.operands import INT8_WEIGHT, Tensors
+from attnfast.core.operands import Tensors
 from attnfast.core.routing import needs_gradient
 from attnfast.int8 import operators, rounding
 from attnfast.int8.storage import Int8Module, Rounder, Weight
@@ -101,9 +101,19 @@ class Int8Linear(Int8Module, nn.Linear):
     weight = property(lambda self: _LINEAR.as_floats(self))  # type: ignore[assignment]
 
     def kernel_operands(self, dtype: torch.dtype) -> Tensors:
-        return operators.by_name(INT8_WEIGHT, _LINEAR.tensors(self, dtype))
+        lines, scales, balance, bias = _LINEAR.tensors(self, dtype)
+        operands = {"weight_int8": lines, "scales": scales, "balance": balance}
+        return operands if bias is None else {**operands, "bias": bias}
 
     def forward(self, input: Tensor) -> Tensor:
+        # The usual call goes straight to the kernel: the rest takes longer than a small product.
+        if type(input) is Tensor and kernels.can_read(input) and self.out_features > 1:
+            (*rows, width), tensors = input.shape or (0,), self.kernel_operands(input.dtype)
+            if width == self.in_features and not needs_gradient(input, tensors.get("bias")):
+                tensors["input"] = input.contiguous()
+                tensors["output"] = output = input.new_empty(*rows, self.out_features)
+                kernels.launch("linear", tensors)
+                return output
         if isinstance(input, Tensor) and input.is_nested:  # as in torch's TransformerEncoder
             each = input.unbind()
             results = self.forward(torch.cat(each)).split([len(x) for x in each])

@@ -42,18 +42,17 @@ class Weight:
             if floats.read:
                 floats.check_is_unedited(lines)
             bias = own[last] if last in own else getattr(module, last)
-        bias = None if bias is None else _as(bias, dtype)
-        return lines, _as(scales, torch.float32), _as(balance, torch.float32), bias
+        if bias is not None and bias.dtype is not dtype:
+            bias = bias.to(dtype)
+        if scales.dtype is not torch.float32 or balance.dtype is not torch.float32:
+            scales, balance = scales.float(), balance.float()
+        return lines, scales, balance, bias
 
     def as_floats(self, module: "Int8Module") -> Tensor:
         dtype = module.float_dtype()
         lines, scales, balance, _ = self.tensors(module, dtype)
         is_kept = route_of(lines) is DIRECT and lines.is_cpu
         return (floats.floats_of if is_kept else operators.as_floats)(lines, scales, balance, dtype)
-
-
-def _as(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def refuse_export(*_: Any) -> NoReturn:

@@ -71,8 +71,8 @@ class AdditiveAttention(AttentionLayer):
         return submodules(self)["query_proj"]
 
     def _scoring(self, keys: Tensor, for_memory: bool) -> Scoring:
-        weight, scale = weights_of(self, "weight", "scale")
-        if scale is not None:
+        (weight,) = weights_of(self, "weight")
+        if (scale := self.scale) is not None:
             weight = scale * weight / weight.norm()
         elif for_memory:
             weight = snapshot(weight)

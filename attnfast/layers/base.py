@@ -7,19 +7,15 @@ from torch import Tensor, nn
 
 from attnfast import backends
 from attnfast.core import arguments, layout, masking, products
-from attnfast.core.arguments import Keys, Lengths, is_step
-from attnfast.core.modules import (
-    any_parameter,
-    has_no_hooks_or_overrides,
-    recompute_weights,
-    weights_of,
-)
+from attnfast.core.arguments import UNCHECKED, Keys, Lengths, is_step
+from attnfast.core.modules import any_parameter, recompute_weights, weights_of_linear
+from attnfast.core.once import attend_once
 from attnfast.core.operands import DOT, Tensors
-from attnfast.core.plan import Plan, attend_once
-from attnfast.core.projection import project
+from attnfast.core.plan import Plan
+from attnfast.core.projection import Projection, project
 from attnfast.core.routing import may_be_differentiated
 from attnfast.core.scripting import not_scriptable
-from attnfast.memory import Copies, Memory, checked_keys, kept_fresh
+from attnfast.memory import Copies, Memory, kept_fresh, keys_to_keep
 
 # What a layer scores with: the projected keys, the score vector, the activation and its slope.
 Scoring = tuple[Tensor, Tensor | None, str, float]
@@ -86,8 +82,8 @@ class AttentionLayer(nn.Module):
                 contents = copies.of("values", contents, padding if in_torch else None)
             key, vector, activation, slope = self._scoring(own, True)
             value = own if contents is rows else contents
-            checked = checked_keys(key, value, vector, activation, slope, padding)
-            return Plan(checked, self._caches_keys, is_hidden=in_torch)
+            kept = keys_to_keep(key, value, vector, activation, slope, padding)
+            return Plan(kept, self._caches_keys, is_hidden=in_torch)
 
         given = {"keys": keys, "values": values, "mask": mask, "key_lengths": key_lengths}
         return kept_fresh(make, given, owner)
@@ -122,7 +118,7 @@ class AttentionLayer(nn.Module):
     ) -> tuple[Tensor, Keys, Plan | None, bool]:
         """The query with its batch first, the keys, a memory's plan, and whether time was first."""
         if isinstance(keys, Memory):
-            if (keys._keys.activation == DOT) != self._has_dot_scores():
+            if (keys._plan.keys.activation == DOT) != self._has_dot_scores():
                 raise TypeError("keys must be a memory from this layer's prepare, got another's")
             if values is not None or key_lengths is not None:
                 name = "values" if values is not None else "key_lengths"
@@ -144,8 +140,12 @@ class AttentionLayer(nn.Module):
             used = allowed.clone() if is_step(query, keys) else allowed.any(-2)
             keys = masking.hide_unused(keys, used)
         key, vector, activation, slope = self._scoring(keys, False)
-        # The call checks these, and finds their batch.
-        return query, Keys(key, values, vector, padding, (), activation, slope), None, time_first
+        return (
+            query,
+            Keys(key, values, vector, padding, UNCHECKED, activation, slope),
+            None,
+            time_first,
+        )
 
     def _projects_keys(self) -> bool:
         return True
@@ -162,17 +162,7 @@ class AttentionLayer(nn.Module):
         """As `Plan.run`, for a query that is not projected yet. given has the other tensors."""
         layer, projection = self._query_projection(keys), None
         if layer is not None and may_be_differentiated():
-            mask, padding = given.get("mask"), keys.padding
-            may_lack_keys = mask is not None or not (
-                padding is None or (plan is not None and plan.each_row_has_a_key)
-            )
-            if plan is not None and (weight := self._weight_of_one_node(layer)) is not None:
-                projection = project(query, weight, plan.of_layer, may_lack_keys)
-            if projection is None and may_lack_keys and not masking.is_known_finite(query):
-                has_key = allowed_keys(query, keys.key, mask, padding).any(-1)
-                query = masking.hide_unused(query, has_key)
-        if projection is not None:
-            given["query"] = projection.result
+            projection = self._project_in_training(layer, query, keys, plan, given)
         else:
             self._with_query(
                 given, query if layer is None else products.project(layer, query), keys
@@ -185,12 +175,35 @@ class AttentionLayer(nn.Module):
         operands = layout.operands_of(keys, attends) | given
         return attend_once(operands, keys.activation, keys.slope, dropout_p, need_matrix)
 
-    def _weight_of_one_node(self, layer: nn.Module) -> Tensor | None:
-        """The weight, if multiplying by it is all that happens to a query."""
-        if torch.compiler.is_compiling() or not has_no_hooks_or_overrides(layer, nn.Linear):
-            return None
-        weight, bias = weights_of(layer, "weight", "bias")
-        return weight if bias is None else None
+    def _project_in_training(
+        self, layer: nn.Module, query: Tensor, keys: Keys, plan: Plan | None, given: Tensors
+    ) -> Projection | None:
+        """Add the query to `given`. Returns its projection, if that joins the attention's node."""
+        mask, padding = given.get("mask"), keys.padding
+        has_keys = padding is None or (plan is not None and plan.each_row_has_a_key)
+        may_lack_keys = mask is not None or not has_keys
+
+        def as_written() -> Tensor:
+            rows = query
+            if may_lack_keys and not masking.is_known_finite(rows):
+                rows = masking.hide_unused(
+                    rows, allowed_keys(rows, keys.key, mask, padding).any(-1)
+                )
+            return products.project(layer, rows)
+
+        if plan is not None and not torch.compiler.is_compiling() and self._only_projects():
+            weight, bias = weights_of_linear(layer) or (None, None)
+            if weight is not None and bias is None:
+                projection = project(query, weight, plan.of_layer, may_lack_keys, as_written)
+                if projection is not None:
+                    given["query"] = projection.result
+                    return projection
+        self._with_query(given, as_written(), keys)
+        return None
+
+    def _only_projects(self) -> bool:
+        """Whether `_with_query` leaves a projected query as it is."""
+        return True
 
     def _check_keys(self, keys: Tensor, values: Tensor | None) -> tuple[Tensor, Tensor]:
         """Both with the batch first."""

@@ -110,8 +110,8 @@ class LocationSensitiveAttention(AdditiveAttention):
             torch.stack(channels, -2),
         )
 
-    def _weight_of_one_node(self, layer: nn.Module) -> Tensor | None:
-        return None if self._offset() is not None else super()._weight_of_one_node(layer)
+    def _only_projects(self) -> bool:
+        return self._offset() is None
 
     def _with_query(self, given: Tensors, projected: Tensor, keys: Keys) -> None:
         offset = self._offset()
@@ -120,7 +120,8 @@ class LocationSensitiveAttention(AdditiveAttention):
     def _offset(self) -> Tensor | None:
         """The bias that `location_terms` leaves out. It is the same for all keys."""
         projection = submodules(self)["location_proj"]
-        return weights_of(projection, "bias")[0] if is_plain(projection, nn.Linear) else None
+        (bias,) = weights_of(projection, "bias") if isinstance(projection, nn.Linear) else (None,)
+        return bias if bias is not None and is_plain(projection, nn.Linear) else None
 
 
 def location_terms(history: Tensor, conv: nn.Module, projection: nn.Module) -> Tensors:

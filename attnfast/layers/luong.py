@@ -73,8 +73,8 @@ class LuongAttention(AttentionLayer):
         # The keys say so, since a stored memory may hold the location's weights as its keys.
         return submodules(self).get("location") if keys.slope == 0 else None
 
-    def _weight_of_one_node(self, layer: nn.Module) -> Tensor | None:
-        return None if self.score == "location" else super()._weight_of_one_node(layer)
+    def _only_projects(self) -> bool:
+        return self.score != "location"
 
     def _with_query(self, given: Tensors, projected: Tensor, keys: Keys) -> None:
         if self.score != "location" or keys.slope != 0:
@@ -82,7 +82,8 @@ class LuongAttention(AttentionLayer):
             return
         *rows, length = projected.shape
         _check_length(count := keys.key.shape[-2], length)
-        given["query"], given["score_bias"] = projected.new_zeros(*rows, 1), projected[..., :count]
+        given["query"] = projected.new_zeros(*rows, 1)
+        given["score_bias"] = projected.narrow(-1, 0, count)
 
     def _scoring(self, keys: Tensor, for_memory: bool) -> Scoring:
         score = self.score

@@ -8,19 +8,20 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from attnfast.core import arguments, layout, masking, products
-from attnfast.core.arguments import Keys
+from attnfast.core.arguments import UNCHECKED, Keys
 from attnfast.core.batch_dimensions import same_shape
 from attnfast.core.modules import recompute_weights, weights_of
+from attnfast.core.once import attend_once
 from attnfast.core.operands import DOT, Tensors
-from attnfast.core.plan import Plan, attend_once
+from attnfast.core.plan import Plan
 from attnfast.core.routing import may_be_differentiated
 from attnfast.core.scripting import not_scriptable
 from attnfast.core.torch_internals import own_parameters, submodules
 from attnfast.layers.base import check_input, has_dot_kernel
-from attnfast.memory import Copies, Memory, checked_keys, kept_fresh, snapshot
+from attnfast.memory import Copies, Memory, kept_fresh, keys_to_keep, snapshot
 
 SCORES = ("scaled_dot", "dot", "additive")
-_PROJECTIONS = "in_proj_weight", "in_proj_bias", "q_proj_weight"
+_PROJECTIONS = {"in_proj_weight", "in_proj_bias", "q_proj_weight"}
 
 
 @not_scriptable
@@ -100,9 +101,10 @@ class MultiheadAttention(nn.MultiheadAttention):
             _, own_key, own_value = self._project(None, rows, contents, weights)
             keys = self._keys(own_key.contiguous(), own_value.contiguous(), padding)
             vector = None if keys.score_vector is None else snapshot(keys.score_vector)
-            checked = checked_keys(*keys[:2], vector, keys.activation, keys.slope, keys.padding)
+            checked = keys_to_keep(*keys[:2], vector, keys.activation, keys.slope, keys.padding)
             plan = Plan(checked, is_hidden=in_torch)
-            if self._has_plain_projections():
+            # They are no parameters once they are pruned or normalised.
+            if not torch.compiler.is_compiling() and own_parameters(self).keys() >= _PROJECTIONS:
                 plan.of_layer[torch.is_grad_enabled()] = weights[0]
             return plan
 
@@ -124,10 +126,11 @@ class MultiheadAttention(nn.MultiheadAttention):
         if isinstance(query, Tensor) and query.is_nested and query is key and query is value:
             return self._self_attend_nested(query), None
         check_input("query", query, "embed_dim", self.embed_dim, 2, self)
-        plan, bias, batch_axis = None, None, int(not self.batch_first)
+        plan, bias, batch_axis = None, None, 0 if self.batch_first else 1
         # A query of two dimensions lacks time beside a memory, and otherwise the batch.
-        is_step = query.dim() == 2 and isinstance(key, Memory)
-        is_unbatched = query.dim() == 2 and not is_step
+        is_step = is_unbatched = False
+        if query.dim() == 2:
+            is_step, is_unbatched = isinstance(key, Memory), not isinstance(key, Memory)
         rows = query if is_step else self._batched("query", query)
         if isinstance(key, Memory):
             if value is not None or key_padding_mask is not None:
@@ -154,7 +157,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         if not is_step:
             # Laid out before the projection, so that the output is contiguous and can be viewed.
             context = context.permute(2, 0, 1, 3) if batch_axis else context.transpose(1, 2)
-        output = products.project(submodules(self)["out_proj"], context.reshape(rows.shape))
+        output = products.project(submodules(self)["out_proj"], context.reshape(*rows.shape))
         if weights is not None and average_attn_weights:
             weights = weights.mean(1)
         if is_unbatched:
@@ -212,7 +215,7 @@ class MultiheadAttention(nn.MultiheadAttention):
         return padding if padding is None or self.batch_first else padding.T
 
     def _keys(self, key: Tensor, value: Tensor, padding: Tensor | None) -> Keys:
-        """Unchecked, from the projected heads. The keys that the layer appends come last."""
+        """From the projected heads. The keys that the layer appends come last."""
         if self.bias_k is not None and self.bias_v is not None:
             key, value = (
                 torch.cat([x, self._split(own).to(x.dtype).expand(x.shape[0], -1, -1, -1)], 2)
@@ -222,8 +225,10 @@ class MultiheadAttention(nn.MultiheadAttention):
             key, value = (functional.pad(x, (0, 0, 0, 1)) for x in (key, value))
         live = None if padding is None else self._widen(padding).unsqueeze(1)
         if self.score == "additive":
-            return Keys(key, value, weights_of(self, "score_weight")[0], live, (), "tanh", 0.0)
-        return Keys(key, value, None, live, (), DOT, self._scale())
+            return Keys(
+                key, value, weights_of(self, "score_weight")[0], live, UNCHECKED, "tanh", 0.0
+            )
+        return Keys(key, value, None, live, UNCHECKED, DOT, self._scale())
 
     def _projections(self) -> list[tuple[Tensor, Tensor | None]]:
         """The weight and the bias for the query, the key and the value."""
@@ -234,16 +239,10 @@ class MultiheadAttention(nn.MultiheadAttention):
             weights = packed.chunk(3)
         return list(zip(weights, [None] * 3 if bias is None else bias.chunk(3), strict=True))
 
-    def _has_plain_projections(self) -> bool:
-        """Whether they are parameters, as they are not once pruned or normalised."""
-        if torch.compiler.is_compiling():
-            return False
-        return all(name in own_parameters(self) for name in _PROJECTIONS)
-
     def _project_query(self, rows: Tensor, memory: Memory) -> Tensor:
         # Views of the parameters, which the memory watches. Each new one has a whole gradient.
         kept = None
-        if self._has_plain_projections() and memory._layer is self:
+        if not torch.compiler.is_compiling() and memory._layer is self:
             kept = memory._plan.of_layer.get(torch.is_grad_enabled())
         return products.small_linear(rows, *(kept or self._projections()[0]))
 

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
-from attnfast.core import arguments
+from attnfast.core import arguments, masking
 from attnfast.core.arguments import Lengths
 from attnfast.core.modules import recompute_weights
+from attnfast.core.routing import DIRECT, route_of
 from attnfast.core.scripting import not_scriptable
 from attnfast.core.torch_internals import submodules
 from attnfast.layers.additive import AdditiveAttention
-from attnfast.layers.base import allowed_keys
 from attnfast.memory import Memory
 
 
@@ -118,9 +118,14 @@ class PointerAttention(nn.Module):
         _, scores = pointer._attend(query, checked, plan, given, False, True)
         if self.clip is not None:
             scores = self.clip * torch.tanh(scores)
-        if mask is None and checked.padding is None:
+        is_step = arguments.is_step(query, checked.key)
+        if mask is not None:
+            arguments.check_mask(mask, tuple(scores.shape), scores, "the weights", not is_step)
+        allowed = masking.joined(mask, checked.padding, is_step)
+        if allowed is None:
             return scores.log_softmax(-1)
-        hidden = ~allowed_keys(query, checked.key, mask, checked.padding)
         # A row of nothing but -inf would turn into NaN.
-        least = torch.finfo(scores.dtype).min
-        return scores.masked_fill(hidden, least).log_softmax(-1).masked_fill(hidden, -torch.inf)
+        hidden, least = ~allowed, torch.finfo(scores.dtype).min
+        if scores.requires_grad or route_of(scores) is not DIRECT:
+            return scores.masked_fill(hidden, least).log_softmax(-1).masked_fill(hidden, -torch.inf)
+        return scores.masked_fill_(hidden, least).log_softmax(-1).masked_fill_(hidden, -torch.inf)

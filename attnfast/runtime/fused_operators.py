@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from attnfast.core import operators
-from attnfast.core.plan import attend_once
+from attnfast.core.once import attend_once
 
 # What attnfast's own layers call. Like `fused_scores`, each takes the query and then the key.
 OPERATORS = (operators.scores, operators.attend)

@@ -19,7 +19,7 @@ from attnfast.core.deferred.matrices import DeferredGradient
 from attnfast.core.deferred.tokens import Grads
 from attnfast.core.operands import DTYPES
 from attnfast.core.plan import Plan
-from attnfast.memory import Memory, checked_keys
+from attnfast.memory import Memory, keys_to_keep
 from attnfast.runtime import fused_operators as fused
 from attnfast.runtime.fused_operators import scoring_dtype, without_autocast
 from attnfast.runtime.fx_graphs import as_function, example, owner_of, placeholders, seen
@@ -172,7 +172,8 @@ def _scores(state: CaptureState, query: Tensor, key: Tensor, *settings: Any) -> 
     name = places, activation, slope, dtype, torch.is_grad_enabled()
     whole, weight = (attachment.results[at] for at in places)
     if name not in derived:
-        keys = checked_keys(whole.to(dtype), None, weight.to(dtype), activation, slope)
+        own = [(x if torch.is_grad_enabled() else x.detach()).to(dtype) for x in (whole, weight)]
+        keys = keys_to_keep(own[0], None, own[1], activation, slope)
         is_first = attachment.computation.attachments == 1
         derived[name] = memory = Memory(Plan(keys, cache=is_first and not term).bound())
         # It would hold the keys for as long as a step's node lives, and so a loss that is kept.

@@ -17,6 +17,7 @@ from triton.compiler import CompiledKernel
 import attnfast
 from attnfast import backends
 from attnfast.backends import triton as triton_backend
+from attnfast.core import signatures
 from attnfast.core.operands import ACTIVATIONS, DTYPES
 
 # Each chip, and the bytes of shared memory that one program may use.
@@ -104,6 +105,7 @@ def compiling_for(chip: str, listing: bool = True) -> Iterator[list[Launch]]:
             yield launches
         finally:
             backends.cached_choice.cache_clear()
+            signatures.decisions.clear()
 
 
 class Case(NamedTuple):

@@ -296,28 +296,39 @@ def like_torchs_multihead(draw):
 
 
 def fewer_rows(how, draw):
-    """`select` or a slice, and the step after it."""
+    """`select` or a slice, and the step after it. In a loop the batch shrinks step by step."""
     widths = draw.sizes(3, several_queries=False)
     layer = draw.module(attnfast.AdditiveAttention(*widths))
-    peer_layer, count = plain.Additive(layer), draw.random.randint(1, draw.batch)
-    keys, query = draw.tensor(draw.batch, draw.keys, widths[1]), draw.tensor(count, widths[0])
-    mask, index = draw.padding(), torch.randperm(draw.batch)[:count].to(draw.device)
-
-    @functools.cache
-    def prepared():
-        return layer.prepare(keys, mask=mask), *peer_layer.prepare(keys, keys), ~mask
+    counts = sorted((draw.random.randint(1, draw.batch) for _ in range(draw.steps)), reverse=True)
+    queries = [draw.tensor(count, widths[0]) for count in counts]
+    picks = [
+        torch.randperm(before)[:count].to(draw.device) if how == "select" else slice(count)
+        for before, count in zip([draw.batch, *counts], counts, strict=False)
+    ]
+    peer_layer, mask = plain.Additive(layer), draw.padding()
+    keys = draw.tensor(draw.batch, draw.keys, widths[1])
+    prepare = [
+        lambda: layer.prepare(keys, mask=mask),
+        lambda: (*peer_layer.prepare(keys, keys), ~mask),
+    ]
+    prepare = prepare if draw.loop else list(map(functools.cache, prepare))
 
     def ours():
-        memory = prepared()[0]
-        return layer(query, memory.select(index) if how == "select" else memory[:count])
+        memory, results = prepare[0](), []
+        for query, pick in zip(queries, picks, strict=True):
+            memory = memory.select(pick) if how == "select" else memory[pick]
+            results += layer(query, memory)
+        return results
 
     def peer():
-        _, key, value, weight, hidden = prepared()
-        if how == "select":
-            key, value, hidden = [x.index_select(0, index) for x in (key, value, hidden)]
-        else:
-            key, value, hidden = key[:count], value[:count], hidden[:count]
-        return peer_layer(query, (key, value, weight), hidden)
+        (key, value, weight, hidden), results = prepare[1](), []
+        for query, pick in zip(queries, picks, strict=True):
+            if how == "select":
+                key, value, hidden = [x.index_select(0, pick) for x in (key, value, hidden)]
+            else:
+                key, value, hidden = key[pick], value[pick], hidden[pick]
+            results += peer_layer(query, (key, value, weight), hidden)
+        return results
 
     return ours, peer
 
@@ -391,8 +402,8 @@ FEATURES = {
     "Luong location": Feature(_with(luong_layer, "location"), "other"),
     "Multihead": Feature(_with(multihead_layer, ["scaled_dot", "dot"]), "other"),
     "Multihead as torch's": Feature(like_torchs_multihead, "other", loops=(False,)),
-    "select": Feature(_with(fewer_rows, "select"), "rows", (False,), keeps_graph=True),
-    "slice": Feature(_with(fewer_rows, "slice"), "rows", (False,), keeps_graph=True),
+    "select": Feature(_with(fewer_rows, "select"), "rows", keeps_graph=True),
+    "slice": Feature(_with(fewer_rows, "slice"), "rows", keeps_graph=True),
     "heads share keys": Feature(heads_that_share_keys, "rows"),
     **{
         f"int8 {kind.__name__}": Feature(_with(quantized, kind), "int8", (False,), MODES[:1])

@@ -119,9 +119,9 @@ void run(std::string_view instruction_set, std::string_view kernel, Problem prob
 void run(std::string_view instruction_set, std::string_view kernel, decoding::Call call) {
   const Build& build = build_named(instruction_set);
   call.features = build.features;
-  const size_t space = kernel.find(' ');
-  if (space != kernel.npos) call.epilogue = decoding::epilogue_named(kernel.substr(space + 1));
-  decoding::run(*build.decoding, kernel.substr(0, space), call);
+  const size_t plus = kernel.find('+');
+  if (plus != kernel.npos) call.epilogue = decoding::epilogue_named(kernel.substr(plus + 1));
+  decoding::run(*build.decoding, kernel.substr(0, plus), call);
 }
 
 }  // namespace attnfast::cpu

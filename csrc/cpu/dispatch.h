@@ -41,7 +41,7 @@ std::vector<std::string> instruction_sets();
 bool is_intel();
 
 void run(std::string_view instruction_set, std::string_view kernel, Problem problem);
-// The kernel's name may be followed by a space and its epilogue's.
+// The kernel's name may end in its epilogue's, as in "linear+tanh".
 void run(std::string_view instruction_set, std::string_view kernel, decoding::Call call);
 
 }  // namespace attnfast::cpu

@@ -47,10 +47,18 @@ inline void scale_row(const Problem& p, const Coefficients& c, const Operand& ro
                       const Operand& to, int64_t b, Range keys) {
   Scratch scratch;
   const float* row = view_row(row_of(rows, p.dtype, b), width, scratch.take<float>(padded(width)));
+  const float* matrix = c.matrix.at<float>(b);
+  const float* times = c.times ? c.times.at<float>(b) : nullptr;
+  const float scale = c.scale;
+  const int64_t spacing = to.stride[1];
+  const Row first = row_of(to, p.dtype, b);
   for (int64_t j = keys.begin; j < keys.end; ++j) {
-    const float by = c.matrix.at<float>(b)[j] * (c.times ? c.times.at<float>(b)[j] : 1) * c.scale;
-    write_row(row_of(to, p.dtype, b, j), width,
-              [=](int64_t at) { return by == 0.0f ? Vec{} : load(row + at) * by; });
+    const float by = matrix[j] * (times ? times[j] : 1) * scale;
+    if (by == 0.0f) {
+      write_row(first + j * spacing, width, [](int64_t) { return Vec{}; });
+    } else {
+      write_row(first + j * spacing, width, [=](int64_t at) { return load(row + at) * by; });
+    }
   }
 }
 

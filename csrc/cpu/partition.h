@@ -19,7 +19,7 @@ ATTNFAST_INLINE Range piece(int64_t count, int64_t unit, int64_t part, int64_t p
 }
 
 ATTNFAST_INLINE int64_t threads_for_call(const Shape& s) {
-  return threads_for(s.batch * s.queries * s.keys * (s.width + s.value_width));
+  return threads_for(s.batch * s.queries * s.keys * (padded(s.width) + padded(s.value_width)));
 }
 
 // Into how many parts to cut each of a few tasks, so that no thread is left idle.

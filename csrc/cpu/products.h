@@ -41,6 +41,46 @@ ATTNFAST_INLINE void add_weighted(const float* weights, int64_t weights_stride, 
   }
 }
 
+// The sums of up to kVectors vectors of columns, in registers. Only the last may be a part of one.
+template <DType kType, int kVectors>
+ATTNFAST_INLINE void sum_columns(const char* values, int64_t spacing, const KeyList& keys,
+                                 const float* weights, int64_t width, float* to) {
+  if constexpr (kVectors > 1) {
+    if (width <= (kVectors - 1) * kLanes) {
+      return sum_columns<kType, kVectors - 1>(values, spacing, keys, weights, width, to);
+    }
+  }
+  const int64_t size = kLanes * size_of(kType), rest = width - (kVectors - 1) * kLanes;
+  Vec sums[kVectors] = {};
+  for (int64_t s = 0; s < keys.count; ++s) {
+    const char* row = values + keys.index[s] * spacing;
+    const Vec w = splat(weights[s]);
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors - 1; ++v) sums[v] = fma(w, read<kType>(row + v * size), sums[v]);
+    const char* last = row + (kVectors - 1) * size;
+    const Vec x = rest == kLanes ? read<kType>(last) : read_part<kType>(last, rest);
+    sums[kVectors - 1] = fma(w, x, sums[kVectors - 1]);
+  }
+#pragma GCC unroll 8
+  for (int v = 0; v < kVectors; ++v) store(to + v * kLanes, sums[v]);
+}
+
+constexpr int64_t kSummedInRegisters = 8 * kLanes;
+
+// For short rows, where moving the sums through memory would take longer than adding to them.
+template <DType kType>
+inline void sum_short_rows(const Problem& p, Block block, const KeyList& keys, const float* weights,
+                           int64_t stride, Range columns) {
+  const char* values = (row_of(p.value, kType, block.b) + columns.begin).data;
+  const int64_t spacing = p.value.stride[1] * size_of(kType);
+  for (int64_t r = 0; r < block.queries.size(); ++r) {
+    float sums[kSummedInRegisters];
+    sum_columns<kType, 8>(values, spacing, keys, weights + r * stride, columns.size(), sums);
+    store_row(sums, columns.size(),
+              row_of(p.context, kType, block.b, block.queries.begin + r) + columns.begin);
+  }
+}
+
 // For a few queries: the values stream past, in the order of memory.
 inline void sum_by_tiles(const Problem& p, Block block, const KeyList& keys, const float* weights,
                          int64_t stride, Range columns) {
@@ -92,7 +132,15 @@ inline void sum_by_tiles(const Problem& p, Block block, const KeyList& keys, con
 // keys.index[s], and is 0 in the rest of the last tile.
 inline void weighted_sum(const Problem& p, Block block, const KeyList& keys, const float* weights,
                          int64_t stride, Range columns) {
-  const auto run = block.queries.size() < 3 * kPanelQueries ? sum_by_tiles : sum_by_panels;
+  const int64_t queries = block.queries.size();
+  auto run = queries < 3 * kPanelQueries ? sum_by_tiles : sum_by_panels;
+  // All three add the keys in their order, so they give the same bits.
+  const bool is_short = columns.size() <= kSummedInRegisters && keys.count <= kLongestRun;
+  if (is_short && (queries <= 2 || keys.count <= kTile)) {
+    run = p.dtype == DType::kFloat32   ? sum_short_rows<DType::kFloat32>
+          : p.dtype == DType::kFloat16 ? sum_short_rows<DType::kFloat16>
+                                       : sum_short_rows<DType::kBFloat16>;
+  }
   run(p, block, keys, weights, stride, columns);
 }
 

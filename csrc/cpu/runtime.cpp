@@ -41,19 +41,33 @@ struct Buffers {
 
 thread_local Buffers buffers;
 
+// Each thread starts on its own run of the tasks, and then helps with the others'. So it meets the
+// same rows in every call, and seldom writes beside another thread.
 struct Job {
-  int64_t count;
+  static constexpr int64_t kMostRuns = 16;
+  struct alignas(64) Run {
+    std::atomic<int64_t> taken{0};
+  };
+
+  int64_t count, runs;
   void (*task)(int64_t, const void*);
   const void* context;
-  std::atomic<int64_t> next{0};
   std::atomic<bool> out_of_memory{false};
+  Run run[kMostRuns]{};
 };
 
-void work(int64_t, int64_t, void* context) {
+void work(int64_t thread, int64_t, void* context) {
   Job& job = *static_cast<Job*>(context);
   try {
-    for (int64_t index = job.next++; index < job.count; index = job.next++) {
-      job.task(index, job.context);
+    for (int64_t turn = 0; turn < job.runs; ++turn) {
+      const int64_t own = (thread + turn) % job.runs;
+      const int64_t first = job.count * own / job.runs, end = job.count * (own + 1) / job.runs;
+      const int64_t most = ceil_div(end - first, 16);  // short tasks are not worth a claim each
+      for (int64_t at; (at = first + job.run[own].taken.fetch_add(most)) < end;) {
+        for (int64_t index = at; index < lesser(at + most, end); ++index) {
+          job.task(index, job.context);
+        }
+      }
     }
   } catch (const std::bad_alloc&) {
     job.out_of_memory = true;
@@ -159,16 +173,17 @@ int64_t threads_for(int64_t elements) {
 
 void run_tasks(int64_t count, int64_t threads, void (*task)(int64_t, const void*),
                const void* context) {
-  Job job{count, task, context};
   if (threads <= 1 || count <= 1) {
-    work(0, 1, &job);
+    for (int64_t index = 0; index < count; ++index) task(index, context);
   } else if (led) {
     const Leading paused(nullptr);
     paused.before->run(count, task, context);
   } else {
-    run_in_pool(lesser(threads, count), work, &job);
+    threads = lesser(threads, count);
+    Job job{count, lesser(threads, Job::kMostRuns), task, context};
+    run_in_pool(threads, work, &job);
+    if (job.out_of_memory) throw std::bad_alloc();
   }
-  if (job.out_of_memory) throw std::bad_alloc();
 }
 
 void run_with_team(void (*lead)(const void*), const void* context) {

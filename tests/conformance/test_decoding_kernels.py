@@ -124,7 +124,7 @@ def test_whole_sequences(target, kind, lengths, units, dtype, deep):
 
 def product(layer, parts, activation=None):
     """The kernel, or under the reference the definition, as a Program would run it."""
-    is_int8 = hasattr(layer, "operands")
+    is_int8 = hasattr(layer, "kernel_operands")
     weight = layer.kernel_operands(parts[0].dtype) if is_int8 else dict(layer.named_parameters())
     layers = [weight | ({"activation": activation} if activation else {})]
     if not kernels.can_read(*parts):

@@ -305,3 +305,27 @@ def tied_table():
 def test_a_mistake_is_named(call, message):
     with pytest.raises((TypeError, ValueError, IndexError), match=message):
         call()
+
+
+@pytest.mark.parametrize(
+    ("layers", "is_int8"),
+    [
+        ([nn.Linear(256, 255)], False),
+        ([nn.Linear(256, 256)], True),
+        ([nn.Linear(128, 256), nn.Linear(256, 128)], True),
+        ([nn.LSTM(8, 8), nn.Linear(8, 8)], False),
+        ([nn.GRUCell(8, 8), nn.Linear(8, 8)], True),
+    ],
+)
+def test_a_model_too_small_to_gain_stays_float(smallest_as_shipped, layers, is_int8):
+    assert isinstance(attnfast.quantize(nn.ModuleList(layers))[-1], Int8Linear) == is_int8
+
+
+@pytest.mark.parametrize("kind", [nn.Linear, nn.LSTM])
+def test_a_small_model_that_was_stored_in_int8_loads_as_floats(request, kind):
+    stored = attnfast.quantize(kind(8, 6))
+    request.getfixturevalue("smallest_as_shipped")
+    small, rows = attnfast.quantize(kind(8, 6)), torch.randn(5, 8)
+    small.load_state_dict(stored.state_dict())
+    assert type(small) is kind
+    assert_near(tree_leaves(small(rows))[0], tree_leaves(stored(rows))[0])

@@ -1,5 +1,6 @@
 """What a backend lacks is composed or refused, and a kernel never misreads what it is given."""
 
+import contextlib
 import re
 import weakref
 from pathlib import Path
@@ -14,11 +15,16 @@ from attnfast.backends.base import Problem
 from attnfast.core import arguments, operators, torch_internals
 from attnfast.core.operands import ACTIVATIONS, DOT, KERNEL_KINDS, KINDS
 from tests.conformance.common import random_mask
+from tests.targets.base import forget_backends
 
 
+@contextlib.contextmanager
 def without(*features):
     backend = backends.load("cpu")
-    return mock.patch.dict(vars(backend), features=backend.features - set(features))
+    forget_backends()
+    with mock.patch.dict(vars(backend), features=backend.features - set(features)):
+        yield
+    forget_backends()
 
 
 def everything(mask, activation="tanh"):

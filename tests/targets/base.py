@@ -9,6 +9,7 @@ import torch
 
 import attnfast
 from attnfast import accuracy, backends
+from attnfast.core import signatures
 from attnfast.core.operands import DTYPES, INPUTS
 from attnfast.triton_kernels.tiles import MOST_MOVED
 from tests.cuda_mock import machine
@@ -38,6 +39,12 @@ OUTPUTS = {
 # What kernels both read and write.
 UPDATED = {"widths", "totals", "new_paths", "step_counters", "trail", "copy", "stale", "states"}
 UPDATED |= {"tokens", *[f"best_{x}" for x in ("scores", "totals", "places", "endings")]}
+
+
+def forget_backends():
+    """A real process never replaces a backend, so what was decided about one is kept."""
+    backends.cached_choice.cache_clear()
+    signatures.decisions.clear()
 
 
 def missing(reason):
@@ -92,11 +99,11 @@ class Target:
                 mock.patch.dict(backends.loaded, {self.backend: backend}),
                 attnfast.use_backend(self.backend),
             ):
-                backends.cached_choice.cache_clear()
+                forget_backends()
                 try:
                     yield running
                 finally:
-                    backends.cached_choice.cache_clear()
+                    forget_backends()
 
     @property
     def kernels_run(self):

@@ -88,7 +88,7 @@ class Remote:
 
     def run_decoding(self, variant, kernel, options, tensors):
         head = _text(variant) + _text(f"decoding {kernel}") + struct.pack("6q3d", *options)
-        self._call(head, tensors, _described, {*OUTPUTS[kernel.split()[0]], *UPDATED})
+        self._call(head, tensors, _described, {*OUTPUTS[kernel.split("+")[0]], *UPDATED})
 
     def run_program(self, variant, code, sizes, buffers, options, steps, least_width):
         numbers = struct.pack(

@@ -204,5 +204,10 @@ def test_the_host_never_reads_a_tensor(offline, queries):
         context, weights = backend.forward(
             operands | {"live": live}, problem_of(operands, TANH), torch.float32
         )
-        backend.backward(operands, TANH, {"weights": weights, "grad_context": context}, ["key"])
+        backend.backward(
+            operands,
+            problem_of(operands, TANH),
+            {"weights": weights, "grad_context": context},
+            ["key"],
+        )
     assert {"new_empty"} <= seen.names <= {"empty", "new_empty", "sum"}

@@ -87,7 +87,9 @@ def compare_spread_with_dense(queries, axis, biased):
         setting, masked = Setting("tanh", 0.0, "triton"), operands | {"live": live, "mask": mask}
         context, weights = backend.forward(masked, problem_of(operands, setting), torch.float32)
         given = {"weights": weights, "grad_context": grad_context}
-        return context, backend.backward(operands, setting, given, ["query", "key"])
+        return context, backend.backward(
+            operands, problem_of(operands, setting), given, ["query", "key"]
+        )
 
     torch.testing.assert_close(run(*(_spread(x, axis) for x in dense)), run(*dense), rtol=0, atol=0)
 

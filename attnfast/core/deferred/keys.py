@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from attnfast import backends
-from attnfast.backends.base import new_key_sums
+from attnfast.backends.base import Backend, Problem, new_key_sums, problem_of
 from attnfast.core import torch_internals
 from attnfast.core.deferred.tokens import Grads, PassBuffers, Token, used_on_this_stream
 from attnfast.core.operands import Operands, Setting, Tensors
@@ -100,7 +100,8 @@ class KeyPassBuffer:
             queries, grad_scores = _join(self.scored, self.key.shape[0])
             operands = {name: used_on_this_stream(x) for name, x in self.key_side.items()}
             operands["query"], given = queries, {"grad_scores": grad_scores}
-            gradients = backends.load(setting.backend).backward(operands, setting, given, ["key"])
+            backend, problem = backends.load(setting.backend), problem_of(operands, setting)
+            gradients = backend.backward(operands, problem, given, ["key"])
         for part in map(used_on_this_stream, self.grad_key.values()):
             gradients["key"] = part.add_(gradients["key"]) if "key" in gradients else part
         self.scored, self.grad_key = [], {}
@@ -149,21 +150,22 @@ class DeferredKeys(NamedTuple):
 def step_backward(
     shared: _Shared,
     rows: slice,
+    backend: Backend,
+    problem: Problem,
     operands: Operands,
-    setting: Setting,
     given: Tensors,
     needs: Container[str],
     owns_query: bool,
 ) -> Tensors:
     """The gradients that cannot wait. Those of "key" and "value" in needs come at the end."""
-    backend, keys, values = backends.load(setting.backend), "key" in needs, "value" in needs
+    keys, values = "key" in needs, "value" in needs
     at_once = ["query"] if "query" in needs else []
     if not (keys or values):
-        return backend.backward(operands, setting, given, at_once)
+        return backend.backward(operands, problem, given, at_once)
     buffer = shared.current(lambda: KeyPassBuffer(shared.whole or operands))
     if keys and "key_projection" in operands:
         given = {**given, "key_sums": buffer.key_sums(rows)}
-    gradients = backend.backward(operands, setting, given, at_once)
+    gradients = backend.backward(operands, problem, given, at_once)
     if keys and "key_bias" in operands:
         bias = gradients["key_bias"]
         buffer.key_sums(rows).add_(bias if bias.dim() == 3 else bias.sum(1))

@@ -50,8 +50,8 @@ class PassBuffer:
 
 
 def outer_product(left: Tensor, right: Tensor, _: torch.Size | None = None) -> Tensor:
-    if torch_internals.autocast_state() is None:
-        return left.mT @ right.to(left.dtype)
+    if torch_internals.autocast_state() is None and left.dtype is right.dtype:
+        return left.mT @ right
     with torch.autocast(left.device.type, enabled=False):
         return left.mT @ right.to(left.dtype)
 

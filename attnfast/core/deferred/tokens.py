@@ -23,14 +23,15 @@ class PassBuffers:
     """One buffer for each running backward pass, so that passes never see each other's steps."""
 
     def __init__(self) -> None:
-        self._of_pass: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._of_pass: dict[int, weakref.ref[Any]] = {}
         self.were_used = False
 
     def current(self, new: Callable[[], Any] | None = None) -> Any:
         running = torch_internals.current_backward_pass()
         if new is None or running in self._of_pass:
-            return self._of_pass[running]
-        buffer = self._of_pass[running] = new()
+            return self._of_pass[running]()
+        buffer, of_pass = new(), self._of_pass
+        of_pass[running] = weakref.ref(buffer, lambda _: of_pass.pop(running))
         self.were_used = True
         # The pass holds the only strong reference: the buffer dies with it, even if it raises.
         torch_internals.after_backward_pass(buffer.clear)
