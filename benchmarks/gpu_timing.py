@@ -1,6 +1,6 @@
 """Times the kernels on a GPU, where the host's time and the L2 cache would otherwise hide them.
 
-`headline` sets the default backend beside its peers and its limits. `sweep` tries each backend at
+`headline` sets the default backend beside its peers and its limits. `splits` tries each backend at
 several split sizes, which settles `backends.PREFERENCE` and the launchers' constants.
 """
 
@@ -37,8 +37,8 @@ HEADLINE = [
     ("long", torch.float32, False),
     ("long", torch.float32, True),
 ]
-SWEEP = [*HEADLINE, *[(name, torch.float32, False) for name in ("recurrent", "tiny")]]
-SWEEP += [("train", torch.bfloat16, True)]
+SPLITS = [*HEADLINE, *[(name, torch.float32, False) for name in ("recurrent", "tiny")]]
+SPLITS += [("train", torch.bfloat16, True)]
 COMPILED = ("compile-sigmoid", "reduce-overhead")  # the mock cannot run Inductor's kernels
 PEERS = ("eager", *COMPILED, "sdpa")
 BLOCKS_PER_MULTIPROCESSOR = (1, 2, 4, 8)
@@ -146,14 +146,14 @@ def measure(contender, copies, device, rate, repeats):
 
 def main(arguments=None):
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["headline", "sweep"])
+    parser.add_argument("kind", choices=["headline", "splits"])
     parser.add_argument("results", type=Path, help="the JSON file, written after each timing")
     parser.add_argument(
         "--brief", action="store_true", help="tiny sizes and one round, to rehearse"
     )
     options = parser.parse_args(arguments)
     device, brief, rows = torch.device("cuda"), options.brief, []
-    workloads = HEADLINE if options.kind == "headline" else SWEEP
+    workloads = HEADLINE if options.kind == "headline" else SPLITS
     rate = copy_rate(device, 1 << (10 if brief else 27))
     results = {"card": torch.cuda.get_device_name(device), "torch": torch.__version__}
     results |= {"copy GB/s": rate, "microseconds": rows}

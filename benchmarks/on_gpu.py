@@ -26,9 +26,10 @@ NAMES = (
     "translator",
     "headline",
     "training",
+    "layers",
     "profile",
     "decoders",
-    "sweep",
+    "splits",
     "sanitise",
 )
 DESCRIBE_CARDS = """
@@ -87,6 +88,10 @@ class Steps:
     def training(self):
         yield self._benchmarks("training", "test_graphed_training", "update", "small and float32")
 
+    def layers(self):
+        brief = ["Luong dot", "--modes", "inference"] * self.rehearse
+        yield [*PYTHON, "benchmarks.sweep", *brief, "--device", "cuda", "--draws", 1, "--shown", 12]
+
     def profile(self):
         brief = ["tests/rnnsearch/format1", "--lengths", 3, "--steps", 2] * self.rehearse
         saved = ["--json", self.out / "profile.json"]
@@ -96,8 +101,8 @@ class Steps:
         yield self._benchmarks("options", "test_translator", "not beam_decoding", "training")
         yield self._benchmarks("decoders", "test_fused", "not int8", "uncapturable")
 
-    def sweep(self):
-        yield self._timing("sweep")
+    def splits(self):
+        yield self._timing("splits")
 
     def sanitise(self):
         tests = [*PYTEST, "tests/conformance", "tests/cuda", "-k", SANITISED]

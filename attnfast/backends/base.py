@@ -209,7 +209,7 @@ class Backend(ABC):
             "attend_backward" if "value" in operands else "scores_backward", problem, tensors
         )
         if "score_bias" in operands:
-            gradients["score_bias"] = gradients["scores"].to(problem.dtype, copy=True)
+            gradients["score_bias"] = gradients["scores"].to(problem.dtype)
         if "group_keys" in gradients:
             gradients["key"] = gradients.pop("group_keys").sum(1)
         elif need_keys and "key_bias" in gradients:

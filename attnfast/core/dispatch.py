@@ -148,13 +148,20 @@ class Dispatch:
         if self.has_groups:
             operands["group_vectors"] = operands.pop("score_vector")
         if self._to_lay_out is not None and route is DIRECT:
+            key = operands.get("key")
             for name, shape in self._to_lay_out:
                 x = operands[name]
-                operands[name] = self._lay_out(name, x) if shape is None else x.reshape(*shape)
+                if x is key and name == "value":  # the key came first
+                    operands[name] = operands["key"]
+                else:
+                    operands[name] = self._lay_out(name, x) if shape is None else x.reshape(*shape)
             return operands
 
         given = self._compose_terms(operands, padding) if self.composes_terms else operands
-        flat = {name: self._lay_out(name, x) for name, x in given.items()}
+        flat: Operands = {}
+        for name, x in given.items():
+            is_key = name == "value" and x is given["key"]
+            flat[name] = flat["key"] if is_key else self._lay_out(name, x)
         if route is COMPILED and needs_gradient(*flat.values()):
             return _without_views(flat, operands)
         if route is DIRECT and not self.composes_terms:

@@ -81,7 +81,8 @@ def attend_by_dot_products(
         if not masking.each_row_has_a_key(allowed):
             has_key = allowed.any(-1)
             query = reference.hide(query, has_key)
-    if need_weights or query.dim() > 4 or scale == 0:
+    # With dropout, a CPU's SDPA forms the weights too, and more slowly.
+    if need_weights or query.dim() > 4 or scale == 0 or (dropout_p and query.is_cpu):
         scores = reference.dot_scores(query, key, scale) if scale else None
         weights = _weights(scores, bias, allowed, has_key is None).to(value.dtype)
         context = (functional.dropout(weights, dropout_p) if dropout_p else weights) @ value

@@ -106,7 +106,7 @@ def path_of(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Path:
 
 def suits_kernel(rows: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
     """For an attention layer's projection, which is often small, without gradients."""
-    if torch.compiler.is_compiling():
+    if torch.compiler.is_compiling() or not rows.is_cpu:
         return False
     # Torch has finished a small product before our kernel has been chosen.
     is_small = rows.numel() * weight.shape[0] < heuristics.SMALLEST_PROJECTION

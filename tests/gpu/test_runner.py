@@ -47,10 +47,10 @@ def test_a_step_that_fails_or_hangs_fails_the_run_and_stops_no_other(run, monkey
         check=python("raise SystemExit('broken')"),
         headline=python("import time; time.sleep(60)"),
         tests=lambda _: [["no such program"]],
-        sweep=python("print('fine')"),
+        splits=python("print('fine')"),
     ) == (1, ["passed", "FAILED", "TIMED OUT", "FAILED", "passed"])
     assert {"broken", "fine"} <= set((tmp_path / "new/log.txt").read_text().splitlines())
-    assert run(sweep=python("")) == (0, ["passed", "passed"])
+    assert run(splits=python("")) == (0, ["passed", "passed"])
 
 
 def wait_until_free(path):

@@ -165,7 +165,7 @@ def test_many_queries_stay_with_torch(cpu, queries, keys, on_kernel):
     assert ("attend" in cpu.kernels_run) == on_kernel
 
 
-@pytest.mark.parametrize(("keys", "defers"), [(127, False), (128, True)])
+@pytest.mark.parametrize(("keys", "defers"), [(255, False), (256, True)])
 def test_small_keys_get_their_gradients_from_each_step(cpu, smallest_as_shipped, keys, defers):
     def run(query, key, value, weight):
         memory = attnfast.prepare(key, value, weight, key_lengths=[keys, 3])

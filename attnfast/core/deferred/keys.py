@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from attnfast import backends
 from attnfast.backends.base import Backend, Problem, new_key_sums, problem_of
 from attnfast.core import torch_internals
 from attnfast.core.deferred.tokens import Grads, PassBuffers, Token, used_on_this_stream
-from attnfast.core.operands import Operands, Setting, Tensors
+from attnfast.core.operands import DOT, Operands, Setting, Tensors
 from attnfast.core.routing import needs_gradient
 
 ALL_ROWS = slice(None)
@@ -56,10 +55,13 @@ def _join(steps: Sequence[_Saved], batch: int) -> list[Tensor]:
         if is_whole and all(x.dim() == 2 for x in parts):
             return torch.stack(parts, 1)
         parts = [x if x.dim() == 3 else x.unsqueeze(1) for x in parts]
-        for at, own in enumerate(rows):
-            if own != ALL_ROWS:
-                parts[at] = functional.pad(parts[at], (0, 0, 0, 0, own.start, batch - own.stop))
-        return torch.cat(parts, 1)
+        if is_whole:
+            return torch.cat(parts, 1)
+        counts = [x.shape[1] for x in parts]
+        whole = parts[0].new_zeros(batch, sum(counts), parts[0].shape[2])
+        for own, part, place in zip(rows, parts, whole.split(counts, 1), strict=True):
+            place[own] = part
+        return whole
 
     rows, firsts, seconds = zip(*steps, strict=True)
     is_whole = all(own == ALL_ROWS for own in rows)
@@ -107,10 +109,17 @@ class KeyPassBuffer:
         self.scored, self.grad_key = [], {}
         return tuple([gradients.get(name) for name in _KEY_SIDE[:2] if name in self.key_side])
 
-    def value_gradients(self, shape: torch.Size) -> Grads:
+    def value_gradients(self, shape: torch.Size, backend: Backend) -> Grads:
         summed, self.summed = self.summed, []
-        # Only the weights were used. Autograd runs the value's hooks all the same.
-        return (value_gradient(*_join(summed, shape[0])) if summed else self.key.new_zeros(shape),)
+        if not summed:  # only the weights were used, but autograd runs the value's hooks
+            return (self.key.new_zeros(shape),)
+        weights, grad_context = _join(summed, shape[0])
+        if DOT not in backend.activations or shape[2] == 0:
+            return (value_gradient(weights, grad_context),)
+        # It is what a key's gradient would be, were these the queries and gradients of dot scores.
+        operands = {"query": grad_context, "key": grad_context[:, :1].expand(shape)}
+        problem = problem_of(operands, Setting(DOT, 1.0, ""))
+        return (backend.backward(operands, problem, {"grad_scores": weights}, ["key"])["key"],)
 
 
 class _Shared(PassBuffers):
@@ -135,8 +144,8 @@ class DeferredKeys(NamedTuple):
         if needs_gradient(*scored):
             key_token = Token.apply(shared, lambda x: x.key_gradients(setting), *scored)
         if needs_gradient(value := operands.get("value")):
-            shape = operands["value"].shape
-            value_token = Token.apply(shared, lambda x: x.value_gradients(shape), value)
+            shape, backend = operands["value"].shape, backends.load(setting.backend)
+            value_token = Token.apply(shared, lambda x: x.value_gradients(shape, backend), value)
         return cls(shared, key_token, value_token, ALL_ROWS)
 
     def for_rows(self, start: int, stop: int, operands: Operands) -> "DeferredKeys":
@@ -170,8 +179,10 @@ def step_backward(
         bias = gradients["key_bias"]
         buffer.key_sums(rows).add_(bias if bias.dim() == 3 else bias.sum(1))
     elif keys and "key_projection" not in operands:
-        query, own = operands["query"], gradients.get("scores")
-        grad_scores = given["grad_scores"].clone() if own is None else own
+        query, grad_scores = operands["query"], gradients.get("scores", given.get("grad_scores"))
+        assert grad_scores is not None
+        if "scores" not in gradients or "score_bias" in gradients:  # autograd has it too
+            grad_scores = grad_scores.clone()
         buffer.scored.append(_Saved(rows, query if owns_query else query.clone(), grad_scores))
     if values and "grad_context" in given:
         weights, dropout = given["weights"], operands.get("dropout")

@@ -1,5 +1,6 @@
 """The empty tensor whose backward runs after that of every step which took it as an input."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -15,8 +16,15 @@ Grads = tuple[Tensor | None, ...]
 def used_on_this_stream(tensor: Tensor) -> Tensor:
     """Keep the stream that saved it from reusing its memory while this stream still reads it."""
     if tensor.is_cuda:
-        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        index = tensor.get_device()
+        tensor.record_stream(_current_stream(index, torch_internals.current_cuda_stream(index)))
     return tensor
+
+
+@functools.lru_cache(64)
+def _current_stream(device_index: int, _handle: int) -> torch.cuda.Stream:
+    """Building one takes as long as a launch, and a pass asks several times for each step."""
+    return torch.cuda.current_stream(device_index)
 
 
 class PassBuffers:
