@@ -287,16 +287,12 @@ def check_call(given: Tensors, keys: Keys) -> Fold:
         if name == "mask":
             check_mask(tensor, fold.weights_shape, keys.key, "the weights", len(fold.queries) > 0)
         elif name != "query":
-            _TERM_CHECKS[name](tensor, fold, keys.key)
+            if name != "score_bias":  # a layer has made it, or checked it under the user's name
+                _TERM_CHECKS[name](tensor, fold, keys.key)
             check_dtype(name, tensor, keys.key)
     if "key_projection" in given or "key_features" in given:
         _check_low_rank_pair(given)
     return fold
-
-
-def _check_score_bias(bias: Tensor, fold: Fold, key: Tensor) -> None:
-    check_tensor("score_bias", bias, "like the weights", 1, key)
-    check_broadcasts("score_bias", bias, fold.weights_shape, "the weights")
 
 
 def _check_key_bias(key_bias: Tensor, fold: Fold, key: Tensor) -> None:
@@ -347,7 +343,6 @@ def _check_low_rank_pair(given: Tensors) -> None:
 
 
 _TERM_CHECKS = {
-    "score_bias": _check_score_bias,
     "key_bias": _check_key_bias,
     "key_features": _check_key_features,
     "key_projection": _check_key_projection,

@@ -76,6 +76,12 @@ class Dispatch:
                 self.has_groups = True
                 self.fold = Fold(rows, fold.batch, fold.queries, fold.weights_shape[-1])
         self.on_kernel = name is not None
+        # Whether a kernel's gradient for the query has the shape that the query came in.
+        self.takes_query = (
+            route is DIRECT
+            and self.fold.is_flat
+            and given["query"].shape[:-1] == fold.weights_shape[:-1]
+        )
         self.setting = Setting(keys.activation, keys.slope, name or "reference")
         # A call that falls to the reference is decided anew, since it may have to warn or raise.
         self.is_lasting = self.on_kernel or keys.activation == DOT
@@ -254,10 +260,8 @@ def _without_views(operands: Operands, originals: Operands) -> Operands:
 def _scores_on_their_own(
     query: Tensor, key: Tensor, score_vector: Tensor, activation: str, slope: float, **terms: Tensor
 ) -> Any:
-    keys, given = (
-        arguments.check_keys(key, score_vector, activation, slope),
-        {"query": query, **terms},
-    )
+    keys = arguments.check_keys(key, score_vector, activation, slope)
+    given = {"query": query, **terms}
     operands = layout.operands_of(keys) | given
     route = route_of(*operands.values())
     return Dispatch(keys, given, key.dtype, route, False, False).run(operands, route, 0.0, True)[1]

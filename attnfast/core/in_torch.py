@@ -81,10 +81,20 @@ def attend_by_dot_products(
         if not masking.each_row_has_a_key(allowed):
             has_key = allowed.any(-1)
             query = reference.hide(query, has_key)
+    all_have_keys = has_key is None
     # With dropout, a CPU's SDPA forms the weights too, and more slowly.
     if need_weights or query.dim() > 4 or scale == 0 or (dropout_p and query.is_cpu):
-        scores = reference.dot_scores(query, key, scale) if scale else None
-        weights = _weights(scores, bias, allowed, has_key is None).to(value.dtype)
+        if scale == 0 and bias is not None:
+            scores = bias.expand(*query.shape[:-1], -1)
+        elif bias is not None:
+            scores = reference.dot_scores(query, key, scale) + bias
+            allowed, all_have_keys = reference.allowed_by_bias(bias, allowed), False
+        else:
+            scores = reference.dot_scores(query, key, scale)
+        if allowed is not None and all_have_keys:
+            weights = scores.masked_fill(~allowed, -torch.inf).softmax(-1).to(value.dtype)
+        else:
+            weights = reference.softmax(scores, allowed).to(value.dtype)
         context = (functional.dropout(weights, dropout_p) if dropout_p else weights) @ value
     else:
         if bias is not None:
@@ -97,20 +107,6 @@ def attend_by_dot_products(
 
 def _are_known_finite(key: Tensor, value: Tensor) -> bool:
     return masking.is_known_finite(key) and (value is key or masking.is_known_finite(value))
-
-
-def _weights(
-    scores: Tensor | None, bias: Tensor | None, allowed: Tensor | None, all_have_keys: bool
-) -> Tensor:
-    """Without scores, the bias stands for them."""
-    if scores is None:
-        assert bias is not None
-        scores = bias
-    elif bias is not None:
-        return reference.softmax(scores + bias, reference.allowed_by_bias(bias, allowed))
-    if allowed is None or not all_have_keys:
-        return reference.softmax(scores, allowed)
-    return scores.masked_fill(~allowed, -torch.inf).softmax(-1)
 
 
 def _sdpa(

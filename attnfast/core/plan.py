@@ -189,7 +189,7 @@ class Plan:
             dispatch.setting.backend != kind.backend or dispatch.has_groups != kind.has_groups
         ):
             kind = None  # what was laid out does not serve this call
-        if projection is not None and (kind is None or not dispatch.fold.is_flat):
+        if projection is not None and (kind is None or not dispatch.takes_query):
             given["query"], projection = projection.as_written(), None
         if kind is None:
             hidden = self._hidden if attends else None

@@ -98,7 +98,7 @@ def test_steps_on_a_memory_defer_their_gradients(build, dtype):
         return *steps, memory[:1].attend(query[:1, 3:])[0]
 
     build.check(run, inputs_of(build, 2, 5, 13, 20, 9, dtype=dtype))
-    assert [call[0] for call in build.calls].count("scores_backward") == 1
+    assert [call[0] for call in build.calls].count("scores_backward") == 2  # keys, values
 
 
 @each_dtype

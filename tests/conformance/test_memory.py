@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import attnfast
+from attnfast.core.operands import DOT
 from tests.conformance.common import (
     each_activation,
     each_dtype,
@@ -44,11 +45,19 @@ def test_beams(target, beams):
     target.check(decode(2, mask=random_mask(target, 2, 9)), inputs)
 
 
+def additive_calls(target):
+    """The CPU sums the values' gradient as if for dot scores."""
+    return [call[1:] for call in target.calls if call[1].activation != DOT]
+
+
+def key_passes(target):
+    return [call for call in additive_calls(target) if "grad_key" in call[1]]
+
+
 def test_key_gradients_come_from_one_pass(target):
     inputs = {name: x.requires_grad_() for name, x in target.inputs(2, 2, 9, 8, 8).items()}
     sum(y.sum() for y in decode(5)(**inputs)).backward()
-    passes = [p.queries for _, p, tensors in target.calls if tensors.get("grad_key") is not None]
-    assert passes == [10]
+    assert [problem.queries for problem, _ in key_passes(target)] == [10]
 
 
 def test_beams_in_a_leading_dimension_share_the_keys(target):
@@ -183,9 +192,9 @@ def test_a_batch_that_shrinks(target, term):
 
     inputs, wholes = target.inputs(4, 4, 5, 8, 8), []
     target.check(run, inputs)
-    storages = {x["key"].untyped_storage().data_ptr() for _, _, x in target.calls}
+    storages = {x["key"].untyped_storage().data_ptr() for _, x in additive_calls(target)}
     assert storages <= {x.data_ptr() for x in wholes}
-    assert sum("grad_key" in tensors for _, _, tensors in target.calls) == 1
+    assert len(key_passes(target)) == 1
 
 
 def test_a_slice_with_heads_and_shared_keys(target):

@@ -1,5 +1,6 @@
 """A call that is like an earlier one skips its checks, and must do just what the first did."""
 
+import contextlib
 import copy
 from unittest import mock
 
@@ -8,6 +9,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import attnfast
@@ -210,3 +212,55 @@ def test_a_memory_keeps_no_projection_for_another_layer_or_mode(kind):
     assert_close(call(other, query, memory), call(other, query, keys))
     (gradient,) = torch.autograd.grad(call(layer, query, memory).sin().sum(), layer.in_proj_weight)
     assert gradient[:4].any() and not gradient[4:].any()
+
+
+@pytest.mark.parametrize("kind", [x for x in LAYERS if x.startswith(("additive", "luong"))])
+@pytest.mark.parametrize("in_torch", [False, True], ids=["on kernels", "dot scores in torch"])
+@pytest.mark.parametrize(
+    ("rows", "batch"),
+    [((1,), (2,)), ((2,), (1,)), ((1, 3), (2,)), ((2, 3), (2, 1)), ((3,), (2, 2)), ((), ())],
+    ids=str,
+)
+def test_a_query_that_broadcasts(monkeypatch, kind, in_torch, rows, batch):
+    for name in ("MOST_QUERIES_OF_A_DOT_KERNEL", "MOST_PAIRS_OF_A_DOT_KERNEL") * in_torch:
+        monkeypatch.setattr(heuristics, name, 0)
+    given = [torch.randn(*shape, 4, requires_grad=True) for shape in (rows, (*batch, 5))]
+    layer, (query, keys) = make(kind), given
+    is_step = len(rows) == len(batch)
+    whole = torch.broadcast_shapes(rows if is_step else rows[:-1], batch)
+    for _ in range(2):
+        expanded = query.expand(*whole, *query.shape[-1 if is_step else -2 :])
+        with attnfast.use_backend("reference"):
+            expected = layer(expanded, keys.expand(*whole, 5, 4))
+        assert_same(layer, given, layer(query, layer.prepare(keys)), expected)
+
+
+class Watcher(TorchDispatchMode):
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        return function(*args, **kwargs or {})
+
+
+def shared_heads(query, keys):
+    return attnfast.additive_attention(query, keys[:, None], keys[:, None], query[0].cos())[0]
+
+
+def with_a_float_mask(query, keys):
+    torch.manual_seed(0)
+    return make("multihead dot")(query, keys, attn_mask=query[0, :, :1] * keys[0, :, 0])[0]
+
+
+@pytest.mark.parametrize("kind", [*LAYERS, shared_heads, with_a_float_mask])
+@pytest.mark.parametrize("watched", [False, True])
+def test_second_derivatives_and_dispatch_modes(cpu, kind, watched):
+    layer, given = kind if callable(kind) else make(kind), [x.requires_grad_() for x in inputs()]
+
+    def run():
+        query, keys = given
+        y = layer(*given) if callable(kind) else call(layer, query, prepare(layer, keys, REAL))
+        first = torch.autograd.grad(y.sin().sum(), given, create_graph=not watched)
+        return first if watched else torch.autograd.grad(sum(x.sin().sum() for x in first), given)
+
+    with Watcher() if watched else contextlib.nullcontext():
+        actual = run()
+    with attnfast.use_backend("reference"):
+        assert_close(actual, run(), rtol=1e-4, atol=1e-5)
