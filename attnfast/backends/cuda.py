@@ -45,7 +45,7 @@ class CudaBackend(Backend):
     def run(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
         query = tensors["query"]
         index = query.get_device()
-        if index != torch_internals.current_cuda_device():
+        if index != torch.cuda.current_device():
             with torch.cuda.device(index):
                 return self.run(kernel, problem, tensors)
         if index not in self._multiprocessors:

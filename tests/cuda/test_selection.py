@@ -49,8 +49,6 @@ class Machine:
     def current_device(self):
         return self.current
 
-    current_cuda_device = current_device
-
     def device(self, index):
         return mock.patch.object(self, "current", index)
 
