@@ -29,6 +29,7 @@ class Memory:
     # Makes it afresh from its inputs, when one comes to need a gradient.
     _remake: Callable[[], "Memory"] | None = None
     _sliced_from: tuple[Callable[[], "Memory"], int] | None = None  # and its first row
+    _last_step: Any = None  # the layer's `RepeatedStep`
 
     def __init__(self, plan: Plan | Keys) -> None:
         """A pickle holds the keys alone."""

@@ -115,7 +115,8 @@ class Steps:
         yield Together([*sanitiser, "--tool", tool, *tests] for tool in ("memcheck", "racecheck"))
 
     def _benchmarks(self, name, module, chosen, rehearsed):
-        options = ["--benchmark-only", "--device", "cuda", "--medians", self.out / f"{name}.json"]
+        # As a word of its own, pytest would take the file of an earlier run for a test's path.
+        options = ["--benchmark-only", "--device", "cuda", f"--medians={self.out / name}.json"]
         if self.rehearse:
             options, chosen = [*options, "--brief"], f"{chosen} and {rehearsed}"
         return [*PYTEST, f"benchmarks/{module}.py", *options, "-k", chosen]

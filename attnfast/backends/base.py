@@ -149,27 +149,27 @@ class Backend(ABC):
     ) -> tuple[Tensor | None, Tensor | None]:
         """The context, and the weights if given a dtype. Without values: None and the scores.
 
-        The operands are `laid_out` already, so that a loop need not look again at every step.
+        The operands are `laid_out` already, so that a loop need not look again at every step. The
+        outputs are added to that dict.
         """
         batch, queries, keys, _, value_width, dtype, _, _ = problem
         query = operands["query"]
-        new, rows = query.new_empty, (batch, queries) if query.dim() == 3 else (batch,)
+        new, is_step = query.new_empty, query.dim() == 2
         launch = self._launch if torch_internals.is_profiling() else self.run
-        if "value" not in operands:
-            scores = new(*rows, keys, dtype=torch.float32)
-            launch("scores", problem, {**operands, "scores": scores})
-            return None, scores
-        context, weights = new(*rows, value_width), None
-        tensors = {**operands, "context": context}
-        if weights_dtype is not None:
-            weights = (
-                new(*rows, keys)
-                if weights_dtype is dtype
-                else new(*rows, keys, dtype=weights_dtype)
-            )
-            tensors["weights"] = weights
-        launch("attend", problem, tensors)
-        return context, weights
+        context = matrix = None
+        if "value" in operands:
+            context = new(batch, value_width) if is_step else new(batch, queries, value_width)
+            operands["context"] = context
+        else:
+            weights_dtype = torch.float32
+        if weights_dtype is dtype:
+            matrix = new(batch, keys) if is_step else new(batch, queries, keys)
+        elif weights_dtype is not None:
+            matrix = new(*query.shape[:-1], keys, dtype=weights_dtype)
+        if matrix is not None:
+            operands["scores" if context is None else "weights"] = matrix
+        launch("scores" if context is None else "attend", problem, operands)
+        return context, matrix
 
     def backward(
         self, operands: Operands, problem: Problem, given: Tensors, needs: Container[str]

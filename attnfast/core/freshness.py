@@ -2,7 +2,6 @@
 
 import functools
 import hashlib
-import operator
 import weakref
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -21,41 +20,34 @@ from attnfast.core.torch_internals import storage_of, version
 
 EDITED, REPLACED = "was edited in place", "was replaced"
 _PLAIN = (Tensor, nn.Parameter)
-# Where a layer keeps a parameter or a submodule: the start of its name, a table, and its key there.
-_Place = tuple[str, Mapping[str, Any], str]
+# A layer's parameter or submodule: the start of its name, its table, its key there, and itself.
+_Place = tuple[str, Mapping[str, Any], str, Any]
 
 
 class Watch:
     """It notices edits in place, optimiser steps, new data, and new parameters or submodules.
 
-    Making and asking it is a large part of a small job's time, so it keeps parallel lists.
+    Making and asking it is a large part of a small job's time, so it keeps bare tuples.
     """
 
     def __init__(self, inputs: Mapping[str, object], layer: nn.Module | None = None) -> None:
         self._inputs, self._layer = inputs, layer
-        self._places = places = (
-            [] if layer is None else _places_in(layer, "the layer's ", [], {id(layer)})
-        )
-        self._tables, self._keys = [x[1] for x in places], [x[2] for x in places]
-        self._occupants = list(map(operator.getitem, self._tables, self._keys))
+        self._places = [] if layer is None else _places_in(layer, "the layer's ", [], {id(layer)})
         has_data, trains = not torch_internals.is_transformed(), torch.is_grad_enabled()
-        self._versioned: list[Tensor] = []  # an inference tensor has no version
-        self._with_data: list[Tensor] = []
+        self._versions: list[tuple[Tensor, int]] = []  # an inference tensor has none
+        # An alias stays with its storage, so it tells new data from data that has only moved.
+        self._addresses: list[tuple[Tensor, int, Tensor]] = []
         # Those that could have been given a gradient, but needed none.
         self.frozen: list[Tensor] = []
-        for x in (*inputs.values(), *self._occupants):
+        for x in (*inputs.values(), *[place[3] for place in self._places]):
             if x is None or not isinstance(x, Tensor):
                 continue
             if not x.is_inference():
-                self._versioned.append(x)
+                self._versions.append((x, version(x)))
             if has_data and type(x) in _PLAIN and x.layout is torch.strided:
-                self._with_data.append(x)
+                self._addresses.append((x, x.data_ptr(), x.detach()))
             if trains and not x.requires_grad and x.is_floating_point():
                 self.frozen.append(x)
-        self._versions = list(map(version, self._versioned))
-        self._addresses = list(map(Tensor.data_ptr, self._with_data))
-        # An alias stays with its storage, so it tells new data from data that has only moved.
-        self._aliases = list(map(Tensor.detach, self._with_data))
         self._of_copies: Watch | None = None
         self._is_of_copies = False
         self.stepped: str | None = None  # the name of a tensor that an optimiser has updated
@@ -86,28 +78,14 @@ class Watch:
             return f"{self.stepped} {EDITED}"
         if torch.compiler.is_compiling():  # compiled code can read neither versions nor addresses
             return None
-        try:
-            occupants = map(operator.getitem, self._tables, self._keys)
-            is_in_place = all(map(operator.is_, occupants, self._occupants))
-        except KeyError:
-            is_in_place = False
-        if (
-            is_in_place
-            and list(map(version, self._versioned)) == self._versions
-            and list(map(Tensor.data_ptr, self._with_data)) == self._addresses
-        ):
-            return None
-        return self._find_change()
-
-    def _find_change(self) -> str | None:
-        for (prefix, table, key), occupant in zip(self._places, self._occupants, strict=True):
+        for prefix, table, key, occupant in self._places:
             if key not in table or table[key] is not occupant:
                 return f"{prefix}{key} {REPLACED}"
-        for tensor, seen in zip(self._versioned, self._versions, strict=True):
+        for tensor, seen in self._versions:
             if version(tensor) != seen:
                 return f"{self._name_of(tensor)} {EDITED}"
-        for tensor, alias in zip(self._with_data, self._aliases, strict=True):
-            if tensor.data_ptr() != alias.data_ptr():
+        for tensor, address, alias in self._addresses:
+            if tensor.data_ptr() != address and tensor.data_ptr() != alias.data_ptr():
                 return f"{self._name_of(tensor)} {REPLACED}"
         return None
 
@@ -120,11 +98,11 @@ class Watch:
         return None
 
     def _name_of(self, tensor: Tensor) -> str:
-        in_layer = zip([x[0] + x[2] for x in self._places], self._occupants, strict=True)
+        in_layer = [(prefix + key, x) for prefix, _, key, x in self._places]
         return next(name for name, x in (*self._inputs.items(), *in_layer) if x is tensor)
 
     def note_step(self, storages: set[int | None]) -> None:
-        for tensor, alias in zip(self._with_data, self._aliases, strict=True):
+        for tensor, _, alias in self._addresses:
             if self.stepped is None and storage_of(alias) in storages:
                 self.stepped = self._name_of(tensor)
 
@@ -143,12 +121,12 @@ def _places_in(
     )
     parts = torch_internals.submodules(module)
     for table in (parameters, parts):
-        for key in table.keys():  # noqa: SIM118 (a scripted module's tables are not iterable)
-            places.append((prefix, table, key))
-    for key in buffers.keys():  # noqa: SIM118
+        for key, x in table.items():
+            places.append((prefix, table, key, x))
+    for key, x in buffers.items():
         # Pruning masks and int8 weights only: other buffers, as of spectral norm, change in use.
         if key.endswith(("_mask", "_int8")):
-            places.append((prefix, buffers, key))
+            places.append((prefix, buffers, key, x))
     for key, part in parts.items():
         if part is not None and id(part) not in seen:
             seen.add(id(part))

@@ -160,7 +160,9 @@ class _Attention(torch.autograd.Function):
         if problem is None:
             outputs = operators.forward(operands, setting, True)
         else:
-            outputs = backends.loaded[setting.backend].forward(operands, problem, torch.float32)
+            outputs = backends.loaded[setting.backend].forward(
+                operands.copy(), problem, torch.float32
+            )
         place = deferred and (deferred.shared, deferred.rows)
         ctx.call = names, setting, problem, place, projection and projection.derivative
         _save(ctx, operands, outputs[1], *(projection.inputs[:2] if projection else ()))

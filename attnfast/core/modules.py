@@ -14,6 +14,7 @@ from attnfast.core import torch_internals
 
 _RECOMPUTING_HOOKS = (BasePruningMethod, SpectralNorm, WeightNorm)
 _MODULES_CALL = nn.Module.__call__
+_OF_LINEARS_CLASSES = vars(nn.Linear), vars(nn.Module)
 
 
 def is_plain(module: nn.Module, kind: type[nn.Module]) -> bool:
@@ -68,6 +69,15 @@ def weights_of_linear(layer: nn.Module) -> Sequence[Any] | None:
     """The weight and the bias, if calling the layer would do no more than `nn.Linear` does."""
     if not is_plain(layer, nn.Linear) or torch_internals.has_global_hooks():
         return None
+    if type(layer) is nn.Linear and not torch.compiler.is_compiling():
+        # As `weights_of`, in a third of its time.
+        own = torch_internals.own_parameters(layer)
+        for names in (layer.__dict__, *_OF_LINEARS_CLASSES):
+            if "weight" in names or "bias" in names:
+                break
+        else:
+            if "weight" in own and "bias" in own:
+                return own["weight"], own["bias"]
     return weights_of(layer, "weight", "bias")
 
 

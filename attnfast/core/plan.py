@@ -1,6 +1,7 @@
 """Keys that are made ready once, and the steps that attend to them."""
 
 import math
+from collections.abc import Callable
 from typing import Any, Self
 
 import torch
@@ -12,10 +13,12 @@ from attnfast.core.arguments import UNCHECKED, Keys
 from attnfast.core.batch_dimensions import same_shape
 from attnfast.core.deferred.keys import DeferredKeys
 from attnfast.core.dispatch import Dispatch, backend_for
-from attnfast.core.operands import DOT, Operands, Setting, Tensors
+from attnfast.core.operands import DOT, Operands, Outputs, Setting, Tensors
 from attnfast.core.projection import Projection
 from attnfast.core.routing import COMPILED, DIRECT, OPERATOR, REFERENCE, Route, route_of
 from attnfast.core.signatures import decisions, remember, signature_of
+
+Repeater = Callable[[Tensor, Tensor | None], Outputs]
 
 
 class _KindOfKeys:
@@ -58,6 +61,7 @@ class Plan:
     _flat: Operands  # as the kind's backend reads the keys' side
     _hidden: Keys | None = None  # for torch's operators: the keys with their padding zeroed
     _steps_before_settling = 0
+    has_run = False  # on what it has laid out and will not add to
     deferred: DeferredKeys | None = None
     # Of keys with padding. It is known only on a CPU, and only training asks.
     each_row_has_a_key = False
@@ -197,8 +201,10 @@ class Plan:
             is_hidden = self.is_hidden or hidden is not None
             return dispatch.run(operands, route, dropout_p, need_matrix, is_hidden)
 
-        if self._steps_before_settling:
-            self._count_step(kind, route)
+        if not self.has_run:
+            if self._steps_before_settling:
+                self._count_step(kind, route)
+            self.has_run = not self._steps_before_settling
         if not dispatch.takes_them_as_they_come:
             if kind.has_groups:
                 given["score_vector"] = keys.score_vector  # type: ignore[assignment]
@@ -208,3 +214,25 @@ class Plan:
             operands.pop("value", None)
             operands.pop("live", None)
         return dispatch.launch(operands, route, need_matrix, self.deferred, projection)
+
+    def repeater(self, given: Tensors, need_weights: bool) -> Repeater | None:
+        """A function that attends without gradients, for a query and a mask like a past step's.
+
+        It is None unless a kernel took those as they came, and gave its results in their shapes.
+        """
+        kind, dispatch = self._kind, decisions.get(signature_of(given, self._kind, True, False))
+        if kind is None or dispatch is None or dispatch.setting.backend != kind.backend:
+            return None
+        if not (dispatch.takes_them_as_they_come and dispatch.fold.is_flat) or kind.has_groups:
+            return None
+        forward, flat = backends.load(kind.setting.backend).forward, self._flat
+        problem, dtype = dispatch.problem, dispatch.dtype if need_weights else None
+
+        def attend(query: Tensor, mask: Tensor | None) -> Outputs:
+            operands = flat.copy()
+            operands["query"] = query
+            if mask is not None:
+                operands["mask"] = mask
+            return forward(operands, problem, dtype)
+
+        return attend

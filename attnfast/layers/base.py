@@ -15,6 +15,7 @@ from attnfast.core.plan import Plan
 from attnfast.core.projection import Projection, project
 from attnfast.core.routing import may_be_differentiated
 from attnfast.core.scripting import not_scriptable
+from attnfast.layers.repeated import RepeatedStep, signature_of_step
 from attnfast.memory import Copies, Memory, kept_fresh, keys_to_keep
 
 # What a layer scores with: the projected keys, the score vector, the activation and its slope.
@@ -103,10 +104,32 @@ class AttentionLayer(nn.Module):
         keys is (B, m, key_dim) or a `Memory`; values (B, m, Dv) default to the keys. Returns the
         context (B, n, Dv), and the weights (B, n, m) or None. One step has no n.
         """
+        signature, drops = None, self.training and self.dropout != 0
+        memory = self._repeatable(keys) if values is None and key_lengths is None else None
+        if memory is not None:
+            signature = signature_of_step(query, mask, not need_weights, self.batch_first, drops)
+            last = memory._last_step
+            if last is not None and last.signature == signature and memory._is_current():
+                if (outputs := last.run(query, mask)) is not None:
+                    return outputs
+                signature = None  # it is recorded already
+
         query, checked, plan, time_first = self._read(query, keys, values, mask, key_lengths)
         given = {} if mask is None else {"mask": mask}
         context, weights = self._attend(query, checked, plan, given, True, need_weights)
+        if memory is not None and signature is not None:
+            attend = None if time_first or drops else memory._plan.repeater(given, need_weights)
+            projection = self._query_projection(checked)
+            memory._last_step = RepeatedStep(signature, query, projection, attend)
         return with_time_first(context) if time_first else context, weights
+
+    def _repeatable(self, keys: Tensor | Memory) -> Memory | None:
+        """The memory, if it watches this layer's weights and has served a step already."""
+        if type(keys) is not Memory or torch.compiler.is_compiling():
+            return None
+        return (
+            keys if keys._plan.has_run and keys._layer is self and self._only_projects() else None
+        )
 
     def _read(
         self,

@@ -124,13 +124,14 @@ def report(results, shown):
         form = "loop" if case.loop else "call"
         cells = f"{gain:.2f}", round(seconds * 1e6), case.feature, form, case.mode, case.precision
         rows.append((*cells, options))
-    summary = [("Speed over plain PyTorch", "Cases", "Measured", "Target", "")]
+    summary = [("Speed over plain PyTorch", "Cases", "Measured", "Target", "Missed")]
     for title, (groups, mode, target) in TARGETS.items():
         own = [x for x in results if FEATURES[x.case.feature].group in groups]
         gains = [x.gain for x in own if mode is None or (x.case.loop and x.case.mode == mode)]
         if gains:
             gain = min(gains) if mode is None else statistics.geometric_mean(gains)
-            summary.append((title, len(gains), f"{gain:.2f}", target, "MISSED" * (gain < target)))
+            below = f"by {sum(x < target for x in gains)}" if mode is None else "yes"
+            summary.append((title, len(gains), f"{gain:.2f}", target, below * (gain < target)))
     return f"{table(rows, left=7)}\n\n{table(summary, left=1)}"
 
 

@@ -10,6 +10,14 @@
 
 namespace attnfast {
 
+// It borrows from the string. A cast by pybind11 would allocate, to keep that alive.
+inline std::string_view text_of(pybind11::handle string) {
+  Py_ssize_t size = 0;
+  const char* text = PyUnicode_AsUTF8AndSize(string.ptr(), &size);
+  if (!text) throw pybind11::error_already_set();
+  return {text, static_cast<size_t>(size)};
+}
+
 class TensorReader {
  public:
   TensorReader() : tensor_type_(pybind11::module_::import("torch").attr("Tensor")) {
@@ -32,12 +40,14 @@ class TensorReader {
   Problem read(const pybind11::tuple& sizes, const pybind11::dict& tensors,
                dlpack::Device device) const {
     Problem problem{};
-    problem.batch = sizes[0].cast<int64_t>();
-    problem.queries = sizes[1].cast<int64_t>();
-    problem.keys = sizes[2].cast<int64_t>();
-    problem.width = sizes[3].cast<int64_t>();
-    problem.value_width = sizes[4].cast<int64_t>();
-    set_score(sizes[6].cast<std::string_view>(), sizes[7].cast<float>(), problem);
+    if (sizes.size() != 8) throw std::invalid_argument("a problem has eight fields");
+    const auto field = [&](int at) { return pybind11::handle(PyTuple_GET_ITEM(sizes.ptr(), at)); };
+    problem.batch = field(0).cast<int64_t>();
+    problem.queries = field(1).cast<int64_t>();
+    problem.keys = field(2).cast<int64_t>();
+    problem.width = field(3).cast<int64_t>();
+    problem.value_width = field(4).cast<int64_t>();
+    set_score(text_of(field(6)), field(7).cast<float>(), problem);
 
     ProblemBuilder builder(problem, device);
     for (const auto& [name, tensor] : tensors) {

@@ -99,7 +99,7 @@ struct Problem : Shape {
 
 struct OperandKind {
   const char* name;
-  const char* axes;
+  std::string_view axes;
   Element element;
   Operand Problem::* member;
 };

@@ -48,21 +48,37 @@ class ProblemBuilder {
 
   // The first operand that has an axis F, C, K or G sets its size.
   static bool fits(char axis, int64_t size, Shape& s) {
-    constexpr std::string_view kAxes = "BnmHVFCKG";
-    int64_t* const sizes[] = {&s.batch,    &s.queries,  &s.keys, &s.width, &s.value_width,
-                              &s.features, &s.channels, &s.taps, &s.groups};
-    const size_t at = kAxes.find(axis);
-    if (at == kAxes.npos) return true;
-    if (at >= kAxes.find('F') && *sizes[at] == 0) *sizes[at] = size;
-    return size == *sizes[at];
+    const auto sets = [size](int64_t& own) { return size == (own = own ? own : size); };
+    switch (axis) {
+      case 'B':
+        return size == s.batch;
+      case 'n':
+        return size == s.queries;
+      case 'm':
+        return size == s.keys;
+      case 'H':
+        return size == s.width;
+      case 'V':
+        return size == s.value_width;
+      case 'F':
+        return sets(s.features);
+      case 'C':
+        return sets(s.channels);
+      case 'K':
+        return sets(s.taps);
+      case 'G':
+        return sets(s.groups);
+      default:
+        return true;
+    }
   }
 
   static Operand operand_of(const dlpack::View& view, const OperandKind& kind, Shape& s) {
     Operand operand{static_cast<char*>(view.data) + view.byte_offset, {}};
-    const int axes = static_cast<int>(std::strlen(kind.axes));
+    const int axes = static_cast<int>(kind.axes.size());
     // A single step has no n, and an input that all rows share has no B.
     char absent = 0;
-    if (view.rank == axes - 1 && s.queries == 1 && std::strchr(kind.axes, 'n')) absent = 'n';
+    if (view.rank == axes - 1 && s.queries == 1 && axes > 1 && kind.axes[1] == 'n') absent = 'n';
     if (view.rank == axes - 1 && kind.member == &Problem::score_vector) absent = 'B';
     bool empty = false;
     int dim = 0;

@@ -34,8 +34,9 @@ PYBIND11_MODULE(_cpu, module) {
                           reinterpret_cast<decltype(cpu::ThreadPool::thread_count)>(thread_count)});
   });
   const auto* reader = new TensorReader;  // never freed, since Python may be gone by then
-  module.def("run", [reader](std::string_view instruction_set, std::string_view kernel,
-                             const py::tuple& sizes, const py::dict& tensors) {
+  module.def("run", [reader](py::handle set, py::handle name, const py::tuple& sizes,
+                             const py::dict& tensors) {
+    const std::string_view instruction_set = text_of(set), kernel = text_of(name);
     const Problem problem = reader->read(sizes, tensors, dlpack::kCpu);
     py::gil_scoped_release released;
     cpu::run(instruction_set, kernel, problem);
@@ -44,7 +45,7 @@ PYBIND11_MODULE(_cpu, module) {
                                       const py::tuple& options, const py::dict& tensors) {
     cpu::decoding::CallBuilder builder(options_of(options));
     for (const auto& [key, tensor] : tensors) {
-      const auto name = key.cast<std::string_view>();
+      const auto name = text_of(key);
       builder.add(name, reader->view_of(tensor, name));
     }
     py::gil_scoped_release released;

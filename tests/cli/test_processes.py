@@ -47,7 +47,9 @@ def test_two_processes_under_torchrun_train_the_model_of_one(attnfast, tmp_path)
     assert_same_weights("one", "two", 1e-4)
 
 
-def test_after_kill_9_in_the_middle_of_a_save_the_model_loads_and_resumes(attnfast, tmp_path):
+def test_after_kill_9_in_the_middle_of_a_save_the_model_loads_and_resumes(
+    attnfast, tmp_path, smallest_as_shipped
+):
     toy.write(tmp_path, toy.pairs(20))
     train = f"{TRAIN} --batch-tokens 30 --save-minutes 0 --out".split()
     die_in_the_third_save = (

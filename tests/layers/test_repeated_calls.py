@@ -264,3 +264,64 @@ def test_second_derivatives_and_dispatch_modes(cpu, kind, watched):
         actual = run()
     with attnfast.use_backend("reference"):
         assert_close(actual, run(), rtol=1e-4, atol=1e-5)
+
+
+def doubled(*given):
+    return given[-1] * 2
+
+
+# Each gives the options of the next step, after changing what it likes.
+BETWEEN_STEPS = {
+    "nothing": lambda *_: {},
+    "no weights": lambda *_: {"need_weights": False},
+    "a mask": lambda *_: {"mask": ~REAL},
+    "beams": lambda *_: {"query": torch.randn(2, 3, 4)},
+    "other strides": lambda *_: {"query": torch.randn(4, 2).T},
+    "a hook": lambda layer, _: layer.query_proj.register_forward_hook(doubled) and {},
+    "a global hook": lambda layer, stack: (
+        stack.enter_context(
+            torch.nn.modules.module.register_module_forward_hook(
+                lambda module, _, y: y * 2 if module is layer.query_proj else y
+            )
+        )
+        and {}
+    ),
+    "another forward": lambda layer, _: (
+        setattr(layer.query_proj, "forward", lambda x: x.repeat(1, 2)[:, :6]) or {}
+    ),
+    "dropout": lambda layer, _: setattr(layer, "dropout", 1.0) or {},
+    "autocast": lambda _, stack: stack.enter_context(torch.autocast("cpu")) and {},
+    "gradients": lambda _, stack: stack.enter_context(torch.enable_grad()) or {},
+    "the reference": lambda _, stack: stack.enter_context(attnfast.use_backend("reference")) or {},
+}
+
+
+@pytest.mark.parametrize("change", BETWEEN_STEPS)
+@torch.no_grad()
+def test_a_step_after_many_like_it_notices_what_has_changed(cpu, change):
+    layer, query, keys = make("additive"), torch.randn(2, 4), inputs()[1]
+    used, fresh = prepare(layer, keys, REAL), prepare(layer, keys, REAL)
+    expected = [layer(query, used) for _ in range(2)][-1]
+    with mock.patch.object(layer, "_read", side_effect=AssertionError):
+        assert_close(layer(query, used), expected, rtol=0, atol=0)
+    with contextlib.ExitStack() as stack:
+        options = {"query": query} | BETWEEN_STEPS[change](layer, stack)
+        expected = layer(keys=fresh, **options)
+        for _ in range(3):
+            assert_close(actual := layer(keys=used, **options), expected, rtol=0, atol=0)
+            assert actual[0].requires_grad == expected[0].requires_grad
+
+
+@pytest.mark.parametrize("kind", [x for x in LAYERS if x.startswith(("additive", "luong"))])
+@torch.no_grad()
+def test_a_step_after_many_like_it_still_raises(kind):
+    layer, query, keys = make(kind), torch.randn(2, 4), inputs()[1]
+    memory = prepare(layer, keys, REAL)
+    for _ in range(3):
+        assert_close(layer(query, memory), layer(query, keys, mask=REAL))
+    for bad in (query.double(), query.to_sparse(), query[:, :3], None):
+        with pytest.raises((TypeError, ValueError), match="query"):
+            layer(bad, memory)
+    keys.neg_()
+    with pytest.raises(RuntimeError, match="keys was edited in place"):
+        layer(query, memory)

@@ -85,7 +85,9 @@ def compare_spread_with_dense(queries, axis, biased):
         operands = {"query": query, "key": key, "value": value, "score_vector": weight}
         operands |= {"key_bias": bias} if biased else {}
         setting, masked = Setting("tanh", 0.0, "triton"), operands | {"live": live, "mask": mask}
-        context, weights = backend.forward(masked, problem_of(operands, setting), torch.float32)
+        context, weights = backend.forward(
+            dict(masked), problem_of(operands, setting), torch.float32
+        )
         given = {"weights": weights, "grad_context": grad_context}
         return context, backend.backward(
             operands, problem_of(operands, setting), given, ["query", "key"]
