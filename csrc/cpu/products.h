@@ -65,19 +65,23 @@ ATTNFAST_INLINE void sum_columns(const char* values, int64_t spacing, const KeyL
   for (int v = 0; v < kVectors; ++v) store(to + v * kLanes, sums[v]);
 }
 
-constexpr int64_t kSummedInRegisters = 8 * kLanes;
+// Wider rows take several passes, and hardware reads ahead in only so many rows at once.
+constexpr int64_t kSummedInRegisters = 8 * kLanes, kFewKeys = 16;
 
-// For short rows, where moving the sums through memory would take longer than adding to them.
+// For few or short rows, where moving the sums through memory would take longer than adding to
+// them.
 template <DType kType>
-inline void sum_short_rows(const Problem& p, Block block, const KeyList& keys, const float* weights,
-                           int64_t stride, Range columns) {
-  const char* values = (row_of(p.value, kType, block.b) + columns.begin).data;
+inline void sum_in_registers(const Problem& p, Block block, const KeyList& keys,
+                             const float* weights, int64_t stride, Range columns) {
   const int64_t spacing = p.value.stride[1] * size_of(kType);
-  for (int64_t r = 0; r < block.queries.size(); ++r) {
-    float sums[kSummedInRegisters];
-    sum_columns<kType, 8>(values, spacing, keys, weights + r * stride, columns.size(), sums);
-    store_row(sums, columns.size(),
-              row_of(p.context, kType, block.b, block.queries.begin + r) + columns.begin);
+  for (int64_t first = columns.begin; first < columns.end; first += kSummedInRegisters) {
+    const char* values = (row_of(p.value, kType, block.b) + first).data;
+    const int64_t width = lesser(kSummedInRegisters, columns.end - first);
+    for (int64_t r = 0; r < block.queries.size(); ++r) {
+      float sums[kSummedInRegisters];
+      sum_columns<kType, 8>(values, spacing, keys, weights + r * stride, width, sums);
+      store_row(sums, width, row_of(p.context, kType, block.b, block.queries.begin + r) + first);
+    }
   }
 }
 
@@ -136,10 +140,16 @@ inline void weighted_sum(const Problem& p, Block block, const KeyList& keys, con
   auto run = queries < 3 * kPanelQueries ? sum_by_tiles : sum_by_panels;
   // All three add the keys in their order, so they give the same bits.
   const bool is_short = columns.size() <= kSummedInRegisters && keys.count <= kLongestRun;
-  if (is_short && (queries <= 2 || keys.count <= kTile)) {
-    run = p.dtype == DType::kFloat32   ? sum_short_rows<DType::kFloat32>
-          : p.dtype == DType::kFloat16 ? sum_short_rows<DType::kFloat16>
-                                       : sum_short_rows<DType::kBFloat16>;
+  if (keys.count <= kTile || (queries <= 2 && (is_short || keys.count <= kFewKeys))) {
+    run = p.dtype == DType::kFloat32   ? sum_in_registers<DType::kFloat32>
+          : p.dtype == DType::kFloat16 ? sum_in_registers<DType::kFloat16>
+                                       : sum_in_registers<DType::kBFloat16>;
+  }
+  // A single query reads whole vectors in place, so the last few columns go on their own.
+  const int64_t end = columns.end - columns.size() % kRowPadding;
+  if (run == sum_by_tiles && queries == 1 && keys.count <= kLongestRun && end < columns.end) {
+    run(p, block, keys, weights, stride, {columns.begin, end});
+    return weighted_sum(p, block, keys, weights, stride, {end, columns.end});
   }
   run(p, block, keys, weights, stride, columns);
 }
