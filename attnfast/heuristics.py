@@ -20,7 +20,7 @@ SMALLEST_DEFERRED_WEIGHT = 1 << 16
 # On a CPU, fewer elements of keys and values get their gradients from each step, for that reason.
 SMALLEST_DEFERRED_KEYS = 1 << 16
 # Linear layers and LSTMs with fewer weights in all are through sooner as floats.
-SMALLEST_INT8_MODEL = 1 << 16
+SMALLEST_INT8_MODEL = 1 << 14
 # Below this, int8 gains a Transformer's layer less than leaving torch's fused operator loses.
 SMALLEST_WEIGHT_OF_AN_ENCODER_LAYER = 1 << 18
 

@@ -29,6 +29,9 @@ class Memory:
     # Makes it afresh from its inputs, when one comes to need a gradient.
     _remake: Callable[[], "Memory"] | None = None
     _sliced_from: tuple[Callable[[], "Memory"], int] | None = None  # and its first row
+    # Slices are known by their start, their stop and whether gradients were enabled.
+    _last_slice: tuple[tuple[int, int, bool], Any] | None = None
+    _as_its_own_slice: tuple[int, int, bool] | None = None
     _last_step: Any = None  # the layer's `RepeatedStep`
 
     def __init__(self, plan: Plan | Keys) -> None:
@@ -87,6 +90,13 @@ class Memory:
         """These rows of the first dimension, with nothing copied or computed again."""
         plan = self._current_plan()
         start, stop = _check_slice(rows, plan.keys.batch)
+        # A batch that shrinks keeps each size for many steps, so the latest slice is kept.
+        is_plain = route_of() is DIRECT
+        if is_plain:
+            if (asked := (start, stop, torch.is_grad_enabled())) == self._as_its_own_slice:
+                return self
+            if self._last_slice is not None and self._last_slice[0] == asked:
+                return self._last_slice[1]
         picked = _pick(plan.keys, stop - start, lambda x: x[start:stop])
         part = self._with_plan(plan.for_keys(picked).bound_as_rows_of(plan, start, stop))
         part._watch = self._watch
@@ -95,6 +105,8 @@ class Memory:
             remake, first = self._sliced_from or (self._remake, 0)
             part._sliced_from = remake, first + start
             part._remake = lambda: remake()[first + start : first + stop]
+        if is_plain:
+            self._last_slice, part._as_its_own_slice = (asked, part), (0, stop - start, asked[2])
         return part
 
     __iter__ = None  # or Python would take `__getitem__` as a way to iterate

@@ -4,6 +4,7 @@ A feature takes a `Draw`, and returns attnfast's job and then its peers'. A job 
 tensors. It is one call or, in a loop, `prepare` and all the steps.
 """
 
+import copy
 import functools
 from collections.abc import Callable
 from typing import NamedTuple
@@ -314,7 +315,7 @@ def fewer_rows(how, draw):
     prepare = prepare if draw.loop else list(map(functools.cache, prepare))
 
     def ours():
-        memory, results = prepare[0](), []
+        memory, results = copy.copy(prepare[0]()), []  # so that no run finds the last one's slice
         for query, pick in zip(queries, picks, strict=True):
             memory = memory.select(pick) if how == "select" else memory[pick]
             results += layer(query, memory)

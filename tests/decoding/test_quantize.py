@@ -310,9 +310,9 @@ def test_a_mistake_is_named(call, message):
 @pytest.mark.parametrize(
     ("layers", "is_int8"),
     [
-        ([nn.Linear(256, 255)], False),
-        ([nn.Linear(256, 256)], True),
-        ([nn.Linear(128, 256), nn.Linear(256, 128)], True),
+        ([nn.Linear(128, 127)], False),
+        ([nn.Linear(128, 128)], True),
+        ([nn.Linear(64, 128), nn.Linear(128, 64)], True),
         ([nn.LSTM(8, 8), nn.Linear(8, 8)], False),
         ([nn.GRUCell(8, 8), nn.Linear(8, 8)], True),
     ],

@@ -73,3 +73,17 @@ def test_a_pickled_slice(cpu):
     query, key, value, weight, *_ = inputs(requires_grad=False)
     part = attnfast.prepare(key, value, weight, key_lengths=[5, 4, 2])[1:]
     assert_close(pickle.loads(pickle.dumps(part)).attend(query[1:]), part.attend(query[1:]))
+
+
+def test_a_slice_that_is_asked_for_again_is_kept_only_for_its_own_mode():
+    key, query = torch.randn(4, 5, 8, requires_grad=True), torch.randn(2, 8)
+    memory = attnfast.prepare(key, key, torch.randn(8))
+    assert memory[:2] is memory[:2] is memory[:2][:2] and memory[1:3] is not memory[:2]
+    with torch.no_grad():
+        parts = memory[:2], memory[:2][:2]
+    assert not any(x.attend(query)[0].requires_grad for x in parts)
+    assert memory[:2].attend(query)[0].requires_grad
+    with torch.no_grad():
+        key.neg_()
+    with pytest.raises(RuntimeError, match="key was edited in place"):
+        memory[:2]

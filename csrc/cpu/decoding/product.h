@@ -118,8 +118,8 @@ struct Tasks {
   void run(const Work& work) const {
     for_each_task(bands * parts, threads, [&](int64_t task) {
       Scratch scratch;
-      work(piece(rows, kLanes, task / parts, bands), piece(outputs, unit, task % parts, parts),
-           task % parts, scratch);
+      const int64_t band = task % bands, part = task / bands;
+      work(piece(rows, kLanes, band, bands), piece(outputs, unit, part, parts), part, scratch);
     });
   }
 };
