@@ -99,12 +99,15 @@ class Dispatch:
         self, name: str, keys: Keys, given: Tensors, attends: bool, drops: bool
     ) -> str | None:
         """The backend, if it has all that the call needs."""
-        needed = [*layout.operands_of(keys, attends), *given, *["dropout"] * drops]
+        needed = [*layout.operands_of(keys, attends), *given]
+        if drops:
+            needed.append("dropout")
         if "key_projection" in given:
             self.composes_terms = _must_compose(given, name) or bool(backends.lacking(name, *given))
         if self.composes_terms:
             needed = [x for x in needed if x not in KEY_TERMS]
-            needed += ["key_bias"] * _must_compose(given, name)
+            if _must_compose(given, name):
+                needed.append("key_bias")
         kernels = ("attend", "attend_backward") if attends else ("scores", "scores_backward")
         lacking = backends.lacking(name, keys.activation, *kernels, *needed)
         if essential := tuple([feature for feature in lacking if feature not in _COMPOSABLE]):

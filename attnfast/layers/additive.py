@@ -5,10 +5,10 @@ from torch import Tensor, nn
 
 from attnfast.core import arguments, products
 from attnfast.core.arguments import Keys
+from attnfast.core.copies import snapshot
 from attnfast.core.modules import weights_of
 from attnfast.core.torch_internals import submodules
 from attnfast.layers.base import AttentionLayer, Scoring
-from attnfast.memory import snapshot
 
 NEGATIVE_SLOPE = 0.01
 

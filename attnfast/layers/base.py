@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from attnfast import backends
 from attnfast.core import arguments, layout, masking, products
 from attnfast.core.arguments import UNCHECKED, Keys, Lengths, is_step
+from attnfast.core.copies import Copies, keys_to_keep
 from attnfast.core.modules import any_parameter, recompute_weights, weights_of_linear
 from attnfast.core.once import attend_once
 from attnfast.core.operands import DOT, Tensors
@@ -16,7 +17,7 @@ from attnfast.core.projection import Projection, project
 from attnfast.core.routing import may_be_differentiated
 from attnfast.core.scripting import not_scriptable
 from attnfast.layers.repeated import RepeatedStep, signature_of_step
-from attnfast.memory import Copies, Memory, kept_fresh, keys_to_keep
+from attnfast.memory import Memory, kept_fresh
 
 # What a layer scores with: the projected keys, the score vector, the activation and its slope.
 Scoring = tuple[Tensor, Tensor | None, str, float]
@@ -127,9 +128,8 @@ class AttentionLayer(nn.Module):
         """The memory, if it watches this layer's weights and has served a step already."""
         if type(keys) is not Memory or torch.compiler.is_compiling():
             return None
-        return (
-            keys if keys._plan.has_run and keys._layer is self and self._only_projects() else None
-        )
+        is_known = keys._plan.has_run and keys._layer is self
+        return keys if is_known and self._only_projects() else None
 
     def _read(
         self,

@@ -10,6 +10,7 @@ from torch.nn import functional
 from attnfast.core import arguments, layout, masking, products
 from attnfast.core.arguments import UNCHECKED, Keys
 from attnfast.core.batch_dimensions import same_shape
+from attnfast.core.copies import Copies, keys_to_keep, snapshot
 from attnfast.core.modules import recompute_weights, weights_of
 from attnfast.core.once import attend_once
 from attnfast.core.operands import DOT, Tensors
@@ -18,7 +19,7 @@ from attnfast.core.routing import may_be_differentiated
 from attnfast.core.scripting import not_scriptable
 from attnfast.core.torch_internals import own_parameters, submodules
 from attnfast.layers.base import check_input, has_dot_kernel
-from attnfast.memory import Copies, Memory, kept_fresh, keys_to_keep, snapshot
+from attnfast.memory import Memory, kept_fresh
 
 SCORES = ("scaled_dot", "dot", "additive")
 _PROJECTIONS = {"in_proj_weight", "in_proj_bias", "q_proj_weight"}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from attnfast import backends
-from attnfast.memory import snapshot
+from attnfast.core.copies import snapshot
 from attnfast.program.ir import Program, View, symbols_in, views_in
 from attnfast.program.passes.invariants import PRODUCTS, row_symbol
 from attnfast.runtime import fx_graphs

@@ -14,12 +14,13 @@ from torch.nn import functional
 
 from attnfast import heuristics
 from attnfast.core import cells, products
+from attnfast.core.copies import keys_to_keep
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.deferred.matrices import DeferredGradient
 from attnfast.core.deferred.tokens import Grads
 from attnfast.core.operands import DTYPES
 from attnfast.core.plan import Plan
-from attnfast.memory import Memory, keys_to_keep
+from attnfast.memory import Memory
 from attnfast.runtime import fused_operators as fused
 from attnfast.runtime.fused_operators import scoring_dtype, without_autocast
 from attnfast.runtime.fx_graphs import as_function, example, owner_of, placeholders, seen

@@ -7,10 +7,11 @@ from hypothesis import strategies as st
 
 import attnfast
 from attnfast.accuracy import results
+from attnfast.core.copies import keys_to_keep
 from attnfast.core.once import attend_once
 from attnfast.core.operands import DOT
 from attnfast.core.plan import Plan
-from attnfast.memory import Memory, keys_to_keep
+from attnfast.memory import Memory
 from tests.conformance.common import each_dtype, each_regime, random_mask
 from tests.targets import TARGETS
 from tests.targets.base import fixture_over
