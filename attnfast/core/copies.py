@@ -11,16 +11,16 @@ from attnfast.core.batch_dimensions import Shape
 from attnfast.core.routing import DIRECT, needs_gradient, route_of
 
 
-def _clone(tensor: Tensor) -> Tensor:
+def _clone(tensor: Tensor, order: torch.memory_format) -> Tensor:
     """No inference tensor unless this is one, or a captured step would not serve the copy."""
     is_plain = torch.compiler.is_compiling() or not torch.is_inference_mode_enabled()
     if is_plain or tensor.is_inference():
-        return tensor.clone(memory_format=torch.contiguous_format)
+        return tensor.clone(memory_format=order)
     with torch.inference_mode(False):
-        return tensor.detach().clone(memory_format=torch.contiguous_format)
+        return tensor.detach().clone(memory_format=order)
 
 
-def snapshot(tensor: Tensor) -> Tensor:
+def snapshot(tensor: Tensor, order: torch.memory_format = torch.preserve_format) -> Tensor:
     """A copy. What is expanded stays so, unless each of its elements needs its own gradient."""
     is_whole = torch.compiler.is_compiling() or tensor.is_contiguous()
     if (
@@ -29,9 +29,9 @@ def snapshot(tensor: Tensor) -> Tensor:
         or 0 not in tensor.stride()
         or needs_gradient(tensor)
     ):
-        return _clone(tensor)
+        return _clone(tensor, order)
     stored = tuple([slice(None if step else 1) for step in tensor.stride()])
-    return _clone(tensor[stored]).expand(tensor.shape)
+    return _clone(tensor[stored], order).expand(tensor.shape)
 
 
 class Copies(dict[str, Tensor]):
@@ -39,7 +39,10 @@ class Copies(dict[str, Tensor]):
 
     def of(self, name: str, tensor: Tensor, used: Tensor | None = None) -> Tensor:
         """With `used` (..., r), the copy of rows (..., r, D) has zeros where that is False."""
-        self[name] = snapshot(tensor) if used is None else masking.hide_unused(tensor, used)
+        if used is None:
+            self[name] = snapshot(tensor, torch.contiguous_format)  # as kernels read it
+        else:
+            self[name] = masking.hide_unused(tensor, used)
         return self[name]
 
     def of_padding(self, key: Tensor, batch: Shape, mask: Any, lengths: Any) -> Tensor | None:

@@ -19,6 +19,7 @@ from attnfast import heuristics
 from attnfast.capture import cache, compiler, fake_shapes
 from attnfast.core import torch_internals
 from attnfast.profiling.plain_decoder import PlainDecoder
+from attnfast.runtime import once_cache
 from attnfast.runtime.refusal import Refusal
 from tests.decoding import toy
 from tests.engine.common import check_search, native_steps, search
@@ -195,3 +196,10 @@ def test_a_step_is_captured_under_a_default_device(cpu, captures_at_once, small_
         with attnfast.fused(model) as report:
             torch.testing.assert_close(model(*given), expected)
     assert "tanh scores" in str(report)
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1), (1, 0, 2), (2, 1, 0)], ids=str)
+def test_a_kept_input_lies_in_memory_as_its_original_does(order):
+    """Or the two would be compared one element at a time."""
+    keys = torch.randn(2, 3, 4).permute(order)
+    assert once_cache.Entry([keys], 1, []).copies[0].stride() == keys.stride()
