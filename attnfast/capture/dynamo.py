@@ -34,6 +34,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from attnfast import heuristics
 from attnfast.capture import fake_shapes
 from attnfast.core.compiler_internals import MODULE_CALL
+from attnfast.core.routing import tracing_for_search
 from attnfast.core.torch_internals import constant_when_compiled
 from attnfast.runtime.fx_graphs import SYMBOLIC, example, placeholders
 from attnfast.runtime.refusal import OUR_CODE, OUR_FOLDER, CompilerUnavailable, Refusal, place_in
@@ -336,6 +337,8 @@ def tracing(frame: Callable[..., Any], local: Local) -> Iterator[Trace]:
         stack.callback(utils.counters.update, copy.deepcopy(utils.counters))
         stack.callback(utils.counters.clear)
         stack.enter_context(fake_shapes.corrected())
+        if frame is not call_frame:
+            stack.enter_context(tracing_for_search())
         stack.enter_context(utils.get_metrics_context())
         stack.enter_context(utils.dynamo_timed("attnfast"))
         _tracing.append(trace := Trace(frame, local))

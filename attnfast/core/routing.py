@@ -1,6 +1,9 @@
 """Whether tensors may be handed to a kernel, which sees only their memory."""
 
+import contextlib
 import enum
+import threading
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor
@@ -37,6 +40,28 @@ def route_of(*tensors: Tensor | None) -> Route:
             else:
                 return REFERENCE
     return route
+
+
+_thread = threading.local()
+
+
+@contextlib.contextmanager
+def tracing_for_search() -> Iterator[None]:
+    """Mark this thread as tracing code for a search's Program."""
+    _thread.traces_for_search = True
+    try:
+        yield
+    finally:
+        _thread.traces_for_search = False
+
+
+@torch_internals.constant_when_compiled
+def is_traced_for_search() -> bool:
+    """Whether the code is becoming a search's Program, which must serve all sizes on kernels.
+
+    That is not so under `torch.compile` or `fused`.
+    """
+    return getattr(_thread, "traces_for_search", False)
 
 
 def backward_route_of(*gradients: Tensor | None) -> Route:
