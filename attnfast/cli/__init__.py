@@ -1,7 +1,7 @@
 """The `attnfast` command.
 
-Each subcommand is a module with a docstring, `add_arguments(parser)` and `run(options)`, which may
-return an exit status. A module imports optional packages only when it runs.
+Each subcommand is a module with `add_arguments(parser)` and `run(options)`, which may return an
+exit status. Only the chosen one is imported, and it imports optional packages only when it runs.
 """
 
 import argparse
@@ -11,34 +11,34 @@ import sys
 from collections.abc import Sequence
 
 import attnfast
-from attnfast.cli.common import flag_of
-from attnfast.profiling.instruments import is_out_of_memory
-from attnfast.support.errors import InputError, spelling_arguments
+from attnfast.support.errors import InputError, flag_of, is_out_of_memory, spelling_arguments
 from attnfast.support.extras import MissingExtraError
 
-COMMANDS = (
-    "train",
-    "translate",
-    "evaluate",
-    "align",
-    "profile",
-    "demo",
-    "check",
-)
+COMMANDS = {
+    "train": "Train an RNNsearch translator on parallel text.",
+    "translate": "Translate a file or standard input, one line out for each line in.",
+    "evaluate": "Score models with BLEU and chrF, overall and by source length.",
+    "align": "Translate a sentence and draw its attention as a heat map.",
+    "profile": "Show where decoding time goes as sentences grow, fused beside eager PyTorch.",
+    "demo": "Time whole decoders, and then the layer alone, fused beside eager PyTorch.",
+    "check": "Check every backend that can serve on this machine against the reference.",
+}
 
 
-def build_parser() -> argparse.ArgumentParser:
+def build_parser(arguments: Sequence[str]) -> argparse.ArgumentParser:
+    """A parser that lists all commands, and knows the options of the one that `arguments` name."""
     parser = argparse.ArgumentParser(
         prog="attnfast", description="Fused additive attention, and a translator built on it."
     )
     parser.add_argument("--version", action="version", version=f"attnfast {attnfast.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name in COMMANDS:
-        module = importlib.import_module(f"{__name__}.{name}")
-        summary = (module.__doc__ or "").partition("\n")[0]
+    chosen = next((word for word in arguments if not word.startswith("-")), None)
+    for name, summary in COMMANDS.items():
         command = commands.add_parser(name, help=summary, description=summary)
-        module.add_arguments(command)
-        command.set_defaults(run=module.run)
+        if name == chosen:
+            module = importlib.import_module(f"{__name__}.{name}")
+            module.add_arguments(command)
+            command.set_defaults(run=module.run)
     return parser
 
 
@@ -46,7 +46,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. A user's mistake is reported in one line."""
     # Python leaves None for a stream that the shell has closed.
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
-    options = build_parser().parse_args(arguments)
+    arguments = sys.argv[1:] if arguments is None else arguments
+    options = build_parser(arguments).parse_args(arguments)
     try:
         if sys.stdout is None and options.command != "train":
             raise InputError("standard output is closed")

@@ -1,4 +1,4 @@
-"""Translate a sentence and draw its attention as a heat map."""
+"""The `attnfast align` command."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Check every backend that can serve on this machine against the reference."""
+"""The `attnfast check` command."""
 
 import argparse
 import importlib.metadata

@@ -11,18 +11,13 @@ from typing import Any
 
 from attnfast.int8 import quantize
 from attnfast.rnnsearch import Translator, read_pairs, read_parallel
-from attnfast.rnnsearch.config import usable_device
+from attnfast.rnnsearch.devices import usable_device
 from attnfast.rnnsearch.folder import MODEL_FILES
 from attnfast.rnnsearch.text import Pair
 from attnfast.rnnsearch.translator import Unknowns
-from attnfast.support.errors import InputError, argument, spelling_arguments
+from attnfast.support.errors import InputError, argument, flag_of, spelling_arguments
 from attnfast.support.pictures import check_picture
 from attnfast.support.saving import check_writable, is_stream
-
-
-def flag_of(name: str) -> str:
-    """The option that sets a Python argument."""
-    return "--vocabulary" if name.endswith("_vocabulary") else f"--{name.replace('_', '-')}"
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

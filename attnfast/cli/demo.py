@@ -1,4 +1,4 @@
-"""Time whole decoders, and then the layer alone, fused beside eager PyTorch."""
+"""The `attnfast demo` command."""
 
 import argparse
 import functools
@@ -18,7 +18,8 @@ from attnfast.profiling.instruments import device_name
 from attnfast.profiling.plain_decoder import PlainDecoder
 from attnfast.profiling.workloads import random_batch
 from attnfast.rnnsearch import BeamResult, ModelConfig, RNNsearch, beam_search
-from attnfast.rnnsearch.config import check_integer, usable_device
+from attnfast.rnnsearch.config import check_integer
+from attnfast.rnnsearch.devices import usable_device
 from attnfast.support import tables
 
 _BATCH, _BEAM, _VOCABULARY = 8, 5, 8000

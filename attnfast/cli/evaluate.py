@@ -1,4 +1,4 @@
-"""Score models with BLEU and chrF, overall and by source length."""
+"""The `attnfast evaluate` command."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Show where decoding time goes as sentences grow, fused beside eager PyTorch."""
+"""The `attnfast profile` command."""
 
 import argparse
 import sys
@@ -14,7 +14,8 @@ from attnfast.profiling import instruments, workloads
 from attnfast.profiling.decoding import EAGER, Decoding
 from attnfast.profiling.report import Profile, Row
 from attnfast.rnnsearch import PRESETS, RNNsearch, Translator, read_lines
-from attnfast.rnnsearch.config import PRECISIONS, check_integer, check_number, usable_device
+from attnfast.rnnsearch.config import PRECISIONS, check_integer, check_number
+from attnfast.rnnsearch.devices import usable_device
 from attnfast.rnnsearch.lines import MAX_CHARACTERS
 from attnfast.rnnsearch.search import check_search
 from attnfast.rnnsearch.vocabulary import Vocabulary

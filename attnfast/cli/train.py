@@ -1,4 +1,4 @@
-"""Train an RNNsearch translator on parallel text."""
+"""The `attnfast train` command."""
 
 import argparse
 from dataclasses import replace

@@ -1,4 +1,4 @@
-"""Translate a file or standard input, one line out for each line in."""
+"""The `attnfast translate` command."""
 
 import argparse
 import contextlib

@@ -11,6 +11,9 @@ from attnfast.decoding.search import Search, Step
 from attnfast.decoding.stepper import Stepper
 from attnfast.decoding.trail import Hypothesis
 from attnfast.heuristics import SYNC_INTERVAL
+from attnfast.support.moved import add_moved_names
+
+add_moved_names(__name__)
 
 
 @not_scriptable

@@ -8,6 +8,9 @@ from torch import nn
 
 from attnfast.integrations import methods
 from attnfast.integrations.serving import PATCH, served
+from attnfast.support.moved import add_moved_names
+
+add_moved_names(__name__)
 
 
 def patch(model: nn.Module) -> list[str]:

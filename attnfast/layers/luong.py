@@ -5,13 +5,12 @@ from torch import Tensor, nn
 
 from attnfast.core import arguments, products
 from attnfast.core.arguments import Keys
+from attnfast.core.luong_scores import SCORES
 from attnfast.core.modules import recompute_weights
 from attnfast.core.operands import DOT, Tensors
 from attnfast.core.torch_internals import submodules
 from attnfast.layers.additive import AdditiveAttention
 from attnfast.layers.base import AttentionLayer, Scoring
-
-SCORES = ("dot", "general", "scaled_dot", "scaled_general", "concat", "location")
 
 
 class LuongAttention(AttentionLayer):

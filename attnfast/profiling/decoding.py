@@ -19,7 +19,6 @@ from attnfast.profiling.instruments import (
     Moment,
     Ranges,
     busy_totals,
-    is_out_of_memory,
     milliseconds,
     no_collection,
     now,
@@ -29,6 +28,7 @@ from attnfast.profiling.instruments import (
 from attnfast.profiling.workloads import Batch
 from attnfast.rnnsearch import RNNsearch
 from attnfast.rnnsearch.search import TOKENS, decoder_of
+from attnfast.support.errors import is_out_of_memory
 
 EAGER = "reference"
 PARTS = ("encoder", "attention", "decoder cell", "output layer", "search")

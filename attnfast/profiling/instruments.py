@@ -141,12 +141,6 @@ def free_bytes(device: torch.device) -> float:
     return min(limits)
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    # Torch's CPU allocator raises a plain RuntimeError.
-    typed = isinstance(error, MemoryError | torch.OutOfMemoryError)
-    return typed or "DefaultCPUAllocator" in str(error)
-
-
 def read_rate(device: torch.device) -> float:
     """The gigabytes a second at which the device sums a tensor that fits in no cache."""
     data, times = torch.ones(_READ_BYTES // 4, device=device), []

@@ -4,9 +4,7 @@ import math
 from collections.abc import Collection
 from dataclasses import dataclass
 
-import torch
-
-from attnfast.layers.luong import SCORES
+from attnfast.core.luong_scores import SCORES
 from attnfast.support.errors import InputError, argument
 
 ATTENTIONS = ("additive", "none", *SCORES)
@@ -34,16 +32,6 @@ def check_number(name: str, value: object, minimum: float = 0, maximum: float = 
 def check_choice(name: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise InputError(f"{argument(name)} must be one of {', '.join(choices)}, got {value!r}")
-
-
-def usable_device(device: str | torch.device) -> torch.device:
-    """Return `device` once it has been seen to hold a tensor."""
-    try:
-        torch.zeros(1, device=device).item()
-    except (RuntimeError, AssertionError, ImportError) as error:
-        reason = str(error).splitlines()[0].split(". ")[0]
-        raise InputError(f"device {str(device)!r} cannot be used: {reason}") from None
-    return torch.device(device)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from attnfast.rnnsearch.config import usable_device
+from attnfast.rnnsearch.devices import usable_device
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfast.decoding import generation
+from attnfast.decoding import generation, trail
 from attnfast.decoding.rules import MAX_BEAM
 from attnfast.decoding.search import Search
 from attnfast.decoding.stepper import Stepper
-from attnfast.decoding.trail import Hypothesis, NotANumberError
 from attnfast.rnnsearch.config import END, PAD, START, check_integer, check_number
 from attnfast.rnnsearch.model import RNNsearch, pad
 from attnfast.support.errors import InputError, argument
+from attnfast.support.moved import add_moved_names
+
+add_moved_names(__name__)
 
 # The token arguments of `generate`.
 TOKENS: dict[str, Any] = {"start": START, "end": END, "forbidden": tuple(range(END))}
@@ -126,7 +128,7 @@ def search(
     need_alignments: bool = False,
     prefix: Sequence[Sequence[int]] | None = None,
     **options: Any,
-) -> list[list[Hypothesis]]:
+) -> list[list[trail.Hypothesis]]:
     """`generate`, with its options or `Search`'s seeds, on sources that have been checked."""
     pairs = zip(sources, prefix or [()] * len(sources), strict=True)
     limits = [max(2 * len(source) + 10 + len(forced), min_length) for source, forced in pairs]
@@ -139,7 +141,7 @@ def search(
         with _evaluating(model), torch.inference_mode():
             running = Search(*decoder_of(model, sources, need_alignments), **TOKENS | options)
             ranked = generation.run_search(running, Stepper(running, cuda_graph=None))
-    except NotANumberError:
+    except trail.NotANumberError:
         ranked = [[]]
     if not all(ranked):
         raise InputError("the model gives no translation a finite score: check its weights")

@@ -12,7 +12,7 @@ from attnfast.decoding.sampling import draw_seeds
 from attnfast.decoding.trail import Hypothesis
 from attnfast.rnnsearch.alignment import MAX_TOKENS, Alignment
 from attnfast.rnnsearch.batching import fill_batches
-from attnfast.rnnsearch.config import usable_device
+from attnfast.rnnsearch.devices import usable_device
 from attnfast.rnnsearch.folder import load_model
 from attnfast.rnnsearch.model import RNNsearch
 from attnfast.rnnsearch.search import (

@@ -1,5 +1,6 @@
 """The error for what a user can put right, and how its messages name an argument."""
 
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -9,6 +10,18 @@ _spelling: ContextVar[Callable[[str], str]] = ContextVar("spelling", default=str
 
 class InputError(ValueError):
     """A file or an option cannot be used. The message says why, and needs no traceback."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    torch = sys.modules.get("torch")  # an error of torch's needs no import to be recognised
+    typed = isinstance(error, (MemoryError, torch.OutOfMemoryError) if torch else MemoryError)
+    # Torch's CPU allocator raises a plain RuntimeError.
+    return typed or "DefaultCPUAllocator" in str(error)
+
+
+def flag_of(name: str) -> str:
+    """The command line's option that sets a Python argument."""
+    return "--vocabulary" if name.endswith("_vocabulary") else f"--{name.replace('_', '-')}"
 
 
 def argument(name: str) -> str:

@@ -1,8 +1,10 @@
 """The names that users' stored pickles hold, and where each of those things lives today."""
 
+import functools
 import importlib
 import sys
 from types import ModuleType
+from typing import Any
 
 MOVED = {
     "checks.Keys": "core.arguments.Keys",
@@ -22,13 +24,33 @@ MOVED = {
     "rnnsearch.config.InputError": "support.errors.InputError",
     "rnnsearch.search.Hypothesis": "rnnsearch.search.BeamResult",
 }
+# The modules of those names that no longer exist. One that does exist calls `add_moved_names`,
+# unless it imports its moved names anyway.
+_REMOVED = (
+    "checks",
+    "decoding.int8",
+    "decoding.int8.conversion",
+    "decoding.int8.layers",
+    "decoding.int8.networks",
+    "layers.dot",
+)
 
 
-def register_moved_names() -> None:
-    """For the packages that are imported. Pickle imports a name's package before it looks."""
-    for old, new in MOVED.items():
-        module, _, name = f"attnfast.{old}".rpartition(".")
-        if module.rpartition(".")[0] in sys.modules:
-            home, _, new_name = f"attnfast.{new}".rpartition(".")
-            thing = getattr(importlib.import_module(home), new_name)
-            setattr(sys.modules.setdefault(module, ModuleType(module)), name, thing)
+def add_removed_modules() -> None:
+    """Stand in for the removed modules. Pickle imports `attnfast` before it looks for one."""
+    for name in _REMOVED:
+        module = f"attnfast.{name}"
+        sys.modules.setdefault(module, ModuleType(module))
+        add_moved_names(module)
+
+
+def add_moved_names(module: str) -> None:
+    """Let a module answer for the names that it has lost, each imported when it is asked for."""
+    vars(sys.modules[module])["__getattr__"] = functools.partial(_find, module)
+
+
+def _find(module: str, name: str) -> Any:
+    if (new := MOVED.get(f"{module}.{name}".removeprefix("attnfast."))) is None:
+        raise AttributeError(f"module {module!r} has no attribute {name!r}")
+    home, _, new_name = f"attnfast.{new}".rpartition(".")
+    return getattr(importlib.import_module(home), new_name)
