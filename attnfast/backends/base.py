@@ -61,11 +61,10 @@ NO_OPTIONS = Options()
 
 def laid_out(name: str, tensor: Tensor) -> Tensor:
     """Kernels take any stride but the last. Only a tensor that breaks this is copied."""
-    if tensor.is_contiguous() or name == "mask":
+    # The stride comes first, since `is_contiguous` would guard the length of a traced slice.
+    if name == "mask" or (tensor.stride(-1) == 1 and not KERNEL_KINDS[name].dense):
         return tensor
-    if tensor.stride(-1) == 1 and not KERNEL_KINDS[name].dense:
-        return tensor
-    return tensor.contiguous()
+    return tensor if tensor.is_contiguous() else tensor.contiguous()
 
 
 def all_laid_out(tensors: Tensors) -> Tensors:
