@@ -34,8 +34,8 @@ class CpuBackend(Backend):
     operations = frozenset(
         [
             *("attend", "scores", "cache_keys"),
-            *("linear", "linear_with_next", "maxout", "cell", "sequence", "gather", "strided"),
-            *("linear_backward", "cell_backward", "int8_lookup"),
+            *("linear", "linear_with_next", "maxout", "cell", "gather", "strided"),
+            *("linear_backward", "cell_backward", "int8_lookup", "sequence", "reverse_sequence"),
             *("top_tokens", "allow_tokens", "advance", "record"),
         ]
     )

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true as known
 
+from attnfast.core import sequences
+from attnfast.core.operands import DTYPES
 from attnfast.runtime.fused_operators import is_stack_of_cells, stack_of_cells
 
 aten = torch.ops.aten
@@ -86,8 +88,26 @@ def _network(x: Tensor, state: Any, weights: Sequence[Tensor], *settings: Any) -
         is_gru = len(parts) == 1
         return [aten.gru_cell(rows, *parts, *own)] if is_gru else aten.lstm_cell(rows, parts, *own)
 
-    serves = is_stack_of_cells(weights, *settings) and known(x.shape[int(settings[-1])] == 1)
-    return stack_of_cells(cell, x, state, weights, *settings) if serves else NotImplemented
+    if is_stack_of_cells(weights, *settings) and known(x.shape[int(settings[-1])] == 1):
+        return stack_of_cells(cell, x, state, weights, *settings)
+    return _whole_sequences(x, [state] if isinstance(state, Tensor) else state, weights, *settings)
+
+
+def _whole_sequences(
+    x: Tensor, state: Sequence[Tensor], weights: Sequence[Tensor], *settings: Any
+) -> Any:
+    """Bring a GRU or an LSTM to a product and a recurrence for each layer and direction."""
+    has_biases, layers, dropout, train, bidirectional, batch_first = settings
+    each, directions = 4 if has_biases else 2, 1 + bidirectional
+    has_projections = len(weights) != layers * directions * each
+    if has_projections or (train and dropout and layers > 1):
+        return NotImplemented
+    if not (x.is_cpu and x.dtype in DTYPES and all(y.dtype == x.dtype for y in (*state, *weights))):
+        return NotImplemented
+    own = sequences.float_layers([weights[at : at + each] for at in range(0, len(weights), each)])
+    places = sequences.places_in(x.shape, batch_first)
+    rows, *last = sequences.through_layers(own, directions, _dense(x.flatten(0, 1)), places, state)
+    return rows.view(*x.shape[:2], rows.shape[-1]), *last
 
 
 def _cat(tensors: Sequence[Tensor], dim: int = 0) -> Any:

@@ -8,8 +8,12 @@ from unittest import mock
 import torch
 from torch import Tensor
 from torch._decomp import decompositions
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from attnfast.core.compiler_internals import is_fake
 
 _one_layer_lstm = decompositions.one_layer_lstm
+_unrolled_network = decompositions._rnn_helper
 
 
 @contextlib.contextmanager
@@ -17,7 +21,7 @@ def corrected() -> Iterator[None]:
     with torch.library._scoped_library("aten", "IMPL") as library:
         if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_thnn_fused_gru_cell", "Meta"):
             library.impl("_thnn_fused_gru_cell", _gru_cell_on_cuda, "Meta")
-        with mock.patch.object(decompositions, "one_layer_lstm", _lstm_layer):
+        with mock.patch.multiple(decompositions, one_layer_lstm=_lstm_layer, _rnn_helper=_network):
             yield
 
 
@@ -25,6 +29,15 @@ def _gru_cell_on_cuda(_: Tensor, __: Tensor, hidden: Tensor, *biases: Any) -> tu
     """Torch cannot tell the shapes of the operator that a GRU cell calls on CUDA."""
     rows, units = hidden.shape
     return hidden.new_empty(rows, units), hidden.new_empty(rows, 5 * units)
+
+
+def _network(rows: Tensor, *arguments: Any) -> tuple[Tensor, list[Any]]:
+    """Torch loops over the positions, which would fix their number. One gives all the shapes."""
+    time = int(arguments[-2])  # which is `batch_first`
+    if not is_fake(rows) or statically_known_true(rows.shape[time] <= 1):
+        return _unrolled_network(rows, *arguments)
+    output, states = _unrolled_network(rows.narrow(time, 0, 1), *arguments)
+    return output.expand(*rows.shape[:2], -1).contiguous(), states
 
 
 def _lstm_layer(*arguments: Any, **options: Any) -> tuple[Tensor, tuple[Tensor, ...]]:

@@ -16,7 +16,15 @@ from attnfast.core.deferred.keys import DeferredKeys
 from attnfast.core.gradients import differentiable
 from attnfast.core.operands import DOT, KEY_TERMS, Operands, Outputs, Setting, Tensors
 from attnfast.core.projection import Projection
-from attnfast.core.routing import COMPILED, DIRECT, REFERENCE, Route, needs_gradient, route_of
+from attnfast.core.routing import (
+    COMPILED,
+    DIRECT,
+    REFERENCE,
+    Route,
+    is_traced_for_search,
+    needs_gradient,
+    route_of,
+)
 
 # What torch can do around a backend's `scores` kernel.
 _COMPOSABLE = ("attend", "attend_backward", "live", "mask", "dropout", "score_bias")
@@ -88,6 +96,8 @@ class Dispatch:
 
     def _suits_sdpa(self, keys: Keys, route: Route) -> bool:
         if keys.activation != DOT or not self.fold.folded:
+            return False
+        if keys.key.is_cpu and is_traced_for_search():
             return False
         queries = self.fold.folded[0]
         if queries <= heuristics.MOST_QUERIES_OF_A_DOT_KERNEL:

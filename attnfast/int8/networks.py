@@ -1,5 +1,7 @@
 """`nn.GRU` and `nn.LSTM` with int8 weights. They are subclasses, since decoders ask which it is."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,11 +9,28 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from attnfast.core import sequences
+from attnfast.core.modules import weights_of
 from attnfast.int8 import operators
 from attnfast.int8.layers import as_matrix, check_rows, checked_state, untrainable
 from attnfast.int8.storage import Int8Module, Rounder, Weight
 
 _OPTIONS = ("input_size", "hidden_size", "num_layers", "bias", "batch_first", "bidirectional")
+
+
+def _layer(
+    first: Sequence[Any],
+    second: Sequence[Any],
+    rows: Tensor,
+    places: Tensor | None,
+    state: list[Tensor],
+    reverse: bool,
+) -> Sequence[Tensor]:
+    """A `sequences.Layer` with these two weights. A single position has no places."""
+    if places is None:
+        new = operators.cell(rows, state, *first, *second)
+        return new[0], *new
+    gates, state = operators.input_gates(rows, *first), [x.to(rows.dtype) for x in state]
+    return operators.sequence(gates, places, state, reverse, *second)
 
 
 class _Network(Int8Module, nn.RNNBase):
@@ -45,34 +64,27 @@ class _Network(Int8Module, nn.RNNBase):
     def flatten_parameters(self) -> None:
         """Do nothing, since only cuDNN needs flat weights."""
 
+    def layers_for(self, dtype: torch.dtype) -> list[sequences.Layer]:
+        """Each layer and direction, for rows of this dtype."""
+        tensors = [weight.tensors(self, dtype) for weight in self.weights()]
+        pairs = zip(tensors[::2], tensors[1::2], strict=True)
+        return [functools.partial(_layer, *pair) for pair in pairs]
+
     def forward(self, input: Any, hx: Any = None) -> tuple[Any, Any]:
         is_packed, is_lstm = isinstance(input, PackedSequence), self.mode == "LSTM"
         given = input.data if is_packed else input
         check_rows("input", given, self.input_size)
         batch, places = self._places_of(input)
-        directions, weights = 1 + self.bidirectional, self.weights()
-        shape = (directions * self.num_layers, *batch, self.hidden_size)
+        directions, layers = 1 + self.bidirectional, self.layers_for(given.dtype)
+        shape = (len(layers), *batch, self.hidden_size)
         state = checked_state(hx, is_lstm, given, shape)
-        rows, last, sources = as_matrix(given), [], [given, *state]
-        for layer in range(self.num_layers):
-            if layer and self.training:
-                rows = nn.functional.dropout(rows, self.dropout)
-            sides = []
-            for at in range(layer * directions, (layer + 1) * directions):
-                first, second = (weights[2 * at + x].tensors(self, rows.dtype) for x in (0, 1))
-                own = [as_matrix(x[at]) for x in state]
-                if places is None:
-                    new = operators.cell(rows, own, *first, *second)
-                    states = new[0]
-                else:
-                    reverse = at % directions == 1
-                    states, *new = operators.sequence(rows, places, own, reverse, *first, *second)
-                sides.append(states)
-                last.append(new)
-                sources += first[-1], second[-1]
-            rows = sides[0] if directions == 1 else torch.cat(sides, -1)
+        first, dropout = [x if batch else x[:, None] for x in state], self.dropout * self.training
+        rows, *last = sequences.through_layers(
+            layers, directions, as_matrix(given), places, first, dropout
+        )
+        sources = [given, *state, *weights_of(self, *[x.names[-1] for x in self.weights()])]
         output = untrainable(rows.view(*given.shape[:-1], rows.shape[-1]), *sources)
-        ends = [untrainable(torch.stack(x).view(shape), *sources) for x in zip(*last, strict=True)]
+        ends = [untrainable(x.view(shape), *sources) for x in last]
         if is_packed:
             output = input._replace(data=output)
         return output, tuple(ends) if is_lstm else ends[0]
@@ -89,8 +101,7 @@ class _Network(Int8Module, nn.RNNBase):
         batch = shape[:1] if is_batch_first else shape[1:]
         if shape[int(is_batch_first)] == 1:
             return batch, None
-        places = torch.arange(input.numel() // self.input_size, device="cpu").view(shape)
-        return batch, places if is_batch_first else places.view(shape[0], -1).T.contiguous()
+        return batch, sequences.places_in((*shape, 1), is_batch_first)
 
 
 class Int8GRU(_Network, nn.GRU):

@@ -29,34 +29,29 @@ def _linear(rows: Tensor, *weight: Any) -> Tensor:
     return rounding.multiply(rows, *weight).to(rows.dtype)
 
 
-def _gates(from_input: Tensor, state: Sequence[Tensor], weight: Sequence[Any]) -> list[Tensor]:
-    detached = tuple([x.detach() for x in state])
-    return list(cells.apply_gates(from_input, rounding.multiply(state[0], *weight), detached))
-
-
 def _cell(rows: Tensor, state: Sequence[Tensor], *weights: Any) -> list[Tensor]:
     if kernels.can_read(rows, *state):
         tensors = by_name(_BOTH, weights) | {"input": rows.contiguous()}
         return list(cells.step(tensors, tuple(state)))
-    new = _gates(rounding.multiply(rows, *weights[:_SPLIT]), state, weights[_SPLIT:])
+    from_input = rounding.multiply(rows, *weights[:_SPLIT])
+    from_hidden = rounding.multiply(state[0], *weights[_SPLIT:])
+    new = cells.apply_gates(from_input, from_hidden, tuple([x.detach() for x in state]))
     return [x.to(state[0].dtype) for x in new]
 
 
+def _input_gates(rows: Tensor, *weight: Any) -> Tensor:
+    if kernels.can_read(rows):
+        return sequences.input_gates(rows, by_name(INT8_WEIGHT, weight), len(weight[1]))
+    return rounding.multiply(rows, *weight)
+
+
 def _sequence(
-    rows: Tensor, places: Tensor, state: Sequence[Tensor], reverse: bool, *weights: Any
+    gates: Tensor, places: Tensor, state: Sequence[Tensor], reverse: bool, *weight: Any
 ) -> list[Tensor]:
-    """Each row's hidden state, and then the last state. The arguments are `sequences.run`'s."""
-    states = rows.new_zeros(len(rows), state[0].shape[-1])
-    if kernels.can_read(rows, *state):
-        gates = sequences.input_gates(rows, by_name(INT8_WEIGHT, weights[:_SPLIT]), len(weights[1]))
-        weight = by_name(HIDDEN_INT8_WEIGHT, weights[_SPLIT:])
-        return [states, *sequences.run(gates, places, tuple(state), reverse, weight, states)]
-    gates = rounding.multiply(rows, *weights[:_SPLIT])
-    for own in (places.flip(1) if reverse else places).unbind(1):
-        new, runs = _gates(gates[own], state, weights[_SPLIT:]), own >= 0
-        state = [torch.where(runs[:, None], x, y.detach()) for x, y in zip(new, state, strict=True)]
-        states[own[runs]] = state[0][runs].to(rows.dtype)
-    return [states, *[x.to(rows.dtype) for x in state]]
+    operands = by_name(HIDDEN_INT8_WEIGHT, weight) if kernels.can_read(gates) else None
+    return sequences.recur(
+        gates, places, state, reverse, operands, lambda x: rounding.multiply(x, *weight)
+    )
 
 
 def _lookup(indices: Tensor, *arguments: Any) -> Tensor:
@@ -71,6 +66,17 @@ def _lookup(indices: Tensor, *arguments: Any) -> Tensor:
 
 def _new_embedded(indices: Tensor, _: Any, __: Any, balance: Tensor, dtype: torch.dtype) -> Tensor:
     return balance.new_empty((*indices.shape, int(balance.shape[0])), dtype=dtype)
+
+
+def _with_fixed_weights(fake: Callable[..., Any]) -> Callable[..., Any]:
+    """Dynamo gives the sizes of a network's buffers symbols, which this makes constants."""
+
+    def run(*arguments: Any) -> Any:
+        for weight in arguments[-_SPLIT:-1]:
+            tuple(map(int, weight.shape))
+        return fake(*arguments)
+
+    return run
 
 
 def _refuse_gradient(_: Tensor) -> NoReturn:
@@ -120,14 +126,15 @@ cell = _define(
     _cell,
     lambda _, state, *__: [x.new_empty(x.shape) for x in state],
 )
+input_gates = _define(
+    f"int8_input_gates(Tensor input, {_declared(INT8_WEIGHT)}) -> Tensor",
+    _input_gates,
+    _with_fixed_weights(lambda rows, _, scales, *__: sequences.new_gates(rows, len(scales))),
+)
 sequence = _define(
-    f"int8_sequence(Tensor input, Tensor places, Tensor[] state, bool reverse, {_declared(_BOTH)})"
-    " -> Tensor[]",
+    f"int8_sequence({sequences.RECURRENCE}, {_declared(HIDDEN_INT8_WEIGHT)}) -> Tensor[]",
     _sequence,
-    lambda rows, _, state, *__: [
-        rows.new_empty((rows.shape[0], state[0].shape[-1])),
-        *[x.new_empty(x.shape) for x in state],
-    ],
+    _with_fixed_weights(sequences.new_states),
 )
 lookup = _define(
     f"int8_lookup(Tensor indices, {_ROUNDED}, ScalarType dtype) -> Tensor", _lookup, _new_embedded

@@ -17,7 +17,8 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.products import call_linear
-from attnfast.core.sequences import run_network
+from attnfast.core.routing import is_traced_for_search
+from attnfast.core.sequences import run_network, trace_network
 from attnfast.int8.networks import Int8GRU, Int8LSTM
 from attnfast.layers import AdditiveAttention, LuongAttention
 from attnfast.memory import Memory
@@ -117,7 +118,8 @@ class RNNsearch(nn.Module):
             state.append(first.new_zeros(len(first), self.config.maxout))
 
         if self.attention is None:
-            forward_at_last_word = forward[range(len(source)), lengths - 1]
+            last = (lengths - 1).to(source.device)[:, None, None].expand(-1, 1, forward.shape[-1])
+            forward_at_last_word = forward.gather(1, last)[:, 0]
             summary = torch.cat([forward_at_last_word, backward_at_first_word], -1)
             return FixedContext(self.drop(summary)), state
         if missing := -states.shape[1] % multiple:
@@ -125,6 +127,9 @@ class RNNsearch(nn.Module):
         keys = values = self.drop(states)
         if self.attention.key_dim == self.config.hidden:
             keys = torch.add(*values.chunk(2, -1))
+        if is_traced_for_search():  # a Program neither checks lengths nor branches on sizes
+            mask = torch.arange(keys.shape[1], device=lengths.device) < lengths[:, None]
+            return self.attention.prepare(keys, values, mask=mask.to(keys.device)), state
         # One sentence has no padding to mask. A graph needs the same tensors for every source.
         is_whole = len(source) == 1 and multiple == 1
         return self.attention.prepare(
@@ -185,7 +190,13 @@ class RNNsearch(nn.Module):
         return self.readout(torch.stack(steps, 1).flatten(0, 1).index_select(0, real))
 
     def _read(self, words: Tensor, lengths: Tensor) -> Tensor:
-        """The encoder's states `(B, longest, 2 * hidden)`, with zeros as padding."""
+        """The encoder's states `(B, longest, 2 * hidden)`, with zeros as padding.
+
+        A Program cannot read the lengths, so there the states are as many as the words.
+        """
+        is_for_kernels = words.is_cpu and is_traced_for_search()
+        if is_for_kernels and (states := trace_network(self.encoder, words, lengths)) is not None:
+            return states
         if not torch.compiler.is_compiling() and min(listed := lengths.tolist()) > 0:
             states = run_network(self.encoder, words[:, : max(listed)], lengths)
             if states is not None:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from attnfast.program.ir import Operation, View, product
-from attnfast.program.kernel_calls.base import FLOATS, Calls, KernelCall, Rules, require
+from attnfast.program.kernel_calls.base import FLOATS, Calls, KernelCall, Rules, Scalar, require
 
 _INPUTS = ("input", "input_2", "input_3")
 # Their kernels cannot raise torch's error for a bad index, and leave that to the step as written.
@@ -34,11 +34,40 @@ def _linear(operation: Operation, inputs: Sequence[View], layers: list[dict[str,
     return calls
 
 
-def _cell(operation: Operation, inputs: list[View], state: list[View], weights: Any) -> Calls:
+def _state_operands(state: Sequence[View], new: Sequence[View]) -> dict[str, View]:
     own = dict(zip(("hidden", "cell"), state, strict=False))
-    own |= dict(zip(("new_hidden", "new_cell"), operation.results, strict=False))
+    return own | dict(zip(("new_hidden", "new_cell"), new, strict=False))
+
+
+def _cell(operation: Operation, inputs: list[View], state: list[View], weights: Any) -> Calls:
+    own = _state_operands(state, operation.results)
     require(all(x.dtype == inputs[0].dtype for x in own.values()))
     return [KernelCall("cell", _product_operands(inputs, weights | own))]
+
+
+def _named_operands(operation: Operation) -> dict[str, View]:
+    """The tensors of an operator whose arguments have the names of its kernel's operands."""
+    return {name: x for name, x in operation.arguments.items() if isinstance(x, View)}
+
+
+def _input_gates(operation: Operation, rows: View, *_: object) -> Calls:
+    operands = _named_operands(operation) | {"float_output": operation.results[0]}
+    return [KernelCall("linear", _product_operands([rows], operands))]
+
+
+def _sequence(
+    operation: Operation, gates: View, _: View, state: list[View], reverse: bool, *__: object
+) -> Calls:
+    states, *last = operation.results
+    require(gates.dtype == "float32" and states.dtype in FLOATS)
+    require(all(x.dtype == states.dtype for x in state))
+    operands = _named_operands(operation) | _state_operands(state, last) | {"states": states}
+    # The kernel skips the rows of padding.
+    zeros = states._replace(buffer=Scalar(0, states.dtype), strides=(0, 0), offset=0)
+    return [
+        KernelCall("strided", {"first": zeros, "output": states}, "copy"),
+        KernelCall("reverse_sequence" if reverse else "sequence", _with_dense_rows(operands)),
+    ]
 
 
 def _attention(operation: Operation, *_: Any) -> Calls:
@@ -80,6 +109,8 @@ def _index(operation: Operation, table: View, indices: Sequence[View | None]) ->
 RULES: Rules = {
     "linear": _linear,
     "cell": _cell,
+    **dict.fromkeys(["input_gates", "int8_input_gates"], _input_gates),
+    **dict.fromkeys(["sequence", "int8_sequence"], _sequence),
     "embedding": _embedding,
     "int8_lookup": _int8_lookup,
     "index": _index,

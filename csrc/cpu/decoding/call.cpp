@@ -30,6 +30,18 @@ int64_t& size_named(char axis, Call& call) {
   throw std::logic_error("an operand has an unknown axis");
 }
 
+// With a stride of 0, a small buffer holds any number of rows. Scratch memory is sized by them,
+// so their product with a width must not overflow.
+bool is_countable(const dlpack::View& view) {
+  constexpr int64_t kMostElements = int64_t{1} << 40;
+  int64_t count = 1;
+  for (int dim = 0; dim < view.rank; ++dim) {
+    if (__builtin_mul_overflow(count, view.sizes[dim], &count) || count > kMostElements)
+      return false;
+  }
+  return true;
+}
+
 bool holds(const dlpack::View& view, Type type) {
   const auto is = [&](dlpack::Code code, int bits) {
     return view.code == code && view.bits == bits;
@@ -76,6 +88,23 @@ bool has_recurrence(const Call& c, bool lstm) {
   return c.outputs == (lstm ? 4 : 3) * c.units && (!c.gates || c.saved == 4 * c.units) &&
          has_weight(c, c.hidden_weight, c.hidden_weight_int8, c.hidden_scales && c.hidden_balance,
                     c.units, c.unit_lines);
+}
+
+void run_sequence(const Kernels& kernels, Call c, bool reverse) {
+  require(c.input_gates && c.places && c.states && c.hidden && c.new_hidden &&
+              bool(c.cell) == bool(c.new_cell) && c.rows == c.batch &&
+              has_recurrence(c, bool(c.cell)),
+          "input gates, their places, states and a weight that fits them");
+  // A copy, so that no place can change between its check and its use.
+  Scratch scratch;
+  int64_t* places = scratch.take<int64_t>(c.batch * c.length);
+  for (int64_t at = 0; at < c.batch * c.length; ++at) {
+    places[at] = c.places.at<int64_t>(at / c.length)[at % c.length];
+    require(places[at] < c.entries, "places within the sequences");
+  }
+  c.places = {places, {c.length, 1}};
+  c.reverse = reverse;
+  kernels.sequence(c);
 }
 
 using Launch = void (*)(const Kernels&, const Call&);
@@ -137,17 +166,10 @@ const std::unordered_map<std::string_view, Launch> kLaunches = {
        kernels.cell_backward(c);
      }},
     {"sequence",
-     [](const Kernels& kernels, const Call& c) {
-       require(c.input_gates && c.places && c.states && c.hidden && c.new_hidden &&
-                   bool(c.cell) == bool(c.new_cell) && c.rows == c.batch &&
-                   has_recurrence(c, bool(c.cell)),
-               "input gates, their places, states and a weight that fits them");
-       for (int64_t at = 0; at < c.batch * c.length; ++at) {
-         const int64_t place = c.places.at<int64_t>(at / c.length)[at % c.length];
-         require(place < c.entries, "places within the sequences");
-       }
-       kernels.sequence(c);
-     }},
+     [](const Kernels& kernels, const Call& c) { run_sequence(kernels, c, c.reverse); }},
+    // For a Program, whose calls all have the same options.
+    {"reverse_sequence",
+     [](const Kernels& kernels, const Call& c) { run_sequence(kernels, c, true); }},
     {"top_tokens",
      [](const Kernels& kernels, const Call& c) {
        require((c.logits || has_product(c)) && c.top_scores && c.top_tokens && c.ends &&
@@ -193,6 +215,7 @@ void CallBuilder::add(std::string_view name, const dlpack::View& view) {
   if (entry == kKinds.end()) refuse("is no operand of the decoding kernels");
   const Kind& kind = entry->second;
   if (view.device != dlpack::kCpu) refuse("is on another device");
+  if (!is_countable(view)) refuse("has too many elements");
   if (!holds(view, kind.type)) refuse("has the wrong dtype");
   if (kind.type == Type::kInput) {
     if (has_dtype_ && call_.dtype != dlpack::dtype_of(view)) refuse("has the wrong dtype");
