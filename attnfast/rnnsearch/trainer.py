@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from attnfast.rnnsearch.batching import Example
 from attnfast.rnnsearch.config import PAD, ModelConfig, TrainingConfig
 from attnfast.rnnsearch.distributed import Workers
-from attnfast.rnnsearch.folder import set_weights
 from attnfast.rnnsearch.model import RNNsearch, pad
+from attnfast.rnnsearch.weights import set_weights
 from attnfast.support.errors import InputError, argument
 
 _WARM_UP = 0.04  # share of all updates over which the learning rate rises; it then falls to zero

@@ -21,6 +21,7 @@ from attnfast.rnnsearch.text import Pair, clean_pairs, without_zero_width_spaces
 from attnfast.rnnsearch.trainer import Trainer, count_tokens
 from attnfast.rnnsearch.vectors import VectorFile, Vectors, open_vectors
 from attnfast.rnnsearch.vocabulary import Vocabulary
+from attnfast.rnnsearch.weights import check_sizes, pack, unpack
 from attnfast.support import pictures
 from attnfast.support.errors import InputError, argument
 from attnfast.support.extras import require
@@ -264,10 +265,10 @@ class _TrainingRun:
         if not (self.owns_folder or self.overwrite):
             folder.check_vacant(self.out, expected=files)  # another run may have taken it since
         # The checkpoint goes before the weights, because resuming can restore those from it.
-        files[folder.CHECKPOINT] = self.blueprint.pack(tensors, notes)
+        files[folder.CHECKPOINT] = pack(self.blueprint, tensors, notes)
         if history.best_update == history.updates:
             weights = dict(self.trainer.model.named_parameters())
-            files[folder.WEIGHTS] = self.blueprint.pack(weights, {"updates": history.updates})
+            files[folder.WEIGHTS] = pack(self.blueprint, weights, {"updates": history.updates})
         if history.training_loss:
             figure = plots.loss_figure(history.training_loss, history.validation_loss)
             files[folder.LOSS_PLOT] = pictures.render(figure, "png")
@@ -276,8 +277,8 @@ class _TrainingRun:
 
     def restore(self) -> tuple[Trainer, History]:
         path = self.out / folder.CHECKPOINT
-        tensors, notes = self.blueprint.unpack(path)
-        folder.check_sizes(self.out, self.blueprint.config, tensors)
+        tensors, notes = unpack(self.blueprint, path)
+        check_sizes(self.out, self.blueprint.config, tensors)
         trainer = Trainer(self.blueprint.config, self.settings, self.workers)
         with folder.reading(path):
             if notes["text"] != self.text_checksum:

@@ -13,7 +13,6 @@ from attnfast.decoding.trail import Hypothesis
 from attnfast.rnnsearch.alignment import MAX_TOKENS, Alignment
 from attnfast.rnnsearch.batching import fill_batches
 from attnfast.rnnsearch.devices import usable_device
-from attnfast.rnnsearch.folder import load_model
 from attnfast.rnnsearch.model import RNNsearch
 from attnfast.rnnsearch.search import (
     TOKENS,
@@ -24,6 +23,7 @@ from attnfast.rnnsearch.search import (
 )
 from attnfast.rnnsearch.text import clean, clean_sentence
 from attnfast.rnnsearch.vocabulary import Vocabulary
+from attnfast.rnnsearch.weights import load_model
 from attnfast.support.errors import InputError, argument
 from attnfast.support.saving import FilePath
 

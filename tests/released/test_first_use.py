@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parents[2]
-TEXT_SIDE = ("batching", "config", "lines", "pairs", "text", "vocabulary")
+TEXT_SIDE = ("batching", "config", "folder", "lines", "pairs", "text", "vocabulary")
 CALL = """
 import torch, attnfast
 inputs = torch.randn(2, 3, 4), torch.randn(2, 5, 4), torch.randn(4)
