@@ -1,4 +1,4 @@
-// exp, log and the sigmoid over all floats. A user's step may take the log of a tiny probability,
+// exp, log and their kin over all floats. A user's step may take the log of a tiny probability,
 // so nothing is clamped here: the rare lane that the vector form does not reach goes to libm.
 #pragma once
 
@@ -38,6 +38,48 @@ ATTNFAST_INLINE Vec exact_log(Vec x) {
       fma(__builtin_convertvector(n, Vec), splat(0.69314718f), fma(r * square, series, r + r));
   return with_rare_lanes(x == 0.0f ? splat(-__builtin_inff()) : usual, x, ~(is_usual | (x == 0.0f)),
                          [](float one) { return __builtin_logf(one); });
+}
+
+// The quotient makes up for what rounding 1 + x has lost.
+ATTNFAST_INLINE Vec exact_log1p(Vec x) {
+  const Vec rounded = 1.0f + x;
+  const Ints is_itself = (rounded == 1.0f) | (x == __builtin_inff());
+  return is_itself ? x : exact_log(rounded) * (x / (rounded - 1.0f));
+}
+
+ATTNFAST_INLINE Vec exact_sqrt(Vec x) {
+#if ATTNFAST_LANES == 16
+  return _mm512_sqrt_ps(x);
+#elif ATTNFAST_LANES == 8
+  return _mm256_sqrt_ps(x);
+#elif defined(__aarch64__)
+  return vsqrtq_f32(x);
+#else
+  return _mm_sqrt_ps(x);
+#endif
+}
+
+ATTNFAST_INLINE Vec magnitude_of(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
+
+ATTNFAST_INLINE Vec softplus(Vec x, Vec beta, Vec threshold) {
+  const Vec scaled = x * beta;
+  const Ints is_linear = scaled > threshold;
+  return is_linear ? x : exact_log1p(exact_exp(is_linear ? Vec{} : scaled)) / beta;
+}
+
+// The normal distribution's tail is erfc(|x| / sqrt(2)) / 2. Abramowitz and Stegun's formula 7.1.26
+// gives erfc to within 1.5e-7.
+ATTNFAST_INLINE Vec gelu(Vec x) {
+  const Vec z = magnitude_of(x) * 0.70710678f, t = 1.0f / fma(z, splat(0.3275911f), splat(1.0f));
+  Vec series = fma(t, splat(1.061405429f), splat(-1.453152027f));
+  series = fma(t, fma(t, series, splat(1.421413741f)), splat(-0.284496736f));
+  series = t * fma(t, series, splat(0.254829592f));
+  const Vec tail = z < 8.0f ? 0.5f * series * exp(z < 8.0f ? -z * z : Vec{}) : Vec{};
+  return x * (x < 0.0f ? tail : 1.0f - tail);
+}
+
+ATTNFAST_INLINE Vec gelu_by_tanh(Vec x) {
+  return 0.5f * x * (1.0f + tanh(0.79788456f * fma(x * x * x, splat(0.044715f), x)));
 }
 
 }  // namespace attnfast::cpu::ATTNFAST_ISA

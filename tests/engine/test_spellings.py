@@ -43,8 +43,8 @@ def test_every_spelling(cpu, spelling, count, beam):
     if not spelling["keys"].startswith("conv"):
         assert scores["key"].shape[0] == program.given[0].shape[0]
     in_torch = {x.kind for x in program.step if not calls_for(x)}
-    assert in_torch <= {"conv1d"} and "cell" in kinds(program.step)
-    assert native_steps(cpu) == (1 if in_torch else 9)
+    assert not in_torch and "cell" in kinds(program.step)
+    assert native_steps(cpu) == 9
 
 
 def test_products_merge_and_take_what_surrounds_them(cpu):

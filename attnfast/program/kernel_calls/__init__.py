@@ -1,13 +1,13 @@
 """Turns an operation into the kernel calls that do its work, where there are any."""
 
 from attnfast.program.ir import Operation, views_in
-from attnfast.program.kernel_calls import layers, strided
+from attnfast.program.kernel_calls import indexing, layers, products, reductions, strided
 from attnfast.program.kernel_calls.base import FLOATS, Calls, KernelCall, Scalar, Unserved, require
 
 __all__ = ["FLOATS", "KernelCall", "Scalar", "calls_for"]
 
-_RULES = layers.RULES | strided.RULES
-_WITH_INDICES = {*layers.WITH_INDICES, *strided.WITH_INDICES}
+_RULES = layers.RULES | strided.RULES | reductions.RULES | indexing.RULES | products.RULES
+_WITH_INDICES = {*layers.WITH_INDICES, *indexing.WITH_INDICES}
 
 
 def calls_for(operation: Operation) -> Calls | None:

@@ -12,7 +12,7 @@ FLOATS = ("float32", "float16", "bfloat16")
 class Scalar(NamedTuple):
     """A constant operand. It takes the place of a buffer's number in a view."""
 
-    value: float | Polynomial
+    value: float | Polynomial | tuple[int, ...]
     dtype: str
 
 

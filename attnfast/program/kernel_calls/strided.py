@@ -1,68 +1,61 @@
-"""The calls of the kernel that takes tensors of any strides."""
+"""The calls that work element by element, on tensors of any strides."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from attnfast.program.ir import Operation, View
-from attnfast.program.kernel_calls.base import Calls, KernelCall, Rules, Scalar, require
-from attnfast.program.sizes import Polynomial, Size
+from attnfast.program.kernel_calls.base import Calls, Rules, require
+from attnfast.program.kernel_calls.operands import elementwise
 
-_NUMBERS = ("float32", "int64", "bool")
-_MOST_DIMENSIONS = 4
-_AS_IN_TORCH = "copy mul minimum maximum eq ne lt le tanh sigmoid exp log"
-WITH_INDICES = ("one_hot",)
-
-
-def _strided(function: str, views: Sequence[View]) -> KernelCall:
-    names = [*("first", "second", "third")[: len(views) - 1], "output"]
-    return KernelCall("strided", dict(zip(names, views, strict=True)), function)
-
-
-def _merged(views: Sequence[View], apart: int = 0) -> list[View]:
-    """The views with as few dimensions as their strides allow. The last `apart` stay."""
-    shape, rank = views[0].shape, len(views[0].shape) - apart
-    sizes: list[Size] = []
-    strides: list[list[Size]] = []  # of each view, for each merged dimension
-    for dim in [dim for dim in range(rank) if shape[dim] != 1]:
-        own = [view.strides[dim] for view in views]
-        if sizes and strides[-1] == [stride * shape[dim] for stride in own]:
-            sizes[-1], strides[-1] = sizes[-1] * shape[dim], own
-        else:
-            sizes, strides = [*sizes, shape[dim]], [*strides, own]
-    require(len(sizes) + apart <= _MOST_DIMENSIONS)
-    merged = [([x[at] for x in strides], view) for at, view in enumerate(views)]
-    return [x.laid_out([*sizes, *x.shape[rank:]], [*own, *x.strides[rank:]]) for own, x in merged]
-
-
-def _elementwise(function: str, inputs: Sequence[Any], result: View, apart: int = 0) -> KernelCall:
-    """An elementwise call. Each input is a number, or a view that broadcasts to the result."""
-    views = [x for x in (*inputs, result) if isinstance(x, View)]
-    if function != "copy" or views[0].dtype != result.dtype or len(views) == 1:
-        require(all(x.dtype in _NUMBERS for x in views))
-    whole = [isinstance(x, View | int) or (type(x) is Polynomial and x.is_integer) for x in inputs]
-    in_floats = any(x.dtype == "float32" for x in views) or not all(whole)
-    require(not in_floats or result.dtype != "int64")
-    dtype = "float32" if in_floats else "int64"
-
-    def operand(x: Any) -> View:
-        if not isinstance(x, View):
-            require(isinstance(x, int | float | Polynomial))
-            x = View(Scalar(x, dtype), (), (), 0, dtype, result.device)
-        own = [0 if size == 1 else step for size, step in zip(x.shape, x.strides, strict=True)]
-        return x.laid_out(result.shape, [0] * (len(result.shape) - len(own)) + own)
-
-    return _strided(function, _merged([*map(operand, inputs), result], apart))
+_AS_IN_TORCH = """
+    copy mul minimum maximum abs eq ne lt le isfinite isinf sqrt rsqrt exp log log1p tanh sigmoid
+    leaky_relu silu softplus
+    """
+# Memory that a step leaves undefined is cleared.
+_ZEROS = "zero zeros zeros_like new_zeros empty empty_like new_empty"
 
 
 def _pointwise(function: str, arrange: Callable[..., Sequence[Any]]) -> Callable[..., Calls]:
     """A rule for an elementwise operator. `arrange` maps its arguments to the inputs."""
-    return lambda operation, *given: [_elementwise(function, arrange(*given), operation.results[0])]
+    return lambda operation, *given: [elementwise(function, arrange(*given), operation.results[0])]
 
 
-def _plain_pair(first: object, second: object, option: object = None) -> list[object]:
-    """The arguments of add, sub or div, unless there is an `alpha` or a `rounding_mode`."""
-    require(option in (None, 1))
+def _add(operation: Operation, first: Any, second: Any, alpha: Any = 1) -> Calls:
+    call = ("add", [first, second]) if alpha == 1 else ("mul_add", [second, alpha, first])
+    return [elementwise(*call, operation.results[0])]
+
+
+def _sub(operation: Operation, first: Any, second: Any, alpha: Any = 1) -> Calls:
+    if alpha == 1:
+        return [elementwise("sub", [first, second], operation.results[0])]
+    require(isinstance(alpha, int | float))
+    return _add(operation, first, second, -alpha)
+
+
+def _true_division(first: object, second: object, rounding_mode: object = None) -> list[object]:
+    require(rounding_mode is None)
     return [first, second]
+
+
+def _pow(operation: Operation, x: Any, exponent: Any) -> Calls:
+    """Torch has these special cases too, and their infinities and zeros differ from pow's."""
+    (result,) = operation.results
+    special = {1: ("copy", [x]), 2: ("mul", [x, x]), -1: ("div", [1.0, x])}
+    special |= {0.5: ("sqrt", [x]), -0.5: ("rsqrt", [x])}  # type: ignore[dict-item]
+    if exponent == 3 and not operation.is_in_place:
+        return [elementwise("mul", pair, result) for pair in ([x, x], [result, x])]
+    require(result.dtype == "float32" or exponent in (1, 2))
+    return [elementwise(*special.get(exponent, ("pow", [x, exponent])), result)]
+
+
+def _clamp(operation: Operation, x: View, least: Any = None, most: Any = None) -> Calls:
+    function = "minimum" if least is None else "maximum" if most is None else "clamp"
+    bounds = [bound for bound in (least, most) if bound is not None]
+    return [elementwise(function, [x, *bounds], operation.results[0])]
+
+
+def _gelu(operation: Operation, x: View, approximate: str) -> Calls:
+    return [elementwise("gelu_tanh" if approximate == "tanh" else "gelu", [x], *operation.results)]
 
 
 def _booleans(*given: Any) -> Sequence[Any]:
@@ -70,65 +63,76 @@ def _booleans(*given: Any) -> Sequence[Any]:
     return given
 
 
-def _one_hot(operation: Operation, classes: View, _: int) -> Calls:
-    column = classes.laid_out((*classes.shape, 1), (*classes.strides, 1))
-    return [_elementwise("one_hot", [column], operation.results[0], apart=1)]
+def _arange(operation: Operation, *_: Any) -> Calls:
+    given = operation.arguments
+    return [
+        elementwise("arange", [given.get("start", 0), given.get("step", 1)], *operation.results)
+    ]
+
+
+def _full(operation: Operation, *_: Any) -> Calls:
+    return [elementwise("copy", [operation.arguments["fill_value"]], *operation.results)]
 
 
 def _cat(operation: Operation, pieces: Sequence[View], dim: int = 0) -> Calls:
     (result,), calls = operation.results, []
     for piece in pieces:
-        calls.append(_elementwise("copy", [piece], result._replace(shape=piece.shape)))
+        calls.append(elementwise("copy", [piece], result._replace(shape=piece.shape)))
         result = result._replace(offset=result.offset + piece.shape[dim] * result.strides[dim])
     return calls
 
 
-def _along_rows(function: str) -> Callable[..., Calls]:
-    def calls(operation: Operation, x: View, dims: Any = None, *_: Any) -> Calls:
-        (result,), dims = operation.results, [dims] if isinstance(dims, int) else dims
-        require(isinstance(dims, list) and len(dims) == 1 and x.shape and x.dtype in _NUMBERS)
-        require(result.dtype == "float32" or result.dtype == x.dtype == "bool")
-        require(result.dtype == "float32" or function == "amax")
-        dim = dims[0] % len(x.shape)
-        if len(result.shape) < len(x.shape):
-            kept = [[*part[:dim], 1, *part[dim:]] for part in (result.shape, result.strides)]
-            result = result.laid_out(*kept)
-        order = [*range(dim), *range(dim + 1, len(x.shape)), dim]
-        moved = [
-            view.laid_out([view.shape[at] for at in order], [view.strides[at] for at in order])
-            for view in (x, result)
-        ]
-        return [_strided(function, _merged(moved, apart=1))]
-
-    return calls
+def _constant_pad(operation: Operation, x: View, pads: Sequence[Any], value: Any = 0) -> Calls:
+    """A fill, and a copy into its middle. A negative pad cuts the input."""
+    require(all(isinstance(pad, int) for pad in pads))
+    (result,), shape = operation.results, list(x.shape)
+    middle = result
+    for at, pad in enumerate(pads):
+        dim, is_before = -1 - at // 2, at % 2 == 0
+        shape[dim] += min(pad, 0)
+        require(pad >= 0 or (isinstance(size := shape[dim], int) and size > 0))
+        if is_before:
+            x = x._replace(offset=x.offset + max(-pad, 0) * x.strides[dim])
+            middle = middle._replace(offset=middle.offset + max(pad, 0) * middle.strides[dim])
+    x, middle = (view._replace(shape=tuple(shape)) for view in (x, middle))
+    return [elementwise("copy", [value], result), elementwise("copy", [x], middle)]
 
 
-def _bmm(operation: Operation, left: View, right: View, *_: Any) -> Calls:
-    require(left.dtype == operation.results[0].dtype == "float32")
-    return [_strided("matmul", [left, right, operation.results[0]])]
+def _pad(operation: Operation, x: View, pads: Sequence[Any], mode: str, value: Any) -> Calls:
+    require(mode == "constant")
+    return _constant_pad(operation, x, pads, 0 if value is None else value)
 
 
 RULES: Rules = {
-    "bmm": _bmm,
-    "one_hot": _one_hot,
-    "cat": _cat,
     **{name: _pointwise(name, lambda *given: given) for name in _AS_IN_TORCH.split()},
-    **{name: _pointwise(name, _plain_pair) for name in ("add", "sub", "div")},
-    "rsub": _pointwise("sub", lambda *given: _plain_pair(*given)[::-1]),
+    "add": _add,
+    "sub": _sub,
+    "rsub": lambda operation, x, y, alpha=1: _sub(operation, y, x, alpha),
+    "div": _pointwise("div", _true_division),
     "neg": _pointwise("mul", lambda x: [x, -1]),
     "reciprocal": _pointwise("div", lambda x: [1.0, x]),
+    "pow": _pow,
+    "square": lambda operation, x: _pow(operation, x, 2),
     "relu": _pointwise("maximum", lambda x: [x, 0]),
+    **dict.fromkeys(["clamp", "clip", "clamp_min", "hardtanh"], _clamp),
+    "clamp_max": lambda operation, x, most: _clamp(operation, x, None, most),
+    "gelu": _gelu,
+    "log_sigmoid": _pointwise("softplus", lambda x: [x, -1.0, 20.0]),
     "gt": _pointwise("lt", lambda *given: given[::-1]),
     "ge": _pointwise("le", lambda *given: given[::-1]),
+    "isnan": _pointwise("ne", lambda x: [x, x]),
     "where": _pointwise("where", lambda condition, x, y: [x, y, condition]),
     "masked_fill": _pointwise("where", lambda x, mask, value: [value, x, mask]),
-    "fill": _pointwise("copy", lambda _, value: [value]),
-    **dict.fromkeys(["zero", "new_zeros"], _pointwise("copy", lambda *_: [0])),
     **dict.fromkeys(["bitwise_and", "logical_and"], _pointwise("minimum", _booleans)),
     **dict.fromkeys(["bitwise_or", "logical_or"], _pointwise("maximum", _booleans)),
     **dict.fromkeys(["bitwise_not", "logical_not"], _pointwise("eq", lambda x: [*_booleans(x), 0])),
-    "_softmax": _along_rows("softmax"),
-    "_log_softmax": _along_rows("log_softmax"),
-    "any": _along_rows("amax"),
-    **{name: _along_rows(name) for name in ("sum", "mean", "amax")},
+    "fill": _pointwise("copy", lambda _, value: [value]),
+    "scalar_tensor": _pointwise("copy", lambda value, *_: [value]),
+    **dict.fromkeys(_ZEROS.split(), _pointwise("copy", lambda *_: [0])),
+    **dict.fromkeys(["ones", "ones_like", "new_ones"], _pointwise("copy", lambda *_: [1])),
+    **dict.fromkeys(["full", "full_like", "new_full"], _full),
+    "arange": _arange,
+    "cat": _cat,
+    "constant_pad_nd": _constant_pad,
+    "pad": _pad,
 }

@@ -3,8 +3,11 @@
 #include "cpu/decoding/int8_lookup.h"
 #include "cpu/decoding/sampling.h"
 #include "cpu/decoding/wide_beam.h"
+#include "cpu/program/convolution.h"
 #include "cpu/program/elementwise.h"
+#include "cpu/program/indexing.h"
 #include "cpu/program/matmul.h"
+#include "cpu/program/normalisation.h"
 #include "cpu/program/reductions.h"
 
 namespace attnfast::cpu::ATTNFAST_ISA {
@@ -31,6 +34,7 @@ const decoding::Kernels kDecodingKernels{linears,
                                          int8_lookup};
 
 extern const program::Kernels kTensorKernels;
-const program::Kernels kTensorKernels{elementwise, along_rows, matmul};
+const program::Kernels kTensorKernels{elementwise, along_rows, layer_norm, batch_norm,
+                                      gather,      scatter,    matmul,     convolve};
 
 }  // namespace attnfast::cpu::ATTNFAST_ISA

@@ -6,7 +6,16 @@
 
 namespace attnfast::cpu::ATTNFAST_ISA {
 
-constexpr int64_t kRun = 512;
+// NaN in either one shows.
+template <typename X>
+ATTNFAST_INLINE X minimum(X a, X b) {
+  return ((a < b) | (a != a)) ? a : b;
+}
+
+template <typename X>
+ATTNFAST_INLINE X maximum(X a, X b) {
+  return ((a > b) | (a != a)) ? a : b;
+}
 
 // Calls each(a function of three Xs), for the functions that floats and integers share.
 template <typename X, typename Each>
@@ -17,9 +26,15 @@ ATTNFAST_INLINE void with_selection(Function function, X one, const Each& each) 
   if (function == Function::lt) each([=](X a, X b, X) { return a < b ? one : zero; });
   if (function == Function::le) each([=](X a, X b, X) { return a <= b ? one : zero; });
   if (function == Function::where) each([=](X a, X b, X c) { return c != zero ? a : b; });
-  // NaN in either one shows.
-  if (function == Function::minimum) each([](X a, X b, X) { return ((a < b) | (a != a)) ? a : b; });
-  if (function == Function::maximum) each([](X a, X b, X) { return ((a > b) | (a != a)) ? a : b; });
+  if (function == Function::minimum) each([](X a, X b, X) { return minimum(a, b); });
+  if (function == Function::maximum) each([](X a, X b, X) { return maximum(a, b); });
+  if (function == Function::clamp) each([](X a, X b, X c) { return minimum(maximum(a, b), c); });
+  // Zero times a number is zero, unless the number is infinite or NaN.
+  if (function == Function::isfinite)
+    each([=](X a, X, X) { return a * zero == zero ? one : zero; });
+  if (function == Function::isinf) {
+    each([=](X a, X, X) { return ((a * zero != zero) & (a == a)) ? one : zero; });
+  }
 }
 
 // The result replaces a.
@@ -33,11 +48,28 @@ inline void apply(Function function, Range run, float* a, const float* b, const 
   if (function == Function::add) each([](Vec x, Vec y, Vec) { return x + y; });
   if (function == Function::sub) each([](Vec x, Vec y, Vec) { return x - y; });
   if (function == Function::mul) each([](Vec x, Vec y, Vec) { return x * y; });
+  if (function == Function::mul_add) each([](Vec x, Vec y, Vec z) { return fma(x, y, z); });
+  if (function == Function::abs) each([](Vec x, Vec, Vec) { return magnitude_of(x); });
   if (function == Function::div) each([](Vec x, Vec y, Vec) { return x / y; });
-  if (function == Function::tanh) each([](Vec x, Vec, Vec) { return tanh(x); });
-  if (function == Function::sigmoid) each([](Vec x, Vec, Vec) { return exact_sigmoid(x); });
+  if (function == Function::sqrt) each([](Vec x, Vec, Vec) { return exact_sqrt(x); });
+  if (function == Function::rsqrt) each([](Vec x, Vec, Vec) { return 1.0f / exact_sqrt(x); });
   if (function == Function::exp) each([](Vec x, Vec, Vec) { return exact_exp(x); });
   if (function == Function::log) each([](Vec x, Vec, Vec) { return exact_log(x); });
+  if (function == Function::log1p) each([](Vec x, Vec, Vec) { return exact_log1p(x); });
+  if (function == Function::tanh) each([](Vec x, Vec, Vec) { return tanh(x); });
+  if (function == Function::sigmoid) each([](Vec x, Vec, Vec) { return exact_sigmoid(x); });
+  if (function == Function::leaky_relu)
+    each([](Vec x, Vec y, Vec) { return x > 0.0f ? x : x * y; });
+  if (function == Function::gelu) each([](Vec x, Vec, Vec) { return gelu(x); });
+  if (function == Function::gelu_tanh) each([](Vec x, Vec, Vec) { return gelu_by_tanh(x); });
+  if (function == Function::silu) each([](Vec x, Vec, Vec) { return x / (1.0f + exact_exp(-x)); });
+  if (function == Function::softplus) each([](Vec x, Vec y, Vec z) { return softplus(x, y, z); });
+  for (int64_t at = 0; function == Function::pow && at < run.size(); ++at) {
+    a[at] = __builtin_powf(a[at], b[at]);
+  }
+  for (int64_t at = 0; function == Function::arange && at < run.size(); ++at) {
+    a[at] = static_cast<float>(a[at] + static_cast<double>(b[at]) * (run.begin + at));
+  }
 }
 
 inline void apply(Function function, Range run, int64_t* a, const int64_t* b, const int64_t* c) {
@@ -45,10 +77,17 @@ inline void apply(Function function, Range run, int64_t* a, const int64_t* b, co
     for (int64_t at = 0; at < run.size(); ++at) a[at] = f(a[at], b[at], c[at]);
   };
   with_selection(function, int64_t{1}, each);
-  using Wrapping = uint64_t;  // as torch's integers do in practice
   if (function == Function::add) each([](Wrapping x, Wrapping y, Wrapping) { return x + y; });
   if (function == Function::sub) each([](Wrapping x, Wrapping y, Wrapping) { return x - y; });
   if (function == Function::mul) each([](Wrapping x, Wrapping y, Wrapping) { return x * y; });
+  if (function == Function::mul_add) {
+    each([](Wrapping x, Wrapping y, Wrapping z) { return x * y + z; });
+  }
+  if (function == Function::abs)
+    each([](Wrapping x, Wrapping, Wrapping) { return x >> 63 ? -x : x; });
+  for (int64_t at = 0; function == Function::arange && at < run.size(); ++at) {
+    a[at] += static_cast<Wrapping>(b[at]) * (run.begin + at);
+  }
   for (int64_t at = 0; function == Function::one_hot && at < run.size(); ++at) {
     a[at] = a[at] == run.begin + at;
   }
@@ -65,29 +104,18 @@ inline void apply_to_run(const program::Call& c, int64_t row, Range run) {
 }
 
 inline void move_run(const program::Call& c, int64_t row, Range run) {
-  const char* from = c.first.at(row, run.begin);
-  char* to = c.output.at(row, run.begin);
-  if (c.first.strides[3] == 1 && c.output.strides[3] == 1) {
-    memcpy(to, from, run.size() * c.first.bytes);
-    return;
-  }
-  for (int64_t at = 0; at < run.size(); ++at) {
-    memcpy(to + at * c.output.step(), from + at * c.first.step(), c.first.bytes);
-  }
+  move_elements(c.first.at(row, run.begin), c.first.step(), c.output.at(row, run.begin),
+                c.output.step(), run.size(), c.first.bytes);
 }
 
 inline void elementwise(const program::Call& c) {
   const auto is_float = [](const Strided& x) { return x && x.type == Type::kFloat; };
-  const bool floats = is_float(c.first) || is_float(c.second) || is_float(c.output);
+  const bool floats =
+      is_float(c.first) || is_float(c.second) || is_float(c.third) || is_float(c.output);
   const auto work = c.output.type == Type::kOther ? move_run
                     : floats                      ? apply_to_run<float>
                                                   : apply_to_run<int64_t>;
-  const int64_t rows = c.output.rows(), columns = c.output.columns();
-  const int64_t runs = ceil_div(columns, kRun);
-  share_items(rows * runs, rows * columns, [&](int64_t item) {
-    const int64_t first = item % runs * kRun;
-    work(c, item / runs, {first, lesser(first + kRun, columns)});
-  });
+  share_runs(c.output, [&](int64_t row, Range run) { work(c, row, run); });
 }
 
 }  // namespace attnfast::cpu::ATTNFAST_ISA

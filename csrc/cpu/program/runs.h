@@ -1,6 +1,8 @@
 // Between a run of elements in a strided tensor, and numbers that lie side by side.
 #pragma once
 
+#include <type_traits>
+
 #include "cpu/partition.h"
 #include "cpu/program/strided.h"
 
@@ -9,6 +11,32 @@ namespace attnfast::cpu::ATTNFAST_ISA {
 using program::Function;
 using program::Strided;
 using program::Type;
+
+using Wrapping = uint64_t;  // as torch's integers do in practice
+
+constexpr int64_t kRun = 512;
+
+// Calls use(a constant that is `bytes`), so that moving one element takes no call of libc.
+template <typename Use>
+ATTNFAST_INLINE void with_element_size(int64_t bytes, const Use& use) {
+  if (bytes == 4) return use(std::integral_constant<int64_t, 4>{});
+  if (bytes == 8) return use(std::integral_constant<int64_t, 8>{});
+  if (bytes == 2) return use(std::integral_constant<int64_t, 2>{});
+  if (bytes == 1) return use(std::integral_constant<int64_t, 1>{});
+  use(bytes);
+}
+
+// The steps are in bytes. The two sides may overlap, in a damaged program.
+inline void move_elements(const char* from, int64_t from_step, char* to, int64_t to_step,
+                          int64_t count, int64_t bytes) {
+  if (from_step == bytes && to_step == bytes) {
+    memmove(to, from, count * bytes);
+    return;
+  }
+  with_element_size(bytes, [&](auto size) {
+    for (int64_t at = 0; at < count; ++at) memmove(to + at * to_step, from + at * from_step, size);
+  });
+}
 
 template <typename Stored, typename Number>
 ATTNFAST_INLINE void read_as(const char* from, int64_t step, int64_t count, Number* to) {
@@ -58,6 +86,16 @@ ATTNFAST_INLINE void share_items(int64_t count, int64_t elements, const Work& wo
   for_each_task(parts, parts, [&](int64_t part) {
     const Range own = piece(count, 1, part, parts);
     for (int64_t item = own.begin; item < own.end; ++item) work(item);
+  });
+}
+
+// work(row, run) for each run of up to kRun elements of a tensor with this shape.
+template <typename Work>
+ATTNFAST_INLINE void share_runs(const Strided& shape, const Work& work) {
+  const int64_t rows = shape.rows(), columns = shape.columns(), runs = ceil_div(columns, kRun);
+  share_items(rows * runs, rows * columns, [&](int64_t item) {
+    const int64_t first = item % runs * kRun;
+    work(item / runs, Range{first, lesser(first + kRun, columns)});
   });
 }
 

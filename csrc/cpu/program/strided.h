@@ -28,31 +28,58 @@ struct Strided {
 };
 
 // Name, number of inputs and kernel. `where` takes its condition last. Those along rows work on the
-// last dimension, and the output of one that reduces has a size of 1 there.
+// last dimension, and one that reduces folds all the last ones in which its output has a size of 1.
+// Those from `div` to `softplus` give only floats.
 #define ATTNFAST_FUNCTIONS(X)   \
   X(copy, 1, elementwise)       \
   X(add, 2, elementwise)        \
   X(sub, 2, elementwise)        \
   X(mul, 2, elementwise)        \
-  X(div, 2, elementwise)        \
+  X(mul_add, 3, elementwise)    \
   X(minimum, 2, elementwise)    \
   X(maximum, 2, elementwise)    \
+  X(clamp, 3, elementwise)      \
+  X(abs, 1, elementwise)        \
   X(eq, 2, elementwise)         \
   X(ne, 2, elementwise)         \
   X(lt, 2, elementwise)         \
   X(le, 2, elementwise)         \
+  X(isfinite, 1, elementwise)   \
+  X(isinf, 1, elementwise)      \
   X(where, 3, elementwise)      \
-  X(tanh, 1, elementwise)       \
-  X(sigmoid, 1, elementwise)    \
+  X(arange, 2, elementwise)     \
+  X(one_hot, 1, elementwise)    \
+  X(div, 2, elementwise)        \
+  X(pow, 2, elementwise)        \
+  X(sqrt, 1, elementwise)       \
+  X(rsqrt, 1, elementwise)      \
   X(exp, 1, elementwise)        \
   X(log, 1, elementwise)        \
-  X(one_hot, 1, elementwise)    \
+  X(log1p, 1, elementwise)      \
+  X(tanh, 1, elementwise)       \
+  X(sigmoid, 1, elementwise)    \
+  X(leaky_relu, 2, elementwise) \
+  X(gelu, 1, elementwise)       \
+  X(gelu_tanh, 1, elementwise)  \
+  X(silu, 1, elementwise)       \
+  X(softplus, 3, elementwise)   \
   X(softmax, 1, along_rows)     \
   X(log_softmax, 1, along_rows) \
+  X(cumsum, 1, along_rows)      \
   X(sum, 1, along_rows)         \
   X(mean, 1, along_rows)        \
+  X(logsumexp, 1, along_rows)   \
   X(amax, 1, along_rows)        \
-  X(matmul, 2, matmul)
+  X(amin, 1, along_rows)        \
+  X(argmax, 1, along_rows)      \
+  X(argmin, 1, along_rows)      \
+  X(layer_norm, 1, layer_norm)  \
+  X(batch_norm, 3, batch_norm)  \
+  X(gather, 2, gather)          \
+  X(scatter, 2, scatter)        \
+  X(scatter_add, 2, scatter)    \
+  X(matmul, 2, matmul)          \
+  X(convolution, 1, convolution)
 
 enum class Function {
 #define ATTNFAST_NAME(name, inputs, kernel) name,
@@ -60,14 +87,22 @@ enum class Function {
 #undef ATTNFAST_NAME
 };
 
+// Of a convolution along one axis. The padding is that before the input: the output's size says
+// how much comes after it.
+struct Axis {
+  int64_t stride, padding, dilation;
+};
+
 struct Call {
   Function function;
   Strided first, second, third, output;
+  Strided weight, bias, epsilon;  // of a normalisation or a convolution
+  Axis down, across;              // copies, so that no earlier call can change what was checked
 };
 
 struct Kernels {
   using Kernel = void (*)(const Call&);
-  Kernel elementwise, along_rows, matmul;
+  Kernel elementwise, along_rows, layer_norm, batch_norm, gather, scatter, matmul, convolution;
 };
 
 // Fills a Call, and refuses what a kernel would misread.
@@ -84,7 +119,9 @@ class CallBuilder {
   Kernels::Kernel Kernels::* kernel_ = nullptr;
 };
 
-// Throws std::out_of_range if the call would take a bad index from a tensor.
+// Throws std::out_of_range if the call is a one-hot of a bad class.
 void check_indices(const Call& call);
+// Throws it for a kernel that checks each index as it reads it.
+[[noreturn]] void refuse_index();
 
 }  // namespace attnfast::cpu::program
