@@ -68,11 +68,11 @@ def test_beam_decoding(captures_at_once, measure, contender, model, device, brie
     words = min(model.config.source_vocabulary, 4000)
     generator = torch.Generator().manual_seed(0)
     sources = torch.randint(END + 1, words, (count, length), generator=generator).to(device)
-    options = {"beam": BEAM, "min_length": length, "max_length": length}
+    lengths = {"min_length": length, "max_length": length}
 
     def on_peer(peer):
-        decode = translator_peers.decoder(peer, model, int8)
-        return lambda: [torch.tensor([best.score for (best,) in decode(sources, **options)])]
+        decode = translator_peers.decoder(peer, model, int8, BEAM)
+        return lambda: [torch.tensor([score for _, score in decode(sources, **lengths)])]
 
     if contender == "products":
         run = products_alone(model, int8, count * BEAM, length + 1)
@@ -80,7 +80,8 @@ def test_beam_decoding(captures_at_once, measure, contender, model, device, brie
         own, tokens = attnfast.quantize(model) if int8 else model, sources.tolist()
 
         def run():
-            return [torch.tensor([best.score for best in beam_search(own, tokens, **options)])]
+            found = beam_search(own, tokens, beam=BEAM, **lengths)
+            return [torch.tensor([best.score for best in found])]
 
         run()  # a first search captures all steps but its first
     else:

@@ -1,15 +1,10 @@
-"""RNNsearch's step without attnfast's kernels: eager, compiled, and in ONNX Runtime.
+"""RNNsearch without attnfast's kernels: eager, compiled, and in ONNX Runtime.
 
-Each gets `generate`'s search kernels on its logits, which are faster than any search in Python.
+The steps in torch get `generate`'s search kernels on their logits, which are faster than any search
+in Python. ONNX Runtime has the encoder and the search in its graph.
 """
 
-import copy
-import functools
-import logging
-import tempfile
-import warnings
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 import torch
@@ -19,14 +14,12 @@ from attnfast.decoding.generation import run_search
 from attnfast.decoding.search import Search
 from attnfast.decoding.stepper import Stepper
 from attnfast.rnnsearch.search import TOKENS
-from benchmarks.contenders import on_threads
 
 
 class Step(nn.Module):
     def __init__(self, model):
         super().__init__()
-        self.model = copy.deepcopy(model)
-        self.model.output.weight = nn.Parameter(model.output.weight.clone())  # untied, for int8
+        self.model = model
 
     def forward(self, tokens, hidden, keys, values):
         model, attention = self.model, self.model.attention
@@ -52,56 +45,28 @@ class Source:
         return Source(self.keys[rows], self.values[rows])
 
 
-@functools.cache
-def _exported(model):
-    width = model.config.hidden
-    example = torch.ones(3, 5).long(), torch.ones(3, 5, width)
-    example += torch.ones(3, 7, width), torch.ones(3, 7, 2 * width)
-    batch, beams, keys = map(torch.export.Dim, ("batch", "beams", "keys"))
-    shapes = [{0: batch, 1: size} for size in (beams, beams, keys, keys)]
-    with warnings.catch_warnings(action="ignore"):
-        step = Step(model).eval()
-        return torch.onnx.export(step, example, dynamic_shapes=shapes, verbose=False).model_proto
+def _in_onnx_runtime(model, int8, beam):
+    pytest.importorskip("onnx")
+    pytest.importorskip("onnxruntime")
+    from benchmarks.onnx_search import build
+    from benchmarks.onnx_translator import Searcher
+
+    searcher = Searcher(build(model, int8, beam).SerializeToString(), torch.get_num_threads())
+    return lambda sources, **lengths: searcher.search(sources.tolist(), **lengths)
 
 
-@functools.cache
-def _in_onnx_runtime(model, int8):
-    runtime = pytest.importorskip("onnxruntime")
-    pytest.importorskip("onnxscript")
-    options = runtime.SessionOptions()
-    options.intra_op_num_threads = torch.get_num_threads()
-    graph = copy.deepcopy(_exported(model))
-    del graph.graph.value_info[:]  # the quantizer infers shapes of its own
-    serialised = graph.SerializeToString()
-    if int8:
-        from onnxruntime import quantization
+def decoder(peer, model, int8, beam):
+    """decode(sources (B, m), min_length=, max_length=) -> each best's tokens and score.
 
-        logging.disable()
-        with tempfile.TemporaryDirectory() as folder:
-            quantization.quantize_dynamic(graph, path := Path(folder, "int8.onnx"), ["MatMul"])
-            serialised = path.read_bytes()
-        logging.disable(logging.NOTSET)
-    session = runtime.InferenceSession(serialised, options)
-    names = [given.name for given in session.get_inputs()]
-
-    def step(*inputs):
-        feeds = {name: x.numpy() for name, x in zip(names, inputs, strict=True)}
-        return [torch.from_numpy(x) for x in session.run(None, feeds)]
-
-    return step
-
-
-def decoder(peer, model, int8):
-    """decode(sources (B, m), **options) -> what `generate` returns."""
+    Only ONNX Runtime has a form for int8.
+    """
     if peer == "onnxruntime":
-        # Torch's idle threads spin, and would take the cores from those of ONNX Runtime.
-        network, threads = _in_onnx_runtime(model, int8), 1
-    else:
-        network, threads = Step(model), torch.get_num_threads()
-        if peer == "compile":
-            network = torch.compile(network, dynamic=False, options={"freezing": True})
-        elif peer == "reduce-overhead":
-            network = torch.compile(network, dynamic=False, mode=peer)
+        return _in_onnx_runtime(model, int8, beam)
+    network = Step(model)
+    if peer == "compile":
+        network = torch.compile(network, dynamic=False, options={"freezing": True})
+    elif peer == "reduce-overhead":
+        network = torch.compile(network, dynamic=False, mode=peer)
     fixed = {}
 
     def in_place(name, tensor):
@@ -120,7 +85,7 @@ def decoder(peer, model, int8):
         return logits, (hidden, source)
 
     @torch.inference_mode()
-    def decode(sources, **options):
+    def decode(sources, **lengths):
         words = model.source_embedding(sources) * model.config.embedding**0.5
         values = model.encoder(words)[0].contiguous()
         first = model.first_state(values[:, 0, model.config.hidden :]).tanh()
@@ -128,9 +93,9 @@ def decoder(peer, model, int8):
             first,
             Source(in_place("keys", model.attention.key_proj(values)), in_place("values", values)),
         )
-        with on_threads(threads):
-            # As `generate` does, but it would capture the step, and so time attnfast again.
-            search = Search(step, state, lambda x: x, **TOKENS, **options)
-            return run_search(search, Stepper(search, cuda_graph=False, compiles=False))
+        # As `generate` does, but it would capture the step, and so time attnfast again.
+        search = Search(step, state, lambda x: x, beam=beam, **TOKENS, **lengths)
+        ranked = run_search(search, Stepper(search, cuda_graph=False, compiles=False))
+        return [(best.tokens, best.score) for (best,) in ranked]
 
     return decode
