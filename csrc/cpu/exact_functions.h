@@ -59,6 +59,17 @@ ATTNFAST_INLINE Vec exact_sqrt(Vec x) {
 #endif
 }
 
+// NaN in either one shows.
+template <typename X>
+ATTNFAST_INLINE X minimum(X a, X b) {
+  return ((a < b) | (a != a)) ? a : b;
+}
+
+template <typename X>
+ATTNFAST_INLINE X maximum(X a, X b) {
+  return ((a > b) | (a != a)) ? a : b;
+}
+
 ATTNFAST_INLINE Vec magnitude_of(Vec x) { return Vec(Bits(x) & 0x7fffffffu); }
 
 ATTNFAST_INLINE Vec softplus(Vec x, Vec beta, Vec threshold) {

@@ -133,6 +133,12 @@ def test_reductions_over_any_dimensions(target, shape, dtype, dims, keep, data):
     check_operator("all.default", x > -5), check_operator("all.dim", x > -2, -1)
 
 
+def test_a_long_sum_down_columns_keeps_its_digits(target):
+    x = torch.full((100_000, 9), 0.1)
+    (actual,) = run_natively("aten.mean.dim", self=x, dim=[0])
+    torch.testing.assert_close(actual, x[0], rtol=2e-5, atol=0)
+
+
 def check_extremes(x, dim, keep):
     for name in ("max", "min"):
         expected = getattr(aten, name).dim(x, dim, keep)
@@ -154,6 +160,9 @@ def test_reductions_of_infinities_nan_and_huge_integers(target):
     rows = torch.stack(torch.meshgrid(AWKWARD, AWKWARD, indexing="ij"), -1).repeat(1, 1, 9)
     check_operator("logsumexp.default", rows, [-1], tolerance=ROUNDING)
     check_extremes(rows, -1, False), check_operator("cumsum.default", rows, -1)
+    columns = rows.flatten(0, 1).T.contiguous()
+    check_operator("logsumexp.default", columns, [0], tolerance=ROUNDING)
+    check_extremes(columns, 0, False), check_operator("cumsum.default", columns, 0)
     huge = torch.tensor([[2**63 - 2, 2**63 - 1, 5], [-(2**63) + 1, -(2**63), 0]])
     check_extremes(huge, 1, False), check_operator("sum.dim_IntList", huge, [1])
 
@@ -230,7 +239,12 @@ def test_convolutions(target, axes, groups, channels, has_bias, data):
 
     filters, strides = for_each_axis(1, 1, 2, 3, 11), for_each_axis(1, 1, 2, 3)
     dilations, paddings = for_each_axis(1, 1, 2), for_each_axis(0, 0, 1, 6)
-    triples = zip(filters, dilations, for_each_axis(1, 2, 7, 40), strict=True)
+    triples = zip(
+        filters,
+        dilations,
+        [*for_each_axis(1, 2, 7, 40)[1:], data.draw(st.sampled_from([1, 2, 7, 40, 70]))],
+        strict=True,
+    )
     sizes = [(size - 1) * dilation + more for size, dilation, more in triples]
     batch, outputs = data.draw(st.integers(1, 3)), groups * data.draw(st.sampled_from([1, 5, 12]))
     x = data.draw(tensors((batch, groups * channels, *sizes), broadcasts=False))
@@ -245,6 +259,23 @@ def test_convolutions(target, axes, groups, channels, has_bias, data):
     check(f"conv{axes}d.padding", x[0], *layer, [1], "same", dilations, groups)
     check(f"conv{axes}d.padding", x, *layer, strides, "valid", dilations, groups)
     check("convolution.default", x, *layer, strides, paddings, dilations, False, [0], groups)
+
+
+@quick
+@given(st.integers(1, 3), widths, st.sampled_from([1, 7]), st.sampled_from([1, 5]), st.data())
+def test_convolutions_of_single_pixels(target, batch, channels, outputs, side, data):
+    x = data.draw(tensors((batch, channels, side, side), broadcasts=False))
+    layer = torch.randn(outputs, channels, 1, 1) / channels, torch.randn(outputs)
+    for own in (x, x.contiguous(), x.contiguous(memory_format=torch.channels_last)):
+        check_operator("conv2d.default", own, *layer, tolerance=10 * ROUNDING)
+
+
+@quick
+@given(st.sampled_from([1, 49, 130]), st.sampled_from([9, 201]), st.integers(1, 3))
+def test_wide_filters_along_a_row(target, keys, taps, dilation):
+    x, weight = torch.randn(2, 2, 3, keys), torch.randn(5, 2, 2, taps) / taps
+    geometry = [1], [1, dilation * (taps // 2)], [dilation]
+    check_operator("conv2d.default", x, weight, None, *geometry, tolerance=10 * ROUNDING)
 
 
 def test_a_convolution_with_many_filters_and_a_nan(target):

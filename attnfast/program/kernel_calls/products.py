@@ -6,6 +6,7 @@ from typing import Any
 from attnfast.program.ir import Operation, View
 from attnfast.program.kernel_calls.base import Calls, Rules, Scalar, require
 from attnfast.program.kernel_calls.operands import (
+    broadcast,
     elementwise,
     joined,
     merged,
@@ -49,6 +50,30 @@ def _geometry(given: dict[str, Any], filters: Sequence[Any]) -> list[int]:
     return numbers
 
 
+def _as_one_row(images: list[View]) -> list[View]:
+    """Images with their rows joined if they can be, since one long row is gathered sooner."""
+    rows = merged(images, (2, 3))
+    if len(rows[0].shape) != 1:
+        return images
+    firsts = [unsqueezed(permuted(x, (0, 1)), 2) for x in images]
+    return list(map(joined, firsts, rows))
+
+
+def _as_product(x: View, weight: View, bias: View | None, result: View) -> Calls:
+    """A 1x1 convolution of one pixel, or to one channel, as a product. Others get no calls."""
+    if x.shape[1] != weight.shape[1] or x.shape[2] != 1:
+        return []
+    if x.shape[3] == 1:
+        views = [permuted(x, (0, 1)), permuted(weight, (1, 0)), permuted(result, (0, 1))]
+    elif weight.shape[0] == 1 and 1 in (x.strides[1], x.strides[3]):
+        vector = broadcast(permuted(weight, (0, 1)), (x.shape[0], *weight.shape[:2]))
+        views = [vector, permuted(x, (0, 1, 3)), permuted(result, (0, 1, 3))]
+    else:
+        return []
+    sums = [elementwise("add", [views[2], bias], views[2])] if bias else []
+    return [strided_call("matmul", views), *sums]
+
+
 def _convolution(operation: Operation, x: View, weight: View, bias: View | None, *_: Any) -> Calls:
     """A convolution over one axis or two, as one of images."""
     given, views = operation.arguments, [x, *operation.results]
@@ -62,13 +87,10 @@ def _convolution(operation: Operation, x: View, weight: View, bias: View | None,
     if len(weight.shape) == 3:
         views, named["weight"] = [unsqueezed(view, 2) for view in views], unsqueezed(weight, 2)
         geometry = [1, 0, 1, *geometry]
-    elif weight.shape[2:] == (1, 1) and geometry == [1, 0, 1] * 2:
-        pixels = merged(views, (2, 3))  # one long row is gathered sooner than many short ones
-        if len(pixels[0].shape) == 1:
-            views = [
-                joined(unsqueezed(permuted(a, (0, 1)), 2), b)
-                for a, b in zip(views, pixels, strict=True)
-            ]
+    if named["weight"].shape[2:] == (1, 1) and geometry == [1, 0, 1] * 2:
+        views = _as_one_row(views)
+        if calls := _as_product(views[0], named["weight"], bias, views[1]):
+            return calls
     numbers = View(Scalar(tuple(geometry), "int64"), (len(geometry),), (1,), 0, "int64", "cpu")
     return [strided_call("convolution", views, **named, geometry=numbers)]
 

@@ -40,11 +40,13 @@ def _true_division(first: object, second: object, rounding_mode: object = None) 
 def _pow(operation: Operation, x: Any, exponent: Any) -> Calls:
     """Torch has these special cases too, and their infinities and zeros differ from pow's."""
     (result,) = operation.results
-    special = {1: ("copy", [x]), 2: ("mul", [x, x]), -1: ("div", [1.0, x])}
-    special |= {0.5: ("sqrt", [x]), -0.5: ("rsqrt", [x])}  # type: ignore[dict-item]
-    if exponent == 3 and not operation.is_in_place:
-        return [elementwise("mul", pair, result) for pair in ([x, x], [result, x])]
-    require(result.dtype == "float32" or exponent in (1, 2))
+    special: dict[Any, tuple[str, list[Any]]] = {
+        1: ("copy", [x]),
+        2: ("mul", [x, x]),
+        3: ("cube", [x]),
+    }
+    special |= {-1: ("div", [1.0, x]), 0.5: ("sqrt", [x]), -0.5: ("rsqrt", [x])}
+    require(result.dtype == "float32" or exponent in (1, 2, 3))
     return [elementwise(*special.get(exponent, ("pow", [x, exponent])), result)]
 
 

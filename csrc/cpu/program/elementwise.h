@@ -6,17 +6,6 @@
 
 namespace attnfast::cpu::ATTNFAST_ISA {
 
-// NaN in either one shows.
-template <typename X>
-ATTNFAST_INLINE X minimum(X a, X b) {
-  return ((a < b) | (a != a)) ? a : b;
-}
-
-template <typename X>
-ATTNFAST_INLINE X maximum(X a, X b) {
-  return ((a > b) | (a != a)) ? a : b;
-}
-
 // Calls each(a function of three Xs), for the functions that floats and integers share.
 template <typename X, typename Each>
 ATTNFAST_INLINE void with_selection(Function function, X one, const Each& each) {
@@ -49,6 +38,7 @@ inline void apply(Function function, Range run, float* a, const float* b, const 
   if (function == Function::sub) each([](Vec x, Vec y, Vec) { return x - y; });
   if (function == Function::mul) each([](Vec x, Vec y, Vec) { return x * y; });
   if (function == Function::mul_add) each([](Vec x, Vec y, Vec z) { return fma(x, y, z); });
+  if (function == Function::cube) each([](Vec x, Vec, Vec) { return x * x * x; });
   if (function == Function::abs) each([](Vec x, Vec, Vec) { return magnitude_of(x); });
   if (function == Function::div) each([](Vec x, Vec y, Vec) { return x / y; });
   if (function == Function::sqrt) each([](Vec x, Vec, Vec) { return exact_sqrt(x); });
@@ -67,8 +57,9 @@ inline void apply(Function function, Range run, float* a, const float* b, const 
   for (int64_t at = 0; function == Function::pow && at < run.size(); ++at) {
     a[at] = __builtin_powf(a[at], b[at]);
   }
-  for (int64_t at = 0; function == Function::arange && at < run.size(); ++at) {
-    a[at] = static_cast<float>(a[at] + static_cast<double>(b[at]) * (run.begin + at));
+  const double first = run.begin;
+  for (int32_t at = 0; function == Function::arange && at < run.size(); ++at) {
+    a[at] = static_cast<float>(a[at] + b[at] * (first + at));
   }
 }
 
@@ -80,6 +71,7 @@ inline void apply(Function function, Range run, int64_t* a, const int64_t* b, co
   if (function == Function::add) each([](Wrapping x, Wrapping y, Wrapping) { return x + y; });
   if (function == Function::sub) each([](Wrapping x, Wrapping y, Wrapping) { return x - y; });
   if (function == Function::mul) each([](Wrapping x, Wrapping y, Wrapping) { return x * y; });
+  if (function == Function::cube) each([](Wrapping x, Wrapping, Wrapping) { return x * x * x; });
   if (function == Function::mul_add) {
     each([](Wrapping x, Wrapping y, Wrapping z) { return x * y + z; });
   }

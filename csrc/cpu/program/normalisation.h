@@ -11,30 +11,10 @@ inline float epsilon_of(const program::Call& c) {
   return epsilon;
 }
 
-// A run of floats in whole vectors: where it lies if it is that already, else a copy in `spare`.
-ATTNFAST_INLINE const float* view_run(const Strided& x, int64_t row, Range run, float* spare) {
-  if (x.strides[3] == 1 && run.size() % kLanes == 0) {
-    return reinterpret_cast<const float*>(x.at(row, run.begin));
-  }
-  read_run(x, row, run, spare);
-  return spare;
-}
-
-// Fills a run of floats from make(position), which gives whole vectors.
-template <typename Make>
-ATTNFAST_INLINE void make_run(const Strided& x, int64_t row, Range run, float* spare,
-                              const Make& make) {
-  if (x.strides[3] == 1) return write_row_as(x.at(row, run.begin), run.size(), make);
-  for (int64_t at = 0; at < run.size(); at += kLanes) store(spare + at, make(at));
-  write_run(spare, x, row, run);
-}
-
 inline void layer_norm(const program::Call& c) {
   const int64_t rows = c.first.rows(), count = c.first.columns(), room = padded(count);
   const Range all{0, count};
-  share_items(rows, rows * count, [&](int64_t r) {
-    Scratch scratch;
-    float* spare = scratch.take<float>(3 * room);
+  share_rows<float>(rows, rows * count, 3 * room, [&](int64_t r, float* spare) {
     const float* row = view_run(c.first, r, all, spare);
     const float* weight = c.weight ? view_run(c.weight, r, all, spare + room) : nullptr;
     const float* bias = c.bias ? view_run(c.bias, r, all, spare + 2 * room) : nullptr;

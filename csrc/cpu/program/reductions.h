@@ -3,22 +3,21 @@
 
 #include "cpu/exact_functions.h"
 #include "cpu/long_sums.h"
-#include "cpu/program/runs.h"
+#include "cpu/program/columns.h"
 
 namespace attnfast::cpu::ATTNFAST_ISA {
 
 // Pads the row with -inf.
 inline float largest_in(float* row, int64_t count) {
   for (int64_t at = count; at % kLanes; ++at) row[at] = -__builtin_inff();
+  // NaN is looked for on the side, which keeps the chain from vector to vector short.
   Vec most = load(row);
+  Ints has_nan = most != most;
   for (int64_t at = kLanes; at < count; at += kLanes) {
     const Vec x = load(row + at);
-    most = ((x > most) | (x != x)) ? x : most;
+    most = at_least(most, x), has_nan |= x != x;
   }
-  for (int lane = 0; lane < kLanes; ++lane) {
-    if (most[lane] != most[lane]) return most[lane];
-  }
-  return largest_lane(most);
+  return lanes_above(has_nan ? splat(1.0f) : Vec{}, 0.0f) ? __builtin_nanf("") : largest_lane(most);
 }
 
 inline void normalise_row(float* row, int64_t count, bool in_logs) {
@@ -104,9 +103,7 @@ inline void along_rows_of(const program::Call& c) {
   const Function f = c.function;
   const int64_t rows = c.output.rows(), folded = c.first.rows() / rows;
   const int64_t columns = c.first.columns(), count = folded * columns;
-  share_items(rows, rows * count, [&](int64_t r) {
-    Scratch scratch;
-    Number* row = scratch.take<Number>(padded(count) + kLanes);
+  share_rows<Number>(rows, rows * count, padded(count) + kLanes, [&](int64_t r, Number* row) {
     for (int64_t at = 0; at < folded; ++at) {
       read_run(c.first, r * folded + at, {0, columns}, row + at * columns);
     }
@@ -123,6 +120,7 @@ inline void along_rows_of(const program::Call& c) {
 }
 
 inline void along_rows(const program::Call& c) {
+  if (const int dim = dimension_of_lanes(c); dim >= 0) return down_columns(c, dim);
   const bool is_whole = c.first.type != Type::kFloat && c.output.type == Type::kInt64;
   is_whole ? along_rows_of<int64_t>(c) : along_rows_of<float>(c);
 }

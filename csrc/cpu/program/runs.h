@@ -38,13 +38,18 @@ inline void move_elements(const char* from, int64_t from_step, char* to, int64_t
   });
 }
 
+// With a constant step, the compiler makes the loop one of vectors.
 template <typename Stored, typename Number>
-ATTNFAST_INLINE void read_as(const char* from, int64_t step, int64_t count, Number* to) {
-  for (int64_t at = 0; at < count; ++at) {
-    Stored x;
-    memcpy(&x, from + at * step, sizeof x);
-    to[at] = static_cast<Number>(x);
-  }
+ATTNFAST_INLINE void read_as(const char* from, int64_t stride, int64_t count, Number* to) {
+  const auto read_by = [=](int64_t step) __attribute__((always_inline)) {
+    for (int64_t at = 0; at < count; ++at) {
+      Stored x;
+      memcpy(&x, from + at * step, sizeof x);
+      to[at] = static_cast<Number>(x);
+    }
+  };
+  constexpr int64_t kBytes = sizeof(Stored);
+  stride == 0 ? read_by(0) : stride == 1 ? read_by(kBytes) : read_by(stride * kBytes);
 }
 
 // Fills `to` with the run, and then with zeros up to a whole vector.
@@ -54,14 +59,12 @@ inline void read_run(const Strided& x, int64_t row, Range run, Number* to) {
   const int64_t count = run.size();
   if (x.type == Type::kFloat && sizeof(Number) == sizeof(float) && x.strides[3] == 1) {
     memcpy(to, from, count * sizeof(float));
-  } else if (x.type == Type::kFloat && x.strides[3] == 0) {
-    read_as<float>(from, 0, count, to);  // with a constant step, the compiler makes it a fill
   } else if (x.type == Type::kFloat) {
-    read_as<float>(from, x.step(), count, to);
+    read_as<float>(from, x.strides[3], count, to);
   } else if (x.type == Type::kInt64) {
-    read_as<int64_t>(from, x.step(), count, to);
+    read_as<int64_t>(from, x.strides[3], count, to);
   } else {
-    read_as<uint8_t>(from, x.step(), count, to);
+    read_as<uint8_t>(from, x.strides[3], count, to);
   }
   for (int64_t at = count; at % kLanes; ++at) to[at] = 0;
 }
@@ -70,13 +73,33 @@ template <typename Number>
 inline void write_run(const Number* from, const Strided& x, int64_t row, Range run) {
   char* to = x.at(row, run.begin);
   const int64_t count = run.size(), step = x.step();
-  if (x.type == Type::kBool) {
+  if (x.type == Type::kBool && step == 1) {
+    for (int64_t at = 0; at < count; ++at) to[at] = from[at] != 0;
+  } else if (x.type == Type::kBool) {
     for (int64_t at = 0; at < count; ++at) to[at * step] = from[at] != 0;
   } else if (x.strides[3] == 1) {
     memcpy(to, from, count * sizeof(Number));
   } else {
     for (int64_t at = 0; at < count; ++at) memcpy(to + at * step, from + at, sizeof(Number));
   }
+}
+
+// A run of floats in whole vectors: where it lies if it is that already, else a copy in `spare`.
+ATTNFAST_INLINE const float* view_run(const Strided& x, int64_t row, Range run, float* spare) {
+  if (x.strides[3] == 1 && run.size() % kLanes == 0) {
+    return reinterpret_cast<const float*>(x.at(row, run.begin));
+  }
+  read_run(x, row, run, spare);
+  return spare;
+}
+
+// Fills a run of floats from make(position), which gives whole vectors.
+template <typename Make>
+ATTNFAST_INLINE void make_run(const Strided& x, int64_t row, Range run, float* spare,
+                              const Make& make) {
+  if (x.strides[3] == 1) return write_row_as(x.at(row, run.begin), run.size(), make);
+  for (int64_t at = 0; at < run.size(); at += kLanes) store(spare + at, make(at));
+  write_run(spare, x, row, run);
 }
 
 // work(item) for each of `count` items, which together have this many elements.
@@ -86,6 +109,18 @@ ATTNFAST_INLINE void share_items(int64_t count, int64_t elements, const Work& wo
   for_each_task(parts, parts, [&](int64_t part) {
     const Range own = piece(count, 1, part, parts);
     for (int64_t item = own.begin; item < own.end; ++item) work(item);
+  });
+}
+
+// work(row, spare) for each of `count` rows, where `spare` has room for this many numbers.
+template <typename Number, typename Work>
+ATTNFAST_INLINE void share_rows(int64_t count, int64_t elements, int64_t room, const Work& work) {
+  const int64_t parts = lesser(count, threads_for(elements));
+  for_each_task(parts, parts, [&](int64_t part) {
+    Scratch scratch;
+    Number* spare = scratch.take<Number>(room);
+    const Range own = piece(count, 1, part, parts);
+    for (int64_t row = own.begin; row < own.end; ++row) work(row, spare);
   });
 }
 

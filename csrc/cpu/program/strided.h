@@ -36,6 +36,7 @@ struct Strided {
   X(sub, 2, elementwise)        \
   X(mul, 2, elementwise)        \
   X(mul_add, 3, elementwise)    \
+  X(cube, 1, elementwise)       \
   X(minimum, 2, elementwise)    \
   X(maximum, 2, elementwise)    \
   X(clamp, 3, elementwise)      \
