@@ -90,3 +90,11 @@ MOST_UNUSED_COPIED = 1 << 20
 # A call without its CUDA graph takes the host several times as long as it would as written. So
 # beyond the first such calls, only one in so many is allowed.
 FIRST_SLOW_CALLS, CALLS_FOR_A_SLOW_ONE = 256, 64
+
+# ---- Kernels inside a Program ----
+
+# From this much work a convolution, and from this many elements a gather or a wide reduction, is
+# faster in torch by more than the return to Python costs.
+SMALLEST_CONVOLUTION_IN_TORCH, FEWEST_ELEMENTS_IN_TORCH = 1 << 24, 1 << 18
+# What a size that is known only at run time counts as.
+USUAL_SIZE = 8

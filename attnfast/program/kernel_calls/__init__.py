@@ -3,8 +3,9 @@
 from attnfast.program.ir import Operation, views_in
 from attnfast.program.kernel_calls import indexing, layers, products, reductions, strided
 from attnfast.program.kernel_calls.base import FLOATS, Calls, KernelCall, Scalar, Unserved, require
+from attnfast.program.kernel_calls.speed import torch_is_faster
 
-__all__ = ["FLOATS", "KernelCall", "Scalar", "calls_for"]
+__all__ = ["FLOATS", "KernelCall", "Scalar", "calls_for", "torch_is_faster"]
 
 _RULES = layers.RULES | strided.RULES | reductions.RULES | indexing.RULES | products.RULES
 _WITH_INDICES = {*layers.WITH_INDICES, *indexing.WITH_INDICES}
