@@ -320,7 +320,7 @@ def test_a_step_that_raises_late_raises_its_own_error(cpu, look_up):
     def step(tokens, count):
         try:
             x = (
-                table.index_select(0, count.flatten()).view(*count.shape, 6)
+                table.take(count[..., None] * 6 + torch.arange(6))
                 if look_up == "in torch"
                 else functional.embedding(count, table)
             )

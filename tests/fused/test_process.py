@@ -103,7 +103,7 @@ def test_a_handlers_exception_in_a_capture_arrives(during_a_trace, alarm, captur
 def test_a_handlers_exception_in_a_compiled_step_arrives(monkeypatch, alarm, place):
     class Normed(Decoder):
         def step(self, state, keys):
-            return super().step(state, keys).cumsum(1)
+            return super().step(state, keys).roll(1, 1)  # which has no kernel
 
     assert "tanh scores" in in_a_block(Normed)
     (capture,) = cache.captures_of(Normed.step, in_search=False).kept
