@@ -22,6 +22,6 @@ else()
   include(csrc/cpu/kernels.cmake)
   attnfast_cpu_kernels(cpu_kernels)
   # NO_EXTRAS: link-time optimisation could move code between the instruction sets.
-  pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/bindings.cpp)
+  pybind11_add_module(_cpu NO_EXTRAS csrc/cpu/bindings.cpp csrc/cpu/search/bindings.cpp)
   target_link_libraries(_cpu PRIVATE cpu_kernels)
 endif()

@@ -32,9 +32,12 @@ MOST_QUERIES_OF_A_DOT_KERNEL, MOST_PAIRS_OF_A_DOT_KERNEL = 64, 1 << 13
 
 # ---- When to capture ----
 
-# A capture takes seconds, and the first also loads Dynamo. It saves a fraction of a ms a step.
+# A capture takes seconds, and the first also loads Dynamo. These count small steps, and a larger
+# step counts as several.
 STEPS_BEFORE_FIRST_CAPTURE, STEPS_BEFORE_CAPTURE = 5000, 1500
-# One and many sentences, by one and many beams. The wait doubles with each capture after those.
+# As written, an operator and each element of its result take as long as this many multiply-adds.
+WORK_OF_A_SMALL_STEP, WORK_OF_AN_OPERATOR, WORK_OF_AN_ELEMENT_IN_TORCH = 1 << 22, 1 << 17, 16
+# With and without padding, and a first step that differs. The wait doubles with each after those.
 USUAL_CAPTURES = 4
 # Repeated calls of a method before its first capture, and the factor by which a failure delays it.
 CALLS_BEFORE_CAPTURE, GROWTH_OF_THE_WAIT = 2, 256
@@ -71,6 +74,11 @@ WIDEST_LOW_RANK = 64
 WIDE_BEAM = 16
 # A few rows cost a kernel no more than one does, and each new shape costs time.
 FREE_ROWS = 6
+# With fewer queries the CPU's kernels take another form of tanh for large inputs. A sentence's last
+# bits would then depend on how far its batch has narrowed, and int8 magnifies them.
+FEWEST_SLOTS = 4
+# A step has work for only a few threads, and all of a team spin while they wait for it.
+MOST_THREADS_OF_A_LOADED_DECODER = 8
 # Asking a device which sentences have finished makes the host wait for it.
 SYNC_INTERVAL = 8
 

@@ -15,7 +15,7 @@ import torch
 import attnfast
 from attnfast import heuristics
 from attnfast.decoding.beams import SLOTS
-from attnfast.decoding.search import Search
+from attnfast.decoding.torch_search import TorchSearch
 from attnfast.profiling.instruments import device_name
 from attnfast.runtime.gpu import buckets, recording
 from attnfast.support.tables import table
@@ -68,7 +68,7 @@ def searches():
         launches = token_replays(log_of(search))[0]
         for bucket in buckets._kept.values():
             bucket.trail.copy_(torch.zeros_like(bucket.trail, device="cpu"))
-        with mock.patch.object(Search, "first_beams", with_results(Search.first_beams)):
+        with mock.patch.object(TorchSearch, "first_beams", with_results(TorchSearch.first_beams)):
             assert len(search()[0][0].tokens) == TOKEN_COUNT - 1
             (taken,) = microseconds([(without_replays, search)], 10)
         rows.append((name, launches, most, round(taken), longest or ""))

@@ -24,6 +24,7 @@ from attnfast.core.operands import (
     Tensors,
     new_gradient,
 )
+from attnfast.support.native import Options
 
 Kernel = Literal["scores", "attend", "scores_backward", "attend_backward", "cache_keys"]
 _GRADIENT_NAMES = {name: f"grad_{name}" for name in KERNEL_KINDS}
@@ -40,20 +41,6 @@ class Problem(NamedTuple):
     dtype: torch.dtype
     activation: str
     slope: float
-
-
-class Options(NamedTuple):
-    """What a decoding kernel's call has besides its tensors: see csrc/cpu/decoding/call.h."""
-
-    step: int = 0
-    min_length: int = 0
-    reverse: bool = False
-    ngram: int = 0
-    log_softmax: bool = True
-    top_k: int = 0
-    length_penalty: float = 0.0
-    temperature: float = 0.0
-    top_p: float = 1.0
 
 
 NO_OPTIONS = Options()
@@ -109,20 +96,8 @@ class Backend(ABC):
         """One of its `operations`, on whole tensors."""
         raise NotImplementedError(f"{type(self).__name__} does not serve {kernel}")
 
-    def run_program(
-        self,
-        code: bytes,
-        sizes: Sequence[int],
-        buffers: list[Tensor],
-        options: Options,
-        steps: int,
-        least_width: int,
-    ) -> tuple[int, bool]:
-        """Repeat the calls that `attnfast.program.bytecode` wrote, for up to this many steps.
-
-        A search stops when a sentence finishes, or all beams are narrower than least_width. It may
-        stop sooner, after any step. Returns the steps made, and whether the next met a bad index.
-        """
+    def run_program(self, code: bytes, sizes: Sequence[int], buffers: list[Tensor]) -> bool:
+        """Make the calls that `attnfast.program.bytecode` wrote. False means a bad index."""
         raise NotImplementedError(f"{type(self).__name__} runs no programs")
 
     def cache_width(self, width: int, activation: str) -> int:

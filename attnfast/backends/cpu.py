@@ -1,7 +1,6 @@
 """Launcher of the C++ SIMD kernels."""
 
 import ctypes
-import os
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,9 +8,9 @@ import torch
 from torch import Tensor
 
 from attnfast.backends.base import Backend, Kernel, Options, Problem
-from attnfast.backends.native import import_native
 from attnfast.core import torch_internals
 from attnfast.core.operands import Tensors
+from attnfast.support.native import import_cpu_kernels
 
 
 class CpuBackend(Backend):
@@ -36,7 +35,7 @@ class CpuBackend(Backend):
             *("attend", "scores", "cache_keys"),
             *("linear", "linear_with_next", "maxout", "cell", "gather", "strided"),
             *("linear_backward", "cell_backward", "int8_lookup", "sequence", "reverse_sequence"),
-            *("top_tokens", "allow_tokens", "advance", "record"),
+            *("top_tokens", "allow_tokens", "advance"),
         ]
     )
 
@@ -61,17 +60,16 @@ class CpuBackend(Backend):
         name = f"{kernel}+{function}" if function else kernel
         self.module.run_decoding(self.instruction_set, name, options, tensors)
 
-    def run_program(
-        self,
-        code: bytes,
-        sizes: Sequence[int],
-        buffers: list[Tensor],
-        options: Options,
-        steps: int,
-        least_width: int,
-    ) -> tuple[int, bool]:
-        call = code, sizes, buffers, options, steps, least_width
-        return self.module.run_program(self.instruction_set, *call)
+    def run_program(self, code: bytes, sizes: Sequence[int], buffers: list[Tensor]) -> bool:
+        return self.module.run_program(self.instruction_set, code, sizes, buffers)
+
+    def conclude(self, beams: Any, logits: Tensors) -> tuple[int, int, bool]:
+        """Extend a native search by a token: see csrc/cpu/search/search.h."""
+        return beams.conclude(logits)
+
+    def run_loop(self, loop: Any, steps: int) -> int:
+        """Make up to this many tokens on torch's threads: see csrc/cpu/search/loop.h."""
+        return loop.run(steps, 0)
 
     def same_bytes(self, tensors: list[Tensor], copies: list[Tensor]) -> bool:
         """Whether each copy's memory starts with its tensor's, from first element to last."""
@@ -82,9 +80,9 @@ class CpuBackend(Backend):
 
 
 def create() -> CpuBackend:
-    module = import_native("_cpu")
-    if isinstance(module, str):
-        return CpuBackend(None, "", module)
+    if isinstance(imported := import_cpu_kernels(), str):
+        return CpuBackend(None, "", imported)
+    module, chosen = imported
     try:
         # Looked up at run time, so that the module needs no link to one version of torch.
         library = ctypes.CDLL(torch_internals.native_library())
@@ -92,12 +90,6 @@ def create() -> CpuBackend:
     except (OSError, AttributeError) as error:
         return CpuBackend(None, "", f"torch's thread pool was not found: {error}")
     module.use_thread_pool(*(ctypes.cast(f, ctypes.c_void_p).value for f in functions))
-
-    supported = module.instruction_sets()
-    chosen = os.environ.get("ATTNFAST_CPU_ISA") or supported[-1]
-    if chosen not in supported:
-        reason = f"ATTNFAST_CPU_ISA is {chosen!r}, but this CPU runs {', '.join(supported)}"
-        return CpuBackend(None, "", reason)
     backend = CpuBackend(module, chosen)
     backend.is_intel = module.is_intel()
     return backend

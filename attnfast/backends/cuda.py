@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from attnfast.backends.base import Backend, Kernel, Problem
-from attnfast.backends.native import import_native
 from attnfast.core import torch_internals
 from attnfast.core.operands import Tensors
+from attnfast.support.native import import_native
 
 OLDEST_CHIP = (7, 5)
 # Rows are split up to this many blocks for each, which is as many as it runs at once.

@@ -28,6 +28,7 @@ class Capture(ABC):
     frame: ClassVar[Callable[..., Any]]
     guards: Guards
     notes: list[Note]
+    may_be_one: tuple[str, ...] = ()  # the symbols whose guards let 1 pass
     can_run_twice: bool  # whether a call leaves nothing behind but its results
 
     def __init__(self, trace: Trace, again: Sequence[Tensor]) -> None:

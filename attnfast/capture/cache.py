@@ -4,13 +4,14 @@ A capture takes seconds, and never depends on the clock. What the engine cannot 
 turns it off: everything then runs as written, after one warning.
 """
 
+import contextlib
 import functools
 import inspect
 import os
 import threading
 import types
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 
 from attnfast import heuristics
 from attnfast.capture import signals
+from attnfast.capture.work import StepWeight
 from attnfast.core import torch_internals
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.runtime.refusal import CompilerUnavailable, Refusal, log, refuse
@@ -27,6 +29,7 @@ if TYPE_CHECKING:
     from attnfast.capture.base import Capture
 
 Kind = TypeVar("Kind", bound="Capture")
+Resize = Callable[[Local, int, int], Local]  # a step's call with this many sentences and beams
 _MODULES_CALL = nn.Module.__call__
 _capturing = threading.RLock()
 
@@ -64,6 +67,25 @@ def _after_fork() -> None:
 os.register_at_fork(after_in_child=_after_fork)
 
 
+@contextlib.contextmanager
+def capturing() -> Iterator[types.ModuleType]:
+    """Yield the compiler's module to one thread at a time. What goes wrong is a `Refusal`."""
+    if Engine.failure:
+        raise Refusal(Engine.failure)
+    with _capturing, signals.raising_at_the_end():
+        Captures.has_loaded_dynamo = True
+        was_uncounted, thread.is_uncounted = thread.is_uncounted, True
+        try:
+            yield Engine.load()
+        except Refusal:
+            raise
+        except Exception as error:
+            log.debug("a capture failed", exc_info=True)
+            raise Refusal(f"its capture failed ({error!r:.200})") from None
+        finally:
+            thread.is_uncounted = was_uncounted
+
+
 class Captures(Generic[Kind]):
     """The captures cached for one code object, whichever closure or model it comes with."""
 
@@ -73,7 +95,8 @@ class Captures(Generic[Kind]):
         self.place, self.name = place, name or f"the step at {place}"
         self.kept: list[Kind] = []  # the newest first
         # These are for `generate`, whose steps have no module to count on.
-        self.steps = 0  # since the last attempt, however they ran
+        self.steps = 0  # since the last attempt. A large one that ran as written counts as several
+        self.weight = StepWeight()
         self.attempts = self.refusals = 0
         self.has_missed = False  # whether the latest search had a later step that none served
         self.refusal: str | None = None  # the last one that was logged
@@ -87,25 +110,21 @@ class Captures(Generic[Kind]):
     def find(self, local: Local) -> Kind | None:
         return next((x for x in self.kept if x.serves(local)), None)
 
-    def capture(self, local: Local, again: Sequence[Tensor] = ()) -> Kind:
+    def capture(
+        self, local: Local, again: Sequence[Tensor] = (), resize: Resize | None = None
+    ) -> Kind:
         """Return a capture that serves the call, or raise a `Refusal`."""
-        if Engine.failure:
+        if Engine.failure:  # perhaps after a fork, whose lock is never released
             raise Refusal(Engine.failure)
         with _capturing, signals.raising_at_the_end():
             if found := self.find(local):  # another thread or another module has made it
                 return found
             self.steps, self.attempts, self.refusals = 0, self.attempts + 1, self.refusals + 1
-            Captures.has_loaded_dynamo = True
-            was_uncounted, thread.is_uncounted = thread.is_uncounted, True
-            try:
-                found = Engine.load().compile_capture(local, again)
-            except Refusal:
-                raise
-            except Exception as error:
-                log.debug("the capture of %s failed", self.name, exc_info=True)
-                raise Refusal(f"its capture failed ({error!r:.200})") from None
-            finally:
-                thread.is_uncounted = was_uncounted
+            with capturing() as compiler:
+                if resize is None:
+                    found = compiler.compile_capture(local, again)
+                else:
+                    found = compiler.compile_for_all_sizes(local, resize)
             self.refusals, self.refusal = self.refusals - 1, None
             self.kept = [found, *self.kept][: 2 * heuristics.MOST_CAPTURES]
         log.info("captured %s", self.name)

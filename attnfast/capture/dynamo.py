@@ -11,7 +11,7 @@ import math
 import re
 import types
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -205,13 +205,16 @@ def _is_one_step(rows: Any, _: Any, weights: Any, *settings: Any) -> bool:
 class DynamoGuards(guards.CheckFunctionManager):
     """Dynamo's guards, without the cache that they usually report to."""
 
-    def __init__(self, code: types.CodeType, output: Any) -> None:
+    def __init__(self, code: types.CodeType, output: Any, may_be_one: Sequence[str]) -> None:
+        """may_be_one has the sources of sizes that may be 1, which Dynamo never allows."""
         self._known: list[weakref.ref[Any]] = []
         self._dead: list[weakref.ref[Any]] = []
         # Dynamo would call these from C++, and drop what a signal handler raises meanwhile.
         self.in_python: list[Callable[[Local], bool]] = []
 
         def keep(builder: Any, parts: Any, _: Any, closure_vars: Any = None, **__: Any) -> None:
+            for size in may_be_one:
+                parts = [x.replace(f"2 <= {size}", f"1 <= {size}") for x in parts]
             names = {**(closure_vars or guards._get_closure_vars()), "G": builder.scope["G"]}
             exec(compile(guards.build_guard_function(parts, "")[1], OUR_CODE, "exec"), names)
             self.in_python.append(names["___make_guard_fn"]())
@@ -291,6 +294,23 @@ class Trace:
 
         return re.sub(r"\bs\d+\b", source, text)
 
+    def sources_with(self, symbols: Container[str]) -> list[str]:
+        """The sources of all sizes and numbers that are known to be made of these symbols."""
+        return [
+            source.name
+            for symbol, sources in self._shapes.var_to_sources.items()
+            if any(str(x) in symbols for x in self._shapes.replace(symbol).free_symbols)
+            for source in sources
+            if not source.is_ephemeral()
+        ]
+
+    def guarded_relations(self) -> list[Any]:
+        """What the trace holds true of its symbols, as sympy's relations."""
+        shapes = self._shapes
+        asserted = [x for own in shapes.deferred_runtime_asserts.values() for x in own]
+        found = [shapes.replace(x.expr) for x in (*shapes.guards, *asserted)]
+        return [x for x in dict.fromkeys(found) if x is not sympy.true]
+
     def name_for(self, constant: object) -> str:
         self.names[name := f"constant_{len(self.names)}"] = constant
         return name
@@ -312,14 +332,14 @@ class Trace:
             pairs = zip(layout["size"], layout["stride"], strict=True)
             layout["stride"] = [None if type(x) is int and x == 1 else step for x, step in pairs]
 
-    def build_guards(self, without: Container[str]) -> DynamoGuards:
+    def build_guards(self, without: Container[str], may_be_one: Sequence[str]) -> DynamoGuards:
         """Guard all but these sources. It comes last, as comparing symbolic sizes adds guards."""
         kept, tracked = self.output.guards.inner, self.output.tracked_fakes
         for guard in [guard for guard in kept if guard.name in without]:
             kept.remove(guard)
         if self._code is call_frame.__code__:  # see `_ignore_bases`
             tracked[:] = [x for x in tracked if not x.source.name.endswith("._base")]
-        return DynamoGuards(self._code, self.output)
+        return DynamoGuards(self._code, self.output, list(map(self.source_of_size, may_be_one)))
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Corrects the shapes that torch infers for recurrent layers, while a step is traced."""
+"""Corrects how torch infers shapes for recurrent layers and convolutions, in a trace."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from attnfast.core.compiler_internals import is_fake
 
 _one_layer_lstm = decompositions.one_layer_lstm
+_select_conv_backend = torch._C._select_conv_backend
 _unrolled_network = decompositions._rnn_helper
 
 
@@ -21,8 +22,19 @@ def corrected() -> Iterator[None]:
     with torch.library._scoped_library("aten", "IMPL") as library:
         if not torch._C._dispatch_has_kernel_for_dispatch_key("aten::_thnn_fused_gru_cell", "Meta"):
             library.impl("_thnn_fused_gru_cell", _gru_cell_on_cuda, "Meta")
-        with mock.patch.multiple(decompositions, one_layer_lstm=_lstm_layer, _rnn_helper=_network):
+        with (
+            mock.patch.multiple(decompositions, one_layer_lstm=_lstm_layer, _rnn_helper=_network),
+            mock.patch.object(torch._C, "_select_conv_backend", _library_of_convolution),
+        ):
             yield
+
+
+def _library_of_convolution(*arguments: Any, **options: Any) -> Any:
+    """Torch chooses by the batch size, which changes no result, and so must not be guarded."""
+    rows = arguments[0] if arguments else options["input"]
+    shapes = rows.fake_mode.shape_env if is_fake(rows) else None
+    with shapes.suppress_guards() if shapes else contextlib.nullcontext():
+        return _select_conv_backend(*arguments, **options)
 
 
 def _gru_cell_on_cuda(_: Tensor, __: Tensor, hidden: Tensor, *biases: Any) -> tuple[Tensor, Tensor]:

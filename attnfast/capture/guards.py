@@ -10,7 +10,7 @@ import gc
 import os
 import re
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -39,7 +39,7 @@ _NameBinding = tuple[Mapping[str, object], str, object]
 
 
 class Guards:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, may_be_one: Sequence[str] = ()) -> None:
         read = _objects_read(trace)
         seen = dict({id(x): (source, x) for source, x in read.items()}.values())  # each once
         data = {source: x for source, x in seen.items() if not _OF_LIBRARIES.search(source)}
@@ -71,7 +71,7 @@ class Guards:
         self._expected = trace.reader(facts)(trace.local) + [True] * len(conditions)
         # Most of Dynamo's guards would ask whether attnfast's own code has been replaced.
         own = {s for s, x in read.items() if s.startswith(OUR_GLOBALS) and _is_internal(x)}
-        self._dynamos = trace.build_guards(without=own)
+        self._dynamos = trace.build_guards(own, may_be_one)
 
     def hold(self, local: Local) -> bool:
         if not self._dynamos.hold(local):

@@ -1,12 +1,13 @@
 """The capture of a step that `generate` repeats. Its state and its loop invariants are known."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
-from attnfast.capture import checks, dynamo
+from attnfast.capture import checks, dynamo, sizes
 from attnfast.capture.attention.replay import reads_no_elements
 from attnfast.capture.base import Capture, Lowered
 from attnfast.capture.dynamo import STEP_RESULTS, Local, Trace
@@ -14,14 +15,19 @@ from attnfast.capture.lowering import recorded
 from attnfast.core.compiler_internals import with_fakes_like
 from attnfast.program.ir import Program
 from attnfast.program.passes.buffers import edit_in_place, share_buffers
+from attnfast.program.passes.sentences import name_of
 from attnfast.runtime import fx_graphs
 from attnfast.runtime.interpreter import Executable
 from attnfast.runtime.refusal import Refusal, log
 from attnfast.runtime.state import thread
 
+_OF_SENTENCES = "L['given']", "L['context'][0]"  # the sources of the state and of its memories
+
 
 class StepCapture(Capture):
     frame = staticmethod(dynamo.step_frame)
+    serves_one = False  # sentence or beam, though it was traced with more. That takes a check
+    _holds_for_fewer = False
 
     def __init__(self, trace: Trace, again: Sequence[Tensor]) -> None:
         # No gradient is recorded in a search, so these calls mean nothing there.
@@ -57,12 +63,23 @@ class StepCapture(Capture):
         self.read_inputs = trace.reader(program.names)
         self.read_symbols = trace.reader(map(trace.source_of_size, program.symbols))
         self.can_run_twice = not self.draws
+        rows = tuple(filter(None, map(name_of, program.inputs[0].shape)))
+        if len(rows) == 2 and not sizes.symbols_that_may_branch_at_one(trace).intersection(rows):
+            self.may_be_one = rows
+            others = [x for x in program.symbols if x not in rows]  # such as `rows // 2`
+            self._holds_for_fewer = not any(re.search(rf"\b{x}\b", y) for x in rows for y in others)
+            self._holds_for_fewer &= sizes.holds_for_fewer(trace, rows, _OF_SENTENCES)
+
+    @property
+    def serves_fewer_rows(self) -> bool:
+        """Whether it goes on serving a search whose sentences leave, and whose beams narrow."""
+        return self.serves_one and self._holds_for_fewer
 
     def serves(self, local: Local) -> bool:
         # What most often tells a step's captures apart, and much sooner than their guards do.
         (rows, beams), (own_rows, own_beams) = local["given"][0].shape, self.program.inputs[0].shape
         is_alike = (rows == 1, beams == 1) == (own_rows == 1, own_beams == 1)
-        return is_alike and self.guards.hold(local)
+        return (is_alike or self.serves_one) and self.guards.hold(local)
 
     def run_both(self, local: Local) -> tuple[object, object]:
         def given() -> list[Tensor]:

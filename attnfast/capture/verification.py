@@ -13,10 +13,12 @@ TOLERANCE, TOLERANCE_OF_FEW_BITS = 1 / 256, 1 / 16
 _FEW_BITS = {torch.float16, torch.bfloat16, torch.int8}
 
 
-def check_agrees(capture: Capture, local: Local) -> None:
+def check_agrees(capture: Capture, local: Local, must_run: bool = False) -> None:
     try:
         compiled, written = map(tree_leaves, capture.run_both(local))
     except StepFailed:  # these data would be left to the code as written anyway
+        if must_run:
+            raise
         return
     tolerance = TOLERANCE_OF_FEW_BITS if capture.dtypes & _FEW_BITS else TOLERANCE
     pairs = zip(compiled, written, strict=False)

@@ -6,13 +6,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnfast.core.operands import Tensors
+from attnfast.decoding.hypothesis import NO_TOKEN
 from attnfast.decoding.rules import Rules, Sentences
 from attnfast.decoding.transfers import uploaded
 
 # A token or a step shares a number with a slot: number * SLOTS + slot.
 SLOTS = 1 << 16
-NO_TOKEN = -1
 
 
 class Beams(NamedTuple):
@@ -30,7 +29,7 @@ class Beams(NamedTuple):
     best_endings: Tensor  # (B, n_best) twice its end or NO_TOKEN, plus 1 if it was cut
     prefixes: Tensor | None  # (B, room) forced tokens, and then NO_TOKEN
     seeds: Tensor | None  # (B,) from which all of a sentence's draws follow
-    step_counters: Tensor | None  # (B,), or None where the host passes the step
+    step_counters: Tensor  # (B,) so that one CUDA graph serves every step
 
     @classmethod
     def start(
@@ -39,7 +38,6 @@ class Beams(NamedTuple):
         rules: Rules,
         seeds: Tensor | None,
         device: torch.device,
-        is_native: bool,
     ) -> "Beams":
         """The beams before the first token, as NumPy's arrays, which are faster to set up."""
         count = len(sentences.limits)
@@ -54,7 +52,7 @@ class Beams(NamedTuple):
         slots[0].T[:], slots[1].T[:] = sentences.starts, np.arange(count)
         arrays = *sizes, totals, *slots, *best, *np.zeros(kept, np.int64)
         step_counters, prefixes = np.zeros(count, np.int64), _padded(sentences.prefixes)
-        own = None if seeds is None else seeds.numpy(), None if is_native else step_counters
+        own = None if seeds is None else seeds.numpy(), step_counters
         return cls._make([*arrays, prefixes, *own])
 
     def on(self, device: torch.device) -> "Beams":
@@ -64,19 +62,12 @@ class Beams(NamedTuple):
             tensors = [x if x is None else uploaded(x, device) for x in tensors]
         return Beams._make(tensors)
 
-    def now(self, steps: int) -> int | Tensor:
-        """The step's number: a tensor if there are counters, so one graph serves every step."""
-        return steps if self.step_counters is None else self.step_counters[0]
-
     def of_sentences(self, rows: Tensor) -> "Beams":
         return Beams._make([x if x is None else x.index_select(0, rows) for x in self])
 
     def narrowed(self, width: int) -> "Beams":
         slots = [x[:, :width] for x in (self.totals, self.tokens, self.origins, self.moves)]
         return Beams._make([*self[:2], *slots, *self[BEST.start :]])
-
-    def operands(self) -> Tensors:
-        return {name: x for name, x in zip(self._fields, self, strict=True) if x is not None}
 
 
 # The fields that hold the finished hypotheses.

@@ -11,26 +11,25 @@ import torch
 from torch import Tensor
 
 from attnfast.core import kernels
-from attnfast.decoding.beams import NO_TOKEN, SLOTS, Beams
+from attnfast.decoding.beams import SLOTS, Beams
 from attnfast.decoding.choices import Choices, Chooser
+from attnfast.decoding.hypothesis import NO_TOKEN
 from attnfast.decoding.rules import Rules
 
 OPERANDS = (*Beams._fields[:-3], "choice_scores", "choice_tokens", "ends")
 _NEVER = -math.inf
 
 
-def advance(beams: Beams, choices: Choices, chooser: Chooser, step: int, **more: Tensor) -> None:
+def advance(beams: Beams, choices: Choices, chooser: Chooser, **more: Tensor) -> None:
     """Update the beams from the choices: in torch, or by a kernel that takes `more` operands."""
     ends, rules, backend = chooser.ends, chooser.rules, chooser.backend
     if backend is None:
-        assert beams.step_counters is not None
         advance_in_torch(beams, choices, rules, beams.step_counters[0])
         beams.step_counters.add_(1)
         return
     tensors = dict(zip(OPERANDS, (*beams[:-3], *choices, ends), strict=True))
-    if beams.step_counters is not None:
-        tensors, step = {**tensors, "step_counters": beams.step_counters, **more}, 0
-    kernels.launch("advance", tensors, rules.kernel_options(step), backend)
+    tensors |= {"step_counters": beams.step_counters, **more}
+    kernels.launch("advance", tensors, rules.kernel_options(0), backend)
 
 
 class _Taken(NamedTuple):

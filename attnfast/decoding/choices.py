@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from attnfast import heuristics
 from attnfast.backends.base import Backend
-from attnfast.core import kernels, products
+from attnfast.core import kernels
 from attnfast.core.operands import DTYPES, Tensors
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.decoding import sampling
@@ -19,7 +19,6 @@ from attnfast.decoding.transfers import uploaded
 
 Output = Callable[[Tensor], Tensor]  # from features to logits
 Mask = Tensor | None  # of the tokens that may come next, or None if all may
-Allowed = Callable[[int], Mask]  # given the vocabulary's size
 
 _GROUP = 64  # logits that `_top` ranks as one
 
@@ -44,25 +43,11 @@ class Chooser:
         self.ends = uploaded(torch.tensor(rules.ends, device="cpu"), device)
         self._choices: Choices | None = None
 
-    def from_features(
-        self, features: Tensor, output: Output, beams: Beams, allowed: Allowed, step: int
-    ) -> Choices:
-        if beams.step_counters is None and (
-            product := products.operands_of_layer(output, features)
-        ):
-            operands, vocabulary = product
-            operands["input"] = features.contiguous()
-            return self.on_kernel(operands, features.shape[1], beams, allowed(vocabulary), step)
-        logits = output(features)
-        check_logits(logits, features)
-        return self.from_logits(logits, beams, allowed, step)
-
-    def from_logits(self, logits: Tensor, beams: Beams, allowed: Allowed, step: int) -> Choices:
-        mask = allowed(logits.shape[-1])
-        if self.backend is not None and _is_plain(logits, self.ends.device):
+    def from_logits(self, logits: Tensor, beams: Beams, mask: Mask) -> Choices:
+        if self.backend is not None and is_plain(logits, self.ends.device):
             operands = {"logits": logits.contiguous().flatten(0, 1)}
-            return self.on_kernel(operands, logits.shape[1], beams, mask, step)
-        return self._in_torch(logits, beams, mask, beams.now(step))
+            return self.on_kernel(operands, logits.shape[1], beams, mask)
+        return self._in_torch(logits, beams, mask, beams.step_counters[0])
 
     def room_for(self, stepped: int, totals: Tensor) -> Choices:
         batch, width = totals.shape
@@ -78,7 +63,7 @@ class Chooser:
         return "totals" if width >= heuristics.WIDE_BEAM and not self.rules.samples else "living"
 
     def on_kernel(
-        self, operands: Tensors, stepped: int, beams: Beams, mask: Mask, step: int, after: str = ""
+        self, operands: Tensors, stepped: int, beams: Beams, mask: Mask, after: str = ""
     ) -> Choices:
         """Rank logits, or an output layer's product. `after` names a function to apply first."""
         totals, operands["ends"] = beams.totals, self.ends
@@ -89,15 +74,12 @@ class Chooser:
             operands["seeds"] = beams.seeds
         width = totals.shape[1]
         operands[self.name_of_totals(width)] = totals if stepped == width else totals[:, :stepped]
-        if beams.step_counters is None:
-            kernels.launch("top_tokens", operands, self.rules.kernel_options(step))
-        else:
-            operands["step_counters"] = beams.step_counters
-            options = self.rules.kernel_options(0)
-            kernels.launch("top_tokens", operands, options, self.backend, function=after)
+        operands["step_counters"] = beams.step_counters
+        options = self.rules.kernel_options(0)
+        kernels.launch("top_tokens", operands, options, self.backend, function=after)
         return choices
 
-    def _in_torch(self, logits: Tensor, beams: Beams, allowed: Mask, step: int | Tensor) -> Choices:
+    def _in_torch(self, logits: Tensor, beams: Beams, allowed: Mask, step: Tensor) -> Choices:
         """Define the choices in torch, which the kernels must agree with."""
         rules, ends, never = self.rules, self.ends, -torch.inf
         if rules.log_softmax:
@@ -111,7 +93,7 @@ class Chooser:
             scores.masked_fill_(~allowed, never)
         of_ends = torch.where(largest < torch.inf, scores.index_select(-1, ends), torch.nan)
         if rules.samples:
-            is_early = torch.as_tensor(step < rules.min_length, device=scores.device)
+            is_early = step < rules.min_length
             scores.index_copy_(-1, ends, of_ends.masked_fill(is_early, never))
             tokens = sampling.draw(scores, beams, rules, step)
             best = scores.gather(-1, tokens)
@@ -125,7 +107,7 @@ class Chooser:
         return Choices(torch.cat([best, of_ends], -1), tokens)
 
 
-def _is_plain(logits: Tensor, device: torch.device) -> bool:
+def is_plain(logits: Tensor, device: torch.device) -> bool:
     is_dense = route_of(logits) is DIRECT and logits.layout is torch.strided
     return is_dense and logits.dtype in DTYPES and logits.device == device and logits.numel() > 0
 

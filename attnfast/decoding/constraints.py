@@ -6,10 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from attnfast.core import kernels
-from attnfast.core.operands import Tensors
-from attnfast.decoding.beams import NO_TOKEN
 from attnfast.decoding.choices import Mask
+from attnfast.decoding.hypothesis import NO_TOKEN
 from attnfast.decoding.rules import Rules
 
 LEAST_ROOM = 16
@@ -22,26 +20,11 @@ class Constraints(NamedTuple):
     paths: Tensor | None  # (B, beams, room): each beam's tokens, in which no n-gram may repeat
     prefixes: Tensor | None
 
-    @property
-    def differ_by_beam(self) -> bool:
-        return self.paths is not None or self.prefixes is not None
-
-    def operands(self) -> Tensors:
-        return {name: x for name, x in zip(self._fields, self, strict=True) if x is not None}
-
-    def allowed(self, tokens: Tensor, rules: Rules, step: int | Tensor, vocabulary: int) -> Mask:
+    def allowed(self, tokens: Tensor, rules: Rules, step: Tensor, vocabulary: int) -> Mask:
         """A mask that broadcasts to (B, beams, vocabulary). It adds these tokens to the paths.
 
-        Off the CPU's kernels the step is a tensor, so that the same operators serve every step.
+        The step is a tensor, so that the same operators serve every step.
         """
-        if not self.differ_by_beam:
-            return self.permitted
-        if isinstance(step, int):
-            mask = tokens.new_empty(*tokens.shape, vocabulary, dtype=torch.bool)
-            operands = self.operands() | {"tokens": tokens, "allowed": mask}
-            operands |= {} if self.paths is None else {"new_paths": self.paths}
-            kernels.launch("allow_tokens", operands, rules.kernel_options(step))
-            return mask
         allowed = self.permitted
         if self.paths is not None:
             # The first token overwrites the start, which is no part of an n-gram.

@@ -6,10 +6,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfast.core import kernels
+from attnfast.core.routing import DIRECT, route_of
 from attnfast.core.scripting import not_scriptable
-from attnfast.decoding.search import Search, Step
+from attnfast.decoding.hypothesis import Hypothesis
+from attnfast.decoding.native_search import NativeSearch
+from attnfast.decoding.rules import Rules, Sentences
+from attnfast.decoding.sampling import draw_seeds
+from attnfast.decoding.search import Job, Search, Step
+from attnfast.decoding.state import sentences_in
 from attnfast.decoding.stepper import Stepper
-from attnfast.decoding.trail import Hypothesis
+from attnfast.decoding.torch_search import TorchSearch
 from attnfast.heuristics import SYNC_INTERVAL
 from attnfast.support.moved import add_moved_names
 
@@ -31,6 +38,7 @@ def generate(
     n_best: int = 1,
     no_repeat_ngram: int = 0,
     forbidden: Iterable[int] = (),
+    compile: bool | None = None,
     cuda_graph: bool | None = None,
     prefix: Sequence[Sequence[int]] | Tensor | None = None,
     log_softmax: bool = True,
@@ -40,8 +48,6 @@ def generate(
     generator: torch.Generator | None = None,
 ) -> list[list[Hypothesis]]:
     """Each sentence's n_best hypotheses, best first. No gradient is recorded.
-
-    A step that has run a few thousand times is captured, and its search then runs without Python.
 
     Args:
         step: step(tokens (B, beams), state) -> (features (B, beams, width), state). B and beams
@@ -56,6 +62,8 @@ def generate(
         max_length: the most tokens, without end: one number, or one for each sentence.
         no_repeat_ngram: no run of this many tokens comes twice in a hypothesis. 0 allows any.
         forbidden: tokens that are never generated.
+        compile: True compiles the step in this search, or raises why it cannot. False runs it as
+            written. None compiles it once it has done enough work to repay that.
         cuda_graph: whether to replay the step as a graph. None means once it is captured.
         prefix: for each sentence, the tokens that its hypotheses must begin with.
         log_softmax: if False, output's values are added to the score as they are.
@@ -64,29 +72,71 @@ def generate(
         top_p: sample among the fewest best tokens that have this much of the probability.
         generator: gives the samples their seeds. By default torch's own does.
     """
-    arguments = {name: x for name, x in locals().items() if name != "cuda_graph"}
-    for name, function in (("step", step), ("output", output)):
-        if not callable(function):
-            raise TypeError(f"{name} must be callable, got {type(function).__name__}")
-    if cuda_graph is not None and not isinstance(cuda_graph, bool):
-        raise TypeError(f"cuda_graph must be True, False or None, got {cuda_graph!r}")
+    arguments = locals()
+    for name in ("step", "output"):
+        if not callable(arguments[name]):
+            raise TypeError(f"{name} must be callable, got {type(arguments[name]).__name__}")
+    for name in ("compile", "cuda_graph"):
+        if arguments[name] is not None and not isinstance(arguments[name], bool):
+            raise TypeError(f"{name} must be True, False or None, got {arguments[name]!r:.60}")
     if generator is not None and not isinstance(generator, torch.Generator):
         raise TypeError(f"generator must be a torch.Generator or None, got {generator!r:.60}")
-    search = Search(**arguments)
-    return run_search(search, Stepper(search, cuda_graph))
+    return search(**arguments)
+
+
+def search(
+    step: Step,
+    state: Any,
+    output: Callable[[Tensor], Tensor],
+    compile: bool | None = None,
+    cuda_graph: bool | None = None,
+    **options: Any,
+) -> list[list[Hypothesis]]:
+    """As `generate`. A caller that makes its own batches gives each sentence's `seeds`."""
+    running = start_search(step, state, output, **options)
+    return run_search(running, Stepper(running, compile, cuda_graph))
+
+
+def start_search(
+    step: Step,
+    state: Any,
+    output: Callable[[Tensor], Tensor],
+    *,
+    start: Any,
+    max_length: Any,
+    prefix: Any = None,
+    generator: torch.Generator | None = None,
+    seeds: Any = None,
+    **options: Any,
+) -> Search:
+    rules = Rules.checked(**options)
+    count, device = sentences_in(state)
+    sentences = Sentences.checked(count, rules, start, max_length, prefix)
+    if rules.samples:
+        seeds = (
+            draw_seeds(count, generator) if seeds is None else torch.as_tensor(seeds, device="cpu")
+        )
+    is_native = device.type == "cpu" and route_of() is DIRECT and kernels.are_usable()
+    job = Job(step, state, output, device, rules, sentences, seeds)
+    return NativeSearch(job) if is_native else TorchSearch(job)
 
 
 @torch.no_grad()
 def run_search(search: Search, stepper: Stepper) -> list[list[Hypothesis]]:
     try:
-        while search.steps_left > 0:
-            until_sync = SYNC_INTERVAL - search.steps % SYNC_INTERVAL
-            stepper.advance(search.steps_left if search.is_native else until_sync)
-            if search.steps_left and (search.is_native or search.steps % SYNC_INTERVAL == 0):
-                widths = search.beams.widths.tolist()
-                if not any(widths):
+        while (left := search.steps_left) > 0:
+            if not isinstance(search, TorchSearch):
+                stepper.advance(left)
+                continue
+            stepper.advance(SYNC_INTERVAL - search.steps % SYNC_INTERVAL)
+            if search.steps_left and search.steps % SYNC_INTERVAL == 0:
+                if not any(widths := search.beams.widths.tolist()):
                     break
-                stepper.shrink(widths)
+                if search.can_shrink(widths) and stepper.lets_it_shrink():
+                    search.shrink(widths)
     finally:
         stepper.close()
-    return search.trail.hypotheses(search.beams)
+    return search.hypotheses()
+
+
+add_moved_names(__name__)

@@ -16,8 +16,8 @@ from attnfast.decoding import nests
 from attnfast.decoding.beams import Beams
 from attnfast.decoding.constraints import room_for, with_room
 from attnfast.decoding.loops import Loop, Match
-from attnfast.decoding.search import Search
 from attnfast.decoding.search_bucket import GraphSpec, SearchBucket, spec_of
+from attnfast.decoding.torch_search import TorchSearch
 from attnfast.runtime.gpu import buckets
 from attnfast.runtime.gpu.stages import check_can_be_recorded
 from attnfast.runtime.refusal import Refusal
@@ -33,7 +33,9 @@ class GraphLoop(Loop):
     match is then for a state that has them all, but whose tensors need hold nothing.
     """
 
-    def __init__(self, search: Search, match: Match, needs_graph: bool) -> None:
+    search: TorchSearch
+
+    def __init__(self, search: TorchSearch, match: Match, needs_graph: bool) -> None:
         self._needs_graph, self._has_grown = needs_graph, False
         if search.has_paths and search.last_step > _LONGEST_PATH:
             raise Refusal(f"no_repeat_ngram needs a max_length of at most {_LONGEST_PATH:,}")
@@ -57,8 +59,11 @@ class GraphLoop(Loop):
         # With other rows than as written, it would draw other random numbers.
         self.follows_the_batch = bool(spec.executable.draws)
 
+    def goes_on(self) -> bool:
+        return self.guards_hold()
+
     def _take_bucket(
-        self, search: Search, match: Match, spec: GraphSpec, beams: Beams
+        self, search: TorchSearch, match: Match, spec: GraphSpec, beams: Beams
     ) -> SearchBucket:
         weights = self._weights.values()
         setting, addresses = buckets.setting_of(search.device), [x.data_ptr() for x in weights]
@@ -78,7 +83,7 @@ class GraphLoop(Loop):
         bucket.keep((searches, key), weights)
         return bucket
 
-    def _load(self, search: Search, match: Match, beams: Beams) -> None:
+    def _load(self, search: TorchSearch, match: Match, beams: Beams) -> None:
         bucket, state = self._bucket, nests.tensors_in(search.state)
         if search.steps:
             for fixed, array in zip(bucket.beams, beams, strict=True):

@@ -112,6 +112,12 @@ def structure_of(nest: Any) -> Any:
     return type(nest), apart[0], tuple([structure_of(part) for part in apart[1]])
 
 
+def memories_in(structure: Any) -> list[Any]:
+    if isinstance(structure, tuple):
+        return [x for part in structure[2] for x in memories_in(part)]
+    return [] if structure is None or structure is TENSOR else [structure]
+
+
 def has_dict_subclass(structure: Any) -> bool:
     if not isinstance(structure, tuple):
         return False

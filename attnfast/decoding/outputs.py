@@ -20,11 +20,21 @@ class StepOutputs:
         """Copy tensors (B, beams, ...) or, for several steps, (steps, B, beams, ...)."""
         if nest is not None or self.structure is not None:
             self._check(nest, stepped, 0 if steps is None else 1)
-            rows = [x.flatten(0, 1 if steps is None else 2).clone() for x in nests.tensors_in(nest)]
-            self._parts = self._parts or [[] for _ in rows]
-            for parts, new in zip(self._parts, rows, strict=True):
-                parts.append(new)
+            self._add(
+                [x.flatten(0, 1 if steps is None else 2).clone() for x in nests.tensors_in(nest)]
+            )
         self.rows += stepped[0] * stepped[1] * (1 if steps is None else steps)
+
+    def note_rows(self, nest: Any, rows: int) -> None:
+        """Keep tensors (rows, ...) that nothing else holds."""
+        self._check(nests.mapped(nest, lambda x: x[:, None]), (rows, 1), 0)
+        self._add(nests.tensors_in(nest))
+        self.rows += rows
+
+    def _add(self, rows: list[Tensor]) -> None:
+        self._parts = self._parts or [[] for _ in rows]
+        for parts, new in zip(self._parts, rows, strict=True):
+            parts.append(new)
 
     def _check(self, nest: Any, stepped: tuple[int, ...], first: int) -> None:
         for at, (name, leaf) in enumerate(nests.leaves(nest, "outputs")):

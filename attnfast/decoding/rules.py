@@ -6,7 +6,7 @@ import numbers
 from collections.abc import Iterable, Mapping, Set
 from typing import Any, NamedTuple, Self
 
-from attnfast.backends.base import Options
+from attnfast.support.native import Options
 
 MAX_BEAM = MAX_ENDS = 1000
 MAX_FORBIDDEN = 1_000_000
@@ -84,6 +84,14 @@ class Sentences(NamedTuple):
         given = _one_or_each("max_length", max_length, count)
         limits = [integer(name, limit, rules.min_length) for limit in given]
         return cls(starts, limits, None if prefix is None else _prefixes(prefix, limits, rules))
+
+
+def check_vocabulary(vocabulary: int, rules: Rules, sentences: Sentences) -> None:
+    given = {"end": rules.ends, "forbidden": rules.forbidden}
+    given |= {f"prefix[{at}]": tuple(x) for at, x in enumerate(sentences.prefixes or ())}
+    for name, own in given.items():
+        if (top := max(own, default=0)) >= vocabulary:
+            raise ValueError(f"{name} must be among the output's {vocabulary} tokens, got {top}")
 
 
 def _check_size(count: int, rules: Rules) -> None:

@@ -13,10 +13,11 @@ from attnfast.decoding import bookkeeping
 from attnfast.decoding.beams import BEST, Beams
 from attnfast.decoding.choices import Choices, Chooser
 from attnfast.decoding.constraints import Constraints, room_for
-from attnfast.decoding.loops import Match, moved_state, without_ranking
-from attnfast.decoding.search import Search
+from attnfast.decoding.loops import Match
+from attnfast.decoding.torch_search import TorchSearch
 from attnfast.program.ir import Operation, written_by
 from attnfast.program.kernel_calls import KernelCall
+from attnfast.program.loop_plan import moved_state, without_ranking
 from attnfast.runtime.gpu import buckets
 from attnfast.runtime.gpu.stages import GraphExecutable
 from attnfast.runtime.interpreter import Frame
@@ -37,7 +38,7 @@ class GraphSpec(NamedTuple):
     copied: list[int]  # those that a memory or the state brings
 
 
-def spec_of(search: Search, match: Match) -> GraphSpec:
+def spec_of(search: TorchSearch, match: Match) -> GraphSpec:
     capture, vocabulary = match.capture, match.vocabulary
     backend = search.backend if isinstance(search.backend, TritonBackend) else None
     rows = match.inputs[0].numel()
@@ -58,7 +59,7 @@ def spec_of(search: Search, match: Match) -> GraphSpec:
 class SearchBucket(buckets.Bucket):
     """A search's fixed tensors. The beams and the trail share one array, so one copy moves all."""
 
-    def __init__(self, search: Search, match: Match, spec: GraphSpec, beams: Beams) -> None:
+    def __init__(self, search: TorchSearch, match: Match, spec: GraphSpec, beams: Beams) -> None:
         program, shape, outputs = spec.executable.program, beams.tokens.shape, match.outputs
         copied = {at: match.inputs[at] for at in spec.copied}
         super().__init__(spec.executable, match.symbols, copied, program.hoisted)
@@ -91,7 +92,6 @@ class SearchBucket(buckets.Bucket):
         program, beams = self.executable.program, self.beams
         self.executable.run(frame, self.spec.step)
         choices = self._choose(frame)
-        assert beams.step_counters is not None
         needs_place = self.outputs or not self.backend
         place = beams.step_counters[:1] % len(self.trail) if needs_place else None
         for trail, view in zip(self.outputs, program.outputs, strict=True):
@@ -101,7 +101,7 @@ class SearchBucket(buckets.Bucket):
             moved.append((paths.clone(), paths))
         tables = [[x.view(beams.tokens.numel(), -1) for x in xs] for xs in moved if xs[0].numel()]
         more = {"trail": self.trail, **self._moved_by_the_kernel(tables)} if self.backend else {}
-        bookkeeping.advance(beams, choices, self.chooser, 0, **more)
+        bookkeeping.advance(beams, choices, self.chooser, **more)
         if not self.backend:
             noted = torch.stack([beams.moves, beams.totals.view(torch.int64)])
             self.trail.index_copy_(0, place, noted[None])  # type: ignore[arg-type]
@@ -110,12 +110,13 @@ class SearchBucket(buckets.Bucket):
 
     def _choose(self, frame: Frame) -> Choices:
         beams, ranking = self.beams, self.spec.ranking
-        mask = self.constraints.allowed(beams.tokens, self.rules, beams.now(0), self.vocabulary)
+        step = beams.step_counters[0]
+        mask = self.constraints.allowed(beams.tokens, self.rules, step, self.vocabulary)
         if ranking is None:
             logits = frame.tensor(self.executable.program.results[0])
-            return self.chooser.from_logits(logits, beams, lambda _: mask, 0)
+            return self.chooser.from_logits(logits, beams, mask)
         operands, width = operands_of(ranking, frame), beams.tokens.shape[1]
-        return self.chooser.on_kernel(operands, width, beams, mask, 0, ranking.function)
+        return self.chooser.on_kernel(operands, width, beams, mask, ranking.function)
 
     def _moved_by_the_kernel(self, tables: list[list[Tensor]]) -> dict[str, Tensor]:
         """Take from the list the tables that are small enough for the kernel `advance` to move."""

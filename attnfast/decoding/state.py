@@ -1,18 +1,14 @@
 """A decoder's state: a nest of tensors, which move with their beams, and memories."""
 
-import itertools
-from collections.abc import Container
+import math
+from collections.abc import Container, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnfast.core import kernels
-from attnfast.core.operands import DTYPES
 from attnfast.decoding.nests import is_memory, leaves, mapped
 from attnfast.memory import Memory
-
-_MOVED_NATIVELY = (*DTYPES, torch.int64, torch.bool)
 
 
 def _check_leaf(name: str, leaf: object) -> None:
@@ -45,29 +41,38 @@ def sentences_in(state: Any) -> tuple[int, torch.device]:
     return first[1:]
 
 
-def _gathered(leaf: Tensor, origins: Tensor, native: bool) -> Tensor:
-    is_plain = type(leaf) is Tensor and leaf.dtype in _MOVED_NATIVELY and leaf.is_cpu
-    if not (native and is_plain and leaf.dim() > 2 and leaf.numel() and leaf.is_contiguous()):
-        rows = leaf.flatten(0, 1).index_select(0, origins.flatten())
-        return rows.view(*origins.shape, *leaf.shape[2:])
-    picked = leaf.new_empty(*origins.shape, *leaf.shape[2:])
-    table, rows = (leaf, picked) if leaf.dim() == 3 else (leaf.flatten(2), picked.flatten(2))
-    kernels.launch("gather", {"table": table, "picks": origins, "picked": rows})
-    return picked
+def size_of_a_beam(state: Any) -> int:
+    """The elements that a step reads for each beam, of tensors (B, beams, ...) and of memories."""
+    parts = [x._keys.key[:, None] if isinstance(x, Memory) else x for _, x in leaves(state, "")]
+    return 1 + sum([math.prod(x.shape[2:]) for x in parts if isinstance(x, Tensor)])
+
+
+def with_memories_of(state: Any, rows: Sequence[int]) -> Any:
+    """The state with these sentences' rows of its memories. Its tensors stay as they are."""
+    return mapped(state, lambda x: x.select(list(rows)) if is_memory(x) else x)
 
 
 def followed(
-    state: Any, origins: Tensor, stepped: tuple[int, ...], native: bool, left: Container[int]
-) -> Any:
-    """Tensors (*stepped, ...) -> (B, beams, ...): each beam gets the row that it goes on from.
+    state: Any, origins: Tensor | None, stepped: tuple[int, ...], left: Container[int]
+) -> tuple[Any, list[Tensor]]:
+    """Tensors (*stepped, ...) -> (B, beams, ...): each beam gets a copy of the row it goes on from.
 
-    Those at the places in `left`, as `tensors_in` counts them, stay as they are.
+    Without origins, that is its own row. Those at the places in `left`, as `tensors_in` counts
+    them, stay as they are. Returns the new state, and its tensors.
     """
-    places = itertools.count()
+    tensors: list[Tensor] = []
 
     def follow(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) and leaf.shape[:2] == stepped:
-            return leaf if next(places) in left else _gathered(leaf, origins, native)
+        if isinstance(leaf, Tensor) and (shape := leaf.shape)[:2] == stepped:
+            if len(tensors) in left:
+                pass
+            elif origins is None:
+                leaf = leaf.clone(memory_format=torch.contiguous_format)
+            else:
+                rows = leaf.flatten(0, 1).index_select(0, origins.flatten())
+                leaf = rows.view(origins.shape + shape[2:])
+            tensors.append(leaf)
+            return leaf
         if is_memory(leaf):
             return leaf
         name = next(name for name, other in leaves(state, "state") if other is leaf)
@@ -75,4 +80,4 @@ def followed(
         wanted = f"start with the (B, beams) of its tokens, {tuple(stepped)}"
         raise ValueError(f"the step's new {name} must {wanted}, got shape {tuple(leaf.shape)}")
 
-    return mapped(state, follow)
+    return mapped(state, follow), tensors

@@ -1,119 +1,136 @@
 """Decides what makes a search's next tokens: the step as written, or a loop over its Program."""
 
 import contextlib
-from typing import TYPE_CHECKING, Any
+import functools
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from attnfast import backends, heuristics
-from attnfast.capture import cache
-from attnfast.decoding import nests
-from attnfast.decoding.choices import Output, check_logits
-from attnfast.decoding.search import Search, Step, checked
+from attnfast.capture import cache, work
+from attnfast.decoding import nests, token
+from attnfast.decoding.native_search import NativeSearch
+from attnfast.decoding.search import Search
+from attnfast.decoding.state import size_of_a_beam
+from attnfast.decoding.torch_search import TorchSearch
 from attnfast.runtime import gpu
-from attnfast.runtime.refusal import Refusal, StepFailed, log, refuse
+from attnfast.runtime.refusal import Refusal, StepFailed, log
 
 if TYPE_CHECKING:  # a job too short for a capture does without the loops' modules
     from attnfast.capture.steps import StepCapture
     from attnfast.decoding.loops import Loop, Match
 
-
-def _token(given: list[Tensor], structure: Any, step: Step, output: Output) -> list[Tensor]:
-    """What the engine captures: [tokens, *state] -> [logits, *new state, *outputs], all tensors."""
-    tokens = given[0]
-    for tensor in given[1:]:
-        _check_rows(tensor, tokens)  # which also gives them the same symbols
-    features, new, outputs = checked(step(tokens, nests.filled(structure, given[1:])), tokens.shape)
-    logits = output(features)
-    check_logits(logits, features)
-    if not nests.has_structure(new, structure):
-        refuse("its new state has another nest, or other memories, than it was given")
-    structure_of_outputs = nests.structure_of(nests.mapped(outputs, _check_output))
-    # Dynamo may not see the attributes of such a dict as they are.
-    if nests.has_dict_subclass(structure_of_outputs):
-        refuse("its outputs are in a subclass of dict")
-    cache.describe_results(structure_of_outputs)
-    tensors = nests.tensors_in([new, outputs])
-    for tensor in tensors:
-        _check_rows(tensor, tokens)
-    return [logits, *tensors]
-
-
-def _check_output(output: Any) -> Any:
-    return output if isinstance(output, Tensor) else refuse("one of its outputs is no tensor")
-
-
-def _check_rows(tensor: Tensor, tokens: Tensor) -> None:
-    if tensor.dim() < 2 or tensor.shape[0] != tokens.shape[0] or tensor.shape[1] != tokens.shape[1]:
-        refuse("a result does not start with the (B, beams) of its tokens")
+_MOST_DEMANDED = 2  # captures that `compile=True` makes in one search
 
 
 class Stepper:
-    def __init__(self, search: Search, cuda_graph: bool | None, compiles: bool = True) -> None:
-        """Unless it compiles, a step runs as written or, if cuda_graph is True, as a graph."""
+    def __init__(self, search: Search, compile: bool | None, cuda_graph: bool | None) -> None:
         if cuda_graph and not gpu.has_graphs(search.device):
             got = "ROCm" if search.device.type == "cuda" else search.device
             raise ValueError(f"cuda_graph=True needs a state on a CUDA device, got {got}")
+        if cuda_graph and compile is False:
+            raise ValueError("compile must be True or None with cuda_graph=True, got False")
+        if compile and backends.forced.name == "reference":
+            raise ValueError(
+                "compile=True, but use_backend('reference') runs every step as written"
+            )
         self._search = search
         self._captures: cache.Captures[StepCapture] = cache.captures_of(search.step)
-        self._compiles = compiles and backends.forced.name != "reference"
+        self._compiles = compile is not False and backends.forced.name != "reference"
+        self._demanded = _MOST_DEMANDED if compile else 0
         self._needs_graph = bool(cuda_graph)
         by_default = cuda_graph is None and self._compiles and gpu.has_graphs(search.device)
         self._wants_graph = self._needs_graph or by_default
         self._others_are_served = bool(self._captures.kept) and not self._captures.has_missed
         self._captures.has_missed = False
         self._loop: Loop | None = None
+        self._weighed, self._weight = (0, 0), 1  # a step of this (B, beams) counts as this many
 
     def advance(self, most: int) -> None:
         """Make one token or, in a loop, up to this many."""
-        search, before = self._search, self._search.steps
+        search, captures, before = self._search, self._captures, self._search.steps
+        if not (self._compiles or self._wants_graph):
+            return search.advance()
+        if not (captures.kept or self._demanded or self._needs_graph or captures.is_due):
+            return self._advance_as_written()
         try:
             if not (self._loop and self._loop.goes_on()):
                 self.close(is_last=False)
                 self._loop = self._start_graph() if self._wants_graph else self._start_loop()
-            self._loop.advance(most) if self._loop else search.advance()
+            if self._loop is None:
+                return self._advance_as_written()
+            self._loop.advance(most)
         except StepFailed as failure:
             # As written, it raises the error that its author would see, or catches it.
-            self._captures.note(str(failure))
+            captures.note(str(failure))
             self.close(is_last=False)
             self._compiles = self._wants_graph = False
         except Refusal as refusal:
             if self._needs_graph:
                 raise ValueError(f"cuda_graph=True, but this step is no graph: {refusal}") from None
-            log.info("the step at %s is no CUDA graph: %s", self._captures.place, refusal)
+            log.info("the step at %s is no CUDA graph: %s", captures.place, refusal)
             self.close(is_last=False)
             self._wants_graph = False
-        self._captures.steps += search.steps - before
+        captures.steps += search.steps - before
 
-    def shrink(self, widths: list[int]) -> None:
-        if self._search.can_shrink(widths) and (not self._loop or self._loop.follows_the_batch):
-            self.close(is_last=False)
-            self._search.shrink(widths)
+    def _advance_as_written(self) -> None:
+        """Make one token, and count its work towards a capture."""
+        search, step = self._search, None
+        search.align()
+        if search.stepped != self._weighed and search.steps:
+            batch, beams = self._weighed = search.stepped
+            size, weight = batch * beams * self._size_of_a_beam, self._captures.weight
+            if weight.is_outdated(size) and work.can_count() and not cache.watcher():
+                step = functools.partial(weight.counted, search.step, size)
+                self._weighed = 0, 0
+            self._weight = weight.of(size)
+        search.advance(step)
+        self._captures.steps += self._weight
+
+    @functools.cached_property
+    def _size_of_a_beam(self) -> int:
+        return size_of_a_beam(self._search.state)
+
+    def lets_it_shrink(self) -> bool:
+        """End the loop, unless that gains more by keeping its shape."""
+        if self._loop and not self._loop.follows_the_batch:
+            return False
+        self.close(is_last=False)
+        return True
 
     def close(self, is_last: bool = True) -> None:
         loop, self._loop = self._loop, None
         if loop is not None:
             loop.close(is_last)
 
+    @property
+    def _is_due(self) -> bool:
+        return self._demanded > 0 or self._captures.is_due
+
     def _start_loop(self) -> "Loop | None":
         search, captures = self._search, self._captures
-        if not self._compiles or not (captures.kept or captures.is_due):
+        if not self._compiles:
             return None
-        if search.device.type == "cuda":
+        if search.device.type == "cuda" and not self._demanded:
             state = nests.tensors_in(search.state)
             if sum([x.numel() for x in state]) < heuristics.SMALLEST_STATE_WITHOUT_A_GRAPH:
                 return None
-        # A first step has one beam, and perhaps another state. It is captured after the others.
-        match = self._match(captures.is_due and (search.steps > 0 or self._others_are_served))
+        # A first step may have another state than the others, so it is captured after them.
+        match = self._match(self._is_due and (search.steps > 0 or self._others_are_served))
         captures.has_missed |= match is None and search.steps > 0
-        return match.start(search) if match else None
+        if match is None:
+            return None
+        from attnfast.decoding import loops, native_loop
+
+        if isinstance(search, NativeSearch) and native_loop.can_serve(match):
+            return native_loop.NativeLoop(search, match)
+        return loops.TorchLoop(search, match)
 
     def _start_graph(self) -> "Loop | None":
         search, captures = self._search, self._captures
+        assert isinstance(search, TorchSearch)
         is_needed = self._needs_graph and search.steps == 1
-        if not (is_needed or captures.kept or captures.is_due):
-            return None
         from attnfast.decoding.graph_loop import GraphLoop
 
         if search.steps == 0:
@@ -121,7 +138,9 @@ class Stepper:
                 with contextlib.suppress(Refusal):  # the next step will meet it again, if it lasts
                     return GraphLoop(search, match, self._needs_graph)
             return None
-        if (match := self._match(is_needed or captures.is_due)) is None and is_needed:
+        if not (is_needed or captures.kept or self._is_due):
+            return None
+        if (match := self._match(is_needed or self._is_due)) is None and is_needed:
             raise Refusal(captures.refusal or "its state differs between a sentence's beams")
         return GraphLoop(search, match, self._needs_graph) if match else None
 
@@ -139,23 +158,28 @@ class Stepper:
         from attnfast.decoding.loops import Match
 
         search, captures = self._search, self._captures
-        context = nests.structure_of(search.state), search.step, search.output
-        # Detached, or Dynamo would guard on which of them are views.
-        local = {"function": _token, "given": [x.detach() for x in given], "context": context}
+        call = token.call_of(given, search.state, search.step, search.output)
+        is_demanded = self._demanded > 0 and search.steps > 0
         try:
             if watcher := cache.watcher(*given):
                 raise Refusal(watcher)
-            found = captures.find(local) or (may_capture and captures.capture(local))
+            if (found := captures.find(call)) is None and may_capture:
+                # One capture then serves every number of sentences and of beams.
+                resize = token.resized if isinstance(search, NativeSearch) else None
+                found = captures.capture(call, resize=resize)
+                self._demanded -= is_demanded
         except Refusal as refusal:
             captures.note(str(refusal), refusal.place)
+            if is_demanded:
+                why = captures.refusal
+                raise ValueError(f"compile=True, but the step cannot be compiled: {why}") from None
             return None
-        return Match(found, local) if found else None
+        return Match(found, call) if found else None
 
     def _match(self, may_capture: bool) -> "Match | None":
         search = self._search
         search.align()
-        tokens = search.tokens.clone(memory_format=torch.contiguous_format)
-        given = [tokens, *nests.tensors_in(search.state)]
+        given = [search.tokens, *search.given]
         if (match := self._match_for(given, may_capture)) is None:
             return None
         # A Program reads one beam's copy of what it never changes. Other code may have changed it.

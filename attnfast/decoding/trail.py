@@ -3,66 +3,35 @@
 import itertools
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 from torch import Tensor
 
-from attnfast.decoding.beams import BEST, NO_TOKEN, SLOTS, Beams
+from attnfast.decoding.beams import BEST, SLOTS, Beams
+from attnfast.decoding.hypothesis import NO_TOKEN, Hypothesis, NotANumberError
 from attnfast.decoding.outputs import StepOutputs
 from attnfast.decoding.transfers import downloaded
 
 _Best = tuple[float, float, int, int]  # a score, a total, a place and an ending, as in `Beams`
 
 
-class _Unpacked(NamedTuple):
-    tokens: list[int]
-    score: float
-    truncated: bool
-
-
-class Hypothesis(_Unpacked):
-    """One result of `generate`. It unpacks to, and compares by, its first three attributes.
-
-    Attributes:
-        tokens: without the end.
-        score: the sum of token_scores, over (len(tokens) + 1) ** length_penalty.
-        truncated: whether max_length cut it, where it would have gone on.
-        end: the token that finished it, or None if none was possible.
-        token_scores: one for each token, and one for the end.
-        outputs: the nest of the step's third result, with a row for each of token_scores.
-    """
-
-    end: int | None = None
-    token_scores: Sequence[float] = ()
-    outputs: Any = None
-
-    def _replace(self, **changes: Any) -> Self:  # type: ignore[override]
-        changed = super()._replace(**changes)
-        vars(changed).update(vars(self))
-        return changed
-
-
-class NotANumberError(ValueError):
-    """A beam's logits held NaN or +inf."""
-
-
 class Trail:
-    def __init__(self, sentences: int, is_native: bool) -> None:
-        self._is_native = is_native
+    def __init__(self, sentences: int, outputs: StepOutputs) -> None:
         # Each sentence that is still in the batch -> its row there.
         self.rows = {sentence: sentence for sentence in range(sentences)}
         # Each step's moves and totals, its `rows`, its first row in the outputs, and its beams.
-        # Off the kernels the first two stay tensors until the end, so that no step waits.
+        # The first two stay tensors until the end, so that no step waits.
         self._steps: list[tuple[Any, Any, dict[int, int], int, int]] = []
-        self._outputs = StepOutputs()
+        self._outputs = outputs
         self._best: list[Iterable[_Best]] = [()] * sentences
         # The beams as they were when sentences left, with those sentences' rows.
         self._unread: list[tuple[Beams, dict[int, int]]] = []
 
     def note_step(self, beams: Beams, stepped: tuple[int, ...], outputs: Any) -> None:
-        keep: Any = Tensor.tolist if self._is_native else Tensor.clone
         first = self._outputs.rows
-        self._steps.append((keep(beams.moves), keep(beams.totals), self.rows, first, stepped[1]))
+        self._steps.append(
+            (beams.moves.clone(), beams.totals.clone(), self.rows, first, stepped[1])
+        )
         self._outputs.note(outputs, stepped)
 
     def note_steps(self, moves: Any, totals: Any, stepped: tuple[int, ...], outputs: Any) -> None:
@@ -75,8 +44,6 @@ class Trail:
     def drop_finished(self, beams: Beams, widths: Sequence[int]) -> list[int]:
         """Keep the results of the sentences that have finished, and return the rows that go on."""
         self._unread.append((beams, {s: row for s, row in self.rows.items() if not widths[row]}))
-        if self._is_native:
-            self._read_arrays()
         going = {sentence: row for sentence, row in self.rows.items() if widths[row]}
         self.rows = {sentence: row for row, sentence in enumerate(going)}
         return list(going.values())
@@ -84,15 +51,14 @@ class Trail:
     def _read_arrays(self) -> None:
         """Read the finished hypotheses, and any steps that are still tensors, into lists."""
         arrays: list[Any] = [array for beams, _ in self._unread for array in tuple(beams)[BEST]]
-        steps = () if self._is_native else enumerate(self._steps)
-        places = [at for at, step in steps if isinstance(step[0], Tensor)]
+        places = [at for at, step in enumerate(self._steps) if isinstance(step[0], Tensor)]
         arrays += [x for at in places for x in self._steps[at][:2]]
         lists = iter([x.tolist() for x in downloaded(arrays)])
         for _, rows in self._unread:
             scores, *others = itertools.islice(lists, 4)
             for sentence, row in rows.items():
                 if math.isnan(scores[row][0]):
-                    raise NotANumberError(f"the logits of sentence {sentence} hold NaN or +inf")
+                    raise NotANumberError.of(sentence)
                 self._best[sentence] = zip(scores[row], *[x[row] for x in others], strict=True)
         self._unread.clear()
         for at in places:

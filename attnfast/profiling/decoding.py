@@ -8,12 +8,9 @@ from itertools import pairwise
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from attnfast.backends import use_backend
-from attnfast.decoding.choices import Choices
-from attnfast.decoding.generation import run_search
-from attnfast.decoding.search import Search
+from attnfast.decoding.generation import run_search, start_search
 from attnfast.decoding.stepper import Stepper
 from attnfast.profiling.instruments import (
     Moment,
@@ -48,14 +45,6 @@ class Measurement:
     peak_bytes: int
     split_ms: dict[str, float]
     attention_gb_per_second: float
-
-
-class _TimedSearch(Search):
-    ranges: Ranges
-
-    def choose(self, features: Tensor) -> Choices:
-        with self.ranges("output layer"):
-            return super().choose(features)
 
 
 class _TimedStepper(Stepper):
@@ -120,10 +109,10 @@ class Decoding:
             with ranges("encoder"):
                 step, state, output = decoder_of(self.model, self.sources)
             timed_step = ranges("decoder cell")(step)
-            search = _TimedSearch(timed_step, state, output, **self._options(steps))
-            search.ranges = ranges
+            search = start_search(timed_step, state, output, **self._options(steps))
+            search.choose = ranges("output layer")(search.choose)  # type: ignore[method-assign]
             with ranges("search"):
-                run_search(search, Stepper(search, cuda_graph=False, compiles=False))
+                run_search(search, Stepper(search, compile=False, cuda_graph=False))
         return ranges
 
     @torch.inference_mode()
@@ -138,8 +127,8 @@ class Decoding:
             decoder = decoder_of(self.model, self.sources)
             encoder = milliseconds(start, now(device)) / self.length
             length = untimed + steps - 1
-            search = Search(*decoder, **self._options(length))
-            stepper = _TimedStepper(search, self.cuda_graph, compiles=False)
+            search = start_search(*decoder, **self._options(length))
+            stepper = _TimedStepper(search, self.cuda_graph, self.cuda_graph)
             stepper.moments = moments
             run_search(search, stepper)
         return [encoder + milliseconds(*step) for step in pairwise(moments[untimed - 1 :])]

@@ -1,8 +1,8 @@
-"""Kernel calls as bytes, which csrc/cpu/program/program.cpp reads.
+"""Kernel calls as bytes, which csrc/cpu/program/reader.h reads.
 
 A call is its kernel's name, its function's, a slope, and a count of operands. An operand is its
-name, a buffer, and a rank: -1 for the buffer's tensor as it is, or else followed by the places of
-its offset, shape and strides in the table of sizes. Names take 24 bytes, and numbers 8.
+name, a buffer and a rank, followed by the places of its offset, shape and strides in the table of
+sizes. Names take 24 bytes, and numbers 8.
 """
 
 import struct
@@ -20,17 +20,16 @@ class Segment(NamedTuple):
     buffers: tuple[Hashable, ...]  # in the order in which the code numbers them
 
 
-def encode(calls: Sequence[KernelCall], table: SizeTable) -> Segment:
-    code, buffers = [], dict[Hashable, int]()
+def encode(
+    calls: Sequence[KernelCall], table: SizeTable, buffers: dict[Hashable, int] | None = None
+) -> Segment:
+    """`buffers` has the numbers of those that other code uses too, and gets any that are new."""
+    code, buffers = [], {} if buffers is None else buffers
     for kernel, operands, function, slope in calls:
         names = kernel.encode(), function.encode()
         code.append(struct.pack("24s24sdq", *names, slope, len(operands)))
         for name, x in operands.items():
-            if isinstance(x, str):
-                buffer, layout = x, [-1]
-            else:
-                places = map(table.place_of, (x.offset, *x.shape, *x.strides))
-                buffer, layout = x.buffer, [len(x.shape), *places]
-            numbers = buffers.setdefault(buffer, len(buffers)), *layout
+            places = map(table.place_of, (x.offset, *x.shape, *x.strides))
+            numbers = buffers.setdefault(x.buffer, len(buffers)), len(x.shape), *places
             code.append(struct.pack(f"24s{len(numbers)}q", name.encode(), *numbers))
     return Segment(b"".join(code), tuple(buffers))

@@ -23,10 +23,10 @@ class Polynomial:
         return " + ".join(["*".join(x if x and k == 1 else [str(k), *x]) for x, k in terms])
 
     def __add__(self, other: "Size") -> "Size":
-        return _sum_of([*self.terms, *_terms_of(other)])
+        return polynomial_of([*self.terms, *terms_of(other)])
 
     def __mul__(self, other: "Size") -> "Size":
-        return _sum_of((a + b, i * j) for a, i in self.terms for b, j in _terms_of(other))
+        return polynomial_of((a + b, i * j) for a, i in self.terms for b, j in terms_of(other))
 
     def __sub__(self, other: "Size") -> "Size":
         return self + other * -1
@@ -53,11 +53,11 @@ def symbol(name: str, is_integer: bool = True) -> Polynomial:
     return Polynomial([((name,), 1)], is_integer)
 
 
-def _terms_of(size: Size) -> Sequence[_Term]:
+def terms_of(size: Size) -> Sequence[_Term]:
     return size.terms if isinstance(size, Polynomial) else [((), size)]
 
 
-def _sum_of(terms: Iterable[_Term]) -> Size:
+def polynomial_of(terms: Iterable[_Term]) -> Size:
     total = collections.Counter[tuple[str, ...]]()
     for names, coefficient in terms:
         total[tuple(sorted(names))] += coefficient
@@ -66,7 +66,14 @@ def _sum_of(terms: Iterable[_Term]) -> Size:
 
 
 def value_of(size: Size, values: Mapping[str, int]) -> int:
-    return sum([k * math.prod([values[x] for x in names]) for names, k in _terms_of(size)])
+    return sum([k * math.prod([values[x] for x in names]) for names, k in terms_of(size)])
+
+
+def substituted(size: Size, name: str, value: int) -> Size:
+    terms = terms_of(size)
+    return polynomial_of(
+        (tuple([x for x in a if x != name]), k * value ** a.count(name)) for a, k in terms
+    )
 
 
 class SizeTable:

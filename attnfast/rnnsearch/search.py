@@ -10,8 +10,6 @@ from torch import Tensor
 
 from attnfast.decoding import generation, trail
 from attnfast.decoding.rules import MAX_BEAM
-from attnfast.decoding.search import Search
-from attnfast.decoding.stepper import Stepper
 from attnfast.rnnsearch.config import END, PAD, START, check_integer, check_number
 from attnfast.rnnsearch.model import RNNsearch, pad
 from attnfast.support.errors import InputError, argument
@@ -139,8 +137,9 @@ def search(
     }
     try:
         with _evaluating(model), torch.inference_mode():
-            running = Search(*decoder_of(model, sources, need_alignments), **TOKENS | options)
-            ranked = generation.run_search(running, Stepper(running, cuda_graph=None))
+            ranked = generation.search(
+                *decoder_of(model, sources, need_alignments), **TOKENS | options
+            )
     except trail.NotANumberError:
         ranked = [[]]
     if not all(ranked):

@@ -99,11 +99,12 @@ class Executable:
     def run_step(self, frame: Frame) -> None:
         self.run(frame, self.step)
 
-    def run(self, frame: Frame, operations: Sequence[Any]) -> Any:
+    def run(self, frame: Frame, operations: Sequence[Any]) -> None:
         """After a `StepFailed` nothing has changed, and the step can run as written."""
         if torch.is_autocast_enabled(self._device_type):  # a Program has its casts already
             with torch.autocast(self._device_type, enabled=False):
-                return Executable.run(self, frame, operations)
+                Executable.run(self, frame, operations)
+            return
         for operation in operations:
             try:
                 self.execute(frame, operation)

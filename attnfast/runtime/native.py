@@ -8,29 +8,35 @@ import torch
 from torch import Tensor
 
 from attnfast import backends
-from attnfast.backends.base import NO_OPTIONS, Options
 from attnfast.core import torch_internals
 from attnfast.program.bytecode import Segment, encode
-from attnfast.program.ir import Operation, Operations, Program, views_in, written_by
-from attnfast.program.kernel_calls import KernelCall, Scalar, calls_for
+from attnfast.program.ir import Operation, Operations, Program, View, views_in, written_by
+from attnfast.program.kernel_calls import KernelCall, Scalar, calls_for, torch_is_faster
 from attnfast.program.sizes import Polynomial, SizeTable
 from attnfast.runtime import definitions
 from attnfast.runtime.interpreter import Executable, Frame, check_shape, dtype_of
 from attnfast.runtime.refusal import StepFailed, failure_from
 
 _Parts = list[Segment | list[Operation]]
-_Loop = tuple[Options, int, int]  # with the most steps and the least width
+BAD_INDEX = "an index in one of its tensors is negative or out of range"
 _CPU = torch.device("cpu")
+
+
+def is_supported(operation: Operation) -> bool:
+    kernels = {call.kernel for call in calls_for(operation) or ()}
+    is_on_cpu = {view.device for view in views_in(operation)} == {"cpu"}
+    is_served = is_on_cpu and bool(kernels) and kernels <= backends.load("cpu").operations
+    return is_served and not torch_is_faster(operation)
 
 
 class NativeExecutable(Executable):
     """Consecutive kernel calls run as one segment. Torch runs the operations between segments."""
 
-    def __init__(self, program: Program, after: Sequence[KernelCall] = ()) -> None:
-        """The calls in `after` end each step. They are the caller's own, such as a search's."""
+    def __init__(self, program: Program, kept: Sequence[View] = ()) -> None:
+        """The caller reads the views in `kept` after each step, besides the results."""
         self.table = table = SizeTable(program.symbols)
         inputs = len(program.inputs)
-        once, step = self._parts(program.once, ()), self._parts(program.step, after)
+        once, step = self._parts(program.once), self._parts(program.step)
         self._integers = len(table.places)  # the sizes that follow may be floats
         self._of_once, self._of_step = (
             [(at, table.place_of(x.extent), dtype_of(x)) for at, x in own.items() if at >= inputs]
@@ -38,7 +44,8 @@ class NativeExecutable(Executable):
         )
         super().__init__(program, table)
         self.once, self.step = once, step
-        self._unneeded -= {view.buffer for view in views_in(after)}
+        self._unneeded -= {view.buffer for view in kept}
+        self.hoisted = [x for at, x in written_by(program.once).items() if at not in self._unneeded]
         used = {x for part in once + step if type(part) is Segment for x in part.buffers}
         scalars = [x for x in used if isinstance(x, Scalar)]
         self._symbolic = [x for x in scalars if isinstance(x.value, Polynomial)]
@@ -46,13 +53,11 @@ class NativeExecutable(Executable):
         self.constants |= {x: _scalar(*x) for x in scalars if x not in self._symbolic}
 
     def supports(self, operation: Operation) -> bool:
-        kernels = {call.kernel for call in calls_for(operation) or ()}
-        is_on_cpu = {view.device for view in views_in(operation)} == {"cpu"}
-        return is_on_cpu and bool(kernels) and kernels <= backends.load("cpu").operations
+        return is_supported(operation)
 
-    def _parts(self, operations: Operations, after: Sequence[KernelCall]) -> _Parts:
+    def _parts(self, operations: Operations) -> _Parts:
         work: Any = [y for x in operations for y in (self.supports(x) and calls_for(x)) or [x]]  # type: ignore[list-item]
-        groups: Any = [list(group) for _, group in itertools.groupby([*work, *after], type)]
+        groups: Any = [list(group) for _, group in itertools.groupby(work, type)]
         return [encode(x, self.table) if type(x[0]) is KernelCall else x for x in groups]
 
     def frame(self, symbols: Sequence[float], inputs: Sequence[Tensor] = ()) -> Frame:
@@ -65,26 +70,21 @@ class NativeExecutable(Executable):
         _allocate(frame, self._of_once)
         super().run_once(frame)
 
-    def repeat(self, frame: Frame, options: Options, steps: int, least_width: int) -> int:
-        """Make up to this many steps of a search, and return how many: see `run_program`."""
-        return self.run(frame, self.step, (options, 1 if self.step[1:] else steps, least_width))
-
-    def run(self, frame: Frame, parts: Sequence[Any], loop: _Loop = (NO_OPTIONS, 1, 0)) -> int:
-        made, run, sizes = 1, backends.loaded["cpu"].run_program, frame.sizes[: self._integers]
+    def run(self, frame: Frame, parts: Sequence[Any]) -> None:
+        run, sizes = backends.loaded["cpu"].run_program, frame.sizes[: self._integers]
         for part in parts:
             if isinstance(part, list):
                 super().run(frame, part)
                 continue
-            call = part.code, sizes, [frame.buffers[x] for x in part.buffers], *loop
+            call = part.code, sizes, [frame.buffers[x] for x in part.buffers]
             try:
-                made, met_bad_index = torch_internals.profiled("attnfast program", run, *call)
+                is_complete = torch_internals.profiled("attnfast program", run, *call)
             except ValueError as error:  # a segment is checked before any of it runs
                 if part is not parts[0] and self.program.step[-1].is_past_retry:
                     raise
                 raise failure_from(error, "a kernel") from error
-            if met_bad_index:
-                raise StepFailed("an index in one of its tensors is negative or out of range", made)
-        return made
+            if not is_complete:
+                raise StepFailed(BAD_INDEX)
 
     def execute(self, frame: Frame, operation: Operation) -> None:
         """Run an operation in torch. Its views are kept, as they cost more than small operators."""

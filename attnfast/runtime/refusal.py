@@ -42,10 +42,6 @@ def refuse(reason: str) -> None:
 class StepFailed(Exception):
     """A Program met data that it refuses. What the failed step was given is intact."""
 
-    def __init__(self, reason: str, steps: int = 0) -> None:
-        super().__init__(reason)
-        self.steps = steps  # that the same call completed before
-
 
 def raise_if_from_a_handler(error: Exception) -> None:
     """Reraise an error from the user's code, which in a capture can only be a signal handler."""

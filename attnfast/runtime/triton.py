@@ -5,14 +5,14 @@ from torch import Tensor
 from attnfast.backends.base import Backend
 from attnfast.core import kernels
 from attnfast.core.operands import Tensors
-from attnfast.program.ir import Operation, Program, View, views_in
+from attnfast.program.ir import Operation, Program, views_in
 from attnfast.program.kernel_calls import FLOATS, KernelCall, calls_for
 from attnfast.runtime.interpreter import Executable, Frame
 from attnfast.triton_kernels.tiles import MOST_ROWS
 
 
 def operands_of(call: KernelCall, frame: Frame) -> Tensors:
-    return {name: frame.tensor(x) for name, x in call.operands.items() if isinstance(x, View)}
+    return {name: frame.tensor(x) for name, x in call.operands.items()}
 
 
 class TritonExecutable(Executable):

@@ -8,8 +8,8 @@ from typing import Any
 
 MOVED = {
     "checks.Keys": "core.arguments.Keys",
-    "decoding.generation.Hypothesis": "decoding.trail.Hypothesis",
-    "decoding.generation.NotANumberError": "decoding.trail.NotANumberError",
+    "decoding.generation.Hypothesis": "decoding.hypothesis.Hypothesis",
+    "decoding.generation.NotANumberError": "decoding.hypothesis.NotANumberError",
     "decoding.int8.Int8Cell": "int8.layers.Int8Cell",
     "decoding.int8.Int8Linear": "int8.layers.Int8Linear",
     "decoding.int8.conversion._drop_stored_int8": "int8.conversion._drop_stored_int8",

@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from attnfast.backends.native import import_native
+from attnfast.support.native import import_native
 from attnfast.support.tables import table
 from benchmarks.machine_code.sass import Instruction, Kernel, count, factored_loop, read
 

@@ -18,8 +18,8 @@ import torch
 from attnfast import backends
 from attnfast.backends import cuda
 from attnfast.backends.base import problem_of
-from attnfast.backends.native import import_native
 from attnfast.core.operands import Setting
+from attnfast.support.native import import_native
 from attnfast.support.tables import table
 from benchmarks.workloads import WORKLOADS, Sizes
 

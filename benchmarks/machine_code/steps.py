@@ -52,12 +52,12 @@ class StepCase(NamedTuple):
 
         for temperature in (0, 1):
             rules = Rules.checked(0, rows, rows, temperature=temperature)
-            beams = Beams.start(Sentences([1], [9], None), rules, torch.arange(1), x.device, False)
+            beams = Beams.start(Sentences([1], [9], None), rules, torch.arange(1), x.device)
             beams, chooser = beams.on(x.device), Chooser(rules, x.device, backend)
             if not temperature:
-                chooser.on_kernel({"input": x, "weight": weight}, rows, beams, None, 0)
-            choices = chooser.from_logits(x[None], beams, lambda _: None, 0)
-            bookkeeping.advance(beams, choices, chooser, 0)
+                chooser.on_kernel({"input": x, "weight": weight}, rows, beams, None)
+            choices = chooser.from_logits(x[None], beams, None)
+            bookkeeping.advance(beams, choices, chooser)
 
 
 def cases(chip: str) -> list[StepCase]:

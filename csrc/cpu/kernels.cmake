@@ -12,7 +12,10 @@ function(attnfast_cpu_kernels target)
                                ${here}/decoding/call.cpp ${here}/decoding/advance.cpp
                                ${here}/decoding/constraints.cpp ${here}/decoding/gather.cpp
                                ${here}/program/strided.cpp ${here}/program/program.cpp
-                               ${here}/program/comparison.cpp)
+                               ${here}/program/comparison.cpp
+                               ${here}/search/search.cpp ${here}/search/loop.cpp)
+  find_package(Threads REQUIRED)
+  target_link_libraries(${target} PUBLIC Threads::Threads)
   target_include_directories(${target} PUBLIC ${here}/..)
   target_compile_options(${target} PUBLIC ${options})
 

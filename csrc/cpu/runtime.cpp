@@ -1,10 +1,14 @@
 #include "cpu/runtime.h"
 
+#include <unistd.h>
+
 #include <atomic>
+#include <condition_variable>
 #include <cstdlib>
 #include <cstring>
 #include <exception>
 #include <memory>
+#include <mutex>
 #include <new>
 #include <thread>
 #include <vector>
@@ -154,6 +158,87 @@ struct Leading {
   Team* const before;
 };
 
+// Within a team, nothing asks a pool for more threads.
+thread_local bool is_in_team = false;
+
+void serve(Team& team) {
+  is_in_team = true;
+  team.serve();
+  is_in_team = false;
+}
+
+std::exception_ptr lead_and_dismiss(Team& team, void (*lead)(const void*), const void* context) {
+  std::exception_ptr error;
+  is_in_team = true;
+  try {
+    const Leading leading(&team);
+    lead(context);
+  } catch (...) {
+    error = std::current_exception();
+  }
+  is_in_team = false;
+  team.dismiss();
+  return error;
+}
+
+// Threads that sleep until a team needs them. It is never freed, since they outlive `main`.
+class OwnPool {
+ public:
+  // A fork copies neither the threads nor a usable mutex.
+  static OwnPool& of_this_process() {
+    static std::atomic<OwnPool*> current{nullptr};
+    OwnPool* pool = current.load();
+    if (pool && pool->process_ == getpid()) return *pool;
+    auto fresh = std::make_unique<OwnPool>();
+    return current.compare_exchange_strong(pool, fresh.get()) ? *fresh.release() : *pool;
+  }
+
+  std::exception_ptr run(int64_t threads, void (*lead)(const void*), const void* context) {
+    // With several callers the cores are busy, and a spinning member would only slow them.
+    Team team(callers_++ == 0 ? threads : 1);
+    if (team.size > 1) invite(team);
+    const std::exception_ptr error = lead_and_dismiss(team, lead, context);
+    if (team.size > 1) {
+      std::unique_lock lock(mutex_);
+      invitations_ = 0;
+      lock.unlock();
+      spin_until([&] { return members_.load() == 0; });
+    }
+    --callers_;
+    return error;
+  }
+
+ private:
+  void invite(Team& team) {
+    const std::lock_guard lock(mutex_);
+    try {
+      for (; threads_ < team.size - 1; ++threads_) std::thread([this] { wait(); }).detach();
+    } catch (const std::system_error&) {  // the leader does the work of those that are missing
+    }
+    team_ = &team, invitations_ = team.size - 1;
+    invited_.notify_all();
+  }
+
+  [[noreturn]] void wait() {
+    for (;;) {
+      std::unique_lock lock(mutex_);
+      invited_.wait(lock, [&] { return invitations_ > 0; });
+      --invitations_, ++members_;
+      Team& team = *team_;
+      lock.unlock();
+      serve(team);
+      --members_;
+    }
+  }
+
+  const pid_t process_ = getpid();
+  std::atomic<int64_t> callers_{0}, members_{0};
+  std::mutex mutex_;  // for all below
+  std::condition_variable invited_;
+  Team* team_ = nullptr;
+  int64_t threads_ = 0, invitations_ = 0;
+};
+
 void run_in_pool(int64_t threads, ThreadPool::Body body, void* context) {
   if (pool.parallel_for(0, threads, 1, body, context) != 0) {
     throw std::runtime_error("torch's thread pool failed to run a kernel");
@@ -167,13 +252,13 @@ void use_thread_pool(ThreadPool given) { pool = given; }
 int64_t threads_for(int64_t elements) {
   if (led) return greater(1, lesser(led->size, elements / kElementsPerMember));
   uint32_t count = 1;
-  if (elements < 2 * kElementsPerThread || pool.thread_count(&count) != 0) return 1;
+  if (is_in_team || elements < 2 * kElementsPerThread || pool.thread_count(&count) != 0) return 1;
   return lesser(count, elements / kElementsPerThread);
 }
 
 void run_tasks(int64_t count, int64_t threads, void (*task)(int64_t, const void*),
                const void* context) {
-  if (threads <= 1 || count <= 1) {
+  if (threads <= 1 || count <= 1 || (is_in_team && !led)) {
     for (int64_t index = 0; index < count; ++index) task(index, context);
   } else if (led) {
     const Leading paused(nullptr);
@@ -188,7 +273,7 @@ void run_tasks(int64_t count, int64_t threads, void (*task)(int64_t, const void*
 
 void run_with_team(void (*lead)(const void*), const void* context) {
   uint32_t size = 1;
-  if (pool.thread_count(&size) != 0 || size <= 1) return lead(context);
+  if (is_in_team || pool.thread_count(&size) != 0 || size <= 1) return lead(context);
   struct Shared {
     Team team;
     void (*lead)(const void*);
@@ -197,17 +282,16 @@ void run_with_team(void (*lead)(const void*), const void* context) {
   } shared{Team(size), lead, context, nullptr};
   const auto join = [](int64_t first, int64_t, void* given) {
     Shared& s = *static_cast<Shared*>(given);
-    if (first > 0) return s.team.serve();
-    try {
-      const Leading leading(&s.team);
-      s.lead(s.context);
-    } catch (...) {
-      s.error = std::current_exception();
-    }
-    s.team.dismiss();
+    if (first > 0) return serve(s.team);
+    s.error = lead_and_dismiss(s.team, s.lead, s.context);
   };
   run_in_pool(size, join, &shared);
   if (shared.error) std::rethrow_exception(shared.error);
+}
+
+void run_with_own_team(int64_t threads, void (*lead)(const void*), const void* context) {
+  const std::exception_ptr error = OwnPool::of_this_process().run(threads, lead, context);
+  if (error) std::rethrow_exception(error);
 }
 
 Scratch::Scratch() : first_(buffers.used) {}

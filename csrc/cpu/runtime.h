@@ -38,6 +38,16 @@ void with_team(const Lead& lead) {
   run_with_team([](const void* context) { (*static_cast<const Lead*>(context))(); }, &lead);
 }
 
+// As `run_with_team`, on up to this many threads that are our own and not torch's. They serve one
+// caller at a time, so another runs alone, and a forked process starts its own.
+void run_with_own_team(int64_t threads, void (*lead)(const void*), const void* context);
+
+template <typename Lead>
+void with_own_team(int64_t threads, const Lead& lead) {
+  const auto call = [](const void* context) { (*static_cast<const Lead*>(context))(); };
+  run_with_own_team(threads, call, &lead);
+}
+
 // Uninitialised, 64-byte aligned buffers that last as long as this object. Each thread keeps its
 // small ones for the next call.
 class Scratch {

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import attnfast
+from attnfast import backends
 from attnfast.capture import cache
 from attnfast.runtime import definitions
 from attnfast.runtime.refusal import StepFailed
@@ -17,6 +18,7 @@ from tests.engine.operations import check_operator, run_natively
 from tests.engine.spellings import Decoder
 from tests.targets import cpu
 from tests.targets.base import fixture_over
+from tests.targets.remote import Remote
 
 target = fixture_over(cpu.TARGETS)
 quick = settings(max_examples=10)
@@ -147,6 +149,11 @@ _CAPTURES = {}
 )
 def test_a_whole_search(target, captures_at_once, monkeypatch, options):
     monkeypatch.setattr(cache, "_of_code", _CAPTURES)  # all builds run one capture
+    for captures in _CAPTURES.values():
+        for capture in captures[True].kept:
+            capture.derived.clear()
     decoder = Decoder(width=80, words=300, third="coverage", then="renormalised", cell="LSTMCell")
     check_search(decoder.step, decoder.first_state(3, 21), decoder.output, **options)
-    assert native_steps(target) > 1
+    is_remote = "program" in target.kernels_run
+    assert is_remote == isinstance(backends.loaded["cpu"].module, Remote)
+    assert native_steps(target) > (0 if is_remote else 1)

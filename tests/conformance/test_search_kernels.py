@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import attnfast
-from attnfast import backends
+from attnfast.core import kernels, products
 from attnfast.decoding.beams import Beams
 from attnfast.decoding.choices import Chooser
 from attnfast.decoding.rules import Rules
@@ -24,15 +24,23 @@ target = fixture_over(cpu.TARGETS)
 
 
 def choices_of(features, output, totals, allowed, step=0, in_torch=False, **options):
-    seeds, step_counters = (
-        torch.arange(len(totals)) * 7919,
-        torch.tensor([step]) if in_torch else None,
-    )
-    beams = Beams._make([None] * len(Beams._fields))
-    beams = beams._replace(totals=totals, seeds=seeds, step_counters=step_counters)
-    backend = None if in_torch else backends.load("cpu")
-    chooser = Chooser(Rules.checked(**options), totals.device, backend)
-    return chooser.from_features(features, output, beams, lambda _: allowed, step)
+    """By the CPU's kernel, with the operands that a native search gives it."""
+    rules, (batch, stepped, _) = Rules.checked(**options), features.shape
+    chooser, seeds = Chooser(rules, totals.device, None), torch.arange(batch) * 7919
+    if in_torch:
+        beams = Beams._make([None] * len(Beams._fields))
+        beams = beams._replace(totals=totals, seeds=seeds, step_counters=torch.tensor([step]))
+        return chooser.from_logits(output(features), beams, allowed)
+    if product := products.operands_of_layer(output, features):
+        operands = product[0] | {"input": features.contiguous()}
+    else:
+        operands = {"logits": output(features).contiguous()}
+    choices = operands["top_scores"], operands["top_tokens"] = chooser.room_for(stepped, totals)
+    operands |= {"ends": chooser.ends, "seeds": seeds}
+    operands |= {} if allowed is None else {"allowed": allowed.expand(batch, stepped, -1)}
+    operands[chooser.name_of_totals(totals.shape[1])] = totals[:, :stepped]
+    kernels.launch("top_tokens", operands, rules.kernel_options(step))
+    return choices
 
 
 def choose(output, features, end, count, allowed=None):
@@ -207,4 +215,4 @@ def test_the_search_equals_its_definition(target, options):
     assert_equal(actual, expected)
     for own, others in zip(actual, expected, strict=True):
         assert own == [(x.tokens, pytest.approx(x.score, abs=1e-5), x.truncated) for x in others]
-    assert target.kernels_run == {"gather", "allow_tokens", "top_tokens", "advance"}
+    assert target.kernels_run == {"conclude"}

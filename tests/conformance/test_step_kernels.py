@@ -137,9 +137,7 @@ def test_a_refresh_sees_every_bit(target, dtype, length):
 
 def beams_for(target, rules, limits, step=0):
     sentences = Sentences([1] * len(limits), limits, None)
-    beams = Beams.start(
-        sentences, rules, torch.arange(len(limits)) * 7919, torch.device("cpu"), False
-    )
+    beams = Beams.start(sentences, rules, torch.arange(len(limits)) * 7919, torch.device("cpu"))
     beams.step_counters[:] = step
     return beams.on(torch.device(target.device))
 
@@ -149,8 +147,8 @@ def choose(target, logits, allowed=None, product=None, function="", in_torch=Fal
     chooser = Chooser(rules, logits.device, None if in_torch else backends.load("triton"))
     beams = beams_for(target, rules, [9] * batch, 3)
     if product is None:
-        return chooser.from_logits(logits, beams, lambda _: allowed, 3)
-    return chooser.on_kernel(product, stepped, beams, allowed, 3, function)
+        return chooser.from_logits(logits, beams, allowed)
+    return chooser.on_kernel(product, stepped, beams, allowed, function)
 
 
 @pytest.mark.parametrize("fused", [True, False])
@@ -251,14 +249,14 @@ def test_bookkeeping(target, width, ends, penalty, impossible, samples, log_soft
         logits = target.randn(2, stepped, 12)
         logits[target.tensor(torch.rand(logits.shape) < impossible)] = -math.inf
         logits[0, 0, 1] += math.nan if step == 2 and not impossible else 0
-        choices = chooser.from_logits(logits, expected, lambda _: None, step)
+        choices = chooser.from_logits(logits, expected, None)
         more = {"trail": trail}
         for at, words in enumerate([3, tiles.ADVANCE[0].columns + 1, 1, 2][: step + 1]):
             more[f"source_{at}"] = target.tensor(torch.randint(999, (2 * stepped, words)).int())
             more[f"target_{at}"] = more[f"source_{at}"].new_empty(2 * width, words)
         on_triton = Chooser(rules, chooser.ends.device, backends.load("triton"))
-        bookkeeping.advance(actual, choices, on_triton, 0, **more)
-        bookkeeping.advance(expected, choices, chooser, 0)
+        bookkeeping.advance(actual, choices, on_triton, **more)
+        bookkeeping.advance(expected, choices, chooser)
         has_nan = expected.best_scores[:, :1].isnan()  # the rest then means nothing
         exists = (expected.best_scores > -math.inf) & ~has_nan
         assert torch.equal(actual.best_scores[:, :1].isnan(), has_nan)

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from attnfast.backends.native import import_native
+from attnfast.support.native import import_native
 from benchmarks.machine_code import cuda, launches, sass
 from tests.targets.base import missing
 

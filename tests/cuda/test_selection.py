@@ -10,8 +10,9 @@ import torch
 
 import attnfast
 from attnfast import backends
-from attnfast.backends import cuda, native
+from attnfast.backends import cuda
 from attnfast.backends.base import Problem
+from attnfast.support import native
 from tests.targets.base import missing
 
 GPU = torch.device("cuda", 0)

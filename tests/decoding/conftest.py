@@ -26,5 +26,5 @@ def form(request):
         assert (
             native_steps(cpu) > 1
             if request.param == "native loop"
-            else "advance" in cpu.kernels_run
+            else "conclude" in cpu.kernels_run
         )

@@ -56,7 +56,7 @@ def test_a_sentence_decodes_the_same_alone_and_in_a_batch(backend, seed, options
 def test_the_fused_and_the_neutral_form_agree(cpu, seed, options):
     decoder, batch = Decoder(seed), sources(len(options["max_length"]), seed=seed)
     fused = decoder.generate(batch, **options)
-    assert {"top_tokens", "advance"} <= cpu.kernels_run
+    assert "conclude" in cpu.kernels_run
     cpu.calls[1:] = []
     with attnfast.use_backend("reference"):
         assert_same(fused, decoder.generate(batch, **options))

@@ -224,7 +224,7 @@ def test_outputs_are_copies_that_last_across_calls_of_a_loop(form):
     def step(tokens, state):
         logits, count = state
         count += 1
-        wide = count[..., None].expand(-1, -1, 20_000)  # a native call has room for three steps
+        wide = count[..., None].expand(-1, -1, 20_000)
         return logits, state, [count, wide, logits[..., :0], logits.half(), count > 3]
 
     state = torch.randn(2, 5), torch.zeros(2)

@@ -27,8 +27,8 @@ def as_written():
 
 
 def native_steps(target):
-    """The most that one call of a Program has made since this was last asked."""
-    made = [result[0] for kernel, _, result in target.calls if kernel == "program"]
+    """The most that one native loop has made since this was last asked, or 1 if torch helped."""
+    made = [steps for kernel, _, steps in target.calls if kernel == "loop"]
     target.calls[:] = [("asked", None, None)]
     return max(made, default=0)
 

@@ -6,7 +6,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnfast import backends
-from attnfast.backends.base import NO_OPTIONS
 from attnfast.program.bytecode import encode
 from attnfast.program.ir import View
 from attnfast.program.kernel_calls import KernelCall
@@ -18,12 +17,14 @@ def view(buffer, shape, strides, offset=0):
 
 
 def run(call, buffers, cut=None):
+    def whole(x):
+        return view(x, tuple(buffers[x].shape), buffers[x].stride()) if isinstance(x, str) else x
+
     table = SizeTable(())
+    call = call._replace(operands={name: whole(x) for name, x in call.operands.items()})
     code, used = encode([call], table)
     tensors = [buffers[x] for x in used]
-    return backends.load("cpu").run_program(
-        code[:cut], table.evaluate(()), tensors, NO_OPTIONS, 1, 0
-    )
+    return backends.load("cpu").run_program(code[:cut], table.evaluate(()), tensors)
 
 
 numbers = st.sampled_from([-1, 0, 1, 2, 3, 4, 12, 2**62])

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from attnfast.capture import cache
-from attnfast.decoding import nests, stepper
+from attnfast.decoding import nests, token
 from attnfast.decoding.loops import TorchLoop
 from attnfast.runtime.interpreter import Executable
 from attnfast.runtime.native import NativeExecutable
@@ -138,7 +138,7 @@ def check_one_step(model, count, beams, keys, may_capture):
     given = [torch.randint(WORDS, (count, beams)), *nests.tensors_in(start)]
     context = nests.structure_of(start), model.step, model.output
     captures = cache.captures_of(model.step)
-    local = {"function": stepper._token, "given": [x.detach() for x in given], "context": context}
+    local = {"function": token.token, "given": [x.detach() for x in given], "context": context}
     capture = captures.capture(local) if may_capture else captures.find(local)
 
     def on(backend):
@@ -153,7 +153,7 @@ def check_one_step(model, count, beams, keys, may_capture):
     for run in (
         lambda: on(Executable),
         lambda: on(NativeExecutable),
-        lambda: stepper._token(given, *context),
+        lambda: token.token(given, *context),
     ):
         torch.manual_seed(1)
         results.append([x.clone() for x in run()] + [torch.rand(1)])

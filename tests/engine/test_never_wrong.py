@@ -22,6 +22,7 @@ from torch.nn.utils import parametrize, prune
 import attnfast
 from attnfast import heuristics
 from attnfast.capture import cache
+from attnfast.decoding import native_loop
 from tests.decoding import toy
 from tests.decoding.toy import assert_same
 from tests.engine.common import as_written, check_search, native_steps, search
@@ -345,7 +346,7 @@ def test_a_step_that_raises_late_raises_its_own_error(cpu, look_up):
 @pytest.mark.parametrize("failure", ["negative index", "negative index, without kernels", "caught"])
 def test_a_step_that_fails_after_drawing_draws_the_same_as_written(log, monkeypatch, failure):
     if "without" in failure:
-        monkeypatch.setattr(attnfast.backends, "for_decoding", lambda _: None)
+        monkeypatch.setattr(native_loop, "can_serve", lambda _: False)
     table = torch.randn(6, 6)
 
     def caught(count):

@@ -62,8 +62,7 @@ def test_products_merge_and_take_what_surrounds_them(cpu):
     assert [layer["activation"] for layer in merged["layers"]] == ["sigmoid", "tanh"]
     assert len(merged["inputs"]) == 2
     assert "= linear(inputs=[%1[" in repr(program) and repr(program).startswith("given [%0[s")
-    before_the_ranking, _ = cpu.calls[-1][1].split(b"top_tokens", 1)
-    assert b"softmax" not in before_the_ranking and native_steps(cpu) == 9
+    assert b"softmax" not in cpu.calls[-1][1].native.step and native_steps(cpu) == 9
 
 
 @pytest.mark.parametrize(

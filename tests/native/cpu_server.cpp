@@ -57,18 +57,14 @@ void serve_decoding(const std::string& variant, const std::string& kernel) {
   testing::send_back(given.tensors);
 }
 
-// The last tensor gets the progress.
+// The last tensor learns whether it ran to its end.
 void serve_program(const std::string& variant) {
   const std::string code = testing::receive_text();
-  const auto options = receive<cpu::decoding::Options>();
-  const int64_t steps = receive<int64_t>(), least_width = receive<int64_t>();
   std::vector<int64_t> sizes(receive<int64_t>());
   receive(sizes.data(), sizes.size() * sizeof(int64_t));
   const Described given;
-  const auto progress =
-      cpu::program::Program(variant, code, sizes, given.views, options).run(steps, least_width);
-  const int64_t reply[] = {progress.steps, progress.met_bad_index};
-  std::memcpy(given.tensors.back().data(), reply, sizeof reply);
+  const cpu::program::Program program(cpu::build_named(variant), code, sizes, given.views);
+  cpu::with_team([&] { *given.tensors.back().data() = program.run(); });
   testing::send_back(given.tensors);
 }
 

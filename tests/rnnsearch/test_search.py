@@ -116,7 +116,7 @@ def test_every_model_decodes_on_the_kernels_as_it_does_in_torch(
     model = attnfast.quantize(model) if int8 else model
     options = {"beam": 3, "min_length": 2, "need_alignments": attention != "none"}
     fused = beam_search(model, sources, **options)
-    assert {"sequence", "gather", "cell", "top_tokens", "advance"} <= cpu.kernels_run
+    assert {"sequence", "cell", "conclude"} <= cpu.kernels_run
     with attnfast.use_backend("reference"):
         for one, other in zip(fused, beam_search(model, sources, **options), strict=True):
             assert_same(one, other)

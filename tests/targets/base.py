@@ -11,6 +11,7 @@ import attnfast
 from attnfast import accuracy, backends
 from attnfast.core import signatures
 from attnfast.core.operands import DTYPES, INPUTS
+from attnfast.decoding.native_loop import NativeLoop
 from attnfast.triton_kernels.tiles import MOST_MOVED
 from tests.cuda_mock import machine
 
@@ -36,6 +37,7 @@ OUTPUTS = {
     "embed": {"picked"},
     "refresh": set(),
 }
+_ADVANCE = NativeLoop.advance
 # What kernels both read and write.
 UPDATED = {"widths", "totals", "new_paths", "step_counters", "trail", "copy", "stale", "states"}
 UPDATED |= {"tokens", *[f"best_{x}" for x in ("scores", "totals", "places", "endings")]}
@@ -83,19 +85,28 @@ class Target:
 
             return run
 
-        def watched_program(real_run):
-            def run_program(code, *rest):
-                result = real_run(code, *rest)
-                running.calls.append(("program", code, result))
-                return result
+        def noted(name, real_run):
+            def run(*arguments):
+                running.calls.append((name, None, None))
+                return real_run(*arguments)
 
-            return run_program
+            return run
+
+        def advance(loop, most):
+            try:
+                _ADVANCE(loop, most)
+            finally:
+                made = loop.search.steps - loop._first_step
+                running.calls.append(("loop", loop._plan, min(made, 1) if loop._run_step else made))
 
         with self.open() as backend:
             launchers = {x: watched(getattr(backend, x)) for x in ("run", "run_decoding")}
-            launchers["run_program"] = watched_program(backend.run_program)
+            launchers["run_program"] = noted("program", backend.run_program)
+            if hasattr(backend, "conclude"):
+                launchers["conclude"] = noted("conclude", backend.conclude)
             with (
                 mock.patch.multiple(backend, **launchers),
+                mock.patch.object(NativeLoop, "advance", advance),
                 mock.patch.dict(backends.loaded, {self.backend: backend}),
                 attnfast.use_backend(self.backend),
             ):

@@ -3,10 +3,12 @@ import functools
 import platform
 import shutil
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
 from attnfast.backends import cpu
+from attnfast.decoding import native_loop
 from tests.targets.base import Target, missing
 from tests.targets.remote import Remote, build
 
@@ -74,7 +76,11 @@ def _remote(start, instruction_set=None):
     _require("cmake", "ninja")
     installed, remote = _installed(), start()
     remote.cache_width = installed.module.cache_width
-    yield cpu.CpuBackend(remote, instruction_set or installed.instruction_set)
+    # A search keeps its books in this process, and sends its step's calls to the other.
+    remote.Search = lambda _, *rest: installed.module.Search(installed.instruction_set, *rest)
+    remote.Plan, remote.Loop = installed.module.Plan, installed.module.Loop
+    with mock.patch.object(native_loop, "is_supported", lambda _: False):
+        yield cpu.CpuBackend(remote, instruction_set or installed.instruction_set)
 
 
 def _target(name, opener, *arguments):

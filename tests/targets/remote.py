@@ -90,15 +90,13 @@ class Remote:
         head = _text(variant) + _text(f"decoding {kernel}") + struct.pack("6q3d", *options)
         self._call(head, tensors, _described, {*OUTPUTS[kernel.split("+")[0]], *UPDATED})
 
-    def run_program(self, variant, code, sizes, buffers, options, steps, least_width):
-        numbers = struct.pack(
-            f"6q3d{len(sizes) + 3}q", *options, steps, least_width, len(sizes), *sizes
-        )
+    def run_program(self, variant, code, sizes, buffers):
+        numbers = struct.pack(f"{len(sizes) + 1}q", len(sizes), *sizes)
         head = _text(variant) + _text("program") + struct.pack("q", len(code)) + code + numbers
-        progress = torch.zeros(2, dtype=torch.int64)
-        tensors = {str(at): x for at, x in enumerate([*buffers, progress])}
+        is_complete = torch.zeros(1, dtype=torch.bool)
+        tensors = {str(at): x for at, x in enumerate([*buffers, is_complete])}
         self._call(head, tensors, _described, tensors)
-        return int(progress[0]), bool(progress[1])
+        return bool(is_complete)
 
     def count_amx_products(self):
         """Those that were emulated so far, or -1 on a CPU that has AMX."""

@@ -18,7 +18,7 @@ class Scalar(NamedTuple):
 
 class KernelCall(NamedTuple):
     kernel: str
-    operands: dict[str, View | str]  # a string names a whole tensor that the caller has
+    operands: dict[str, View]
     function: str = ""  # an activation, or what the kernel "strided" computes
     slope: float = 0.0
 

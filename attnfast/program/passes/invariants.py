@@ -1,7 +1,6 @@
 """Moves what does not change from step to step to `once`, such as the projection of the keys."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 from attnfast import heuristics
 from attnfast.program import ir
@@ -12,15 +11,18 @@ from attnfast.program.sizes import Polynomial, value_of
 PRODUCTS = {"linear", "bmm", "addmm", "baddbmm", "conv1d", "conv2d", "convolution"}
 # Given the first rows of their arguments, these give the first rows of their results.
 ROW_WISE = PRODUCTS | {"add", "sub", "mul", "div", "tanh", "relu", "copy", "cache_keys"}
-Backends = Callable[[str], Any]  # by name. Each says how many floats it caches for a key
+# How many floats a backend caches for a key, given its name, the key's width and the activation.
+CacheWidth = Callable[[str, int, str], int]
 Pays = Callable[[Operation], bool]  # whether an invariant operation is worth hoisting
 
 
-def hoist_invariants(program: Program, inputs: set[int], backends: Backends, pays: Pays) -> Program:
+def hoist_invariants(
+    program: Program, inputs: set[int], cache_width: CacheWidth, pays: Pays
+) -> Program:
     """Move to `once` what pays and does not depend on `inputs`, which change between steps."""
     changing, once, step, number = set(inputs), [], [], program.new_buffer()
     for operation in program.step:
-        cached = _key_cache(operation, number, backends)
+        cached = key_cache(operation, number, cache_width)
         if cached and not cached.reads & changing and pays(cached):
             arguments = operation.arguments | {"key_cache": cached.results[0]}
             operation, number = operation._replace(arguments=arguments), number + 1
@@ -33,14 +35,14 @@ def hoist_invariants(program: Program, inputs: set[int], backends: Backends, pay
     return program._replace(once=tuple(once), step=tuple(step))
 
 
-def _key_cache(attention: Operation, buffer: int, backends: Backends) -> Operation | None:
+def key_cache(attention: Operation, buffer: int, cache_width: CacheWidth) -> Operation | None:
     """The operation that works out beforehand what the backend can about the attention's keys."""
     given = attention.arguments
     if attention.kind not in ("scores", "attend") or given["key_bias"] or given["key_projection"]:
         return None
     key, width = given["key"], given["key"].shape[2]
-    backend = isinstance(width, int) and backends(given["backend"])
-    if not (floats := backend and backend.cache_width(width, given["activation"])):
+    floats = isinstance(width, int) and cache_width(given["backend"], width, given["activation"])
+    if not floats:
         return None
     cache = View(buffer, (), (), 0, "float32", key.device).laid_out((*key.shape[:2], floats))
     arguments = {name: given[name] for name in ("key", "activation", "slope", "backend")}
@@ -53,7 +55,7 @@ def worth_comparing(program: Program, changing: set[int], values: Mapping[str, i
 
     That is a product of many rows or behind the keys, and whatever then needs no further proof.
     """
-    whole = hoist_invariants(program, changing, lambda _: None, lambda _: True)
+    whole = hoist_invariants(program, changing, lambda *_: 0, lambda _: True)
     rows = {x.results[0].buffer: _rows(x, values) for x in whole.once if x.kind in PRODUCTS}
     wanted = {buffer for buffer in rows if rows[buffer] >= heuristics.FEWEST_HOISTED_ROWS}
     for attention in [x for x in whole.step if x.kind in ("scores", "attend")]:

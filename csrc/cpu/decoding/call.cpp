@@ -131,11 +131,6 @@ const std::unordered_map<std::string_view, Launch> kLaunches = {
        Scratch scratch;
        kernels.int8_lookup(c, checked_picks(c, c.outputs, scratch));
      }},
-    {"record",
-     [](const Kernels&, const Call& c) {
-       require(c.table && c.trail && c.repeat < c.length, "a table, and room for it in a trail");
-       record(c);
-     }},
     {"allow_tokens",
      [](const Kernels&, const Call& c) {
        require(c.tokens && c.allowed && c.rows == c.batch * c.width && 0 <= c.step,

@@ -66,7 +66,6 @@ constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs 
   X(table, "SD", kAny)                \
   X(picks, "BW", kInt64)              \
   X(picked, "RD", kAny)               \
-  X(trail, "TSD", kAny)               \
   X(hidden, "RH", kInput)             \
   X(cell, "RH", kInput)               \
   X(hidden_weight, "NH", kInput)      \
@@ -117,7 +116,6 @@ struct Call : Options {
   DType dtype;
   Epilogue epilogue;
   int64_t element_bytes;  // of the operands of kAny
-  int64_t repeat;         // how often a Program has made this call before
 #define ATTNFAST_MEMBER(letter, name) int64_t name;
   ATTNFAST_DECODING_AXES(ATTNFAST_MEMBER)
 #undef ATTNFAST_MEMBER
@@ -155,7 +153,6 @@ const int64_t* checked_picks(const Call& call, int64_t entries, Scratch& scratch
 // The search's bookkeeping, which has no use for vectors.
 void advance(const Call& call);
 void gather(const Call& call);
-void record(const Call& call);
 void allow_tokens(const Call& call);
 
 }  // namespace attnfast::cpu::decoding

@@ -1,4 +1,4 @@
-// Rows that move as bytes: those of an embedding, of the beams' states, and of a search's trail.
+// Rows that move as bytes: those of an embedding, and of the beams' states.
 #include "cpu/decoding/call.h"
 #include "cpu/runtime.h"
 
@@ -63,14 +63,6 @@ void gather(const Call& c) {
       std::memcpy(row_of(c.picked, r), row_of(c.table, picks[r]), bytes);
     }
   });
-}
-
-void record(const Call& c) {
-  for (int64_t r = 0; r < c.entries; ++r) {
-    std::memcpy(static_cast<char*>(c.trail.data) + c.trail.offset(c.repeat, r) * c.element_bytes,
-                static_cast<char*>(c.table.data) + c.table.offset(r) * c.element_bytes,
-                c.columns * c.element_bytes);
-  }
 }
 
 }  // namespace attnfast::cpu::decoding

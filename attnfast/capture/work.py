@@ -1,0 +1,81 @@
+"""Counts the work of a step as it runs, so that a large one is captured sooner than a small one."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from attnfast import heuristics
+
+_WITH_WEIGHTS = {
+    "linear",
+    "conv1d",
+    "conv2d",
+    "convolution",
+    "gru_cell",
+    "lstm_cell",
+    "gru",
+    "lstm",
+}
+_OF_TWO_MATRICES = {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"}
+
+
+class WorkCounter(TorchFunctionMode):
+    """Counts torch's operators, and the multiply-adds that take as long as they do."""
+
+    operators = work = 0
+
+    def __torch_function__(
+        self, function: Callable[..., Any], _: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        returned = function(*args, **(kwargs or {}))
+        result = returned[0] if isinstance(returned, tuple | list) and returned else returned
+        if type(result) is Tensor and not result.is_nested:
+            self.operators += 1
+            if result.is_cpu and result.numel() and result.dim() and result._base is None:
+                self.work += _work_of(getattr(function, "__name__", ""), args, result)
+        return returned
+
+
+def _work_of(name: str, args: Any, result: Tensor) -> int:
+    work = result.numel() * heuristics.WORK_OF_AN_ELEMENT_IN_TORCH
+    parts = [y for x in args for y in (x if isinstance(x, tuple | list) else [x])]
+    matrices = [x for x in parts if isinstance(x, Tensor) and x.dim() > 1]
+    if name in _OF_TWO_MATRICES and len(matrices) > 1:
+        return work + result.numel() * matrices[-2].shape[-1] + matrices[-1].numel()
+    if name not in _WITH_WEIGHTS:
+        return work
+    states = {"gru_cell": 1, "gru": 1, "lstm_cell": 2, "lstm": 2}.get(name, 0)
+    rows = result.numel() // result.shape[1 if "conv" in name and result.dim() > 1 else -1]
+    # Reading a weight costs about as much as using it for four rows.
+    return work + (rows + 4) * sum([x.numel() for x in matrices[1 + states :]])
+
+
+def can_count() -> bool:
+    """Not once `torch.compile` has made code: under the counter it would compile that again."""
+    frames = sys.modules.get("torch._dynamo.convert_frame")
+    return frames is None or not getattr(getattr(frames, "output_codes", None), "seen", True)
+
+
+class StepWeight:
+    """For how many small steps a step counts, in the wait for its capture."""
+
+    def __init__(self) -> None:
+        self._operators = self._work = self._size = 0  # when it was last counted
+
+    def is_outdated(self, size: int) -> bool:
+        """`size` is that of the step's state, with which its work grows."""
+        return size > 2 * self._size or size * 16 < self._size
+
+    def counted(self, step: Callable[..., Any], size: int, *arguments: Any) -> Any:
+        with WorkCounter() as counter:
+            returned = step(*arguments)
+        self._operators, self._work, self._size = counter.operators, counter.work, size
+        return returned
+
+    def of(self, size: int) -> int:
+        work = self._operators * heuristics.WORK_OF_AN_OPERATOR
+        work += self._work * size // max(self._size, 1)
+        return max(work // heuristics.WORK_OF_A_SMALL_STEP, 1)

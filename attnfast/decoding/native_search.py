@@ -1,0 +1,82 @@
+"""A search on a CPU, where all but the step is native."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from attnfast import backends
+from attnfast.core import products, torch_internals
+from attnfast.core.operands import Tensors
+from attnfast.decoding.choices import check_logits, is_plain
+from attnfast.decoding.hypothesis import Hypothesis
+from attnfast.decoding.native_beams import hypotheses_of, start_beams
+from attnfast.decoding.search import Job, Search
+from attnfast.decoding.state import followed, with_memories_of
+
+
+class NativeSearch(Search):
+    """Sentences leave the batch, and beams narrow, at the step at which they can."""
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        backend: Any = backends.loaded["cpu"]
+        self.backend, native = backend, (backend.module, backend.instruction_set)
+        self.beams = start_beams(*native, self.rules, self.sentences, self.seeds)
+        # The (B, beams) of the next step, and whether each row goes on from the same of the last.
+        self._next, self._rows_stay = self.stepped, True
+
+    @property
+    def tokens(self) -> Tensor:
+        return torch.from_numpy(self.beams.tokens())
+
+    def align(self) -> None:
+        if self.is_aligned:
+            return
+        if self._next[0] != self.stepped[0]:
+            self.state = with_memories_of(self.state, self.beams.places())
+        origins = None if self._rows_stay else torch.from_numpy(self.beams.origins())
+        left = self.shared if self._next == self.stepped else ()
+        self.take_aligned(*followed(self.state, origins, self.stepped, left), self._next)
+
+    def choose(self, features: Tensor) -> Tensors:
+        if (product := products.operands_of_layer(self.output, features)) is None:
+            check_logits(logits := self.output(features), features)
+            return self.choose_from(logits)
+        operands, vocabulary = product
+        self.check_vocabulary(vocabulary)
+        operands["input"] = features.contiguous()
+        return self._extend_beams(operands)
+
+    def choose_from(self, logits: Tensor) -> Tensors:
+        self.check_vocabulary(logits.shape[-1])
+        if not is_plain(logits, self.device):
+            if self.rules.log_softmax:  # before float32 blurs what tells large logits apart
+                logits = logits - logits.amax(-1, keepdim=True).nan_to_num(0, 0, 0)
+            logits = torch.empty(logits.shape, dtype=torch.float32, device="cpu").copy_(logits)
+        return self._extend_beams({"logits": logits.contiguous()})
+
+    def _extend_beams(self, operands: Tensors) -> Any:
+        conclude = self.backend.conclude
+        return torch_internals.profiled(
+            "attnfast top_tokens kernel", conclude, self.beams, operands
+        )
+
+    def conclude(self, choices: Any, state: Any, shared: frozenset[int], outputs: Any) -> None:
+        batch, beams, self._rows_stay = choices
+        self.outputs.note(outputs, self.stepped)
+        self._next = batch, beams
+        self.move_on(1, state, shared)
+        if batch == 0:
+            self.last_step = self.steps - 1
+
+    def catch_up(self) -> tuple[int, int]:
+        """Count the steps that a native loop has made, and return the next one's (B, beams)."""
+        self.steps, batch, beams = self.beams.progress()
+        if batch == 0:
+            self.last_step = self.steps - 1
+        return batch, beams
+
+    def hypotheses(self) -> list[list[Hypothesis]]:
+        has_outputs = self.outputs.structure is not None
+        return hypotheses_of(self.beams, self.outputs.picked if has_outputs else None)
