@@ -18,8 +18,10 @@ _HOMES = {
     "additive_attention": "attnfast.functional",
     "additive_scores": "attnfast.functional",
     "available_backends": "attnfast.backends",
+    "export": "attnfast.exported.exporting",
     "fused": "attnfast.integrations",
     "generate": "attnfast.decoding.generation",
+    "load": "attnfast.exported.decoder",
     "patch": "attnfast.integrations",
     "prepare": "attnfast.memory",
     "quantize": "attnfast.int8",
@@ -31,6 +33,8 @@ if TYPE_CHECKING:
     from attnfast.backends import available_backends as available_backends
     from attnfast.backends import use_backend as use_backend
     from attnfast.decoding.generation import generate as generate
+    from attnfast.exported.decoder import load as load
+    from attnfast.exported.exporting import export as export
     from attnfast.functional import additive_attention as additive_attention
     from attnfast.functional import additive_scores as additive_scores
     from attnfast.int8 import quantize as quantize

@@ -1,0 +1,1 @@
+"""`export` and `load`: a decoder in one file, which runs without torch."""

@@ -1,0 +1,149 @@
+"""Loads an exported decoder, and searches with it. Nothing here imports torch."""
+
+import itertools
+import os
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from attnfast import heuristics
+from attnfast.decoding.hypothesis import Hypothesis
+from attnfast.decoding.native_beams import hypotheses_of, start_beams
+from attnfast.decoding.rules import LARGEST, Rules, Sentences, check_vocabulary
+from attnfast.decoding.seeds import Seeds
+from attnfast.exported import nesting, storage
+from attnfast.exported.inputs import Inputs
+from attnfast.exported.preparation import prepared
+from attnfast.exported.storage import Exported
+from attnfast.program import loop_plan
+from attnfast.program.loop_plan import LoopPlan
+from attnfast.program.sizes import value_of
+from attnfast.support.extras import MissingExtraError
+from attnfast.support.native import import_cpu_kernels
+from attnfast.support.saving import FilePath
+
+
+def load(path: FilePath) -> "Decoder":
+    """Load what `attnfast.export` wrote. It needs neither torch nor the model's code.
+
+    The file is read whole and checked, and nothing in it is run as Python.
+    """
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"path must be a string or a path, got {type(path).__name__}")
+    with open(path, "rb"):  # for the usual errors, which name the file
+        kernels = cpu_kernels()
+    try:
+        return Decoder(storage.read(path), kernels)
+    except storage.NewerFormatError as error:
+        raise ValueError(f"{path} has {error}: upgrade attnfast") from None
+    except (MissingExtraError, MemoryError):
+        raise
+    except Exception as error:
+        why = str(error) if type(error) is ValueError else repr(error)
+        raise ValueError(f"{path} is damaged, or is no exported decoder: {why:.200}") from None
+
+
+def cpu_kernels() -> tuple[Any, str]:
+    if isinstance(kernels := import_cpu_kernels(), str):
+        raise RuntimeError(f"an exported decoder needs the CPU kernels, but {kernels}")
+    return kernels
+
+
+def _thread_count() -> int:
+    if (asked := os.environ.get("OMP_NUM_THREADS", "")).isdecimal() and int(asked) > 0:
+        return min(int(asked), os.cpu_count() or 1)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, heuristics.MOST_THREADS_OF_A_LOADED_DECODER)
+
+
+class Decoder:
+    """What `load` returns. Several threads may search with one, and so may forked processes."""
+
+    def __init__(self, exported: Exported, kernels: tuple[Any, str]) -> None:
+        self.notes, self._nest_of_outputs = dict(exported.notes), exported.outputs
+        self._kernels, self._threads = kernels, _thread_count()
+        self._inputs = Inputs(exported)
+        program, encoder, self._weights = prepared(exported, kernels[0])
+        self._plan = LoopPlan(program, may_follow=True, encoder=encoder)
+        if not self._plan.follows:
+            raise ValueError("its step cannot go on with fewer sentences or beams")
+        self._native = kernels[0].Plan(self._plan.native)
+        self._vocabulary, self._outputs = program.results[0].shape[-1], program.outputs
+        nesting.filled(self._nest_of_outputs, iter(self._outputs))
+
+    def generate(
+        self,
+        inputs: Any,
+        *,
+        start: int | Sequence[int] | np.ndarray,
+        end: int | Iterable[int],
+        max_length: int | Sequence[int] | np.ndarray,
+        beam: int = 1,
+        min_length: int = 0,
+        length_penalty: float = 1.0,
+        n_best: int = 1,
+        no_repeat_ngram: int = 0,
+        forbidden: Iterable[int] = (),
+        prefix: Sequence[Sequence[int]] | np.ndarray | None = None,
+        log_softmax: bool = True,
+        temperature: float = 0.0,
+        top_k: int = 0,
+        top_p: float = 1.0,
+        seed: int | None = None,
+    ) -> list[list[Hypothesis]]:
+        """Each sentence's n_best hypotheses, as from `attnfast.generate`, with arrays for tensors.
+
+        Args:
+            inputs: arrays or tensors, nested like the example that was exported.
+            seed: gives the samples that `generator=torch.Generator().manual_seed(seed)` would.
+        """
+        options = {name: x for name, x in locals().items() if name not in ("self", "seed")}
+        return self.search(seeds=None if seed is None else Seeds(seed), **options)
+
+    def search(
+        self,
+        inputs: Any,
+        seeds: np.ndarray | Seeds | None,
+        *,
+        start: Any,
+        max_length: Any,
+        prefix: Any = None,
+        **options: Any,
+    ) -> list[list[Hypothesis]]:
+        """As `generate`. A caller that makes its own batches gives each sentence's seed."""
+        rules = Rules.checked(**options)
+        arrays, values = self._inputs.read(inputs, rules.width)
+        count = values[self._inputs.batch]
+        sentences = Sentences.checked(count, rules, start, max_length, prefix)
+        if count == 0:
+            return []
+        check_vocabulary(value_of(self._vocabulary, values), rules, sentences)
+        if rules.samples and not isinstance(seeds, np.ndarray):
+            seeds = (seeds or Seeds(None)).draw(count)
+        beams = start_beams(*self._kernels, rules, sentences, seeds)
+        arguments = self._plan.arguments(values, self._weights | arrays)
+        loop, status = (
+            self._kernels[0].Loop(self._native, beams, *arguments, True),
+            loop_plan.GOES_ON,
+        )
+        while status == loop_plan.GOES_ON:  # it returns now and then, for Python to answer signals
+            status = loop.run(LARGEST, self._threads)
+        if status == loop_plan.MET_BAD_INDEX:
+            where = (
+                "start, or an index among the inputs," if not loop.rows() else "a token or index"
+            )
+            step = beams.progress()[0]
+            raise IndexError(f"{where} is negative or outside its table, at step {step}")
+        if self._nest_of_outputs == ["constant", None]:
+            return hypotheses_of(beams, None)
+        return hypotheses_of(beams, lambda paths: self._picked(loop, values, paths))
+
+    def _picked(self, loop: Any, values: dict[str, Any], paths: list[list[int]]) -> list[Any]:
+        recorded, tables = dict(zip(self._plan.recorded, loop.take_outputs(), strict=True)), []
+        for at, view in enumerate(self._outputs):
+            rest = [value_of(size, values) for size in view.shape[2:]]
+            rows = recorded.get(at, np.empty(0, np.uint8)).view(view.dtype)
+            tables.append(rows.reshape(loop.rows(), *rest))
+        nests = itertools.repeat(self._nest_of_outputs)
+        return list(map(nesting.filled, nests, [iter([x[rows] for x in tables]) for rows in paths]))

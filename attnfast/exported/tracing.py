@@ -1,0 +1,102 @@
+"""Traces a decoder with its encoder, in one go, and divides the result into what a file holds."""
+
+import re
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import sympy
+from torch import Tensor
+
+from attnfast.capture import compiler, dynamo, sizes
+from attnfast.capture.attention.step import fuse_attention
+from attnfast.capture.guards import Guards
+from attnfast.capture.steps import StepCapture
+from attnfast.core.compiler_internals import as_python
+from attnfast.decoding import nests, token
+from attnfast.program import ir
+from attnfast.program.ir import Program
+from attnfast.program.passes.buffers import edit_in_place, share_buffers
+from attnfast.runtime.fx_graphs import example, placeholders
+from attnfast.runtime.refusal import Refusal, refuse
+
+Encode = Callable[..., Any]
+_OF_THE_CALL = "L['given']", "L['context'][0]"  # the sources of the state and of the inputs
+
+
+class Traced(NamedTuple):
+    # Its last outputs are the first state's tensors, without beams. `once` has the encoder.
+    program: Program
+    tensors: list[Tensor]  # its inputs
+    structure_of_outputs: Any
+    values: dict[str, Any]  # of its symbols
+    conditions: list[str]  # what it assumes about them, besides that each size is at least 2
+    equations: list[tuple[str, str]]  # those of the conditions that say what a symbol is
+    may_branch_at_one: set[str]
+
+
+def _first_token(
+    given: list[Tensor], inputs: tuple[Any, ...], encode: Encode, step: Any, output: Any
+) -> list[Tensor]:
+    """`token.token` for the state that the inputs are encoded as, and then that state's tensors."""
+    first = encode(*inputs)
+    tensors = nests.tensors_in(first)
+    for own, other in zip(tensors, given[1:], strict=True):
+        # Comparing them also gives them the same symbols.
+        if own.shape[0] != other.shape[0] or own.shape[1:] != other.shape[2:]:
+            refuse("its first state has other shapes each time")
+    return [*token.token(given, nests.structure_of(first), step, output), *tensors]
+
+
+def traced(given: list[Tensor], inputs: Any, encode: Encode, step: Any, output: Any) -> Traced:
+    """`given` has tokens, and a state like `encode(*inputs)` with their beams. May refuse."""
+    call = {"function": _first_token, "given": given, "context": (inputs, encode, step, output)}
+    with dynamo.tracing(dynamo.step_frame, call) as trace:
+        for node in placeholders(trace.graph):  # the model's own sizes are a part of the snapshot
+            if not node.meta["source"].startswith(_OF_THE_CALL):
+                own = example(node)
+                list(map(int, [*own.shape, *own.stride()] if isinstance(own, Tensor) else [own]))
+        if sizes.decides_by_floats(trace):
+            raise Refusal("it rounds or compares a float that it has computed from a size")
+        capture = StepCapture(trace, ())
+        fuse_attention(trace.graph, False)
+        program = compiler.optimise(capture.lower(trace), lambda *_: 0)
+        program = share_buffers(edit_in_place(program, {}))
+        Guards(trace)  # which refuse what Dynamo imitates inexactly
+        assumed = sizes.assumptions(trace)
+        equations = [x.args for x in assumed if isinstance(x, sympy.Eq)]
+        equations += [(b, a) for a, b in equations]
+        names = sorted({*program.symbols, *[str(y) for x in assumed for y in x.free_symbols]})
+        names += {y for x in names for y in symbols_in(x)}.difference(names)
+        return Traced(
+            program,
+            trace.reader(program.names)(call),
+            capture.description,
+            dict(zip(names, trace.reader(map(trace.source_of_size, names))(call), strict=True)),
+            list(map(as_python, assumed)),
+            [(str(a), as_python(b)) for a, b in equations if a.is_Symbol],
+            sizes.symbols_that_may_branch_at_one(trace),
+        )
+
+
+def symbols_in(text: str) -> set[str]:
+    """Those of Dynamo's in an expression."""
+    return set(re.findall(r"\bs\d+\b", text))
+
+
+def definitions_in(traced: Traced, arguments: list[ir.View]) -> dict[str, str]:
+    """The arithmetic that gives each symbol which is not read from an input's shape."""
+    known = ir.symbols_in(traced.program.given[0].shape[1])
+    for size in [size for view in arguments for size in view.shape]:
+        unknown = ir.symbols_in(size) - known
+        known |= unknown if len(unknown) == 1 else set()
+    # A symbol that stands for more than a polynomial is named by its arithmetic.
+    rules = [*traced.equations, *[(x, x) for x in traced.values if symbols_in(x) != {x}]]
+    definitions: dict[str, str] = {}
+    for _ in rules:
+        for name, text in rules:
+            if name not in known and symbols_in(text) <= known:
+                definitions[name] = text
+                known.add(name)
+    if not known >= traced.values.keys():
+        raise Refusal("it has a size that does not follow from the shapes of its inputs")
+    return definitions
