@@ -13,7 +13,7 @@ from torch import nn
 from attnfast.decoding.generation import run_search
 from attnfast.decoding.search import Search
 from attnfast.decoding.stepper import Stepper
-from attnfast.rnnsearch.search import TOKENS
+from attnfast.rnnsearch.search_options import TOKENS
 
 
 class Step(nn.Module):

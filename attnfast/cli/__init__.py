@@ -16,6 +16,7 @@ from attnfast.support.extras import MissingExtraError
 
 COMMANDS = {
     "train": "Train an RNNsearch translator on parallel text.",
+    "export": "Compile a translator, so that it starts at once and runs without torch.",
     "translate": "Translate a file or standard input, one line out for each line in.",
     "evaluate": "Score models with BLEU and chrF, overall and by source length.",
     "align": "Translate a sentence and draw its attention as a heat map.",

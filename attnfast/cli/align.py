@@ -5,7 +5,7 @@ from pathlib import Path
 
 from attnfast.cli import common
 from attnfast.rnnsearch import Translator
-from attnfast.rnnsearch.translator import Unknowns
+from attnfast.rnnsearch.translation import Unknowns
 from attnfast.support.pictures import check_picture
 
 

@@ -4,18 +4,21 @@ import argparse
 import dataclasses
 import os
 import re
+import shlex
 import sys
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from attnfast.int8 import quantize
-from attnfast.rnnsearch import Translator, read_pairs, read_parallel
-from attnfast.rnnsearch.devices import usable_device
+import attnfast
+from attnfast import rnnsearch
+from attnfast.rnnsearch import read_pairs, read_parallel
+from attnfast.rnnsearch.exported import ExportedTranslator, UnusableExportError, has_export
 from attnfast.rnnsearch.folder import MODEL_FILES
 from attnfast.rnnsearch.text import Pair
-from attnfast.rnnsearch.translator import Unknowns
+from attnfast.rnnsearch.translation import TextTranslator, Unknowns
 from attnfast.support.errors import InputError, argument, flag_of, spelling_arguments
+from attnfast.support.extras import require
 from attnfast.support.pictures import check_picture
 from attnfast.support.saving import check_writable, is_stream
 
@@ -28,18 +31,37 @@ def add_int8(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--int8", action="store_true", help="round the weights: faster, on a CPU")
 
 
+def _is_cpu(device: str) -> bool:
+    return re.fullmatch(r"cpu(:\d+)?", device) is not None
+
+
 def check_int8(options: argparse.Namespace) -> None:
-    if options.int8 and usable_device(options.device).type != "cpu":
+    if options.int8 and not _is_cpu(options.device):
         raise InputError(f"--int8 needs --device cpu, got {options.device}")
 
 
-def load_translator(folder: Path, options: argparse.Namespace) -> Translator:
-    """With the options of `add_device` and `add_int8`."""
+def load_translator(folder: Path, options: argparse.Namespace) -> TextTranslator:
+    """Load the export that suits --device and --int8 if it is up to date, and else the model."""
     check_int8(options)
-    translator = Translator.load(folder, options.device)
+    if _is_cpu(options.device) and has_export(folder, options.int8):
+        try:
+            return ExportedTranslator(folder, options.int8)
+        except UnusableExportError as error:
+            remedy = export_command(folder, options.int8)
+            say(options, f"{error}; translating with torch until you run: {remedy}")
+    require("torch")  # an install for exports alone may lack it
+    translator = rnnsearch.Translator.load(folder, options.device)
     if options.int8:
-        return dataclasses.replace(translator, model=quantize(translator.model))
+        return dataclasses.replace(translator, model=attnfast.quantize(translator.model))
     return translator
+
+
+def export_command(folder: Path, int8: bool) -> str:
+    return f"attnfast export {shlex.quote(str(folder))}" + " --int8" * int8
+
+
+def say(options: argparse.Namespace, message: str) -> None:
+    print(f"attnfast {options.command}: {message}", file=sys.stderr)
 
 
 def add_encoding(parser: argparse.ArgumentParser, *kinds: str) -> None:
@@ -140,7 +162,7 @@ def check_outputs(
 
 def report_unknowns(unknowns: Unknowns, options: argparse.Namespace) -> None:
     if unknowns.total:
-        print(f"attnfast {options.command}: {unknowns}", file=sys.stderr)
+        say(options, str(unknowns))
         unknowns.total = 0
 
 

@@ -17,7 +17,7 @@ from attnfast.rnnsearch import PRESETS, RNNsearch, Translator, read_lines
 from attnfast.rnnsearch.config import PRECISIONS, check_integer, check_number
 from attnfast.rnnsearch.devices import usable_device
 from attnfast.rnnsearch.lines import MAX_CHARACTERS
-from attnfast.rnnsearch.search import check_search
+from attnfast.rnnsearch.search_options import check_search
 from attnfast.rnnsearch.vocabulary import Vocabulary
 from attnfast.runtime.gpu import has_graphs
 from attnfast.support.errors import InputError

@@ -1,6 +1,7 @@
 """The `attnfast train` command."""
 
 import argparse
+import sys
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,9 @@ from typing import Any
 from attnfast.cli import common
 from attnfast.rnnsearch import PRESETS, TrainingConfig, train
 from attnfast.rnnsearch.config import ATTENTIONS, CELLS, PRECISIONS
-from attnfast.rnnsearch.folder import CHECKPOINT
+from attnfast.rnnsearch.distributed import is_first_process
+from attnfast.rnnsearch.exporting import export_folder
+from attnfast.rnnsearch.folder import CHECKPOINT, EXPORTED_INT8
 from attnfast.rnnsearch.vectors import open_vectors
 
 # Each of these is the field of that name in ModelConfig or TrainingConfig.
@@ -109,6 +112,26 @@ def run(options: argparse.Namespace) -> None:
         raise KeyboardInterrupt(
             "interrupted: the same command with --resume goes on from the last checkpoint"
         ) from None
+    if is_first_process():
+        _export(options, int8=False)
+        if (options.out / EXPORTED_INT8).exists():  # it would be left stale
+            _export(options, int8=True)
+
+
+def _export(options: argparse.Namespace, int8: bool) -> None:
+    """Export the saved model. No failure of this may look like a failure of the training."""
+    saved = f"{options.out} is saved and translates with torch"
+    try:
+        path = export_folder(options.out, int8)
+    except KeyboardInterrupt:
+        remedy = common.export_command(options.out, int8)
+        raise KeyboardInterrupt(f"interrupted: {saved} until you run: {remedy}") from None
+    except Exception as error:
+        reason = " ".join(str(error).split()) or type(error).__name__
+        common.say(options, f"{saved}, but its export failed: {reason}")
+    else:
+        if not options.quiet:
+            print(f"wrote {path}", file=sys.stderr)
 
 
 def _add_fields(group: argparse._ArgumentGroup, meanings: dict[str, str], defaults: object) -> None:

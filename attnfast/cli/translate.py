@@ -9,11 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from attnfast.cli import common
+from attnfast.cli.progress import Progress
+from attnfast.decoding.seeds import Seeds
 from attnfast.rnnsearch.lines import open_file, stream_lines
-from attnfast.rnnsearch.search import check_search, generator_of
-from attnfast.rnnsearch.translator import Candidate, Unknowns
+from attnfast.rnnsearch.search_options import check_search, check_seed
+from attnfast.rnnsearch.translation import Candidate, Unknowns
 from attnfast.support.errors import InputError
-from attnfast.support.extras import require
 
 _LINES_AT_ONCE = 512  # enough to batch by length, few enough to keep the output flowing
 _PIPE_BYTES = 1 << 16
@@ -73,8 +74,10 @@ def run(options: argparse.Namespace) -> None:
         "top_p": options.top_p,
     }
     check_search(**search)
-    # One generator for all lines, however they arrive.
-    search |= {"prefix": options.prefix, "seed": generator_of(options.seed)}
+    check_seed(options.seed)
+    # One stream of seeds for all lines, however they arrive.
+    seeds = Seeds(options.seed) if options.temperature else None
+    search |= {"prefix": options.prefix, "seed": seeds}
     translator = common.load_translator(options.model, options)
     translator.candidates([], **search)  # refuses a bad prefix before any line is typed
     unknowns = Unknowns(translator)
@@ -143,17 +146,9 @@ class _Pipe(io.RawIOBase):
         return self._arrived.readinto(buffer)
 
 
-def _progress_bar(total: int | None, stream: Any) -> Any:
+def _progress_bar(total: int | None, stream: Any) -> contextlib.closing[Progress]:
     may_be_long = not stream.isatty() if total is None else total > _LINES_AT_ONCE
-    return require("tqdm").tqdm(
-        total=total,
-        unit=" lines",
-        leave=False,
-        mininterval=0,  # it is cleared for each block of output, so it must be drawn after each
-        miniters=1,
-        delay=1 if total is None else 0,
-        disable=not (may_be_long and sys.stderr.isatty()),
-    )
+    return contextlib.closing(Progress(total, is_shown=may_be_long and sys.stderr.isatty()))
 
 
 def _write(ranked: dict[int, list[Candidate]], with_scores: bool) -> None:

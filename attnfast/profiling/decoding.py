@@ -24,7 +24,8 @@ from attnfast.profiling.instruments import (
 )
 from attnfast.profiling.workloads import Batch
 from attnfast.rnnsearch import RNNsearch
-from attnfast.rnnsearch.search import TOKENS, decoder_of
+from attnfast.rnnsearch.search import decoder_of
+from attnfast.rnnsearch.search_options import TOKENS
 from attnfast.support.errors import is_out_of_memory
 
 EAGER = "reference"

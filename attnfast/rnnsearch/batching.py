@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterable, Sequence
 
+from attnfast.rnnsearch.config import PAD
 from attnfast.rnnsearch.text import Pair
 from attnfast.rnnsearch.vocabulary import Vocabulary
 from attnfast.support.errors import argument
@@ -31,6 +32,12 @@ def encode_pairs(
         for reason, lines in skipped.items()
     ]
     return examples, "; ".join([f"{len(examples):,} pairs", *counts])
+
+
+def padded(sentences: Sequence[Sequence[int]]) -> list[list[int]]:
+    """Fill token lists with PAD to the length of the longest."""
+    longest = max(map(len, sentences))
+    return [[*tokens, *[PAD] * (longest - len(tokens))] for tokens in sentences]
 
 
 def fill_batches(order: Iterable[int], sizes: Sequence[int], budget: int) -> list[list[int]]:

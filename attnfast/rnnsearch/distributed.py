@@ -33,6 +33,12 @@ class Workers:
         return value.item()
 
 
+def is_first_process() -> bool:
+    """Whether this process is the one that saved, also once it has left torchrun's group."""
+    launched = dist.is_available() and dist.is_torchelastic_launched()
+    return not launched or os.environ["RANK"] == "0"
+
+
 @contextmanager
 def join_workers(device: str | torch.device) -> Iterator[Workers]:
     """Join the caller's process group or torchrun's, if there is one."""

@@ -10,7 +10,7 @@ from typing import Any
 from attnfast.rnnsearch import plots
 from attnfast.rnnsearch.config import check_choice, check_integer
 from attnfast.rnnsearch.text import Pair, as_saved, clean_pairs, count_words
-from attnfast.rnnsearch.translator import Translator, Unknowns
+from attnfast.rnnsearch.translation import TextTranslator, Unknowns
 from attnfast.support import pictures, tables
 from attnfast.support.errors import InputError, argument
 from attnfast.support.extras import require
@@ -67,7 +67,7 @@ class Report:
 
 
 def evaluate(
-    translators: Mapping[str, Translator],
+    translators: Mapping[str, TextTranslator],
     pairs: Iterable[Pair],
     *,
     beam: int = 5,
@@ -148,7 +148,7 @@ def _fitting_tokenizer(references: Sequence[str]) -> str:
 
 
 def _translate(
-    name: str, translator: Translator, sources: Sequence[str], quiet: bool, **search: Any
+    name: str, translator: TextTranslator, sources: Sequence[str], quiet: bool, **search: Any
 ) -> list[str]:
     output: list[str] = []
     hidden = quiet or not sys.stderr.isatty()

@@ -1,10 +1,12 @@
 """The model folder: what it holds, and how it is checked on loading.
 
-config.json              format version and ModelConfig
-source.spm, target.spm   SentencePiece vocabularies
-model.safetensors        the best weights
-checkpoint.safetensors   the latest weights and the optimiser, needed only to resume
-loss.png                 the loss of each epoch
+config.json                 format version and ModelConfig
+source.spm, target.spm      SentencePiece vocabularies
+model.safetensors           the best weights
+checkpoint.safetensors      the latest weights and the optimiser, needed only to resume
+exported.safetensors        the model compiled to run without torch; optional
+exported-int8.safetensors   the same with int8 weights
+loss.png                    the loss of each epoch
 """
 
 import json
@@ -21,7 +23,8 @@ from attnfast.support.errors import InputError, argument, spelling_arguments
 FORMAT = 1
 CONFIG, SOURCE, TARGET = "config.json", "source.spm", "target.spm"
 WEIGHTS, CHECKPOINT, LOSS_PLOT = "model.safetensors", "checkpoint.safetensors", "loss.png"
-MODEL_FILES = (CONFIG, SOURCE, TARGET, WEIGHTS, CHECKPOINT)
+EXPORTS = EXPORTED, EXPORTED_INT8 = "exported.safetensors", "exported-int8.safetensors"
+MODEL_FILES = (CONFIG, SOURCE, TARGET, WEIGHTS, CHECKPOINT, *EXPORTS)
 
 
 @dataclass(frozen=True)
@@ -64,7 +67,7 @@ def check_vacant(folder: Path, expected: Mapping[str, bytes] | None = None) -> N
             f"{folder} already holds a model: set {argument('resume')} to go on training it, "
             + remedy
         )
-    for name in (CONFIG, SOURCE, TARGET, LOSS_PLOT):
+    for name in (CONFIG, SOURCE, TARGET, LOSS_PLOT, *EXPORTS):
         path = folder / name
         if path.exists() and path.read_bytes() != (expected or {}).get(name):
             raise InputError(f"{path} exists: {remedy}")

@@ -22,15 +22,14 @@ from attnfast.core.sequences import run_network, trace_network
 from attnfast.int8.networks import Int8GRU, Int8LSTM
 from attnfast.layers import AdditiveAttention, LuongAttention
 from attnfast.memory import Memory
+from attnfast.rnnsearch.batching import padded
 from attnfast.rnnsearch.config import PAD, START, ModelConfig
 from attnfast.rnnsearch.decoders import BahdanauDecoder, Decoder, DecoderState, LuongDecoder
 
 
 def pad(sentences: Sequence[Sequence[int]], device: torch.device) -> Tensor:
     """Stack token lists as `(B, longest)`, filled with PAD."""
-    longest = max(map(len, sentences))
-    rows = [[*tokens, *[PAD] * (longest - len(tokens))] for tokens in sentences]
-    return torch.tensor(rows, device=device)
+    return torch.tensor(padded(sentences), device=device)
 
 
 def without_underflow(device_type: str) -> contextlib.AbstractContextManager[object]:

@@ -1,5 +1,6 @@
 """Beam search with an RNNsearch, on the search of `attnfast.generate`."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -8,17 +9,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfast.decoding import generation, trail
-from attnfast.decoding.rules import MAX_BEAM
-from attnfast.rnnsearch.config import END, PAD, START, check_integer, check_number
+from attnfast.decoding import generation, hypothesis
+from attnfast.decoding.search import Step
+from attnfast.rnnsearch.config import PAD
 from attnfast.rnnsearch.model import RNNsearch, pad
+from attnfast.rnnsearch.search_options import check_search, search_with
 from attnfast.support.errors import InputError, argument
 from attnfast.support.moved import add_moved_names
 
 add_moved_names(__name__)
-
-# The token arguments of `generate`.
-TOKENS: dict[str, Any] = {"start": START, "end": END, "forbidden": tuple(range(END))}
 
 
 @dataclass(frozen=True)
@@ -34,48 +33,9 @@ class BeamResult:
     alignment: Tensor | None = None
 
 
-def check_search(
-    beam: int,
-    length_penalty: float,
-    n_best: int = 1,
-    no_repeat_ngram: int = 0,
-    min_length: int = 0,
-    max_length: int | None = None,
-    temperature: float = 0.0,
-    top_k: int = 0,
-    top_p: float = 1.0,
-) -> None:
-    check_integer("beam", beam, maximum=MAX_BEAM)
-    check_number("length_penalty", length_penalty, maximum=10)
-    check_number("temperature", temperature)
-    check_integer("n_best", n_best, maximum=MAX_BEAM)
-    if n_best > beam and not temperature:
-        raise InputError(f"{argument('n_best')} must be at most the beam, {beam}, got {n_best}")
-    check_integer("no_repeat_ngram", no_repeat_ngram, minimum=0)
-    check_integer("min_length", min_length, minimum=0)
-    if max_length is not None:
-        check_integer("max_length", max_length, minimum=min_length)
-    check_integer("top_k", top_k, minimum=0)
-    check_number("top_p", top_p, maximum=1)
-    if top_p == 0:
-        raise InputError(f"{argument('top_p')} must be above 0, and 1 keeps every token, got 0")
-    if not temperature and (top_k or top_p < 1):
-        raise InputError(
-            f"{argument('top_k' if top_k else 'top_p')} is for sampling: "
-            f"give {argument('temperature')} above 0, such as 1"
-        )
-
-
 def check_has_alignments(model: RNNsearch) -> None:
     if model.attention is None:
         raise InputError(f"a model trained with {argument('attention')} none has no alignments")
-
-
-def generator_of(seed: int | torch.Generator | None) -> torch.Generator | None:
-    if seed is None or isinstance(seed, torch.Generator):
-        return seed
-    check_integer("seed", seed, minimum=0, maximum=2**63 - 1)
-    return torch.Generator().manual_seed(seed)
 
 
 def beam_search(
@@ -124,27 +84,13 @@ def search(
     max_length: int | None = None,
     min_length: int = 0,
     need_alignments: bool = False,
-    prefix: Sequence[Sequence[int]] | None = None,
     **options: Any,
-) -> list[list[trail.Hypothesis]]:
-    """`generate`, with its options or `Search`'s seeds, on sources that have been checked."""
-    pairs = zip(sources, prefix or [()] * len(sources), strict=True)
-    limits = [max(2 * len(source) + 10 + len(forced), min_length) for source, forced in pairs]
-    options |= {
-        "min_length": min_length,
-        "max_length": limits if max_length is None else max_length,
-        "prefix": prefix,
-    }
-    try:
-        with _evaluating(model), torch.inference_mode():
-            ranked = generation.search(
-                *decoder_of(model, sources, need_alignments), **TOKENS | options
-            )
-    except trail.NotANumberError:
-        ranked = [[]]
-    if not all(ranked):
-        raise InputError("the model gives no translation a finite score: check its weights")
-    return ranked
+) -> list[list[hypothesis.Hypothesis]]:
+    """`generate`, with its options or the sentences' seeds, on sources that have been checked."""
+    with _evaluating(model), torch.inference_mode():
+        decoder = decoder_of(model, sources, need_alignments)
+        generate = functools.partial(generation.search, *decoder)
+        return search_with(generate, sources, max_length, min_length, **options)
 
 
 def decoder_of(
@@ -154,14 +100,22 @@ def decoder_of(
     source = pad(sources, model.device)
     # A graph serves one shape, so on a GPU a few lengths stand for all.
     multiple = 16 if source.is_cuda and model.config.attention != "location" else 1
-    memory, first = model.encode(source, multiple)
+    return step_of(model, need_weights), first_state(model, source, multiple), model.output
 
+
+def first_state(model: RNNsearch, source: Tensor, multiple: int = 1) -> tuple[Any, Any]:
+    """The state that the step starts from. The arguments are those of `RNNsearch.encode`."""
+    memory, cells = model.encode(source, multiple)
+    return cells, memory
+
+
+def step_of(model: RNNsearch, need_weights: bool = False) -> Step:
     def step(tokens: Tensor, state: Any) -> tuple[Tensor, Any, Tensor | None]:
         cells, memory = state
         cells, features, weights = model.step(model.embed(tokens), cells, memory, need_weights)
         return model.summarise(features), (cells, memory), weights
 
-    return step, (first, memory), model.output
+    return step
 
 
 @contextmanager

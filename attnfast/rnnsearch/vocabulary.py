@@ -107,9 +107,12 @@ class Vocabulary:
     @functools.cached_property
     def blank_tokens(self) -> frozenset[int]:
         """Those that are written as nothing but a space."""
-        pieces = enumerate(self.pieces(range(len(self))))
+        return frozenset(token for token in range(len(self)) if self.is_blank([token]))
+
+    def is_blank(self, tokens: Sequence[int]) -> bool:
+        """Whether these tokens are written as nothing but spaces."""
         blank = f" {ZERO_WIDTH_SPACE}"
-        return frozenset([token for token, piece in pieces if not written(piece).strip(blank)])
+        return not any(written(self._processor.id_to_piece(x)).strip(blank) for x in tokens)
 
     def encode(self, sentence: str) -> list[int]:
         """Return the sentence's token ids, followed by END."""

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 
-from attnfast.cli import main
+from attnfast.cli import main, train
 
 
 class Result(NamedTuple):
@@ -14,7 +14,15 @@ class Result(NamedTuple):
 
 
 @pytest.fixture
-def attnfast(capsys, monkeypatch, tmp_path):
+def exports_of_train(monkeypatch):
+    """An export takes seconds, so `train` only lists here those that it would make."""
+    asked = []
+    monkeypatch.setattr(train, "export_folder", lambda *arguments: asked.append(arguments))
+    return asked
+
+
+@pytest.fixture
+def attnfast(capsys, monkeypatch, tmp_path, exports_of_train):
     """Run the command in this process, in an empty folder."""
     monkeypatch.chdir(tmp_path)
 

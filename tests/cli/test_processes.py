@@ -42,6 +42,7 @@ def test_two_processes_under_torchrun_train_the_model_of_one(attnfast, tmp_path)
 
     assert "2 processes" in result.stderr
     assert result.stderr.count("epoch 2/2: loss") == 1
+    assert result.stderr.count("wrote two/exported.safetensors") == 1
     losses = alone.err[alone.err.index("epoch 2/2: loss") :].partition(" (best)")[0]
     assert losses in result.stderr
     assert_same_weights("one", "two", 1e-4)

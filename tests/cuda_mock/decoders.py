@@ -5,7 +5,8 @@ from torch import nn
 
 import attnfast
 from attnfast.rnnsearch import ModelConfig, RNNsearch
-from attnfast.rnnsearch.search import TOKENS, decoder_of
+from attnfast.rnnsearch.search import decoder_of
+from attnfast.rnnsearch.search_options import TOKENS
 from benchmarks import plain_steps
 from tests.cuda_mock import machine
 
