@@ -65,3 +65,13 @@ def test_the_rarer_operators_have_kernels_as_they_are_captured(captures_at_once)
 
     check_search(step, (torch.randn(3, 6), torch.randn(3, 7, 6), torch.rand(3, 7) > 0.3), output)
     assert [x for x in program_of(step).operations if not calls_for(x)] == []
+
+
+def test_integers_divide_as_in_python(captures_at_once):
+    def step(tokens, counts):
+        counts = counts - 7 * tokens[..., None]
+        parts = [counts // 3, counts % 3, counts.div(4, rounding_mode="floor"), counts % 1]
+        return torch.cat(parts, -1).float().tanh(), sum(parts)
+
+    check_search(step, torch.arange(-6, 6).view(3, 4), nn.Linear(16, 9))
+    assert [x for x in program_of(step).operations if not calls_for(x)] == []

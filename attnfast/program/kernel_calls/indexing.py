@@ -67,7 +67,17 @@ def _one_hot(operation: Operation, classes: View, _: int) -> Calls:
     return [strided_call("one_hot", in_rows([column, result], [last]))]
 
 
+def _checked_lengths(operation: Operation, lengths: View, keys: Any) -> Calls:
+    """A copy, after a gather from keys + 1 zeros, which fails at a length that is out of range."""
+    zeros = broadcast(constant(0, "int64"), [keys + 1])
+    return [
+        *_gather(operation, zeros, 0, lengths),
+        elementwise("copy", [lengths], *operation.results),
+    ]
+
+
 RULES: Rules = {
+    "checked_lengths": _checked_lengths,
     "gather": _gather,
     "index_select": _index_select,
     "scatter": _scatter,

@@ -32,9 +32,18 @@ def _sub(operation: Operation, first: Any, second: Any, alpha: Any = 1) -> Calls
     return _add(operation, first, second, -alpha)
 
 
-def _true_division(first: object, second: object, rounding_mode: object = None) -> list[object]:
-    require(rounding_mode is None)
-    return [first, second]
+def _div(operation: Operation, first: Any, second: Any, rounding_mode: Any = None) -> Calls:
+    require(rounding_mode in (None, "floor"))
+    call = (
+        ("quotient", _whole_division(first, second)) if rounding_mode else ("div", [first, second])
+    )
+    return [elementwise(*call, operation.results[0])]
+
+
+def _whole_division(x: object, divisor: object) -> list[object]:
+    """Only by a positive constant, since a kernel cannot raise torch's error for a zero."""
+    require(isinstance(x, View) and x.dtype == "int64" and type(divisor) is int and divisor > 0)
+    return [x, divisor]
 
 
 def _pow(operation: Operation, x: Any, exponent: Any) -> Calls:
@@ -110,7 +119,9 @@ RULES: Rules = {
     "add": _add,
     "sub": _sub,
     "rsub": lambda operation, x, y, alpha=1: _sub(operation, y, x, alpha),
-    "div": _pointwise("div", _true_division),
+    "div": _div,
+    "floor_divide": _pointwise("quotient", _whole_division),
+    "remainder": _pointwise("remainder", _whole_division),
     "neg": _pointwise("mul", lambda x: [x, -1]),
     "reciprocal": _pointwise("div", lambda x: [1.0, x]),
     "pow": _pow,

@@ -75,6 +75,11 @@ inline void apply(Function function, Range run, int64_t* a, const int64_t* b, co
   if (function == Function::mul_add) {
     each([](Wrapping x, Wrapping y, Wrapping z) { return x * y + z; });
   }
+  // They round down, as Python's do. A divisor that is not positive is never asked for.
+  if (function == Function::quotient)
+    each([](int64_t x, int64_t y, int64_t) { return y > 0 ? x / y - (x % y < 0) : 0; });
+  if (function == Function::remainder)
+    each([](int64_t x, int64_t y, int64_t) { return y > 0 ? x % y + (x % y < 0) * y : 0; });
   if (function == Function::abs)
     each([](Wrapping x, Wrapping, Wrapping) { return x >> 63 ? -x : x; });
   for (int64_t at = 0; function == Function::arange && at < run.size(); ++at) {

@@ -54,6 +54,7 @@ void check_elementwise(const Call& c) {
   const bool is_of_floats = f >= Function::div && f <= Function::softplus;
   require(!is_of_floats || c.output.type == Type::kFloat, "an output of floats");
   require(!has_floats || c.output.type != Type::kInt64, "no cast from floats to integers");
+  require(!has_floats || (f != Function::quotient && f != Function::remainder), "integers");
   require(f != Function::one_hot || (c.first.type == Type::kInt64 && !has_floats), "integers");
 }
 

@@ -50,6 +50,8 @@ struct Strided {
   X(where, 3, elementwise)      \
   X(arange, 2, elementwise)     \
   X(one_hot, 1, elementwise)    \
+  X(quotient, 2, elementwise)   \
+  X(remainder, 2, elementwise)  \
   X(div, 2, elementwise)        \
   X(pow, 2, elementwise)        \
   X(sqrt, 1, elementwise)       \
