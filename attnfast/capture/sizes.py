@@ -57,6 +57,8 @@ def _always_holds(relation: Any) -> bool:
         shifted = {x: sympy.Dummy(nonnegative=True) + 2 for x in relation.free_symbols}
         return (b - a).is_polynomial() and bool((b - a).xreplace(shifted).expand().is_positive)
 
+    if isinstance(relation, sympy.Ge | sympy.Gt | sympy.Le | sympy.Lt):
+        return is_less(relation.lts, relation.gts)
     if not isinstance(relation, sympy.Ne):
         return False
     left, right = relation.args

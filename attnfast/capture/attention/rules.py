@@ -128,6 +128,8 @@ def _sum(result: ResultInfo, value: Value, dims: Any = None, *_: Any, **__: Any)
 
 def _mean(result: ResultInfo, value: Value, *arguments: Any, **options: Any) -> Value:
     count = math.prod(value.shape) // math.prod(result.shape)
+    if value.activation is None and not same(count, 1):  # before the division fixes a size
+        raise Miss("it is summed without an activation")
     return _sum(result, _div(result, value, count), *arguments, **options)
 
 
