@@ -1,19 +1,21 @@
 """Loads an exported decoder, and searches with it. Nothing here imports torch."""
 
+import functools
 import itertools
 import os
+import traceback
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from attnfast import heuristics
-from attnfast.decoding.hypothesis import Hypothesis
+from attnfast.decoding.hypothesis import Hypothesis, NotANumberError
 from attnfast.decoding.native_beams import hypotheses_of, start_beams
 from attnfast.decoding.rules import LARGEST, Rules, Sentences, check_vocabulary
 from attnfast.decoding.seeds import Seeds
-from attnfast.exported import nesting, storage
-from attnfast.exported.inputs import Inputs
+from attnfast.exported import bad_indices, nesting, storage, validation
+from attnfast.exported.inputs import Inputs, Named, Values
 from attnfast.exported.preparation import prepared
 from attnfast.exported.storage import Exported
 from attnfast.program import loop_plan
@@ -45,6 +47,7 @@ def load(path: FilePath) -> "Decoder":
 
 
 def cpu_kernels() -> tuple[Any, str]:
+    """The compiled module, and the instruction set that it is to run."""
     if isinstance(kernels := import_cpu_kernels(), str):
         raise RuntimeError(f"an exported decoder needs the CPU kernels, but {kernels}")
     return kernels
@@ -57,10 +60,17 @@ def _thread_count() -> int:
     return min(cores or 1, heuristics.MOST_THREADS_OF_A_LOADED_DECODER)
 
 
+def _is_from_a_signal_handler(error: Exception) -> bool:
+    """Only a handler runs code during a search that is neither attnfast's nor NumPy's."""
+    modules = [x.f_globals.get("__name__", "") for x, _ in traceback.walk_tb(error.__traceback__)]
+    return not all(name.startswith(("attnfast.", "numpy.")) for name in modules)
+
+
 class Decoder:
     """What `load` returns. Several threads may search with one, and so may forked processes."""
 
     def __init__(self, exported: Exported, kernels: tuple[Any, str]) -> None:
+        validation.check(exported)
         self.notes, self._nest_of_outputs = dict(exported.notes), exported.outputs
         self._kernels, self._threads = kernels, _thread_count()
         self._inputs = Inputs(exported)
@@ -70,7 +80,7 @@ class Decoder:
             raise ValueError("its step cannot go on with fewer sentences or beams")
         self._native = kernels[0].Plan(self._plan.native)
         self._vocabulary, self._outputs = program.results[0].shape[-1], program.outputs
-        nesting.filled(self._nest_of_outputs, iter(self._outputs))
+        self._operations = exported.encoder + exported.program.operations
 
     def generate(
         self,
@@ -122,24 +132,34 @@ class Decoder:
         if rules.samples and not isinstance(seeds, np.ndarray):
             seeds = (seeds or Seeds(None)).draw(count)
         beams = start_beams(*self._kernels, rules, sentences, seeds)
-        arguments = self._plan.arguments(values, self._weights | arrays)
-        loop, status = (
-            self._kernels[0].Loop(self._native, beams, *arguments, True),
-            loop_plan.GOES_ON,
-        )
+        try:
+            loop, status = self._run(beams, arrays, values)
+            if status == loop_plan.IS_OVER:
+                has_outputs = self._nest_of_outputs != ["constant", None]
+                pick = functools.partial(self._picked, loop, values) if has_outputs else None
+                return hypotheses_of(beams, pick)
+            if (step := beams.progress()[0]) == 0:
+                arrays[0] = "start", np.array(sentences.starts)
+            why = bad_indices.explained(self._operations, arrays, values)
+        except (ArithmeticError, LookupError, TypeError, ValueError) as error:
+            if isinstance(error, NotANumberError) or _is_from_a_signal_handler(error):
+                raise
+            why = f"the decoder's file is damaged, or it cannot serve these shapes: {error!s:.200}"
+            raise ValueError(why) from None
+        raise IndexError(why or f"an index is negative or outside its table, at step {step}")
+
+    def _run(self, beams: Any, arrays: Named, values: Values) -> tuple[Any, int]:
+        """Run the native loop to its end, and return it with its status."""
+        buffers = self._weights | {buffer: x for buffer, (_, x) in arrays.items()}
+        arguments = self._plan.arguments(values, buffers)
+        loop = self._kernels[0].Loop(self._native, beams, *arguments, True)
+        status = loop_plan.GOES_ON
         while status == loop_plan.GOES_ON:  # it returns now and then, for Python to answer signals
             status = loop.run(LARGEST, self._threads)
-        if status == loop_plan.MET_BAD_INDEX:
-            where = (
-                "start, or an index among the inputs," if not loop.rows() else "a token or index"
-            )
-            step = beams.progress()[0]
-            raise IndexError(f"{where} is negative or outside its table, at step {step}")
-        if self._nest_of_outputs == ["constant", None]:
-            return hypotheses_of(beams, None)
-        return hypotheses_of(beams, lambda paths: self._picked(loop, values, paths))
+        return loop, status
 
-    def _picked(self, loop: Any, values: dict[str, Any], paths: list[list[int]]) -> list[Any]:
+    def _picked(self, loop: Any, values: Values, paths: list[list[int]]) -> list[Any]:
+        """The outputs of each hypothesis, from the rows of all steps that led to it."""
         recorded, tables = dict(zip(self._plan.recorded, loop.take_outputs(), strict=True)), []
         for at, view in enumerate(self._outputs):
             rest = [value_of(size, values) for size in view.shape[2:]]

@@ -44,13 +44,24 @@ _FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def parsed(text: str) -> Expression:
-    """The function that such arithmetic stands for. Anything else raises a ValueError."""
+    """The function that arithmetic on sizes stands for. Any other text raises a ValueError.
+
+    The function gives None where the arithmetic has no value, as for a division by zero.
+    """
     if len(text) > _LONGEST:
         raise ValueError(f"its arithmetic on sizes has {len(text):,} characters")
     try:
-        return _function_of(ast.parse(text, mode="eval").body)
+        function = _function_of(ast.parse(text, mode="eval").body)
     except (KeyError, SyntaxError, RecursionError, MemoryError):
         raise ValueError(f"{text!r:.100} is no arithmetic on sizes") from None
+
+    def value_or_none(values: Values) -> Any:
+        try:
+            return value if -(2**63) < (value := function(values)) < 2**63 else None
+        except (ArithmeticError, KeyError, RecursionError, TypeError, ValueError):
+            return None
+
+    return value_or_none
 
 
 def _function_of(node: ast.expr) -> Expression:

@@ -13,6 +13,7 @@ _CONSTANTS = (bool, int, float, str, type(None))
 
 
 def described(nest: Any, name: str, is_array: Callable[[Any], bool]) -> list[Any]:
+    """The description of a nest. Errors call the nest `name`."""
     if is_array(nest):
         return ["array"]
     if type(nest) in _CONSTANTS:
@@ -43,7 +44,7 @@ def arrays_in(nest: Any, description: list[Any], name: str) -> Iterator[tuple[st
         case ["array"]:
             yield name, nest
         case ["constant", value]:
-            if type(nest) is not type(value) or nest != value:
+            if type(nest) is not type(value) or repr(nest) != repr(value):  # NaN equals NaN
                 raise ValueError(f"{name} must be {value!r}, as in the example, got {_shown(nest)}")
         case ["list" | "tuple" as kind, parts]:
             if not isinstance(nest, list | tuple) or len(nest) != len(parts):
@@ -61,8 +62,6 @@ def arrays_in(nest: Any, description: list[Any], name: str) -> Iterator[tuple[st
             for key, part in zip(keys, parts, strict=True):
                 place = f"[{key!r}]" if items is nest else f".{key}"
                 yield from arrays_in(items[key], part, name + place)
-        case _:
-            raise ValueError(f"{description!r:.60} describes no nest")
 
 
 def _shown(x: object) -> str:
@@ -74,15 +73,16 @@ def _shown(x: object) -> str:
 
 
 def filled(description: list[Any], arrays: Iterator[Any]) -> Any:
+    """The nest that a description stands for, with these arrays in it."""
     match description:
         case ["array"]:
             return next(arrays)
         case ["constant", value]:
             return value
-        case ["list" | "tuple" as kind, parts]:
+        case ["list" | "tuple" as kind, list(parts)]:
             items = [filled(part, arrays) for part in parts]
             return items if kind == "list" else tuple(items)
-        case [kind, parts, keys]:
+        case ["dict" | "object" as kind, list(parts), list(keys)] if len({*keys}) == len(parts):
             named = {key: filled(part, arrays) for key, part in zip(keys, parts, strict=True)}
             return named if kind == "dict" else SimpleNamespace(**named)
     raise ValueError(f"{description!r:.60} describes no nest")

@@ -11,26 +11,22 @@ from torch import Tensor
 from attnfast.decoding import nests
 from attnfast.exported import nesting, storage
 from attnfast.exported.storage import Exported
-from attnfast.exported.tracing import Traced, definitions_in
+from attnfast.exported.tracing import Traced, definitions_in, symbols_in
 from attnfast.program import ir
 from attnfast.program.ir import Operation, Operations, Program, View
 from attnfast.program.kernel_calls import calls_for
+from attnfast.program.loop_plan import LoopPlan
 from attnfast.program.passes.sentences import name_of, with_one_beam
 from attnfast.program.passes.simplify import needed_by
-from attnfast.program.sizes import symbol
 from attnfast.runtime.interpreter import Executable
 from attnfast.runtime.refusal import Refusal
 
 
 def snapshot(traced: Traced, arguments: Sequence[Tensor], nest_of_inputs: Any) -> Exported:
     """`arguments` are the tensors that were traced as the inputs. May refuse."""
-    program, count = _checked(traced.program), len(traced.program.given)
+    program, count = _for_a_search(traced.program), len(traced.program.given)
     places = {id(x): at for at, x in enumerate(traced.tensors) if at >= count}
-    spare = max([x.buffer for x in ir.views_in(program)]) + 1
-    views = [
-        program.inputs[places[id(x)]] if id(x) in places else _unused(x, spare + at)
-        for at, x in enumerate(arguments)
-    ]
+    views = [program.inputs[places[id(x)]] for x in arguments]
     brought = {x.buffer for x in views}
     program, tensors = _with_constants_folded(program, traced, {*range(count), *brought})
     program, encoder = _with_encoder_apart(program, brought)
@@ -44,12 +40,14 @@ def snapshot(traced: Traced, arguments: Sequence[Tensor], nest_of_inputs: Any) -
         traced.structure_of_outputs, map(torch.empty, [0] * program.output_count)
     )
     nest_of_outputs = nesting.described(outputs, "outputs", torch.is_tensor)
-    known = [x for x in views if x.buffer < spare]
-    rest = definitions_in(traced, known), traced.conditions, dict[str, str]()
-    return Exported(program, encoder, weights, nest_of_inputs, nest_of_outputs, *rest)
+    definitions = definitions_in(traced, views)
+    _check_serves_fewer_rows(program, encoder, definitions)
+    nests_of_both = nest_of_inputs, nest_of_outputs
+    return Exported(program, encoder, weights, *nests_of_both, definitions, traced.conditions, {})
 
 
-def _checked(program: Program) -> Program:
+def _for_a_search(program: Program) -> Program:
+    """The Program with one beam of the state that beams share, if it can run a whole search."""
     for size, what in zip(program.given[0].shape, ("sentences", "beams"), strict=True):
         if name_of(size) is None:
             raise Refusal(
@@ -64,10 +62,16 @@ def _checked(program: Program) -> Program:
     return narrow
 
 
-def _unused(tensor: Tensor, buffer: int) -> View:
-    """The view of an input that nothing reads, which may have any sizes."""
-    shape = [symbol(f"unused_{buffer}_{dim}") for dim in range(tensor.dim())]
-    return View(buffer, (), (), 0, str(tensor.dtype).removeprefix("torch."), "cpu").laid_out(shape)
+def _check_serves_fewer_rows(
+    program: Program, encoder: Operations, definitions: dict[str, str]
+) -> None:
+    """A definition is evaluated once for a search, whose sentences then leave."""
+    rows, stale = ir.symbols_in(program.given[0].shape), set[str]()
+    for name, text in definitions.items():
+        if symbols_in(text) & (rows | stale):
+            stale.add(name)
+    if stale & ir.symbols_in(program.operations) or not LoopPlan(program, True, encoder).follows:
+        raise Refusal("its step depends on how many sentences or beams it is given")
 
 
 def _with_constants_folded(
@@ -116,6 +120,7 @@ def _check_has_kernels(operations: Sequence[Operation], views: Sequence[View]) -
         if view.device != "cpu" or view.dtype not in storage.DTYPES:
             wanted = "move the model and the example to the CPU, in float32 or int8"
             raise Refusal(f"it has a tensor of {view.dtype} on {view.device}: {wanted}")
+    operations = [x._replace(is_past_retry=False) for x in operations]  # or a draw bars lookups
     if lacking := [x for x in operations if x.has_effects or calls_for(x) is None]:
         raise Refusal("no CPU kernel serves " + "; ".join(dict.fromkeys(map(_described, lacking))))
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from attnfast.program.ir import Operation, Operations, Program, View, read_by, written_by
+from attnfast.program.ir import Operation, Operations, Program, View
 from attnfast.program.sizes import Polynomial, Size, polynomial_of
 from attnfast.support.extras import require
 
@@ -36,11 +36,18 @@ class Exported(NamedTuple):
 
     @property
     def arguments(self) -> tuple[View, ...]:
+        """The views of the caller's arrays."""
         return self.program.inputs[len(self.program.given) :]
+
+    @property
+    def row_symbols(self) -> tuple[str, str]:
+        """The symbols that count the sentences and the beams."""
+        batch, beams = map(str, self.program.given[0].shape)
+        return batch, beams
 
 
 class NewerFormatError(ValueError):
-    pass
+    """A later release wrote the file."""
 
 
 def to_bytes(exported: Exported) -> bytes:
@@ -60,12 +67,14 @@ def to_bytes(exported: Exported) -> bytes:
 
 
 def packed(text: str, arrays: Mapping[str, np.ndarray]) -> bytes:
+    """The file that holds this JSON and these weights."""
     checksum = _checksum(text, arrays)
     metadata = {_FORMAT_KEY: str(FORMAT), _DECODER_KEY: text, _CHECKSUM_KEY: checksum}
     return bytes(require("safetensors.numpy", "export").save(dict(arrays), metadata))
 
 
 def unpacked(path: str | os.PathLike[str]) -> tuple[str, dict[str, np.ndarray]]:
+    """A file's JSON and its weights, once its format and its checksum are checked."""
     with require("safetensors", "export").safe_open(path, "np") as file:
         metadata = file.metadata() or {}
         if _FORMAT_KEY not in metadata:
@@ -74,6 +83,8 @@ def unpacked(path: str | os.PathLike[str]) -> tuple[str, dict[str, np.ndarray]]:
             raise NewerFormatError(
                 f"format {version}, but this attnfast reads up to format {FORMAT}"
             )
+        if version < 1:
+            raise ValueError(f"it has format {version}")
         arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
     if _checksum(metadata[_DECODER_KEY], arrays) != metadata[_CHECKSUM_KEY]:
         raise ValueError("its checksum does not match its contents")
@@ -91,7 +102,7 @@ def _checksum(text: str, arrays: Mapping[str, np.ndarray]) -> str:
 
 
 def read(path: str | os.PathLike[str]) -> Exported:
-    """What a damaged file raises may be any exception, but no kernel has seen it by then."""
+    """Read a file. A damaged one may raise any exception, and `validation` has further checks."""
     text, arrays = unpacked(path)
     fields = json.loads(text)
     own = fields["program"]
@@ -99,26 +110,7 @@ def read(path: str | os.PathLike[str]) -> Exported:
     once, step, encoder = map(_operations_of, (own["once"], own["step"], fields["encoder"]))
     program = Program((), inputs, (), {}, once, step, results, _integer(own["output_count"]))
     weights = {_integer(buffer): (name, arrays[name]) for name, buffer in fields["weights"].items()}
-    exported = Exported(**fields | {"program": program, "encoder": encoder, "weights": weights})
-    _check_buffers(exported)
-    return exported
-
-
-def _check_buffers(exported: Exported) -> None:
-    """The kernels check every size. They rely on this for who may write what."""
-    program, operations = exported.program, exported.encoder + exported.program.operations
-    if [x.buffer for x in program.given] != list(range(len(program.given))) or not program.given:
-        raise ValueError("its state is not numbered in order")
-    brought = [*exported.weights, *[x.buffer for x in exported.arguments]]
-    written = {*written_by(operations), *range(len(program.given))}
-    if len(set(brought)) < len(brought) or not written.isdisjoint(brought):
-        raise ValueError("it writes to a weight or to an input")
-    if not read_by(operations) | {x.buffer for x in program.results} <= written.union(brought):
-        raise ValueError("it reads what nothing writes")
-    for x in operations:
-        others = {name: y for name, y in x.arguments.items() if name != "self" or not x.is_in_place}
-        if x.writes & x._replace(arguments=others).reads:
-            raise ValueError(f"its {x.kind} writes to what it reads")
+    return Exported(**fields | {"program": program, "encoder": encoder, "weights": weights})
 
 
 def _operations_as_json(operations: Operations) -> list[dict[str, Any]]:

@@ -13,17 +13,28 @@ from attnfast.capture.guards import Guards
 from attnfast.capture.steps import StepCapture
 from attnfast.core.compiler_internals import as_python
 from attnfast.decoding import nests, token
+from attnfast.exported.inputs import readings_of
 from attnfast.program import ir
 from attnfast.program.ir import Program
 from attnfast.program.passes.buffers import edit_in_place, share_buffers
 from attnfast.runtime.fx_graphs import example, placeholders
 from attnfast.runtime.refusal import Refusal, refuse
 
-Encode = Callable[..., Any]
+Inputs = tuple[tuple[Any, ...], list[Tensor]]  # encode's arguments, and the tensors in them
 _OF_THE_CALL = "L['given']", "L['context'][0]"  # the sources of the state and of the inputs
 
 
+class Source(NamedTuple):
+    """The user's code."""
+
+    encode: Callable[..., Any]
+    step: Callable[..., Any]
+    output: Callable[..., Any]
+
+
 class Traced(NamedTuple):
+    """One Program for the encoder and the step, and what it assumes."""
+
     # Its last outputs are the first state's tensors, without beams. `once` has the encoder.
     program: Program
     tensors: list[Tensor]  # its inputs
@@ -35,10 +46,13 @@ class Traced(NamedTuple):
 
 
 def _first_token(
-    given: list[Tensor], inputs: tuple[Any, ...], encode: Encode, step: Any, output: Any
+    given: list[Tensor], inputs: Inputs, encode: Any, step: Any, output: Any
 ) -> list[Tensor]:
     """`token.token` for the state that the inputs are encoded as, and then that state's tensors."""
-    first = encode(*inputs)
+    arguments, their_tensors = inputs
+    for tensor in their_tensors:
+        tensor.clone()  # or the graph would lack an input of which only the shape is read
+    first = encode(*arguments)
     tensors = nests.tensors_in(first)
     for own, other in zip(tensors, given[1:], strict=True):
         # Comparing them also gives them the same symbols.
@@ -47,14 +61,17 @@ def _first_token(
     return [*token.token(given, nests.structure_of(first), step, output), *tensors]
 
 
-def traced(given: list[Tensor], inputs: Any, encode: Encode, step: Any, output: Any) -> Traced:
-    """`given` has tokens, and a state like `encode(*inputs)` with their beams. May refuse."""
-    call = {"function": _first_token, "given": given, "context": (inputs, encode, step, output)}
+def traced(given: list[Tensor], arguments: tuple[Any, ...], source: Source) -> Traced:
+    """`given` has tokens, and a state like `encode(*arguments)` with their beams. May refuse."""
+    inputs = arguments, nests.tensors_in(arguments)
+    call = {"function": _first_token, "given": given, "context": (inputs, *source)}
     with dynamo.tracing(dynamo.step_frame, call) as trace:
         for node in placeholders(trace.graph):  # the model's own sizes are a part of the snapshot
-            if not node.meta["source"].startswith(_OF_THE_CALL):
-                own = example(node)
-                list(map(int, [*own.shape, *own.stride()] if isinstance(own, Tensor) else [own]))
+            own, where = example(node), node.meta["source"]
+            if isinstance(own, Tensor) and not where.startswith(_OF_THE_CALL):
+                list(map(int, [*own.shape, *own.stride()]))
+            elif not isinstance(own, Tensor) and not _may_vary(where):
+                int(own)
         if sizes.decides_by_floats(trace):
             raise Refusal("it rounds or compares a float that it has computed from a size")
         capture = StepCapture(trace, ())
@@ -62,7 +79,7 @@ def traced(given: list[Tensor], inputs: Any, encode: Encode, step: Any, output: 
         program = compiler.optimise(capture.lower(trace), lambda *_: 0)
         program = share_buffers(edit_in_place(program, {}))
         Guards(trace)  # which refuse what Dynamo imitates inexactly
-        assumed = sizes.assumptions(trace)
+        assumed = _assumptions_of(trace)
         equations = [x.args for x in assumed if isinstance(x, sympy.Eq)]
         equations += [(b, a) for a, b in equations]
         names = sorted({*program.symbols, *[str(y) for x in assumed for y in x.free_symbols]})
@@ -78,17 +95,30 @@ def traced(given: list[Tensor], inputs: Any, encode: Encode, step: Any, output: 
         )
 
 
+def _may_vary(source: str) -> bool:
+    """Whether an integer is a size of the state or of an input. Any other is exported as it is."""
+    return source.startswith(_OF_THE_CALL) and bool(re.search(r"\.(size|stride)\(\)\[", source))
+
+
+def _assumptions_of(trace: dynamo.Trace) -> list[Any]:
+    """The trace's assumptions, with the value of each constant that only a branch has read."""
+    assumed = sizes.assumptions(trace)
+    sources = {y: trace.source_of_size(str(y)) for x in assumed for y in x.free_symbols}
+    fixed = {symbol: source for symbol, source in sources.items() if not _may_vary(source)}
+    values = zip(fixed, trace.reader(fixed.values())(trace.local), strict=True)
+    numbers = {symbol: sympy.Integer(value) for symbol, value in values}
+    return [x for x in [x.xreplace(numbers) for x in assumed] if x is not sympy.true]
+
+
 def symbols_in(text: str) -> set[str]:
-    """Those of Dynamo's in an expression."""
+    """The symbols of Dynamo's in an expression."""
     return set(re.findall(r"\bs\d+\b", text))
 
 
 def definitions_in(traced: Traced, arguments: list[ir.View]) -> dict[str, str]:
     """The arithmetic that gives each symbol which is not read from an input's shape."""
-    known = ir.symbols_in(traced.program.given[0].shape[1])
-    for size in [size for view in arguments for size in view.shape]:
-        unknown = ir.symbols_in(size) - known
-        known |= unknown if len(unknown) == 1 else set()
+    beams = str(traced.program.given[0].shape[1])
+    known = {beams, *[symbol for symbol, _, _ in readings_of(arguments, beams)]}
     # A symbol that stands for more than a polynomial is named by its arithmetic.
     rules = [*traced.equations, *[(x, x) for x in traced.values if symbols_in(x) != {x}]]
     definitions: dict[str, str] = {}
