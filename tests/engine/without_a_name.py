@@ -42,10 +42,10 @@ def hide(name):
 
         return find
 
-    def import_without_it(module, names=None, local=None, parts=(), level=0):
-        if name in [f"{module}.{x}" for x in parts or ()] and is_ours(sys._getframe(1)):
+    def import_without_it(module, globals=None, locals=None, fromlist=(), level=0):
+        if name in [f"{module}.{x}" for x in fromlist or ()] and is_ours(sys._getframe(1)):
             raise ImportError(f"{name} is gone")
-        return real_import(module, names, local, parts, level)
+        return real_import(module, globals, locals, fromlist, level)
 
     methods = {
         x: without_it(x) for x in ("__getattribute__", "__getattr__") if hasattr(type(owner), x)
