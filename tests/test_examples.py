@@ -5,9 +5,11 @@ import re
 import pytest
 import torch
 
+import attnfast
 from examples import (
     caption_maps,
     convex_hull,
+    export_recogniser,
     pointer_tours,
     sort_sets,
     speech_with_lm,
@@ -100,3 +102,9 @@ def test_a_search_equals_one_in_plain_python(cpu, request, example):
 def test_a_search_prints_its_results(cpu, capsys, example, line, count):
     example.main(["--steps", "2"])
     assert capsys.readouterr().out.count(line) == count
+
+
+def test_an_exported_recogniser_hears_what_the_model_does(tmp_path, capsys):
+    export_recogniser.main(["--steps", "20", "--file", str(tmp_path / "digits.safetensors")])
+    assert "100% as in torch" in capsys.readouterr().out
+    assert attnfast.load(tmp_path / "digits.safetensors")

@@ -111,7 +111,7 @@ class _Comparison:
             # The worst of the longest has moved between the beams.
             ours = [max(x[::-1], key=lambda y: len(y.tokens), default=None) for x in found]
             prefix = [[] if x is None else x.tokens for x in ours]
-            forced = {"prefix": prefix, "max_length": list(map(len, prefix)), "beam": beam}
+            forced: Any = {"prefix": prefix, "max_length": list(map(len, prefix)), "beam": beam}
             state = self._example.encoded(inputs)
             written = generation.search(self._step, state, lambda x: x, False, **options | forced)
             for own, others in zip(ours, written, strict=True):

@@ -30,7 +30,8 @@ def explained(
 
 def _lookups_of(operation: Operation) -> Iterator[tuple[View, Size]]:
     """The indices that an operation reads, with the number of entries that they choose among."""
-    match operation.kind, *operation.arguments.values():
+    call: list[Any] = [operation.kind, *operation.arguments.values()]
+    match call:
         case ("embedding", table, indices, *_) | ("index", table, [indices]):
             yield indices, table.shape[0]
         case ("int8_lookup", indices, *_):

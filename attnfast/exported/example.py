@@ -11,6 +11,8 @@ from torch import Tensor
 from attnfast.core import compiler_internals
 from attnfast.core.torch_internals import edited_arguments, storage_of
 from attnfast.decoding import nests
+from attnfast.decoding.choices import check_logits
+from attnfast.decoding.search import Step, checked
 from attnfast.decoding.state import sentences_in
 from attnfast.exported import nesting
 from attnfast.program import ir
@@ -67,6 +69,14 @@ class Example:
         """Tokens and the state's tensors, with beams."""
         rows = [torch.zeros(self.batch, dtype=torch.int64), *nests.tensors_in(self.state)]
         return [_copy_of(x.unsqueeze(1).expand(-1, _BEAMS, *x.shape[1:])) for x in rows]
+
+    def try_as_written(self, step: Step, output: Callable[[Tensor], Tensor]) -> None:
+        """Raise what the first step would in `generate`, which says more than a tracer's error."""
+        with contextlib.suppress(Refusal), _WithoutOutsideEdits():
+            tokens, *tensors = self.given()
+            state = nests.filled(nests.structure_of(self.state), tensors)
+            features, _, _ = checked(step(tokens, state), tokens.shape)
+            check_logits(output(features), features)
 
     def cut(self, views: Sequence[ir.View], values: Mapping[str, Any], is_short: bool) -> Any:
         """The inputs, cut to the shapes that these values of the symbols give their views.

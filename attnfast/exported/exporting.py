@@ -80,12 +80,17 @@ def export_with_notes(
 
 
 def _checked_snapshot(example: Example, *functions: Callable[..., Any]) -> storage.Exported:
-    with cache.capturing():
-        from attnfast.exported import agreement, snapshot, tracing  # these import Dynamo
+    try:
+        with cache.capturing():
+            from attnfast.exported import agreement, snapshot, tracing  # these import Dynamo
 
-        source = tracing.Source(*functions)
-        traced = tracing.traced(example.given(), example.arguments_for(example.inputs), source)
-        exported = snapshot.snapshot(traced, example.tensors, example.nest)
+            source, arguments = tracing.Source(*functions), example.arguments_for(example.inputs)
+            traced = tracing.traced(example.given(), arguments, source)
+            exported = snapshot.snapshot(traced, example.tensors, example.nest)
+    except Refusal as refusal:
+        if str(refusal).startswith("Dynamo"):  # the code may not run at all
+            example.try_as_written(*functions[1:])
+        raise
     at_one = agreement.check_and_find_conditions(_reread(exported), traced, source, example)
     return exported._replace(conditions=exported.conditions + at_one)
 

@@ -54,9 +54,6 @@ def _for_a_search(program: Program) -> Program:
                 f"it is written for a fixed number of {what}, or reads a tensor with a row for "
                 "each that is neither in its state nor among its inputs"
             )
-    for old, new in list(zip(program.given, program.results, strict=False))[1:]:
-        if (old.shape, old.dtype) != (new.shape, new.dtype):
-            raise Refusal("its state changes in shape or in dtype from step to step")
     if (narrow := with_one_beam(program)) is None:
         raise Refusal("it reads each beam's copy of a tensor that it never changes")
     return narrow

@@ -58,7 +58,11 @@ def _first_token(
         # Comparing them also gives them the same symbols.
         if own.shape[0] != other.shape[0] or own.shape[1:] != other.shape[2:]:
             refuse("its first state has other shapes each time")
-    return [*token.token(given, nests.structure_of(first), step, output), *tensors]
+    results = token.token(given, nests.structure_of(first), step, output)
+    for old, new in zip(given[1:], results[1:], strict=False):
+        if old.shape != new.shape or old.dtype != new.dtype:
+            refuse("its state changes in shape or in dtype from step to step")
+    return [*results, *tensors]
 
 
 def traced(given: list[Tensor], arguments: tuple[Any, ...], source: Source) -> Traced:

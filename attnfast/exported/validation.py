@@ -55,11 +55,12 @@ def _check_writes(exported: Exported) -> None:
 def _check_buffers(exported: Exported) -> None:
     """A buffer has one dtype, for which it is aligned, and a size that a model could need."""
     dtypes = {buffer: str(x.dtype) for buffer, (_, x) in exported.weights.items()}
-    for view in ir.views_in([exported.program, exported.encoder]):
+    for view in (views := ir.views_in([exported.program, exported.encoder])):
         if dtypes.setdefault(view.buffer, view.dtype) != view.dtype:
             raise ValueError(f"it reads {dtypes[view.buffer]} as {view.dtype}")
     made = ir.written_by(exported.encoder + exported.program.operations).values()
-    for view in (*exported.program.given, *made):
-        for names, factor in terms_of(view.extent):
+    sizes = {size for view in views for size in view.shape}
+    for size in [*sizes, *[x.extent for x in (*exported.program.given, *made)]]:
+        for names, factor in terms_of(size):
             if abs(factor) >= _LARGEST_FACTOR or len(names) > _MOST_SYMBOLS_OF_A_TERM:
-                raise ValueError(f"it has a tensor of {view.extent} elements")
+                raise ValueError(f"it has a tensor of {size} elements")

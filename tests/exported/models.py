@@ -112,6 +112,21 @@ class Subsampling(Model):
         return super().encode(frames, (((lengths + 1) // 2 - 1) // 2).clamp(min=1))
 
 
+class Listener(LocationSensitive):
+    """Its state has as many positions as a strided convolution leaves."""
+
+    fewest_keys = 3
+
+    def build(self):
+        super().build()
+        self.subsample, self.norm = nn.Conv1d(WIDTH, WIDTH, 3, 2, 1), nn.LayerNorm(WIDTH)
+        self.listen = nn.GRU(WIDTH, WIDTH, batch_first=True)
+
+    def encode(self, frames, lengths):
+        heard, _ = self.listen(self.norm(self.subsample(frames.mT).mT.relu()))
+        return super().encode(heard, (lengths + 1) // 2)
+
+
 class Image(Model):
     def build(self):
         self.see = nn.Sequential(
@@ -238,6 +253,7 @@ MODELS = {
     "gru": partial(Recurrent, kind=nn.GRU),
     "lstm": partial(Recurrent, kind=nn.LSTM),
     "subsampling": Subsampling,
+    "listener": Listener,
     "image": Image,
     "only a memory": OnlyAMemory,
     "nested": Nested,

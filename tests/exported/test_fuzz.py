@@ -7,13 +7,13 @@ import subprocess
 import sys
 from pathlib import Path
 
-import pybind11
 import pytest
 
 import attnfast
 from tests.exported.common import Case, as_arrays
 from tests.exported.decoders import DECODERS
 from tests.exported.models import MODELS
+from tests.targets.base import missing
 from tests.targets.remote import ROOT, build
 
 pytestmark = pytest.mark.slow
@@ -26,6 +26,10 @@ SIZES = (1, 9), (3, 10), (5, 19)
 @pytest.fixture(scope="module")
 def sanitised():
     """The module's path, and the environment in which Python can load it."""
+    try:
+        import pybind11
+    except ImportError:
+        missing("pybind11 is not installed")
     python = f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"
     (module,) = build("native", "cpu-sanitised", "-DSANITISE=ON", *python).glob("_cpu.*so")
     linked = subprocess.run(["ldd", module], capture_output=True, text=True, check=True).stdout
@@ -37,8 +41,8 @@ def sanitised():
 
 
 def corpus_in(folder):
-    models = [MODELS[x]() for x in ("location sensitive", "subsampling", "multihead scaled_dot")]
-    models += [MODELS["gru"](), attnfast.quantize(MODELS["lstm"]())]
+    models = [MODELS[x]() for x in ("listener", "subsampling", "multihead scaled_dot")]
+    models += [attnfast.quantize(MODELS["lstm"]())]
     files = {}
     for at, model in enumerate(models):
         path = Case.of(folder / str(at), model, keys=13).path
