@@ -77,10 +77,17 @@ FREE_ROWS = 6
 # With fewer queries the CPU's kernels take another form of tanh for large inputs. A sentence's last
 # bits would then depend on how far its batch has narrowed, and int8 magnifies them.
 FEWEST_SLOTS = 4
-# A step has work for only a few threads, and all of a team spin while they wait for it.
-MOST_THREADS_OF_A_LOADED_DECODER = 8
 # Asking a device which sentences have finished makes the host wait for it.
 SYNC_INTERVAL = 8
+
+# ---- A loaded decoder ----
+
+# A step has work for only a few threads, and all of a team spin while they wait for it.
+MOST_THREADS_OF_A_LOADED_DECODER = 8
+# The bytes of a table with each token's share of the products. A larger one slows loading.
+LARGEST_TABLE = 32 << 20
+# With fewer outputs, most lanes of a packed weight's tile would be idle.
+FEWEST_PACKED_OUTPUTS = 32
 
 # ---- On a GPU ----
 

@@ -16,7 +16,7 @@ from attnfast.decoding.rules import LARGEST, Rules, Sentences, check_vocabulary
 from attnfast.decoding.seeds import Seeds
 from attnfast.exported import bad_indices, nesting, storage, validation
 from attnfast.exported.inputs import Inputs, Named, Values
-from attnfast.exported.preparation import prepared
+from attnfast.exported.preparation import Prepared
 from attnfast.exported.storage import Exported
 from attnfast.program import loop_plan
 from attnfast.program.loop_plan import LoopPlan
@@ -74,11 +74,7 @@ class Decoder:
         self.notes, self._nest_of_outputs = dict(exported.notes), exported.outputs
         self._kernels, self._threads = kernels, _thread_count()
         self._inputs = Inputs(exported)
-        program, encoder, self._weights = prepared(exported, kernels[0])
-        self._plan = LoopPlan(program, may_follow=True, encoder=encoder)
-        if not self._plan.follows:
-            raise ValueError("its step cannot go on with fewer sentences or beams")
-        self._native = kernels[0].Plan(self._plan.native)
+        self._prepared, program = Prepared(exported, kernels, self._threads), exported.program
         self._vocabulary, self._outputs = program.results[0].shape[-1], program.outputs
         self._operations = exported.encoder + exported.program.operations
 
@@ -133,7 +129,7 @@ class Decoder:
             seeds = (seeds or Seeds(None)).draw(count)
         beams = start_beams(*self._kernels, rules, sentences, seeds)
         try:
-            loop, status = self._run(beams, arrays, values)
+            loop, status = self._run(beams, arrays, values, max(sentences.limits))
             if status == loop_plan.IS_OVER:
                 has_outputs = self._nest_of_outputs != ["constant", None]
                 pick = functools.partial(self._picked, loop, values) if has_outputs else None
@@ -148,11 +144,11 @@ class Decoder:
             raise ValueError(why) from None
         raise IndexError(why or f"an index is negative or outside its table, at step {step}")
 
-    def _run(self, beams: Any, arrays: Named, values: Values) -> tuple[Any, int]:
+    def _run(self, beams: Any, arrays: Named, values: Values, limit: int) -> tuple[Any, int]:
         """Run the native loop to its end, and return it with its status."""
-        buffers = self._weights | {buffer: x for buffer, (_, x) in arrays.items()}
-        arguments = self._plan.arguments(values, buffers)
-        loop = self._kernels[0].Loop(self._native, beams, *arguments, True)
+        plan, native = self._prepared.plan_for(values, limit)
+        buffers = self._prepared.weights | {buffer: x for buffer, (_, x) in arrays.items()}
+        loop = self._kernels[0].Loop(native, beams, *plan.arguments(values, buffers), True)
         status = loop_plan.GOES_ON
         while status == loop_plan.GOES_ON:  # it returns now and then, for Python to answer signals
             status = loop.run(LARGEST, self._threads)
@@ -160,7 +156,7 @@ class Decoder:
 
     def _picked(self, loop: Any, values: Values, paths: list[list[int]]) -> list[Any]:
         """The outputs of each hypothesis, from the rows of all steps that led to it."""
-        recorded, tables = dict(zip(self._plan.recorded, loop.take_outputs(), strict=True)), []
+        recorded, tables = dict(zip(self._prepared.recorded, loop.take_outputs(), strict=True)), []
         for at, view in enumerate(self._outputs):
             rest = [value_of(size, values) for size in view.shape[2:]]
             rows = recorded.get(at, np.empty(0, np.uint8)).view(view.dtype)

@@ -18,8 +18,8 @@ def _with_dense_rows(operands: dict[str, View]) -> dict[str, Any]:
 
 
 def _product_operands(inputs: Sequence[View], weights: dict[str, View]) -> dict[str, Any]:
-    require(inputs[0].dtype in FLOATS)
-    own = {name: x for name, x in weights.items() if name != "activation"}
+    require(all(x.dtype in FLOATS for x in inputs))
+    own = {name: x for name, x in weights.items() if isinstance(x, View)}
     return _with_dense_rows(dict(zip(_INPUTS, inputs, strict=False)) | own)
 
 
@@ -41,7 +41,7 @@ def _state_operands(state: Sequence[View], new: Sequence[View]) -> dict[str, Vie
 
 def _cell(operation: Operation, inputs: list[View], state: list[View], weights: Any) -> Calls:
     own = _state_operands(state, operation.results)
-    require(all(x.dtype == inputs[0].dtype for x in own.values()))
+    require(all(x.dtype == state[0].dtype for x in [*inputs, *own.values()]))
     return [KernelCall("cell", _product_operands(inputs, weights | own))]
 
 

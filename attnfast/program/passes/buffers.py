@@ -1,8 +1,8 @@
 """Decides where results lie: edits happen in place, and temporaries share their buffers."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
-from attnfast.program.ir import Operation, Program, copy_of, read_by, views_in, written_by
+from attnfast.program.ir import Operation, Program, View, copy_of, read_by, views_in, written_by
 
 
 def edit_in_place(program: Program, homes: Mapping[int, int]) -> Program:
@@ -48,6 +48,23 @@ def _in_place(operation: Operation) -> list[Operation]:
     edit = operation._replace(arguments=arguments, results=(part,), is_in_place=True)
     copy = copy_of(whole, new)._replace(module=edit.module, line=edit.line)
     return [edit] if new.buffer == whole.buffer else [copy, edit]
+
+
+def unshared(program: Program, new_buffer: Callable[[], int]) -> Program:
+    """Undo `share_buffers`: each of the step's results gets a buffer of its own."""
+    numbers: dict[int, int] = {}
+
+    def renumbered(view: View) -> View:
+        return view._replace(buffer=numbers.get(view.buffer, view.buffer))
+
+    step = []
+    for operation in program.step:
+        arguments = operation.with_views(renumbered).arguments
+        if not operation.is_in_place:
+            numbers |= {buffer: new_buffer() for buffer in operation.writes}
+        results = tuple(map(renumbered, operation.results))
+        step.append(operation._replace(arguments=arguments, results=results))
+    return program._replace(step=tuple(step), results=tuple(map(renumbered, program.results)))
 
 
 def share_buffers(program: Program) -> Program:

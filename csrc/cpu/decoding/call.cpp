@@ -79,15 +79,25 @@ bool has_weight(const Call& c, Operand floats, Operand int8, bool has_factors, i
          lines == ceil_div(inputs, kLineInputs);
 }
 
+bool is_packed(const Call& c, Operand packed, Operand floats, Operand int8, int64_t inputs) {
+  return !floats && !int8 && c.dtype == DType::kFloat32 && c.line == kLineOutputs &&
+         (inputs == 1 || packed.stride[1] == kLineOutputs) &&
+         c.output_lines == ceil_div(c.outputs, kLineOutputs);
+}
+
 bool has_product(const Call& c) {
+  if (c.weight_packed)
+    return c.input && is_packed(c, c.weight_packed, c.weight, c.weight_int8, c.inputs);
   return c.input &&
          has_weight(c, c.weight, c.weight_int8, c.scales && c.balance, c.inputs, c.input_lines);
 }
 
 bool has_recurrence(const Call& c, bool lstm) {
   return c.outputs == (lstm ? 4 : 3) * c.units && (!c.gates || c.saved == 4 * c.units) &&
-         has_weight(c, c.hidden_weight, c.hidden_weight_int8, c.hidden_scales && c.hidden_balance,
-                    c.units, c.unit_lines);
+         (c.hidden_weight_packed
+              ? is_packed(c, c.hidden_weight_packed, c.hidden_weight, c.hidden_weight_int8, c.units)
+              : has_weight(c, c.hidden_weight, c.hidden_weight_int8,
+                           c.hidden_scales && c.hidden_balance, c.units, c.unit_lines));
 }
 
 void run_sequence(const Kernels& kernels, Call c, bool reverse) {
@@ -146,7 +156,10 @@ const std::unordered_map<std::string_view, Launch> kLaunches = {
      }},
     {"cell",
      [](const Kernels& kernels, const Call& c) {
-       require(has_product(c) && c.hidden && has_recurrence(c, bool(c.cell)) && c.new_hidden &&
+       const bool has_only_addends =
+           c.addend && !c.inputs && !c.inputs_1 && !c.inputs_2 && !c.inputs_3 && !c.weight_int8;
+       require((has_product(c) || has_only_addends) && c.hidden &&
+                   has_recurrence(c, bool(c.cell)) && c.new_hidden &&
                    bool(c.cell) == bool(c.new_cell),
                "an input, states and weights that fit them");
        kernels.cell(c);

@@ -24,7 +24,8 @@ Epilogue epilogue_named(std::string_view name);
 // A token or a step shares a number with a slot. SLOTS in beams.py is the same.
 constexpr int64_t kSlots = 1 << 16;
 
-// An int8 weight is stored in lines of 64 bytes: 4 inputs of each of 16 outputs.
+// An int8 weight is stored in lines of 64 bytes: 4 inputs of each of 16 outputs. A line of a
+// packed float32 weight has one input of each.
 constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs * kLineInputs;
 
 // Letter and name of each axis. R and S stand for all leading dimensions of their tensor.
@@ -50,65 +51,70 @@ constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs 
 
 // Name, axes and element type. kInput is the call's own floating-point type, and kAny any type that
 // all such operands share. A product's input may come in up to three parts, which lie side by side.
-#define ATTNFAST_DECODING_OPERANDS(X) \
-  X(input, "R1", kInput)              \
-  X(input_2, "R2", kInput)            \
-  X(input_3, "R3", kInput)            \
-  X(weight, "NK", kInput)             \
-  X(weight_int8, "PQL", kInt8)        \
-  X(scales, "N", kFloat)              \
-  X(balance, "K", kFloat)             \
-  X(embedded, "RK", kInput)           \
-  X(bias, "N", kInput)                \
-  X(output, "RN", kInput)             \
-  X(float_output, "RN", kFloat)       \
-  X(maxima, "RH", kInput)             \
-  X(table, "SD", kAny)                \
-  X(picks, "BW", kInt64)              \
-  X(picked, "RD", kAny)               \
-  X(hidden, "RH", kInput)             \
-  X(cell, "RH", kInput)               \
-  X(hidden_weight, "NH", kInput)      \
-  X(hidden_weight_int8, "PZL", kInt8) \
-  X(hidden_scales, "N", kFloat)       \
-  X(hidden_balance, "H", kFloat)      \
-  X(hidden_bias, "N", kInput)         \
-  X(new_hidden, "RH", kInput)         \
-  X(new_cell, "RH", kInput)           \
-  X(gates, "RG", kFloat)              \
-  X(input_gates, "SN", kFloat)        \
-  X(places, "BT", kInt64)             \
-  X(states, "SH", kInput)             \
-  X(grad_output, "RN", kInput)        \
-  X(grad_new_hidden, "RH", kInput)    \
-  X(grad_new_cell, "RH", kInput)      \
-  X(grad_input, "RK", kInput)         \
-  X(grad_hidden, "RH", kInput)        \
-  X(grad_cell, "RH", kInput)          \
-  X(grad_gates, "RN", kFloat)         \
-  X(grad_hidden_gates, "RN", kFloat)  \
-  X(logits, "RN", kInput)             \
-  X(allowed, "RN", kBool)             \
-  X(permitted, "N", kBool)            \
-  X(paths, "RM", kInt64)              \
-  X(new_paths, "RM", kInt64)          \
-  X(top_scores, "RC", kFloat)         \
-  X(top_tokens, "RC", kInt64)         \
-  X(choice_scores, "BUC", kFloat)     \
-  X(choice_tokens, "BUC", kInt64)     \
-  X(ends, "X", kInt64)                \
-  X(prefixes, "BF", kInt64)           \
-  X(seeds, "B", kInt64)               \
-  X(limits, "B", kInt64)              \
-  X(widths, "B", kInt64)              \
-  X(totals, "BW", kDouble)            \
-  X(living, "BW", kDouble)            \
-  X(tokens, "BW", kInt64)             \
-  X(origins, "BW", kInt64)            \
-  X(moves, "BW", kInt64)              \
-  X(best_scores, "BE", kDouble)       \
-  X(best_totals, "BE", kDouble)       \
-  X(best_endings, "BE", kInt64)       \
+// An addend stands for a part that has been multiplied already.
+#define ATTNFAST_DECODING_OPERANDS(X)    \
+  X(input, "R1", kInput)                 \
+  X(input_2, "R2", kInput)               \
+  X(input_3, "R3", kInput)               \
+  X(weight, "NK", kInput)                \
+  X(weight_int8, "PQL", kInt8)           \
+  X(weight_packed, "PKL", kFloat)        \
+  X(addend, "RN", kFloat)                \
+  X(addend_2, "RN", kFloat)              \
+  X(scales, "N", kFloat)                 \
+  X(balance, "K", kFloat)                \
+  X(embedded, "RK", kInput)              \
+  X(bias, "N", kInput)                   \
+  X(output, "RN", kInput)                \
+  X(float_output, "RN", kFloat)          \
+  X(maxima, "RH", kInput)                \
+  X(table, "SD", kAny)                   \
+  X(picks, "BW", kInt64)                 \
+  X(picked, "RD", kAny)                  \
+  X(hidden, "RH", kInput)                \
+  X(cell, "RH", kInput)                  \
+  X(hidden_weight, "NH", kInput)         \
+  X(hidden_weight_int8, "PZL", kInt8)    \
+  X(hidden_weight_packed, "PHL", kFloat) \
+  X(hidden_scales, "N", kFloat)          \
+  X(hidden_balance, "H", kFloat)         \
+  X(hidden_bias, "N", kInput)            \
+  X(new_hidden, "RH", kInput)            \
+  X(new_cell, "RH", kInput)              \
+  X(gates, "RG", kFloat)                 \
+  X(input_gates, "SN", kFloat)           \
+  X(places, "BT", kInt64)                \
+  X(states, "SH", kInput)                \
+  X(grad_output, "RN", kInput)           \
+  X(grad_new_hidden, "RH", kInput)       \
+  X(grad_new_cell, "RH", kInput)         \
+  X(grad_input, "RK", kInput)            \
+  X(grad_hidden, "RH", kInput)           \
+  X(grad_cell, "RH", kInput)             \
+  X(grad_gates, "RN", kFloat)            \
+  X(grad_hidden_gates, "RN", kFloat)     \
+  X(logits, "RN", kInput)                \
+  X(allowed, "RN", kBool)                \
+  X(permitted, "N", kBool)               \
+  X(paths, "RM", kInt64)                 \
+  X(new_paths, "RM", kInt64)             \
+  X(top_scores, "RC", kFloat)            \
+  X(top_tokens, "RC", kInt64)            \
+  X(choice_scores, "BUC", kFloat)        \
+  X(choice_tokens, "BUC", kInt64)        \
+  X(ends, "X", kInt64)                   \
+  X(prefixes, "BF", kInt64)              \
+  X(seeds, "B", kInt64)                  \
+  X(limits, "B", kInt64)                 \
+  X(widths, "B", kInt64)                 \
+  X(totals, "BW", kDouble)               \
+  X(living, "BW", kDouble)               \
+  X(tokens, "BW", kInt64)                \
+  X(origins, "BW", kInt64)               \
+  X(moves, "BW", kInt64)                 \
+  X(best_scores, "BE", kDouble)          \
+  X(best_totals, "BE", kDouble)          \
+  X(best_endings, "BE", kInt64)          \
   X(best_places, "BE", kInt64)
 
 struct Call : Options {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/decoding/float_panels.h"
-#include "cpu/decoding/int8_tiles.h"
+#include "cpu/decoding/packed_tiles.h"
 
 #if ATTNFAST_LANES == 16
 #include "cpu/decoding/amx_tiles.h"

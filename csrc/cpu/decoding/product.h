@@ -1,4 +1,4 @@
-// inputs @ weight.T + bias, for a float or an int8 weight, a block at a time. A block stays in
+// inputs @ weight.T + bias, for a float, packed or int8 weight, a block at a time. A block stays in
 // cache for whatever comes next: a cell's gates, or the ranking of the logits.
 #pragma once
 
@@ -14,64 +14,93 @@ constexpr int64_t kBlockOutputs = 256;
 constexpr int64_t kOutputUnit = kInt8Lines * kLineOutputs;
 
 struct Weight {
-  Operand floats, int8, scales, balance, bias;
+  Operand floats, packed, int8, scales, balance, bias;
   int64_t inputs;
+  Operand addends[2];  // with a row for each of the input's
 };
 
 ATTNFAST_INLINE Weight input_weight(const Call& c) {
-  return {c.weight, c.weight_int8, c.scales, c.balance, c.bias, c.inputs};
+  return {c.weight,  c.weight_packed, c.weight_int8, c.scales,
+          c.balance, c.bias,          c.inputs,      {c.addend, c.addend_2}};
 }
 
 ATTNFAST_INLINE Weight hidden_weight(const Call& c) {
-  return {c.hidden_weight,  c.hidden_weight_int8, c.hidden_scales,
-          c.hidden_balance, c.hidden_bias,        c.units};
+  return {c.hidden_weight,
+          c.hidden_weight_packed,
+          c.hidden_weight_int8,
+          c.hidden_scales,
+          c.hidden_balance,
+          c.hidden_bias,
+          c.units,
+          {}};
 }
 
-// An int8 block starts and ends with a whole tile, so it needs room on both sides.
+// An int8 or packed block starts and ends with a whole tile, so it needs room on both sides.
 inline Rows take_block(int64_t rows, Scratch& scratch) {
   return take_rows(rows, kBlockOutputs + kOutputUnit, scratch);
 }
 
 class Product {
  public:
-  // load(r, to) writes row r as floats and then zeros, for each r in `rows`.
+  // load(r, to) writes row r as floats and then zeros, for each r in `rows`. With a list, those are
+  // places in it.
   template <typename Load>
-  Product(const Call& c, const Weight& weight, Range rows, const Load& load, Scratch& scratch)
-      : w_(weight), dtype_(c.dtype), rows_(rows.size()) {
+  Product(const Call& c, const Weight& weight, Range rows, const Load& load, Scratch& scratch,
+          const int64_t* list = nullptr)
+      : w_(weight), dtype_(c.dtype), rows_(rows), list_(list) {
     if (w_.int8) {
       int8_ = Int8Multiplier(c.features, w_.balance, w_.inputs, rows, load, scratch);
-    } else {
+    } else if (w_.packed) {
+      x_ = take_rows(rows.size(), w_.inputs, scratch);
+      for (int64_t r = 0; r < rows.size(); ++r) load(rows.begin + r, x_[r]);
+    } else if (w_.floats) {
       floats_ = FloatMultiplier(c.features, w_.floats, dtype_, w_.inputs, rows, load, scratch);
     }
   }
 
   // Up to kBlockOutputs outputs of every row. Returns where in `block` they are.
   Rows compute(Range outputs, Rows block) const {
-    const int64_t first = w_.int8 ? outputs.begin / kLineOutputs * kLineOutputs : outputs.begin;
+    const Range lines{outputs.begin / kLineOutputs, ceil_div(outputs.end, kLineOutputs)};
+    const int64_t first = w_.int8 || w_.packed ? lines.begin * kLineOutputs : outputs.begin;
     const int64_t count = outputs.end - first, room = round_up(count, kOutputUnit);
     clear(block[0], room);
     if (w_.bias) load_row(Row{static_cast<char*>(w_.bias.data), dtype_} + first, count, block[0]);
-    for (int64_t r = 1; r < rows_; ++r) {
+    for (int64_t r = 1; r < rows_.size(); ++r) {
       for (int64_t at = 0; at < room; at += kLanes) store(block[r] + at, load(block[0] + at));
+    }
+    for (const Operand& addend : w_.addends) {
+      for (int64_t r = rows_.begin; addend && r < rows_.end; ++r) {
+        add_exactly(addend.at<float>(list_ ? list_[r] : r) + first, count, block[r - rows_.begin]);
+      }
     }
     if (w_.int8) {
       float scales[kBlockOutputs + kOutputUnit];
       clear(scales, room);
       memcpy(scales, static_cast<float*>(w_.scales.data) + first, count * sizeof(float));
-      const Range lines{first / kLineOutputs, ceil_div(outputs.end, kLineOutputs)};
       int8_.add(block, w_.int8, lines, scales);
-    } else {
+    } else if (w_.packed) {
+      add_packed_product(block, x_, rows_.size(), w_.inputs, w_.packed, lines);
+    } else if (w_.floats) {
       floats_.add(block, outputs);
     }
     return block.from(0, outputs.begin - first);
   }
 
  private:
+  // It reads nothing beyond the row's end.
+  static ATTNFAST_INLINE void add_exactly(const float* row, int64_t count, float* to) {
+    int64_t at = 0;
+    for (; at + kLanes <= count; at += kLanes) store(to + at, load(to + at) + load(row + at));
+    for (; at < count; ++at) to[at] += row[at];
+  }
+
   const Weight w_;
   const DType dtype_;
-  const int64_t rows_;
+  const Range rows_;
+  const int64_t* const list_;
   Int8Multiplier int8_{};
   FloatMultiplier floats_{};
+  Rows x_{};  // for a packed weight
 };
 
 // With a list, `rows` are places in that list of the input's rows.
@@ -86,7 +115,7 @@ inline Product input_product(const Call& c, Range rows, Scratch& scratch,
     append(c.input, c.inputs_1), append(c.input_2, c.inputs_2), append(c.input_3, c.inputs_3);
     store(to, Vec{});
   };
-  return Product(c, input_weight(c), rows, load_parts, scratch);
+  return Product(c, input_weight(c), rows, load_parts, scratch, list);
 }
 
 // A task is a band of rows, small enough for L2, and a part of the outputs. With few rows each

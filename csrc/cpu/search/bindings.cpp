@@ -1,4 +1,5 @@
-// The search and its loop, for Python. Only `Search.conclude` needs torch.
+// The search, its loop and the product that a loaded decoder prepares its tables with, for Python.
+// Only `Search.conclude` needs torch.
 #include "cpu/bindings.h"
 
 #include <pybind11/numpy.h>
@@ -72,9 +73,29 @@ py::list hypotheses_of(const Search& search, bool need_rows) {
   return all;
 }
 
+using Floats = py::array_t<float, py::array::c_style>;
+
+// result = rows @ weight.T, for a packed weight.
+void multiply(std::string_view instruction_set, int64_t threads, const Floats& rows,
+              const Floats& weight, const Floats& result) {
+  cpu::decoding::CallBuilder builder({});
+  const auto add = [&](const char* name, const Floats& array) {
+    const int rank = array.ndim();
+    Integers sizes(array.shape(), array.shape() + rank), strides(rank, 1);
+    for (int dim = rank - 1; dim > 0; --dim) strides[dim - 1] = strides[dim] * sizes[dim];
+    builder.add(name, {const_cast<float*>(array.data()), dlpack::kCpu, 0, rank, dlpack::kFloat, 32,
+                       1, sizes.data(), strides.data(), 0});
+  };
+  add("input", rows), add("weight_packed", weight), add("output", result);
+  py::gil_scoped_release released;
+  cpu::with_own_team(threads, [&] { cpu::run(instruction_set, "linear", builder.call()); });
+}
+
 }  // namespace
 
 void bind_search(py::module_& module) {
+  module.def("multiply", &multiply);
+
   py::class_<Search>(module, "Search")
       .def(py::init([](std::string_view instruction_set, const py::tuple& options, int64_t width,
                        int64_t n_best, Integers ends, Integers forbidden,

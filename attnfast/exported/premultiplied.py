@@ -1,0 +1,175 @@
+"""Multiplies a weight into what a step only looks up or sums, as Devlin (2017) does.
+
+A product of `[word, context, state]` has a part for each. The word's part is a row of a table that
+is made once. The context's is a weighted sum of values that are multiplied once for each search.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from attnfast import heuristics
+from attnfast.exported.weights import Weights
+from attnfast.program import ir
+from attnfast.program.ir import Operation, Program, View
+from attnfast.program.passes.simplify import drop_unused
+from attnfast.program.sizes import Size
+
+_ADDENDS = ("addend", "addend_2")
+
+
+class WeightedSum(NamedTuple):
+    keys: Size
+    width: int  # of its values
+    outputs: int  # of all the products that read it
+
+
+class _Use(NamedTuple):
+    """A product that reads a result as one part of its input."""
+
+    place: int  # in the step
+    part: int
+    columns: list[np.ndarray]  # of each of its weights, which that part meets
+
+
+def with_tables(program: Program, weights: Weights) -> Program:
+    """Replace the products of embeddings and of one-hot rows by lookups."""
+    for buffer in list(ir.written_by(program.step)):
+        if (found := _lookup_behind(program, buffer, weights)) is None:
+            continue
+        lookup, embedded = found
+        uses = _uses_of(program, buffer, weights)
+        outputs = sum([len(x) for use in uses for x in use.columns])
+        entries = uses and (uses[0].columns[0].shape[1] if embedded is None else len(embedded[0]))
+        if not uses or entries * outputs * 4 > heuristics.LARGEST_TABLE:
+            continue
+        matrix = np.concatenate([x for use in uses for x in use.columns])
+        table = matrix.T if embedded is None else weights.product(embedded[0], matrix * embedded[1])
+        indices = lookup.arguments["indices" if lookup.kind == "embedding" else "self"]
+        result = weights.new_view((*indices.shape, outputs))
+        arguments = {"weight": weights.add(table), "indices": indices}
+        new = lookup._replace(name="aten.embedding.default", arguments=arguments, results=(result,))
+        step = _with_addends(program, uses, result, weights)
+        step.insert(uses[0].place, new)
+        program = drop_unused(program._replace(step=tuple(step)))
+    return program
+
+
+def _lookup_behind(program: Program, buffer: int, weights: Weights) -> tuple[Operation, Any] | None:
+    """The lookup that fills a buffer, with its table and a factor. One-hot rows have neither."""
+    writer, factor = _only_writer(program, buffer), 1.0
+    if writer is not None and writer.name in ("aten.mul.Tensor", "copy"):
+        source, factor, *_ = *writer.arguments.values(), 1.0
+        if type(factor) not in (int, float) or source[1:4] != writer.results[0][1:4]:
+            return None
+        if (writer := _only_writer(program, source.buffer)) and writer.results[
+            0
+        ].extent != source.extent:
+            return None
+    if writer is None or not writer.results[0].is_contiguous:
+        return None
+    indices = writer.arguments.get("indices") or writer.arguments.get("self")
+    if not isinstance(indices, View) or not indices.is_contiguous or indices.buffer != 0:
+        return None
+    if writer.kind == "one_hot" and factor == 1:
+        return writer, None
+    table = weights.matrix_of(writer.arguments["weight"]) if writer.kind == "embedding" else None
+    return None if table is None else (writer, (table, np.float32(factor)))
+
+
+def with_multiplied_values(program: Program, weights: Weights) -> tuple[Program, list[WeightedSum]]:
+    """Move the products of each weighted sum to its values, in `once`."""
+    sums = []
+    changing = {*range(len(program.given)), *ir.written_by(program.step)} - program.invariant
+    for buffer in list(ir.written_by(program.step)):
+        writer = _only_writer(program, buffer)
+        name = writer and {"attend": "value", "bmm": "mat2"}.get(writer.kind)
+        if not writer or not name or writer.results[0].buffer != buffer:
+            continue
+        values, context = writer.arguments[name], writer.results[0]
+        uses, rows = _uses_of(program, buffer, weights), values.as_rows()
+        readers = [
+            x
+            for x in ir.views_in([[x.arguments for x in program.step], program.results])
+            if x.buffer == buffer
+        ]
+        if not uses or len(uses) < len(readers) or rows is None or values.buffer in changing:
+            continue
+        matrix = np.concatenate([x for use in uses for x in use.columns])
+        multiplied = weights.new_view((rows.shape[0], len(matrix)))
+        arguments = {"inputs": [rows], "layers": [{"weight": weights.add(matrix)}]}
+        product = writer._replace(name="linear", arguments=arguments, results=(multiplied,))
+        result = weights.new_view((*context.shape[:-1], len(matrix)))
+        arguments = writer.arguments | {
+            name: multiplied.laid_out((*values.shape[:-1], len(matrix)))
+        }
+        new = writer._replace(arguments=arguments, results=(result, *writer.results[1:]))
+        step = [new if x is writer else x for x in _with_addends(program, uses, result, weights)]
+        program = program._replace(once=(*program.once, product), step=tuple(step))
+        sums.append(WeightedSum(values.shape[-2], matrix.shape[1], len(matrix)))
+    return program, sums
+
+
+def pays(
+    sums: list[WeightedSum], value_of: Callable[[Size], int], batch: int, beams: int, steps: int
+) -> bool:
+    """Whether a search of this many steps gains by multiplying its values first."""
+    gain = 0
+    for size, width, outputs in sums:
+        keys = value_of(size)
+        # Reading a number costs about as much as using it for four rows. Sentences share weights.
+        saved = (beams + 4 // batch) * width * outputs - (beams + 4) * keys * (outputs - width)
+        gain += steps * saved - keys * width * outputs
+    return gain > 0
+
+
+def _only_writer(program: Program, buffer: int) -> Operation | None:
+    writers = [x for x in program.step if buffer in x.writes]
+    return writers[0] if len(writers) == 1 and not writers[0].is_in_place else None
+
+
+def _layers_of(product: Operation) -> list[dict[str, Any]]:
+    return product.arguments.get("layers") or [product.arguments["weights"]]
+
+
+def _uses_of(program: Program, buffer: int, weights: Weights) -> list[_Use]:
+    """The products with float weights that read all of a buffer, and can do without it."""
+    rows, uses = ir.written_by(program.step).get(buffer), []
+    for place, x in enumerate(program.step):
+        if rows is None or not rows.is_contiguous or x.name not in ("linear", "cell"):
+            continue
+        inputs, layers = x.arguments["inputs"], _layers_of(x)
+        parts = [at for at, part in enumerate(inputs) if part.as_rows() == rows.as_rows()]
+        matrices = [weights.matrix_of(layer.get("weight")) for layer in layers]
+        can_spare = (x.name == "cell" or len(inputs) > 1) and _ADDENDS[-1] not in layers[0]
+        if len(parts) == 1 and can_spare and all(matrix is not None for matrix in matrices):
+            own = _columns_of(inputs, parts[0])
+            uses.append(_Use(place, parts[0], [matrix[:, own] for matrix in matrices]))  # type: ignore[index]
+    return uses
+
+
+def _columns_of(inputs: list[View], part: int) -> slice:
+    widths: Any = [x.shape[-1] for x in inputs]
+    return slice(sum(widths[:part]), sum(widths[: part + 1]))
+
+
+def _with_addends(
+    program: Program, uses: list[_Use], sums: View, weights: Weights
+) -> list[Operation]:
+    """The step, in which these products add their columns of `sums` in their part's place."""
+    step, first, rows = list(program.step), 0, ir.product(sums.shape[:-1])
+    for place, part, _ in uses:
+        product, layers = step[place], []
+        inputs = list(product.arguments["inputs"])
+        for layer in map(dict, _layers_of(product)):
+            matrix: Any = weights.matrix_of(layer.pop("weight"))
+            if len(inputs) > 1:
+                layer["weight"] = weights.add(np.delete(matrix, _columns_of(inputs, part), 1))
+            own = sums.laid_out((rows, len(matrix)), (sums.shape[-1], 1))._replace(offset=first)
+            layers.append(layer | {_ADDENDS[_ADDENDS[0] in layer]: own})
+            first += len(matrix)
+        del inputs[part]
+        changed = {"layers": layers} if product.name == "linear" else {"weights": layers[0]}
+        step[place] = product._replace(arguments=product.arguments | {"inputs": inputs} | changed)
+    return step
