@@ -22,10 +22,6 @@ _TRAILING = 2, 2, 1, 1  # the dimensions after the batch, of the tensors in `Key
 class Memory:
     """What `prepare` and a layer's `prepare` return. It is not built directly."""
 
-    _watch: Watch | None = None
-    # The layer that made it and, for a memory that was copied without it, that layer's digest.
-    _layer: nn.Module | None = None
-    _fingerprint: str | None = None
     # Makes it afresh from its inputs, when one comes to need a gradient.
     _remake: Callable[[], "Memory"] | None = None
     _sliced_from: tuple[Callable[[], "Memory"], int] | None = None  # and its first row
@@ -37,6 +33,11 @@ class Memory:
     def __init__(self, plan: Plan | Keys) -> None:
         """A pickle holds the keys alone."""
         self._plan = plan if isinstance(plan, Plan) else Plan(plan).bound()
+        # Every memory has these itself, so that one capture serves it and what is selected of it.
+        self._watch: Watch | None = None
+        # The layer that made it and, for a memory that was copied without it, that layer's digest.
+        self._layer: nn.Module | None = None
+        self._fingerprint: str | None = None
 
     def attend(
         self,

@@ -1,6 +1,5 @@
 """The pipeline: from one call of a step's Python to a `Capture`, for `fused` and for `generate`."""
 
-import contextlib
 from collections.abc import Sequence
 
 from torch import Tensor
@@ -63,12 +62,14 @@ def compile_for_all_sizes(local: dynamo.Local, resize: Resize) -> Capture:
 def _checked_at_one(capture: Capture, local: dynamo.Local, resize: Resize) -> Capture:
     assert isinstance(capture, StepCapture)
     if capture.may_be_one and capture.can_run_twice:
-        with contextlib.suppress(Exception):  # what the step raises there, it will raise as written
+        try:
             for call in [resize(local, *shape) for shape in ((1, 1), (1, 2), (2, 1))]:
                 if not capture.guards.hold(call):
-                    return capture
+                    raise Refusal("its guards do not hold there")
                 verification.check_agrees(capture, call, must_run=True)
             capture.serves_one = True
+        except Exception:  # what the step raises there, it will raise as written
+            log.debug("the capture does not serve one sentence or one beam", exc_info=True)
     return capture
 
 

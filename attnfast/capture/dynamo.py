@@ -77,7 +77,7 @@ INFERENCE_MODE = (grad_mode._enter_inference_mode, grad_mode._exit_inference_mod
 AUTOCAST = (torch.amp._enter_autocast, torch.amp._exit_autocast)
 # A step calls the second if it makes a module, as in `nn.Softmax(1)(x)`.
 _WITHOUT_EFFECT = (torch._C._are_functorch_transforms_active, torch._C._log_api_usage_once)
-# A call's capture cannot answer these: see `_ignore_bases`.
+# A capture cannot answer these: see `_ignore_bases`.
 OF_VIEWS = {"_base", "_is_view", "storage_offset"}
 
 # Its node lists a step's results, also those that Dynamo would hand on outside the graph, and
@@ -126,8 +126,8 @@ def _begin(is_call: bool) -> None:
         return dispatch(operator, *arguments)
 
     output.fake_mode.dispatch = note_effects
+    _ignore_bases(output)
     if is_call:
-        _ignore_bases(output)
         _refuse_loops(output)
 
 
@@ -311,6 +311,10 @@ class Trace:
         found = [shapes.replace(x.expr) for x in (*shapes.guards, *asserted)]
         return [x for x in dict.fromkeys(found) if x is not sympy.true]
 
+    def forget_guards(self, is_needless: Callable[[Any], bool]) -> None:
+        shapes = self._shapes
+        shapes.guards[:] = [x for x in shapes.guards if not is_needless(shapes.replace(x.expr))]
+
     def name_for(self, constant: object) -> str:
         self.names[name := f"constant_{len(self.names)}"] = constant
         return name
@@ -337,9 +341,8 @@ class Trace:
         kept, tracked = self.output.guards.inner, self.output.tracked_fakes
         for guard in [guard for guard in kept if guard.name in without]:
             kept.remove(guard)
-        if self._code is call_frame.__code__:  # see `_ignore_bases`
-            tracked[:] = [x for x in tracked if not x.source.name.endswith("._base")]
-        return DynamoGuards(self._code, self.output, list(map(self.source_of_size, may_be_one)))
+        tracked[:] = [x for x in tracked if not x.source.name.endswith("._base")]  # `_ignore_bases`
+        return DynamoGuards(self._code, self.output, self.sources_with(may_be_one))
 
 
 @contextlib.contextmanager

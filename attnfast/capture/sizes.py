@@ -47,10 +47,10 @@ def symbols_that_may_branch_at_one(trace: Trace) -> set[str]:
 
 def assumptions(trace: Trace) -> list[Any]:
     """Sympy's relations between the symbols, but for those that hold of all sizes from 2 on."""
-    return [x for x in trace.guarded_relations() if not _always_holds(x)]
+    return [x for x in trace.guarded_relations() if not holds_from_two_on(x)]
 
 
-def _always_holds(relation: Any) -> bool:
+def holds_from_two_on(relation: Any) -> bool:
     """Torch's rule for `view` asks such things, as whether rows * keys differs from rows."""
 
     def is_less(a: Any, b: Any) -> bool:

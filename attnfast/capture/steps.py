@@ -66,6 +66,7 @@ class StepCapture(Capture):
         rows = tuple(filter(None, map(name_of, program.inputs[0].shape)))
         if len(rows) == 2 and not sizes.symbols_that_may_branch_at_one(trace).intersection(rows):
             self.may_be_one = rows
+            trace.forget_guards(sizes.holds_from_two_on)  # a check stands for them at 1
             others = [x for x in program.symbols if x not in rows]  # such as `rows // 2`
             self._holds_for_fewer = not any(re.search(rf"\b{x}\b", y) for x in rows for y in others)
             self._holds_for_fewer &= sizes.holds_for_fewer(trace, rows, _OF_SENTENCES)

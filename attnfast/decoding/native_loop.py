@@ -142,4 +142,4 @@ class NativeLoop(Loop):
 def _tensor_of(data: np.ndarray | None, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
     if data is None or math.prod(shape) == 0:
         return torch.empty(shape, dtype=dtype, device="cpu")
-    return torch.from_numpy(data).view(dtype).view(shape).clone()  # as a view it would miss guards
+    return torch.from_numpy(data).view(dtype).view(shape)

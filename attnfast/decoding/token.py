@@ -47,8 +47,7 @@ def _check_rows(tensor: Tensor, tokens: Tensor) -> None:
 def call_of(given: list[Tensor], state: Any, step: Step, output: Output) -> Local:
     """The arguments of `token`, for the tokens and the tensors of a state."""
     context = nests.structure_of(state), step, output
-    # Detached, or Dynamo would guard on which of them are views.
-    return {"function": token, "given": [x.detach() for x in given], "context": context}
+    return {"function": token, "given": given, "context": context}
 
 
 def resized(call: Local, batch: int, beams: int) -> Local:
