@@ -103,9 +103,13 @@ class Captures(Generic[Kind]):
 
     @property
     def is_due(self) -> bool:
+        return self.steps_left <= 0
+
+    @property
+    def steps_left(self) -> int:
         first, later = heuristics.STEPS_BEFORE_FIRST_CAPTURE, heuristics.STEPS_BEFORE_CAPTURE
         doublings = max(self.refusals, self.attempts - heuristics.USUAL_CAPTURES + 1, 0)
-        return self.steps >= (later if Captures.has_loaded_dynamo else first) << doublings
+        return ((later if Captures.has_loaded_dynamo else first) << doublings) - self.steps
 
     def find(self, local: Local) -> Kind | None:
         return next((x for x in self.kept if x.serves(local)), None)

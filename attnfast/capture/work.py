@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from attnfast import heuristics
+from attnfast.core.torch_internals import storage_of
 
 _WITH_WEIGHTS = {
     "linear",
@@ -34,9 +35,24 @@ class WorkCounter(TorchFunctionMode):
         result = returned[0] if isinstance(returned, tuple | list) and returned else returned
         if type(result) is Tensor and not result.is_nested:
             self.operators += 1
-            if result.is_cpu and result.numel() and result.dim() and result._base is None:
-                self.work += _work_of(getattr(function, "__name__", ""), args, result)
+            name = getattr(function, "__name__", "")
+            if (
+                result.is_cpu
+                and result.numel()
+                and result.dim()
+                and _is_computed(name, args, result)
+            ):
+                self.work += _work_of(name, args, result)
         return returned
+
+
+def _is_computed(name: str, args: Any, result: Tensor) -> bool:
+    """Not a view, nor the room for what a kernel computes, which is no faster once captured."""
+    is_in_place = name.endswith("_") and not name.endswith("__")
+    is_view = (
+        bool(args) and isinstance(args[0], Tensor) and storage_of(args[0]) == storage_of(result)
+    )
+    return is_in_place or not (is_view or "empty" in name)
 
 
 def _work_of(name: str, args: Any, result: Tensor) -> int:
@@ -67,7 +83,7 @@ class StepWeight:
 
     def is_outdated(self, size: int) -> bool:
         """`size` is that of the step's state, with which its work grows."""
-        return size > 2 * self._size or size * 16 < self._size
+        return size > 4 * self._size or size * 64 < self._size
 
     def counted(self, step: Callable[..., Any], size: int, *arguments: Any) -> Any:
         with WorkCounter() as counter:

@@ -7,12 +7,13 @@ from torch import Tensor
 
 from attnfast import backends
 from attnfast.core import products, torch_internals
+from attnfast.core.modules import weights_of_linear
 from attnfast.core.operands import Tensors
 from attnfast.decoding.choices import check_logits, is_plain
 from attnfast.decoding.hypothesis import Hypothesis
 from attnfast.decoding.native_beams import hypotheses_of, start_beams
 from attnfast.decoding.search import Job, Search
-from attnfast.decoding.state import followed, with_memories_of
+from attnfast.decoding.state import with_memories_of
 
 
 class NativeSearch(Search):
@@ -25,6 +26,8 @@ class NativeSearch(Search):
         self.beams = start_beams(*native, self.rules, self.sentences, self.seeds)
         # The (B, beams) of the next step, and whether each row goes on from the same of the last.
         self._next, self._rows_stay = self.stepped, True
+        # The output layer's float operands, and the dtypes and shapes for which they were checked.
+        self._product: tuple[Tensors, object] | None = None
 
     @property
     def tokens(self) -> Tensor:
@@ -35,20 +38,30 @@ class NativeSearch(Search):
             return
         if self._next[0] != self.stepped[0]:
             self.state = with_memories_of(self.state, self.beams.places())
-        origins = None if self._rows_stay else torch.from_numpy(self.beams.origins())
-        left = self.shared if self._next == self.stepped else ()
-        self.take_aligned(*followed(self.state, origins, self.stepped, left), self._next)
+        self.follow(None if self._rows_stay else torch.from_numpy(self.beams.origins()), self._next)
 
-    def choose(self, features: Tensor) -> Tensors:
+    def choose(self, features: Tensor) -> Any:
+        # Telling whether the kernel may stand in for a layer takes longer than a small product.
+        if self._product is not None and type(features) is Tensor:
+            operands, like = self._product
+            weight, bias = weights_of_linear(self.output) or (None, None)  # type: ignore[arg-type]
+            if weight is operands["weight"] and bias is operands.get("bias"):
+                shapes = features.shape[2], weight.shape, weight.stride()
+                if (features.dtype, weight.dtype, features.is_cpu, shapes) == like:
+                    operands["input"] = features.contiguous()
+                    return self._extend_beams(operands)
         if (product := products.operands_of_layer(self.output, features)) is None:
             check_logits(logits := self.output(features), features)
             return self.choose_from(logits)
         operands, vocabulary = product
         self.check_vocabulary(vocabulary)
+        if (weight := operands.get("weight")) is not None:
+            shapes = features.shape[2], weight.shape, weight.stride()
+            self._product = operands, (features.dtype, weight.dtype, True, shapes)
         operands["input"] = features.contiguous()
         return self._extend_beams(operands)
 
-    def choose_from(self, logits: Tensor) -> Tensors:
+    def choose_from(self, logits: Tensor) -> Any:
         self.check_vocabulary(logits.shape[-1])
         if not is_plain(logits, self.device):
             if self.rules.log_softmax:  # before float32 blurs what tells large logits apart

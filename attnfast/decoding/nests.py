@@ -78,6 +78,8 @@ def _built(kind: Any, layout: Any, parts: list[Any]) -> Any:
 
 def mapped(nest: Any, change: Callable[[Any], Any]) -> Any:
     """The same nest, with each leaf but None changed."""
+    if (kind := type(nest)) is tuple or kind is list:  # the usual state, in a third of the time
+        return kind([change(x) if type(x) is Tensor else mapped(x, change) for x in nest])
     if isinstance(nest, Tensor) or (apart := _taken_apart(nest)) is None:
         return None if nest is None else change(nest)
     return _built(type(nest), apart[0], [mapped(part, change) for part in apart[1]])

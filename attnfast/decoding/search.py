@@ -1,7 +1,7 @@
 """A running beam search, one token at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,8 +12,10 @@ from attnfast.decoding.choices import Output
 from attnfast.decoding.hypothesis import Hypothesis
 from attnfast.decoding.outputs import StepOutputs
 from attnfast.decoding.rules import Rules, Sentences, check_vocabulary
+from attnfast.decoding.state import followed
 
 Step = Callable[[Tensor, Any], tuple[Tensor, Any] | tuple[Tensor, Any, Any]]
+_NONE: frozenset[int] = frozenset()
 
 
 class Job(NamedTuple):
@@ -38,7 +40,7 @@ class Search(ABC):
         self.stepped, self.is_aligned = (len(self.sentences.limits), 1), False
         self.given: list[Tensor] = []  # its tensors, once it is aligned
         # The places of those of its tensors that are the same for all beams of a sentence.
-        self.shared: frozenset[int] = frozenset()
+        self.shared = _NONE
         self.steps, self.last_step = 0, max(self.sentences.limits, default=-1)
         self.outputs = StepOutputs()
         self.vocabulary: int | None = None
@@ -72,20 +74,32 @@ class Search(ABC):
     def hypotheses(self) -> list[list[Hypothesis]]:
         """The results, once no step is left."""
 
-    def advance(self, step: Step | None = None) -> None:
-        """Make one token with the step as written, or with a wrapper around it."""
+    def advance(self, most: int = 1, step: Step | None = None) -> None:
+        """Make tokens with the step as written, or a wrapper of it, while their shape lasts."""
         self.align()
-        features, new, outputs = checked((step or self.step)(self.tokens, self.state), self.stepped)
-        unchanged: Any = ()
-        if self.stepped[1] == 1:
-            pairs = enumerate(zip(self.given, nests.tensors_in(new), strict=False))
-            unchanged = [at for at, (old, own) in pairs if old is own]
-        self.conclude(self.choose(features), new, frozenset(unchanged), outputs)
+        step, stepped, last = step or self.step, self.stepped, self.steps + most - 1
+        while True:
+            features, new, outputs = checked(step(self.tokens, self.state), stepped)
+            self.conclude(self.choose(features), new, _NONE, outputs)
+            if self.steps > last or self.steps > self.last_step:
+                return
+            self.align()
+            if self.stepped != stepped:
+                return
 
-    def take_aligned(self, state: Any, tensors: list[Tensor], shape: Any) -> None:
-        if self.stepped[1] == 1:
-            self.shared = frozenset(range(len(tensors)))
-        self.state, self.given, self.stepped, self.is_aligned = state, tensors, shape, True
+    def follow(self, origins: Tensor | None, shape: Any) -> None:
+        """Align the state: see `followed`. What all of a sentence's beams share need not move."""
+        staying: Sequence[Tensor | None] = ()
+        if shape == self.stepped:
+            if self.shared:
+                own = enumerate(nests.tensors_in(self.state))
+                staying = [x if at in self.shared else None for at, x in own]
+            elif shape[1] == 1:
+                staying = self.given
+        self.state, self.given = followed(self.state, origins, self.stepped, staying)
+        if self.stepped[1] == 1 and shape[1] > 1:
+            self.shared = frozenset(range(len(self.given)))
+        self.stepped, self.is_aligned = shape, True
 
     def move_on(self, steps: int, new_state: Any, shared: frozenset[int]) -> None:
         self.steps += steps
@@ -102,15 +116,15 @@ class Search(ABC):
 
 def checked(returned: Any, stepped: tuple[int, ...]) -> tuple[Tensor, Any, Any]:
     """Check what a step returned, and give its features, its state and its outputs."""
-    has_parts = isinstance(returned, tuple | list) and len(returned) in (2, 3)
-    if not has_parts or not isinstance(returned[0], Tensor):
+    count = len(returned) if isinstance(returned, (tuple, list)) else 0
+    if count not in (2, 3) or not isinstance(returned[0], Tensor):
         wanted = "(features, state) or (features, state, outputs)"
         raise TypeError(f"step must return {wanted}, got {returned!r:.60}")
-    features = returned[0]
-    if features.dim() != 3 or features.shape[:2] != stepped:
+    shape = (features := returned[0]).shape
+    if len(shape) != 3 or shape[0] != stepped[0] or shape[1] != stepped[1]:
         raise ValueError(
             f"step must return features shaped (B, beams, width), with the (B, beams) of its "
             f"tokens, {tuple(stepped)}, got {tuple(features.shape)}. Finished sentences "
             "leave the batch, so whatever has a row for each sentence belongs in the state"
         )
-    return features, returned[1], returned[2] if len(returned) == 3 else None
+    return features, returned[1], returned[2] if count == 3 else None

@@ -1,7 +1,7 @@
 """A decoder's state: a nest of tensors, which move with their beams, and memories."""
 
 import math
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -53,27 +53,30 @@ def with_memories_of(state: Any, rows: Sequence[int]) -> Any:
 
 
 def followed(
-    state: Any, origins: Tensor | None, stepped: tuple[int, ...], left: Container[int]
+    state: Any, origins: Tensor | None, stepped: tuple[int, ...], staying: Sequence[Tensor | None]
 ) -> tuple[Any, list[Tensor]]:
     """Tensors (*stepped, ...) -> (B, beams, ...): each beam gets a copy of the row it goes on from.
 
-    Without origins, that is its own row. Those at the places in `left`, as `tensors_in` counts
-    them, stay as they are. Returns the new state, and its tensors.
+    Without origins, that is its own row. A tensor that has its own place in `staying`, as
+    `tensors_in` counts them, stays as it is. Returns the new state, and its tensors.
     """
     tensors: list[Tensor] = []
+    (batch, beams), others = stepped, iter(staying)
 
     def follow(leaf: Any) -> Any:
-        if isinstance(leaf, Tensor) and (shape := leaf.shape)[:2] == stepped:
-            if len(tensors) in left:
-                pass
-            elif origins is None:
-                leaf = leaf.clone(memory_format=torch.contiguous_format)
-            else:
-                rows = leaf.flatten(0, 1).index_select(0, origins.flatten())
-                leaf = rows.view(origins.shape + shape[2:])
-            tensors.append(leaf)
-            return leaf
-        if is_memory(leaf):
+        if isinstance(leaf, Tensor):
+            shape = leaf.shape
+            if len(shape) > 1 and shape[0] == batch and shape[1] == beams:
+                if leaf is next(others, None):
+                    pass
+                elif origins is None:
+                    leaf = leaf.clone(memory_format=torch.contiguous_format)
+                else:
+                    rows = leaf.flatten(0, 1).index_select(0, origins.flatten())
+                    leaf = rows.view(*origins.shape, *shape[2:])
+                tensors.append(leaf)
+                return leaf
+        elif is_memory(leaf):
             return leaf
         name = next(name for name, other in leaves(state, "state") if other is leaf)
         _check_leaf(f"the step's new {name}", leaf)

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from typing import TYPE_CHECKING
 
 import torch
@@ -45,21 +46,20 @@ class Stepper:
         self._others_are_served = bool(self._captures.kept) and not self._captures.has_missed
         self._captures.has_missed = False
         self._loop: Loop | None = None
-        self._weighed, self._weight = (0, 0), 1  # a step of this (B, beams) counts as this many
 
     def advance(self, most: int) -> None:
         """Make one token or, in a loop, up to this many."""
         search, captures, before = self._search, self._captures, self._search.steps
         if not (self._compiles or self._wants_graph):
-            return search.advance()
+            return search.advance(most)
         if not (captures.kept or self._demanded or self._needs_graph or captures.is_due):
-            return self._advance_as_written()
+            return self._advance_as_written(most)
         try:
             if not (self._loop and self._loop.goes_on()):
                 self.close(is_last=False)
                 self._loop = self._start_graph() if self._wants_graph else self._start_loop()
             if self._loop is None:
-                return self._advance_as_written()
+                return self._advance_as_written(1)
             self._loop.advance(most)
         except StepFailed as failure:
             # As written, it raises the error that its author would see, or catches it.
@@ -74,19 +74,18 @@ class Stepper:
             self._wants_graph = False
         captures.steps += search.steps - before
 
-    def _advance_as_written(self) -> None:
-        """Make one token, and count its work towards a capture."""
-        search, step = self._search, None
+    def _advance_as_written(self, most: int) -> None:
+        """Make up to this many tokens, and count their work, until a capture is due."""
+        search, captures = self._search, self._captures
         search.align()
-        if search.stepped != self._weighed and search.steps:
-            batch, beams = self._weighed = search.stepped
-            size, weight = batch * beams * self._size_of_a_beam, self._captures.weight
-            if weight.is_outdated(size) and work.can_count() and not cache.watcher():
-                step = functools.partial(weight.counted, search.step, size)
-                self._weighed = 0, 0
-            self._weight = weight.of(size)
-        search.advance(step)
-        self._captures.steps += self._weight
+        before, size = search.steps, math.prod(search.stepped) * self._size_of_a_beam
+        if not captures.weight.is_outdated(size) or not work.can_count() or cache.watcher():
+            search.advance(min(most, max(-(-captures.steps_left // captures.weight.of(size)), 1)))
+        elif before == 0:  # which is often unlike the others
+            search.advance()
+        else:
+            search.advance(1, functools.partial(captures.weight.counted, search.step, size))
+        captures.steps += (search.steps - before) * captures.weight.of(size)
 
     @functools.cached_property
     def _size_of_a_beam(self) -> int:
@@ -184,6 +183,6 @@ class Stepper:
             return None
         # A Program reads one beam's copy of what it never changes. Other code may have changed it.
         for tensor in [given[at] for at in match.capture.invariant if at - 1 not in search.shared]:
-            if not torch.equal(tensor, tensor[:, :1].expand_as(tensor)):
+            if search.stepped[1] > 1 and not torch.equal(tensor, tensor[:, :1].expand_as(tensor)):
                 return None
         return match

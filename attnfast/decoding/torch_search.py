@@ -90,8 +90,7 @@ class TorchSearch(Search):
         origins = self.beams.origins if self.steps else self.beams.origins[:, :1]
         if self.paths is not None:
             self.paths = with_room(followed(self.paths, origins, self.stepped, ())[0], self.steps)
-        left = self.shared if origins.shape == self.stepped else ()
-        self.take_aligned(*followed(self.state, origins, self.stepped, left), tuple(origins.shape))
+        self.follow(origins, tuple(origins.shape))
 
     def choose(self, features: Tensor) -> Choices:
         check_logits(logits := self.output(features), features)

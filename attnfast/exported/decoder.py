@@ -19,7 +19,6 @@ from attnfast.exported.inputs import Inputs, Named, Values
 from attnfast.exported.preparation import Prepared
 from attnfast.exported.storage import Exported
 from attnfast.program import loop_plan
-from attnfast.program.loop_plan import LoopPlan
 from attnfast.program.sizes import value_of
 from attnfast.support.extras import MissingExtraError
 from attnfast.support.native import import_cpu_kernels

@@ -40,11 +40,12 @@ def with_tables(program: Program, weights: Weights) -> Program:
             continue
         lookup, embedded = found
         uses = _uses_of(program, buffer, weights)
-        outputs = sum([len(x) for use in uses for x in use.columns])
-        entries = uses and (uses[0].columns[0].shape[1] if embedded is None else len(embedded[0]))
-        if not uses or entries * outputs * 4 > heuristics.LARGEST_TABLE:
+        if not uses:
             continue
         matrix = np.concatenate([x for use in uses for x in use.columns])
+        outputs, entries = len(matrix), matrix.shape[1] if embedded is None else len(embedded[0])
+        if entries * outputs * matrix.itemsize > heuristics.LARGEST_TABLE:
+            continue
         table = matrix.T if embedded is None else weights.product(embedded[0], matrix * embedded[1])
         indices = lookup.arguments["indices" if lookup.kind == "embedding" else "self"]
         result = weights.new_view((*indices.shape, outputs))
@@ -98,7 +99,7 @@ def with_multiplied_values(program: Program, weights: Weights) -> tuple[Program,
             continue
         matrix = np.concatenate([x for use in uses for x in use.columns])
         multiplied = weights.new_view((rows.shape[0], len(matrix)))
-        arguments = {"inputs": [rows], "layers": [{"weight": weights.add(matrix)}]}
+        arguments: Any = {"inputs": [rows], "layers": [{"weight": weights.add(matrix)}]}
         product = writer._replace(name="linear", arguments=arguments, results=(multiplied,))
         result = weights.new_view((*context.shape[:-1], len(matrix)))
         arguments = writer.arguments | {

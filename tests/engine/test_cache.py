@@ -43,22 +43,21 @@ def test_the_thresholds_that_ship(cpu):
     assert captures.attempts == 0
     check_search(step, table[:1], nn.Identity(), **steps(300))
     assert captures.attempts == 1 and native_steps(cpu) == 200
-    # Two sentences need another capture, which the steps since the last must earn.
-    search(step, table[:2], nn.Identity(), **steps(heuristics.STEPS_BEFORE_CAPTURE - 200))
+    # Another dtype needs another capture, which the steps since the last must earn.
+    search(step, table[:2].double(), nn.Identity(), **steps(heuristics.STEPS_BEFORE_CAPTURE - 200))
     assert captures.attempts == 1
-    search(step, table[:2], nn.Identity(), **steps(2))
+    search(step, table[:2].double(), nn.Identity(), **steps(2))
     assert captures.attempts == 2
 
 
-def test_later_steps_are_captured_before_a_first(cpu, captures_at_once, monkeypatch):
+def test_later_steps_are_captured_before_a_first_that_differs(cpu, captures_at_once):
     def step(_, x):
-        return x, x.tanh()
+        return x.float(), x.float().tanh()
 
-    search(step, torch.randn(1, 5), nn.Identity())
-    monkeypatch.setattr(heuristics, "STEPS_BEFORE_CAPTURE", 20)
-    for _ in range(2):
-        search(step, torch.randn(2, 5), nn.Identity())
-    assert [x.program.given[0].shape[1] == 1 for x in cache.captures_of(step).kept] == [False] * 2
+    for _ in range(3):
+        check_search(step, torch.randn(2, 5).double(), nn.Identity())
+    kept = cache.captures_of(step).kept
+    assert [x.program.given[1].dtype for x in kept] == ["float64", "float32"]
 
 
 def test_a_capture_knows_the_shapes_of_cudas_gru():
@@ -98,8 +97,7 @@ def test_new_lengths_batches_and_models_capture_nothing(cpu, captures_at_once):
         decoder = toy.Decoder(seed)
         first = decoder.first_state(toy.sources(count, keys))
         check_search(decoder.step, first, decoder.output, beam=beam)
-    # One for the first step, with its one beam, and one for the others.
-    assert cache.captures_of(decoder.step).attempts == 2 and native_steps(cpu) == 9
+    assert cache.captures_of(decoder.step).attempts == 1 and native_steps(cpu) == 10
 
 
 def test_a_length_in_a_closure_is_a_run_time_size(cpu, captures_at_once):
@@ -140,12 +138,12 @@ def test_the_users_own_compiler_is_left_as_it_was(cpu, captures_at_once, monkeyp
             check_search(step, torch.randn(count, 5), nn.Identity())
         assert (config.get_config_copy(), {k: dict(v) for k, v in utils.counters.items()}) == before
         compiled(torch.ones(3))
-    assert counter.frame_count == 1 and native_steps(cpu) == 9
+    assert counter.frame_count == 1 and native_steps(cpu) == 10
     # Nor does the user's reset reach ours.
     torch.compiler.reset()
     monkeypatch.setattr(cache.Captures, "is_due", False)
     check_search(step, torch.randn(2, 5), nn.Identity())
-    assert native_steps(cpu) == 9
+    assert native_steps(cpu) == 10
 
 
 def test_another_thread_can_cancel_a_search(cpu, captures_at_once):

@@ -154,8 +154,10 @@ struct Tasks {
 };
 
 template <typename Work>
-ATTNFAST_INLINE void for_each_block(Range outputs, const Work& work) {
-  for (int64_t first = outputs.begin; first < outputs.end; first += kBlockOutputs) {
+ATTNFAST_INLINE void for_each_block(Range outputs, const Work& work, bool backwards = false) {
+  const int64_t blocks = ceil_div(outputs.size(), kBlockOutputs);
+  for (int64_t at = 0; at < blocks; ++at) {
+    const int64_t first = outputs.begin + (backwards ? blocks - 1 - at : at) * kBlockOutputs;
     work(Range{first, lesser(first + kBlockOutputs, outputs.end)});
   }
 }

@@ -86,6 +86,13 @@ struct Ranking : Best<Ranked> {
     largest = to;
   }
 
+  // What a logit must exceed. Of two that tie the earlier token wins, whichever block came first.
+  ATTNFAST_INLINE float least_to_enter(Range tokens) const {
+    const float worst = heap[0].logit;
+    return heap[0].token < tokens.end ? worst
+                                      : worst - __builtin_fabsf(worst) * 0x1p-22f - 0x1p-126f;
+  }
+
   // logits has room for four more vectors. Those of the ends wait in the places of their scores.
   void add(float* logits, Range tokens, const Choices& row) {
     const int64_t count = tokens.size(), room = round_up(count, 4 * kLanes);
@@ -96,14 +103,16 @@ struct Ranking : Best<Ranked> {
       row.scores[row.others + at] = row.allows(end) ? logits[end - tokens.begin] : kMinusInfinity;
     }
     Vec most = splat(kMinusInfinity);
+    float least = least_to_enter(tokens);
     for (int64_t at = 0; at < count; at += kLanes) {
       const Vec x = load(logits + at);
       most = at_least(most, x);
-      for (uint32_t lanes = lanes_above(x, heap[0].logit); lanes; lanes &= lanes - 1) {
-        const int64_t place = at + __builtin_ctz(lanes), token = tokens.begin + place;
-        if (logits[place] > heap[0].logit && row.ranks(token)) {
-          replace_worst({logits[place], token});
-        }
+      for (uint32_t lanes = lanes_above(x, least); lanes; lanes &= lanes - 1) {
+        const int64_t place = at + __builtin_ctz(lanes);
+        const Ranked entry{logits[place], tokens.begin + place};
+        if (!heap[0].is_behind(entry) || !row.ranks(entry.token)) continue;
+        replace_worst(entry);
+        least = least_to_enter(tokens);
       }
     }
     // A block's sum rests on its own peak, and blocks are joined in doubles. So the scores do not
@@ -193,14 +202,16 @@ inline void top_tokens_of_rows(const Call& c) {
     const Range multiplied = c.logits ? Range{} : rows;
     const Product product = input_product(c, multiplied, scratch, list);
     const Rows block = take_block(rows.size(), scratch);
-    for_each_block(tokens, [&](Range some) {
+    const auto rank_block = [&](Range some) {
       const Rows logits = c.logits ? block : product.compute(some, block);
       for (int64_t r = rows.begin; r < rows.end; ++r) {
         float* own = logits[r - rows.begin];
         if (c.logits) load_row(row_of(c.logits, c.dtype, list[r]) + some.begin, some.size(), own);
         ranking_of(part, r).add(own, some, Choices(c, list[r]));
       }
-    });
+    };
+    // Every other step goes backwards, and so starts with the weights that are still in L2.
+    for_each_block(tokens, rank_block, c.step % 2 != 0);
   });
   for (int64_t r = 0; r < count; ++r) {
     for (int64_t part = 1; part < tasks.parts; ++part) ranking_of(0, r).merge(ranking_of(part, r));
