@@ -33,11 +33,10 @@ def _sub(operation: Operation, first: Any, second: Any, alpha: Any = 1) -> Calls
 
 
 def _div(operation: Operation, first: Any, second: Any, rounding_mode: Any = None) -> Calls:
-    require(rounding_mode in (None, "floor"))
-    call = (
-        ("quotient", _whole_division(first, second)) if rounding_mode else ("div", [first, second])
-    )
-    return [elementwise(*call, operation.results[0])]
+    if rounding_mode is None:
+        return [elementwise("div", [first, second], operation.results[0])]
+    require(rounding_mode == "floor")
+    return [elementwise("quotient", _whole_division(first, second), operation.results[0])]
 
 
 def _whole_division(x: object, divisor: object) -> list[object]:
