@@ -71,7 +71,8 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--steps", type=int, default=400)
     parser.add_argument("--file", type=Path, default=Path("recogniser.safetensors"))
     options, random = parser.parse_args(arguments), np.random.default_rng(1)
-    model, example = train(options.steps, random), (torch.zeros(2, 8, BANDS), torch.tensor([8, 6]))
+    model = train(options.steps, random)
+    example = tuple(map(torch.from_numpy, utterances(8, random)[:2]))
     attnfast.export(options.file, model.step, example, model.output, encode=model.encode)
 
     # A server needs only the file, `load` and its `generate`, which run without torch.

@@ -141,7 +141,7 @@ class Decoder:
                 raise
             why = f"the decoder's file is damaged, or it cannot serve these shapes: {error!s:.200}"
             raise ValueError(why) from None
-        raise IndexError(why or f"an index is negative or outside its table, at step {step}")
+        raise IndexError(why or f"a token, an index or a length is out of range, at step {step}")
 
     def _run(self, beams: Any, arrays: Named, values: Values, limit: int) -> tuple[Any, int]:
         """Run the native loop to its end, and return it with its status."""

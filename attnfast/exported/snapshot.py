@@ -29,7 +29,7 @@ def snapshot(traced: Traced, arguments: Sequence[Tensor], nest_of_inputs: Any) -
     views = [program.inputs[places[id(x)]] for x in arguments]
     brought = {x.buffer for x in views}
     program, tensors = _with_constants_folded(program, traced, {*range(count), *brought})
-    program, encoder = _with_encoder_apart(program, brought)
+    program, encoder = _with_encoder_apart(_without_empty_results(program), brought)
     program = program._replace(inputs=(*program.given, *views), names=(), constants={})
     _check_has_kernels(encoder + program.operations, [*program.inputs, *program.results])
     used = ir.read_by(encoder + program.operations) | {x.buffer for x in program.results}
@@ -87,6 +87,15 @@ def _with_constants_folded(
     return program._replace(once=once), {a: b for a, b in frame.buffers.items() if a not in varying}
 
 
+def _without_empty_results(program: Program) -> Program:
+    """No kernel takes an empty tensor, and none needs to write one."""
+
+    def kept(operations: Operations) -> Operations:
+        return tuple([x for x in operations if x.has_effects or any(y.extent for y in x.results)])
+
+    return program._replace(once=kept(program.once), step=kept(program.step))
+
+
 def _with_encoder_apart(program: Program, inputs: set[int]) -> tuple[Program, Operations]:
     """Move to the encoder all that the inputs lead to before there is a state or a beam."""
     states = len(program.given) - 1
@@ -105,11 +114,25 @@ def _with_encoder_apart(program: Program, inputs: set[int]) -> tuple[Program, Op
         raise Refusal("its first state is random")
     encoder = list(needed_by(encoded - late | {x.buffer for x in firsts}, program.once))
     once = tuple([x for x in program.once if not any(x is y for y in encoder)])
+    if _sentence_numbers(program, encoded | late) & ir.read_by(once + program.step):
+        raise Refusal("it numbers its sentences with arange, but their places change as they leave")
     for first, given in zip(firsts, program.given[1:], strict=True):
         if first.extent != 0:
             encoder.append(ir.copy_of(first, first._replace(buffer=given.buffer, offset=0)))
     count = program.output_count - states
     return program._replace(once=once, results=results, output_count=count), tuple(encoder)
+
+
+def _sentence_numbers(program: Program, others: set[int]) -> set[int]:
+    """The buffers but `others` that follow from an `arange` of the sentences.
+
+    One of `encode` must stay with its sentence and one of the step must not. Here they look alike.
+    """
+    batch, numbers = ir.symbols_in(program.given[0].shape[0]), set[int]()
+    for x in program.once:
+        if x.reads & numbers or (x.kind == "arange" and batch & ir.symbols_in(x)):
+            numbers |= x.writes - others
+    return numbers
 
 
 def _check_has_kernels(operations: Sequence[Operation], views: Sequence[View]) -> None:

@@ -83,7 +83,7 @@ def traced(given: list[Tensor], arguments: tuple[Any, ...], source: Source) -> T
         program = compiler.optimise(capture.lower(trace), lambda *_: 0)
         program = share_buffers(edit_in_place(program, {}))
         Guards(trace)  # which refuse what Dynamo imitates inexactly
-        assumed = _assumptions_of(trace)
+        assumed = _without_consequences(_assumptions_of(trace))
         equations = [x.args for x in assumed if isinstance(x, sympy.Eq)]
         equations += [(b, a) for a, b in equations]
         names = sorted({*program.symbols, *[str(y) for x in assumed for y in x.free_symbols]})
@@ -112,6 +112,16 @@ def _assumptions_of(trace: dynamo.Trace) -> list[Any]:
     values = zip(fixed, trace.reader(fixed.values())(trace.local), strict=True)
     numbers = {symbol: sympy.Integer(value) for symbol, value in values}
     return [x for x in [x.xreplace(numbers) for x in assumed] if x is not sympy.true]
+
+
+def _without_consequences(assumed: list[Any]) -> list[Any]:
+    """Drop the assumptions that follow from one which says what a symbol is."""
+    for equation in [x for x in assumed if isinstance(x, sympy.Eq)]:
+        for symbol, value in (equation.args, equation.args[::-1]):
+            if symbol.is_Symbol and not value.has(symbol) and equation in assumed:
+                follow = [x for x in assumed if x.xreplace({symbol: value}).expand() is sympy.true]
+                assumed = [x for x in assumed if x is equation or x not in follow]
+    return assumed
 
 
 def symbols_in(text: str) -> set[str]:

@@ -44,7 +44,8 @@ def _check_writes(exported: Exported) -> None:
     written = {*ir.written_by(operations), *range(len(program.given))}
     if len(set(brought)) < len(brought) or not written.isdisjoint(brought):
         raise ValueError("it writes to a weight or to an input")
-    if not ir.read_by(operations) | {x.buffer for x in program.results} <= written.union(brought):
+    read = ir.read_by(operations) | {x.buffer for x in program.results if x.extent != 0}
+    if not read <= written.union(brought):
         raise ValueError("it reads what nothing writes")
     for x in operations:
         others = {name: y for name, y in x.arguments.items() if name != "self" or not x.is_in_place}

@@ -70,6 +70,23 @@ def test_closures_constants_and_an_input_of_which_only_the_shape_is_read(path):
     case.check_sizes(lambda batch, keys: (*model.inputs(batch, keys), torch.zeros(batch + 1)))
 
 
+def test_empty_and_scalar_tensors_and_a_dtype_that_is_only_carried(path):
+    model = Model()
+
+    def encode(frames, lengths, scale, words):
+        return model.encode(frames * scale, lengths), frames[:, :0], words
+
+    def step(tokens, state):
+        hidden, new = model.step(tokens, state[0])
+        return hidden, (new, *state[1:]), (*state[1:], hidden[..., :0])
+
+    def inputs_of(batch, keys):
+        words = torch.randint(9, (batch, keys), dtype=torch.int32)
+        return *model.inputs(batch, keys), torch.tensor(0.5), words
+
+    Case(path, step, inputs_of(3, 7), model.output, encode).check_sizes(inputs_of)
+
+
 def test_a_model_that_bars_the_first_tokens(path):
     model, barred = Model(), torch.arange(WORDS) < 6
 

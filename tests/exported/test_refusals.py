@@ -83,6 +83,15 @@ def test_an_encoder_that_edits_its_argument_leaves_the_example_as_it_is(path):
     assert (FRAMES == 1).all()
 
 
+@pytest.mark.parametrize("shift", [0, 3])  # 3 shows only in a larger batch than the example
+def test_a_memory_that_depends_on_a_sentences_place(path, shift):
+    def encode(frames, _):
+        lengths = (torch.arange(len(frames)) - shift).clamp(0, 1)
+        return MODEL.encode(frames, lengths)
+
+    assert "numbers its sentences" in refusal_of(path, encode=encode)
+
+
 def grows(tokens, state):
     return state[..., :WIDTH], torch.cat([state, state], -1)
 
