@@ -19,7 +19,8 @@ Problem read_problem(Reader& reader, Features features, std::string_view kernel,
   reader.operands([&](std::string_view name, const dlpack::View& view) {
     const auto is_named = [&](const OperandKind& kind) { return name == kind.name; };
     const OperandKind* kind = std::find_if(std::begin(kOperands), std::end(kOperands), is_named);
-    require(kind != std::end(kOperands) && view.rank > 0, "known operands");
+    require(kind != std::end(kOperands) && view.rank > 0 && name.substr(0, 4) != "grad",
+            "known operands");
     const int last = view.rank - 1;
     require(name == "mask" || view.sizes[last] == 1 || view.strides[last] == 1, "dense rows");
     if (view.rank == 3 && name == "key") {
@@ -35,6 +36,9 @@ Problem read_problem(Reader& reader, Features features, std::string_view kernel,
                     : kernel == "scores"   ? can_score && p.scores
                                            : can_score && p.value && p.context),
           "the operands of its attention");
+  require(bool(p.key_projection) == (p.key_features || p.history) &&
+              bool(p.history) == bool(p.filters) && (!p.filters || p.taps % 2 == 1),
+          "all the operands of a key term, or none");
   return p;
 }
 
