@@ -109,6 +109,17 @@ def test_an_operation_that_a_kernel_refuses(case, model, path):
         attnfast.load(path).generate(as_arrays(model.inputs(2, 5)), **SEARCH)
 
 
+@pytest.mark.parametrize("lost", ["key_projection", "history", "filters"])
+def test_an_attention_that_lacks_a_part_of_its_key_term(case, model, path, lost):
+    def change(described):
+        (attend,) = [x for x in described["program"]["step"] if "attend" in x["name"]]
+        attend["arguments"]["named"][lost] = {}
+
+    path.write_bytes(repacked(case, change))
+    with pytest.raises(ValueError, match=r"file is damaged.*operands of a key term"):
+        attnfast.load(path).generate(as_arrays(model.inputs(2, 5)), **SEARCH)
+
+
 @pytest.mark.parametrize("text", ["1 // (s1 - 3)", "9**9**9", "(-s1) ** 0.5", "s2", "max()"])
 def test_arithmetic_without_a_value_gives_none(text):
     assert expressions.parsed(text)({"s1": 3}) is None
