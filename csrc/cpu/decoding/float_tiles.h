@@ -17,6 +17,9 @@ constexpr int kFloatRows = 6;
 constexpr int kFloatRows = kLanes == 8 ? 3 : 2;
 #endif
 
+// Two tiles of such rows fit in L1 beside the one at work.
+constexpr int64_t kLongestPlainRow = 256;
+
 // A form says what a column of the weight holds, and multiplies vectors of columns.
 template <DType kStored>
 struct Floats {
@@ -120,6 +123,40 @@ ATTNFAST_INLINE void add_float_tile(Rows to, Rows inputs, const Tile& weights, i
   for (int r = 0; r < kRows; ++r) store_four(to[r], load_four(to[r]) + sum_each(sums[r]));
 }
 
+// As `add_float_tile` for all whole tiles of these outputs, with the same sums, where the rows are
+// whole vectors of float32. A short row's tile would spend a third of its time on the other cases.
+template <int kRows>
+inline void add_plain_tiles(Rows to, Rows inputs, const FloatWeight& weight, Range outputs) {
+  const int64_t stride = weight.stride, columns = weight.columns;
+  for (int64_t n = outputs.begin; n + kTile <= outputs.end; n += kTile) {
+    Vec sums[kRows][kTile];
+#pragma GCC unroll 32
+    for (int at = 0; at < kRows * kTile; ++at) sums[at / kTile][at % kTile] = Vec{};
+    const char* row = weight.row(n);
+    int64_t at = 0;
+    do {
+      Vec x[kRows];
+      for (int r = 0; r < kRows; ++r) {
+        Vec one = load(inputs[r] + at);
+        keep_in_register(one);
+        x[r] = one;
+      }
+      for (int c = 0; c < kTile; ++c) {
+        __builtin_prefetch(row + (c + 2 * kTile) * stride);
+        Vec w = read<DType::kFloat32>(row + c * stride);
+        keep_in_register(w);
+        for (int r = 0; r < kRows; ++r) sums[r][c] = fma(x[r], w, sums[r][c]);
+      }
+      row += sizeof(Vec);
+    } while ((at += kLanes) < columns);
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; ++r) {
+      float* results = to[r] + (n - outputs.begin);
+      store_four(results, load_four(results) + sum_each(sums[r]));
+    }
+  }
+}
+
 // Calls use(a constant that is `count`), for a count from 1 to kMost.
 template <int kMost, typename Use>
 ATTNFAST_INLINE void with_constant(int64_t count, const Use& use) {
@@ -143,7 +180,14 @@ template <typename Form>
 inline void add_float_product(Rows to, Rows inputs, int64_t rows, const FloatWeight& weight,
                               Range outputs, bool fetches = true) {
   const int64_t ahead = fetches ? kTile * weight.stride : 0;
-  for (int64_t n = outputs.begin; n < outputs.end; n += kTile) {
+  int64_t first = outputs.begin;
+  if (std::is_same_v<Form, Floats<DType::kFloat32>> && kLanes == 16 && 0 < rows &&
+      rows <= kFloatRows && weight.columns % kLanes == 0 && weight.columns <= kLongestPlainRow) {
+    with_constant<kFloatRows>(
+        rows, [&](auto size) { add_plain_tiles<size>(to, inputs, weight, outputs); });
+    first += outputs.size() / kTile * kTile;
+  }
+  for (int64_t n = first; n < outputs.end; n += kTile) {
     Tile tile{{}, Form::kType};
     for (int c = 0; c < kTile; ++c) tile.rows[c] = weight.row(lesser(n + c, outputs.end - 1));
     for_each_row_tile<kFloatRows>(rows, [&](int64_t r, auto size) {
