@@ -16,6 +16,7 @@ from pathlib import Path
 import numpy as np
 
 import attnfast
+from attnfast import heuristics
 from attnfast.exported import storage
 
 NUMBERS = [
@@ -65,6 +66,12 @@ def options_of(draw):
     return options
 
 
+def load(path, draw):
+    """These models are so small that few of their weights would be packed."""
+    heuristics.FEWEST_PACKED_OUTPUTS = draw.choice([1, 1000])
+    return attnfast.load(path)
+
+
 def search_validly(decoder, inputs, draw):
     count = len(decoder.generate(inputs, start=1, end=0, max_length=0))
     for _ in range(12):
@@ -112,7 +119,7 @@ def damage_an_array(arrays, draw):
 def outcome_of(path, inputs, draw):
     """Any exception but those that the manual names is left to end the process."""
     try:
-        decoder = attnfast.load(path)
+        decoder = load(path, draw)
     except ValueError as error:
         assert "is damaged" in str(error), error
         return "not loaded"
@@ -131,8 +138,9 @@ def main(module, corpus, count, seed):
     spec.loader.exec_module(sys.modules[spec.name])
     files, damaged = pickle.loads(Path(corpus).read_bytes()), Path(f"{corpus}.{seed}.damaged")
     for path, inputs in files.items():
+        draw = random.Random(seed)
         for own in inputs:
-            search_validly(attnfast.load(path), own, random.Random(seed))
+            search_validly(load(path, draw), own, draw)
     contents, outcomes = {path: storage.unpacked(path) for path in files}, collections.Counter()
     for number in range(int(count)):
         faulthandler.dump_traceback_later(300, exit=True)  # a hang
