@@ -36,7 +36,7 @@ MOST_QUERIES_OF_A_DOT_KERNEL, MOST_PAIRS_OF_A_DOT_KERNEL = 64, 1 << 13
 # step counts as several.
 STEPS_BEFORE_FIRST_CAPTURE, STEPS_BEFORE_CAPTURE = 5000, 1500
 # As written, an operator and each element of its result take as long as this many multiply-adds.
-WORK_OF_A_SMALL_STEP, WORK_OF_AN_OPERATOR, WORK_OF_AN_ELEMENT_IN_TORCH = 1 << 22, 1 << 17, 16
+WORK_OF_A_SMALL_STEP, WORK_OF_AN_OPERATOR, WORK_OF_AN_ELEMENT_IN_TORCH = 1 << 23, 1 << 17, 16
 # With and without padding, and a first step that differs. The wait doubles with each after those.
 USUAL_CAPTURES = 4
 # Repeated calls of a method before its first capture, and the factor by which a failure delays it.

@@ -5,18 +5,16 @@ The other version is a checkout in which the native modules are built. Each runs
 """
 
 import argparse
+import functools
 import itertools
-import json
 import statistics
-import subprocess
 import sys
-import time
 from pathlib import Path
 
 from attnfast.support import tables
+from benchmarks.processes import HERE, Worker, from_start_to_exit
 from benchmarks.whole_decoders import WORKLOADS
 
-HERE = Path(__file__).parents[1]
 TURNS = 5
 
 # It uses only what the manual shows, so that it runs on either version.
@@ -76,19 +74,6 @@ for _ in sys.stdin:
 """
 
 
-class Worker:
-    def __init__(self, checkout, script, *arguments):
-        command = [sys.executable, "-c", script, *map(str, arguments)]
-        pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = subprocess.Popen(command, cwd=checkout, text=True, **pipes)
-
-    def run(self, job):
-        """The seconds that it took, and its results."""
-        time.sleep(0.2)  # until the other's threads have stopped spinning
-        print(job, file=self.process.stdin, flush=True)
-        return json.loads(self.process.stdout.readline())
-
-
 def in_turns(name, contenders, run, turns=TURNS):
     rounds = [[run(contender) for contender in contenders] for _ in range(turns)]
     other, own = (statistics.median(x[0] for x in side) for side in zip(*rounds, strict=True))
@@ -99,15 +84,12 @@ def in_turns(name, contenders, run, turns=TURNS):
     return row
 
 
-def command_line(checkout, folder):
-    command = [sys.executable, "-m", "attnfast", "translate", folder]
-    start = time.perf_counter()
-    lines = subprocess.check_output(command, cwd=checkout, input=b"a dog .\n").splitlines()
-    return time.perf_counter() - start, lines
-
-
 def compare_translators(checkouts, folder, text):
-    yield in_turns("one line, start to exit", checkouts, lambda x: command_line(x, folder))
+    translate = functools.partial(from_start_to_exit, given=b"a dog .\n")
+    command = "-m", "attnfast", "translate", folder
+    for checkout in checkouts:  # which caches their bytecode
+        translate(checkout, *command)
+    yield in_turns("one line, start to exit", checkouts, lambda x: translate(x, *command))
     for int8 in (False, True):
         workers = [Worker(checkout, TRANSLATOR, folder, text, int8) for checkout in checkouts]
         # The first two leave the step uncaptured. The third is long enough to capture it.

@@ -73,11 +73,18 @@ class Slanext(Plain):
         return self.last(hidden), hidden
 
 
-def with_generate(model, encoded, beam, length, step=None):
+def with_generate(model, encoded, beam, length, step=None, **options):
     """Like those below, it gives the best `length` tokens that do not hold the end."""
     state, lengths = (encoded[:, -1], encoded), {"min_length": length, "max_length": length}
     ((best,),) = attnfast.generate(
-        step or model.step, state, model.output, start=START, end=END, beam=beam, **lengths
+        step or model.step,
+        state,
+        model.output,
+        start=START,
+        end=END,
+        beam=beam,
+        **lengths,
+        **options,
     )
     return torch.tensor(best.tokens)
 

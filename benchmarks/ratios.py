@@ -12,6 +12,7 @@ TOPICS = {
     "Whole decoders in attnfast.fused": "fused: ",
     "Plain steps in attnfast.generate": "generate: ",
     "The translator": "RNNsearch",
+    "An exported decoder": "exported: ",
     "Training in a CUDA graph": "graphed: ",
     "Options of a search": "option: ",
     "Products and cells": "product: ",

@@ -32,6 +32,11 @@ def model(config, device):
     return RNNsearch(config).to(device).eval().requires_grad_(False)
 
 
+def sources_of(model, count, length):
+    words, generator = min(model.config.source_vocabulary, 4000), torch.Generator().manual_seed(0)
+    return torch.randint(END + 1, words, (count, length), generator=generator).to(model.device)
+
+
 def products_alone(model, int8, rows, steps):
     """The limit: each step's products with weights, on attnfast's kernels, and nothing else."""
     weights = (model.attention.query_proj.weight, model.maxout.weight, model.output.weight)
@@ -65,9 +70,7 @@ def test_beam_decoding(captures_at_once, measure, contender, model, device, brie
     if int8 and contender == "compile":
         pytest.skip("it has no int8 form, and is timed in float32")
     count, length = [min(x, 4) if brief else x for x in WORKLOADS[workload]]
-    words = min(model.config.source_vocabulary, 4000)
-    generator = torch.Generator().manual_seed(0)
-    sources = torch.randint(END + 1, words, (count, length), generator=generator).to(device)
+    sources = sources_of(model, count, length)
     lengths = {"min_length": length, "max_length": length}
 
     def on_peer(peer):
@@ -83,7 +86,7 @@ def test_beam_decoding(captures_at_once, measure, contender, model, device, brie
             found = beam_search(own, tokens, beam=BEAM, **lengths)
             return [torch.tensor([best.score for best in found])]
 
-        run()  # a first search captures all steps but its first
+        run()  # which captures the step
     else:
         run = on_peer(contender)
     name = f"RNNsearch, {workload}, {'int8' if int8 else 'float32'}"
@@ -118,7 +121,7 @@ def test_an_option(captures_at_once, enter, contender, model, device, brief, opt
         return [torch.tensor([x.score for x in ranked])]
 
     with contenders.setting_of(contender):
-        run()  # a first search captures all steps but its first
+        run()  # which captures the step
         results = run()
     # Rounding may change a draw.
     tolerance = 1e-2 if int8 or "temperature" in options else 1e-4

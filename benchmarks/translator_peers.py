@@ -10,9 +10,7 @@ import pytest
 import torch
 from torch import nn
 
-from attnfast.decoding.generation import run_search
-from attnfast.decoding.search import Search
-from attnfast.decoding.stepper import Stepper
+import attnfast
 from attnfast.rnnsearch.search_options import TOKENS
 
 
@@ -93,9 +91,9 @@ def decoder(peer, model, int8, beam):
             first,
             Source(in_place("keys", model.attention.key_proj(values)), in_place("values", values)),
         )
-        # As `generate` does, but it would capture the step, and so time attnfast again.
-        search = Search(step, state, lambda x: x, beam=beam, **TOKENS, **lengths)
-        ranked = run_search(search, Stepper(search, cuda_graph=False, compiles=False))
+        ranked = attnfast.generate(
+            step, state, lambda x: x, beam=beam, compile=False, **TOKENS, **lengths
+        )
         return [(best.tokens, best.score) for (best,) in ranked]
 
     return decode

@@ -6,6 +6,7 @@ turns it off: everything then runs as written, after one warning.
 
 import contextlib
 import functools
+import gc
 import inspect
 import os
 import threading
@@ -62,6 +63,7 @@ def _after_fork() -> None:
         _capturing.release()
     else:
         Engine.failure = "the process was forked in the middle of a capture"
+        gc.enable()  # which that capture had paused
 
 
 os.register_at_fork(after_in_child=_after_fork)
@@ -75,6 +77,9 @@ def capturing() -> Iterator[types.ModuleType]:
     with _capturing, signals.raising_at_the_end():
         Captures.has_loaded_dynamo = True
         was_uncounted, thread.is_uncounted = thread.is_uncounted, True
+        # Dynamo makes objects by the million, and each collection would walk all of them.
+        was_collecting = gc.isenabled()
+        gc.disable()
         try:
             yield Engine.load()
         except Refusal:
@@ -84,6 +89,8 @@ def capturing() -> Iterator[types.ModuleType]:
             raise Refusal(f"its capture failed ({error!r:.200})") from None
         finally:
             thread.is_uncounted = was_uncounted
+            if was_collecting:
+                gc.enable()
 
 
 class Captures(Generic[Kind]):
