@@ -85,8 +85,8 @@ decoder = attnfast.load({str(STORED)!r})
 def test_workers_that_are_forked_after_a_search(first):
     code = f"""{first}
 import multiprocessing, os, numpy, attnfast
-{SEARCH}
 threads = len(os.listdir("/proc/self/task"))
+{SEARCH}
 expected = [search(seed) for seed in range(4)]
 assert len(os.listdir("/proc/self/task")) > threads or os.cpu_count() == 1
 with multiprocessing.get_context("fork").Pool(2) as pool:
