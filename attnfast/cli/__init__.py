@@ -5,6 +5,8 @@ exit status. Only the chosen one is imported, and it imports optional packages o
 """
 
 import argparse
+import atexit
+import gc
 import importlib
 import os
 import sys
@@ -47,7 +49,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. A user's mistake is reported in one line."""
     # Python leaves None for a stream that the shell has closed.
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
-    arguments = sys.argv[1:] if arguments is None else arguments
+    if arguments is None and (arguments := sys.argv[1:])[:1] == ["translate"]:
+        _start_quickly()
     options = build_parser(arguments).parse_args(arguments)
     try:
         if sys.stdout is None and options.command != "train":
@@ -70,6 +73,16 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message, status = "out of memory: use a smaller model, batch or beam", 1
     print(f"attnfast {options.command}: {message}", file=sys.stderr)
     return status
+
+
+def _start_quickly() -> None:
+    """Save a fifth of the time that a process takes to translate one line from an export."""
+    atexit.register(gc.freeze)  # or Python would search all objects for cycles as it exits
+    # NumPy's threads spin once they have started, on the cores that the search needs.
+    if "OPENBLAS_NUM_THREADS" not in os.environ:
+        os.environ["OPENBLAS_NUM_THREADS"] = "1"
+        importlib.import_module("numpy")
+        del os.environ["OPENBLAS_NUM_THREADS"]
 
 
 def _drop_unwritable_output() -> None:

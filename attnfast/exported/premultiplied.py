@@ -33,32 +33,60 @@ class _Use(NamedTuple):
     columns: list[np.ndarray]  # of each of its weights, which that part meets
 
 
-def with_tables(program: Program, weights: Weights) -> Program:
-    """Replace the products of embeddings and of one-hot rows by lookups."""
+class Table(NamedTuple):
+    """The products of an embedding's rows, which a step computes until they are stored."""
+
+    buffer: int  # of those products
+    embedding: View
+    indices: View
+
+
+def with_lookups_apart(program: Program, weights: Weights) -> tuple[Program, list[Table]]:
+    """Give each embedding a product of its own. That of a one-hot row is a lookup already."""
+    tables = []
     for buffer in list(ir.written_by(program.step)):
-        if (found := _lookup_behind(program, buffer, weights)) is None:
+        found, uses = _lookup_behind(program, buffer, weights), _uses_of(program, buffer, weights)
+        if found is None or not uses:
             continue
-        lookup, embedded = found
-        uses = _uses_of(program, buffer, weights)
-        if not uses:
-            continue
-        matrix = np.concatenate([x for use in uses for x in use.columns])
-        outputs, entries = len(matrix), matrix.shape[1] if embedded is None else len(embedded[0])
-        if entries * outputs * matrix.itemsize > heuristics.LARGEST_TABLE:
-            continue
-        table = matrix.T if embedded is None else weights.product(embedded[0], matrix * embedded[1])
+        (lookup, factor), matrix = found, np.concatenate([x for use in uses for x in use.columns])
         indices = lookup.arguments["indices" if lookup.kind == "embedding" else "self"]
-        result = weights.new_view((*indices.shape, outputs))
-        arguments = {"weight": weights.add(table), "indices": indices}
-        new = lookup._replace(name="aten.embedding.default", arguments=arguments, results=(result,))
+        result = weights.new_view((ir.product(indices.shape), len(matrix)))
+        if lookup.kind == "embedding":
+            embedding, rows = lookup.arguments["weight"], lookup.results[0].as_rows()
+            is_packed = len(matrix) >= heuristics.FEWEST_PACKED_OUTPUTS
+            if not is_packed or embedding.shape[0] * len(matrix) * 4 > heuristics.LARGEST_TABLE:
+                continue
+            tables.append(Table(result.buffer, embedding, indices))
+            layer = {"weight": weights.add(matrix * np.float32(factor))}
+            new = lookup._replace(name="linear", arguments={"inputs": [rows], "layers": [layer]})
+        else:
+            new = _lookup(lookup, weights.add(matrix.T), indices)
         step = _with_addends(program, uses, result, weights)
-        step.insert(uses[0].place, new)
+        step.insert(uses[0].place, new._replace(results=(result,)))
         program = drop_unused(program._replace(step=tuple(step)))
-    return program
+    return program, tables
 
 
-def _lookup_behind(program: Program, buffer: int, weights: Weights) -> tuple[Operation, Any] | None:
-    """The lookup that fills a buffer, with its table and a factor. One-hot rows have neither."""
+def with_tables_stored(program: Program, tables: list[Table], weights: Weights) -> Program:
+    """Look those products up. A packed product gives a row the same bits in any batch."""
+    step, by_buffer = list(program.step), {x.buffer: x for x in tables}
+    for at, x in enumerate(step):
+        if x.results and (table := by_buffer.get(x.results[0].buffer)):
+            packed = x.arguments["layers"][0]["weight_packed"]
+            stored = weights.product(table.embedding, packed, x.results[0].shape[-1])
+            step[at] = _lookup(x, stored, table.indices)
+    return drop_unused(program._replace(step=tuple(step)))
+
+
+def _lookup(origin: Operation, table: View, indices: View) -> Operation:
+    arguments = {"weight": table, "indices": indices}
+    return origin._replace(name="aten.embedding.default", arguments=arguments)
+
+
+def _lookup_behind(
+    program: Program, buffer: int, weights: Weights
+) -> tuple[Operation, float] | None:
+    """The lookup of the tokens that fills a buffer, and the factor by which it is multiplied."""
     writer, factor = _only_writer(program, buffer), 1.0
     if writer is not None and writer.name in ("aten.mul.Tensor", "copy"):
         source, factor, *_ = *writer.arguments.values(), 1.0
@@ -73,10 +101,10 @@ def _lookup_behind(program: Program, buffer: int, weights: Weights) -> tuple[Ope
     indices = writer.arguments.get("indices") or writer.arguments.get("self")
     if not isinstance(indices, View) or not indices.is_contiguous or indices.buffer != 0:
         return None
-    if writer.kind == "one_hot" and factor == 1:
-        return writer, None
-    table = weights.matrix_of(writer.arguments["weight"]) if writer.kind == "embedding" else None
-    return None if table is None else (writer, (table, np.float32(factor)))
+    is_known = (
+        writer.kind == "embedding" and weights.matrix_of(writer.arguments["weight"]) is not None
+    )
+    return (writer, factor) if is_known or (writer.kind == "one_hot" and factor == 1) else None
 
 
 def with_multiplied_values(program: Program, weights: Weights) -> tuple[Program, list[WeightedSum]]:

@@ -19,33 +19,57 @@ from attnfast.program.sizes import value_of
 
 
 class Prepared:
-    """A decoder's plans, each with its twin in C++, and their weights by buffer."""
+    """A decoder's weights by buffer, and its plans, which are made when a search first needs them.
+
+    Two threads may make the same one at once. That wastes a little, and needs no lock in a fork.
+    """
 
     def __init__(self, exported: Exported, kernels: tuple[Any, str], threads: int) -> None:
-        module, instruction_set = kernels
+        self._module, instruction_set = kernels
         taken = [x.buffer for x in ir.views_in([exported.program, exported.encoder])]
-        multiply = functools.partial(module.multiply, instruction_set, threads)
+        multiply = functools.partial(self._module.multiply, instruction_set, threads)
         weights = Weights({at: x for at, (_, x) in exported.weights.items()}, taken, multiply)
-        program = unshared(exported.program, weights.new_buffer)
-        plain = premultiplied.with_tables(_with_key_caches(program, weights, module), weights)
+        program = _with_key_caches(
+            unshared(exported.program, weights.new_buffer), weights, self._module
+        )
+        plain, self._tables = premultiplied.with_lookups_apart(program, weights)
         multiplied, self._sums = premultiplied.with_multiplied_values(plain, weights)
-        encoder = _packed(exported.encoder, weights)
-        self._plans, used = [], ir.read_by(encoder)
-        for own in [plain, multiplied] if self._sums else [plain]:
-            own = own._replace(once=_packed(own.once, weights), step=_packed(own.step, weights))
-            plan = LoopPlan(share_buffers(own), may_follow=True, encoder=encoder)
-            if not plan.follows:
-                raise ValueError("its step cannot go on with fewer sentences or beams")
-            self._plans.append((plan, module.Plan(plan.native)))
-            used |= ir.read_by(own.operations) | {x.buffer for x in own.results}
-        self.weights, self.recorded = weights.among(used), plan.recorded
-        self._rows = program.given[0].shape
+        self._encoder, self._weights = _packed(exported.encoder, weights), weights
+        self._programs = [
+            x._replace(once=_packed(x.once, weights), step=_packed(x.step, weights))
+            for x in (plain, multiplied)
+        ]
+        operations = [*self._encoder, *[x for own in self._programs for x in own.operations]]
+        used = ir.read_by(operations) | {x.buffer for x in program.results}
+        weights.keep_only(used, ir.read_by([x for x in operations if x.kind != "embedding"]))
+        # A table repays its making once searches have had about as many rows as it has.
+        self._rows_before_tables: Any = sum([x.embedding.shape[0] for x in self._tables])
+        self._plans: dict[tuple[bool, bool], tuple[LoopPlan, Any]] = {}
+        self.recorded = self._plan(bool(self._sums), False)[0].recorded
+
+    @property
+    def weights(self) -> dict[int, np.ndarray]:
+        return self._weights.arrays
 
     def plan_for(self, values: Mapping[str, int], limit: int) -> tuple[LoopPlan, Any]:
-        """The one that suits these sizes. A search seldom takes more than half of its limit."""
+        """The plan that suits these sizes, and its twin in C++."""
         size = functools.partial(value_of, values=values)
-        batch, beams = map(size, self._rows)
-        return self._plans[premultiplied.pays(self._sums, size, batch, beams, limit // 2 + 1)]
+        batch, beams = map(size, self._programs[0].given[0].shape)
+        steps = limit // 2 + 1  # a search seldom takes more
+        self._rows_before_tables -= batch * beams * steps
+        has_tables = bool(self._tables) and self._rows_before_tables < 0
+        return self._plan(premultiplied.pays(self._sums, size, batch, beams, steps), has_tables)
+
+    def _plan(self, multiplies_values: bool, has_tables: bool) -> tuple[LoopPlan, Any]:
+        if (key := (multiplies_values, has_tables)) not in self._plans:
+            program = self._programs[multiplies_values]
+            if has_tables:
+                program = premultiplied.with_tables_stored(program, self._tables, self._weights)
+            plan = LoopPlan(share_buffers(program), may_follow=True, encoder=self._encoder)
+            if not plan.follows:
+                raise ValueError("its step cannot go on with fewer sentences or beams")
+            self._plans[key] = plan, self._module.Plan(plan.native)
+        return self._plans[key]
 
 
 def _with_key_caches(program: Program, weights: Weights, module: Any) -> Program:

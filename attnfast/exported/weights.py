@@ -20,9 +20,10 @@ class Weights:
         self, arrays: Mapping[int, np.ndarray], taken: Iterable[int], multiply: Multiply
     ) -> None:
         """`taken` has the numbers of the other buffers."""
-        self._arrays, self._multiply = dict(arrays), multiply
+        self.arrays, self._multiply = dict(arrays), multiply
         self._numbers = itertools.count(max([*arrays, *taken]) + 1)
         self._packed: dict[View, View] = {}
+        self._products: dict[tuple[View, View], View] = {}
 
     def new_buffer(self) -> int:
         return next(self._numbers)
@@ -32,17 +33,17 @@ class Weights:
 
     def add(self, array: np.ndarray) -> View:
         view = self.new_view(array.shape)
-        self._arrays[view.buffer] = np.ascontiguousarray(array)
+        self.arrays[view.buffer] = np.ascontiguousarray(array)
         return view
 
     def matrix_of(self, view: Any) -> np.ndarray | None:
         """The numbers that a view stands for, if it is a float32 matrix among the weights."""
-        if not isinstance(view, View) or view.buffer not in self._arrays or view.dtype != "float32":
+        if not isinstance(view, View) or view.buffer not in self.arrays or view.dtype != "float32":
             return None
         layout: Any = (*view.shape, *view.strides, view.offset)
         if len(view.shape) != 2 or any(type(x) is not int or x < 0 for x in layout):
             return None
-        array, (*strides, offset) = self._arrays[view.buffer], [4 * x for x in layout[2:]]
+        array, (*strides, offset) = self.arrays[view.buffer], [4 * x for x in layout[2:]]
         if not 0 < math.prod(layout[:2]) <= array.size:  # a stride of 0 could ask for any memory
             return None
         return np.ndarray(layout[:2], np.float32, array.data, offset, strides)  # which checks them
@@ -53,15 +54,20 @@ class Weights:
             self._packed[view] = self.add(_packed(matrix))
         return None if matrix is None else self._packed[view]
 
-    def product(self, rows: np.ndarray, weight: np.ndarray) -> np.ndarray:
-        """`rows @ weight.T` on our kernels, since NumPy's threads would go on spinning."""
-        result = _new_aligned((len(rows), len(weight)), np.float32)
-        self._multiply(np.ascontiguousarray(rows), _packed(weight), result)
-        return result
+    def product(self, rows: View, packed: View, outputs: Any) -> View:
+        """`rows @ weight.T` on our kernels, for a weight that is packed."""
+        if (rows, packed) not in self._products:
+            matrix = np.ascontiguousarray(self.matrix_of(rows))
+            result = _new_aligned((len(matrix), outputs), np.float32)
+            self._multiply(matrix, self.arrays[packed.buffer], result)
+            self._products[rows, packed] = self.add(result)
+        return self._products[rows, packed]
 
-    def among(self, buffers: set[Any]) -> dict[int, np.ndarray]:
-        """Those that are still in use, each at the start of a cache line."""
-        return {at: _aligned(self._arrays[at]) for at in buffers & self._arrays.keys()}
+    def keep_only(self, used: set[Any], aligned: set[Any]) -> None:
+        """Free the others, and put those that are `aligned` at the start of a cache line."""
+        arrays, self.arrays = self.arrays, {}
+        for at in used & arrays.keys():
+            self.arrays[at] = _aligned(arrays.pop(at)) if at in aligned else arrays[at]
 
 
 def _packed(matrix: np.ndarray) -> np.ndarray:

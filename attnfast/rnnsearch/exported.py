@@ -1,7 +1,9 @@
 """Translates with a model folder's export, if that is up to date. It needs no torch."""
 
+import contextlib
 import functools
 import hashlib
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +42,13 @@ def origin(folder: Path, blueprint: Blueprint, int8: bool) -> dict[str, str]:
     return notes | {"precision": "int8" if int8 else "float32"}
 
 
+def _note_origin(
+    found: list[dict[str, str]], folder: Path, blueprint: Blueprint, int8: bool
+) -> None:
+    with contextlib.suppress(InputError, OSError):
+        found.append(origin(folder, blueprint, int8))
+
+
 class ExportedTranslator(TextTranslator):
     def __init__(self, folder: Path, int8: bool) -> None:
         """Load the folder's export, or raise `UnusableExportError`."""
@@ -49,13 +58,19 @@ class ExportedTranslator(TextTranslator):
             blueprint.target,
             blueprint.config,
         )
-        expected = origin(folder, blueprint, int8)
+        # Hashing the weights takes half as long as loading does, and needs no GIL.
+        found: list[dict[str, str]] = []
+        hashing = threading.Thread(target=_note_origin, args=(found, folder, blueprint, int8))
+        hashing.start()
         try:
             self._decoder: Decoder = load(path)
         except ValueError as error:
             raise UnusableExportError(str(error)) from None
         except OSError as error:
             raise UnusableExportError(f"cannot read {path}: {error.strerror or error}") from None
+        finally:
+            hashing.join()
+        expected = found[0] if found else origin(folder, blueprint, int8)  # which raises again
         for name, value in expected.items():
             if self._decoder.notes.get(name) != value:
                 raise UnusableExportError(f"{path} is stale: it was not made with this {name}")

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <cstdlib>
 #include <cstring>
@@ -221,6 +222,11 @@ class OwnPool {
 
   [[noreturn]] void wait() {
     for (;;) {
+      // A caller's next search often follows at once, and waking up takes a good part of one.
+      const auto deadline = std::chrono::steady_clock::now() + kWakefulness;
+      spin_until([&] {
+        return invitations_ > 0 || callers_ > 1 || std::chrono::steady_clock::now() > deadline;
+      });
       std::unique_lock lock(mutex_);
       invited_.wait(lock, [&] { return invitations_ > 0; });
       --invitations_, ++members_;
@@ -231,12 +237,15 @@ class OwnPool {
     }
   }
 
+  static constexpr std::chrono::microseconds kWakefulness{1000};
+
   const pid_t process_ = getpid();
   std::atomic<int64_t> callers_{0}, members_{0};
-  std::mutex mutex_;  // for all below
+  std::mutex mutex_;  // to change any of those below
   std::condition_variable invited_;
   Team* team_ = nullptr;
-  int64_t threads_ = 0, invitations_ = 0;
+  int64_t threads_ = 0;
+  std::atomic<int64_t> invitations_{0};
 };
 
 void run_in_pool(int64_t threads, ThreadPool::Body body, void* context) {

@@ -54,8 +54,9 @@ def check(decoder, model, inputs):
     assert_same(decoder.generate(inputs, **options), expected)
 
 
-def step_of(decoder, at):
-    return decoder._prepared._plans[at][0].native.step
+def step_of(decoder):
+    """The code of the plan that was made last."""
+    return [*decoder._prepared._plans.values()][-1][0].native.step
 
 
 @pytest.fixture(scope="module")
@@ -71,15 +72,26 @@ def test_words_and_contexts_become_addends(translator, monkeypatch, multiplies_v
     decoder, (keys, mask) = attnfast.load(path), model.first_state(4, 7)
     keys[0, 1:] = torch.nan  # in its padding
     check(decoder, model, (keys, mask))
-    code = step_of(decoder, multiplies_values)
+    code = step_of(decoder)
     assert code.count(b"addend") == 2 + 2 * multiplies_values and b"weight_packed" in code
 
 
 def test_a_large_table_is_not_made(translator, monkeypatch):
     model, path = translator
     monkeypatch.setattr(heuristics, "LARGEST_TABLE", 50 * (3 * 23 + 2 * 17) * 4 - 1)
+    monkeypatch.setattr(premultiplied, "pays", lambda *_: False)
     check(decoder := attnfast.load(path), model, model.first_state(4, 7))
-    assert b"addend" not in step_of(decoder, 0)
+    assert b"addend" not in step_of(decoder)
+
+
+def test_a_table_is_stored_once_it_pays_and_changes_no_bit(translator):
+    model, path = translator
+    decoder, inputs, products, results = attnfast.load(path), model.first_state(1, 3), [], []
+    for _ in range(4):  # of 3 beams and about 6 steps each, for 50 words
+        ((best,),) = decoder.generate(inputs, start=1, end=0, beam=3, min_length=10, max_length=10)
+        products.append(step_of(decoder).count(b"weight_packed"))
+        results.append((best, best.token_scores, best.outputs.tolist()))
+    assert products == [products[0]] * 2 + [products[0] - 1] * 2 and results == results[:1] * 4
 
 
 def test_values_are_multiplied_for_short_sources_and_long_searches():
@@ -102,6 +114,6 @@ def test_every_decoder_with_all_that_can_be_prepared(tmp_path, monkeypatch, name
     monkeypatch.setattr(heuristics, "FEWEST_PACKED_OUTPUTS", 1)
     monkeypatch.setattr(premultiplied, "pays", lambda sums, *_: bool(sums))
     check(decoder := attnfast.load(path), model, model.first_state(4, 7))
-    assert b"weight_packed" in step_of(decoder, -1)
+    assert b"weight_packed" in step_of(decoder)
     if name in ("slanext", "tutorial"):
-        assert b"addend_2" in step_of(decoder, -1)
+        assert b"addend_2" in step_of(decoder)
