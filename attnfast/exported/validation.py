@@ -59,7 +59,7 @@ def _check_buffers(exported: Exported) -> None:
     for view in (views := ir.views_in([exported.program, exported.encoder])):
         if dtypes.setdefault(view.buffer, view.dtype) != view.dtype:
             raise ValueError(f"it reads {dtypes[view.buffer]} as {view.dtype}")
-    made = ir.written_by(exported.encoder + exported.program.operations).values()
+    made = [x for y in exported.encoder + exported.program.operations for x in y.results]
     sizes = {size for view in views for size in view.shape}
     for size in [*sizes, *[x.extent for x in (*exported.program.given, *made)]]:
         for names, factor in terms_of(size):

@@ -79,10 +79,12 @@ def last_view(described):
     return described["program"]["step"][-1]["results"][0]["view"]
 
 
-def with_a_huge_buffer(described):
-    fill = {"view": [999, [2**40], [1], 0, "float32"]}
-    zeros = {"name": "aten.zeros.default", "arguments": {"named": {}}, "results": [fill]}
-    described["encoder"].append(described["encoder"][0] | zeros)
+def with_a_huge_buffer(described, first_size=2**40):
+    """Two operations fill it, of which the second makes it huge by a stride."""
+    for layout in ([first_size], [1]), ([2], [2**40 - 1]):
+        fill = {"view": [999, *layout, 0, "float32"]}
+        zeros = {"name": "aten.zeros.default", "arguments": {"named": {}}, "results": [fill]}
+        described["encoder"].append(described["encoder"][0] | zeros)
 
 
 @pytest.mark.parametrize(
@@ -97,6 +99,7 @@ def with_a_huge_buffer(described):
         (lambda x: x["conditions"].append("__import__('os')"), "no arithmetic on sizes"),
         (lambda x: x["program"]["inputs"][-1]["view"][1].__setitem__(0, 2**62), "a tensor of"),
         (with_a_huge_buffer, "a tensor of 1099511627776 elements"),
+        (lambda x: with_a_huge_buffer(x, first_size=1), "a tensor of 1099511627776 elements"),
     ],
 )
 def test_what_export_never_writes_is_not_loaded(case, path, change, why):
