@@ -8,7 +8,7 @@ from attnfast.program import ir
 from attnfast.program.passes.sentences import name_of
 from attnfast.program.sizes import terms_of
 
-_LARGEST_FACTOR, _MOST_SYMBOLS_OF_A_TERM = 2**31, 16
+_LARGEST_FACTOR, _MOST_SYMBOLS_OF_A_TERM = 2**28, 16
 
 
 def check(exported: Exported) -> None:

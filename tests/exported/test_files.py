@@ -98,6 +98,7 @@ def with_a_huge_buffer(described, first_size=2**40):
         (lambda x: x["program"]["inputs"][0]["view"].__setitem__(4, "bool"), "its tokens"),
         (lambda x: x["conditions"].append("__import__('os')"), "no arithmetic on sizes"),
         (lambda x: x["program"]["inputs"][-1]["view"][1].__setitem__(0, 2**62), "a tensor of"),
+        (lambda x: last_view(x)[2].__setitem__(0, 2**31 - 1), "a tensor of"),
         (with_a_huge_buffer, "a tensor of 1099511627776 elements"),
         (lambda x: with_a_huge_buffer(x, first_size=1), "a tensor of 1099511627776 elements"),
     ],
