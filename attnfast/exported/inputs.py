@@ -116,6 +116,9 @@ class _Sizes:
 
 def _array_of(name: str, given: Any, view: View) -> np.ndarray:
     """The contiguous and aligned array of an input, which is a copy only if it must be."""
+    is_plain = type(given) is np.ndarray and given.flags.c_contiguous and given.flags.aligned
+    if is_plain and given.dtype == view.dtype and given.ndim == len(view.shape):
+        return given
     is_tensor = hasattr(given, "detach") and hasattr(given, "cpu")
     if not (is_tensor or isinstance(given, np.ndarray | np.generic)):
         raise TypeError(f"{name} must be an array or a tensor, got {type(given).__name__}")

@@ -20,7 +20,7 @@ namespace {
 // Waking a thread costs about as much as half of this.
 constexpr int64_t kElementsPerThread = 32768;
 // A member of a team is awake already, but its results must travel from its cache.
-constexpr int64_t kElementsPerMember = 16384;
+constexpr int64_t kElementsPerMember = 32768;
 
 #ifdef __SANITIZE_ADDRESS__
 constexpr size_t kLargestKept = 0;  // a reused buffer would hide overruns

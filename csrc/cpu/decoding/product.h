@@ -130,9 +130,14 @@ struct Tasks {
         outputs(outputs),
         unit(unit),
         // Reading a weight costs about as much as using it for four rows.
-        threads(threads_for((rows + 4) * inputs * outputs * gates / 8)),
+        threads(threads_for((rows + 4) * inputs * outputs * gates / products_per_element(c))),
         bands(ceil_div(rows, most_in_band(c, inputs))),
         parts(lesser(parts_to_balance(bands, threads), ceil_div(outputs, unit))) {}
+
+  // How many multiply-adds take as long as one element of attention.
+  static int64_t products_per_element(const Call& c) {
+    return c.features.vnni && (c.weight_int8 || c.hidden_weight_int8) ? 24 : 8;
+  }
 
   static int64_t most_in_band(const Call& c, int64_t inputs) {
     // AMX would wait for a weight that it read once for every hundred rows. Its CPUs' L2 has 2 MB.
