@@ -49,8 +49,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     """Run one command and return its exit status. A user's mistake is reported in one line."""
     # Python leaves None for a stream that the shell has closed.
     sys.stderr = sys.stderr or open(os.devnull, "w")  # noqa: SIM115
-    if arguments is None and (arguments := sys.argv[1:])[:1] == ["translate"]:
-        _start_quickly()
+    if arguments is None:  # and so this process is the command's own
+        arguments = sys.argv[1:]
+        if arguments[:1] == ["translate"]:
+            _start_quickly()
     options = build_parser(arguments).parse_args(arguments)
     try:
         if sys.stdout is None and options.command != "train":
