@@ -102,7 +102,7 @@ class Captures(Generic[Kind]):
         self.place, self.name = place, name or f"the step at {place}"
         self.kept: list[Kind] = []  # the newest first
         # These are for `generate`, whose steps have no module to count on.
-        self.steps = 0  # since the last attempt. A large one that ran as written counts as several
+        self.steps = 0.0  # since the last attempt. A large one, as written, counts as several
         self.weight = StepWeight()
         self.attempts = self.refusals = 0
         self.has_missed = False  # whether the latest search had a later step that none served
@@ -113,7 +113,7 @@ class Captures(Generic[Kind]):
         return self.steps_left <= 0
 
     @property
-    def steps_left(self) -> int:
+    def steps_left(self) -> float:
         first, later = heuristics.STEPS_BEFORE_FIRST_CAPTURE, heuristics.STEPS_BEFORE_CAPTURE
         doublings = max(self.refusals, self.attempts - heuristics.USUAL_CAPTURES + 1, 0)
         return ((later if Captures.has_loaded_dynamo else first) << doublings) - self.steps

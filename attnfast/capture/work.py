@@ -91,7 +91,7 @@ class StepWeight:
         self._operators, self._work, self._size = counter.operators, counter.work, size
         return returned
 
-    def of(self, size: int) -> int:
+    def of(self, size: int) -> float:
         work = self._operators * heuristics.WORK_OF_AN_OPERATOR
         work += self._work * size // max(self._size, 1)
-        return max(work // heuristics.WORK_OF_A_SMALL_STEP, 1)
+        return max(work / heuristics.WORK_OF_A_SMALL_STEP, 1)

@@ -79,8 +79,12 @@ class NativeLoop(Loop):
             buffers |= {x.buffer: frame.buffers[x.buffer] for x in executable.hoisted}
             if "step" in left_out:
                 buffers, self._run_step = frame.buffers, lambda: executable.run_step(frame)
-        arguments = self._plan.arguments(dict(zip(self.program.symbols, match.symbols)), buffers)  # noqa: B905
-        self._loop = backend.module.Loop(native, search.beams, *arguments, match.keeps_its_state)
+        values = dict(zip(self.program.symbols, match.symbols, strict=True))
+        arguments = *self._plan.arguments(values, buffers), match.keeps_its_state
+        try:
+            self._loop = backend.module.Loop(native, search.beams, *arguments)
+        except ValueError as error:  # as for a weight whose storage has been freed
+            raise failure_from(error, "a kernel") from error
         self._first_step, self._is_over = search.steps, False
         self._sentences = search.beams.sentences()
 

@@ -80,7 +80,8 @@ class Stepper:
         search.align()
         before, size = search.steps, math.prod(search.stepped) * self._size_of_a_beam
         if not captures.weight.is_outdated(size) or not work.can_count() or cache.watcher():
-            search.advance(min(most, max(-(-captures.steps_left // captures.weight.of(size)), 1)))
+            until_due = math.ceil(captures.steps_left / captures.weight.of(size))
+            search.advance(min(most, max(until_due, 1)))
         elif before == 0:  # which is often unlike the others
             search.advance()
         else:

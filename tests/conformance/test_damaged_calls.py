@@ -8,7 +8,6 @@ import pytest
 import torch
 
 from attnfast import backends
-from attnfast.backends.base import NO_OPTIONS
 from attnfast.backends.cpu import create
 from attnfast.program.bytecode import encode
 from attnfast.program.ir import View
@@ -62,7 +61,7 @@ CALLS = {
 def run(function, operands, tensors, backend=None):
     table = SizeTable(())
     code, used = encode([KernelCall("strided", operands, function)], table)
-    call = code, table.evaluate(()), [tensors[name] for name in used], NO_OPTIONS, 1, 0
+    call = code, table.evaluate(()), [tensors[name] for name in used]
     return (backend or backends.load("cpu")).run_program(*call)
 
 

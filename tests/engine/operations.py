@@ -1,6 +1,7 @@
 """One operation as a Program, made from real tensors with no capture."""
 
 import functools
+from unittest import mock
 
 import torch
 
@@ -32,7 +33,8 @@ def run_natively(name, like=None, **arguments):
     results = tuple(_view(len(inputs) + at, x) for at, x in enumerate(like))
     given = tuple(_view(at, x) for at, x in enumerate(inputs))
     program = Program((), given, (), {}, (), (Operation(name, views, results),), results)
-    native = NativeExecutable(program)
+    with mock.patch("attnfast.runtime.native.torch_is_faster", lambda _: False):  # as in an export
+        native = NativeExecutable(program)
     assert all(isinstance(part, Segment) for part in native.step), f"no kernel serves {program}"
     frame = native.frame((), inputs)
     for tensor in (tensors := list(map(frame.tensor, results))):

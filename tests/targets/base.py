@@ -87,7 +87,7 @@ class Target:
 
         def noted(name, real_run):
             def run(*arguments):
-                running.calls.append((name, None, None))
+                running.calls.append((name, arguments[0], None))
                 return real_run(*arguments)
 
             return run
