@@ -110,7 +110,7 @@ def test_the_wait_follows_the_work(monkeypatch):
 
     small, large, larger = (
         steps_before_capture(monkeypatch, step, torch.randn(*shape, 256))
-        for shape in ((1, 2), (1, 400), (4, 400))
+        for shape in ((1, 2), (1, 1000), (4, 1000))
     )
     assert small == WHOLE_WAIT
     assert large < small / 5 and larger == pytest.approx(large / 4, rel=0.2)
