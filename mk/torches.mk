@@ -6,7 +6,7 @@ TORCH_oldest := "torch==2.11.*"
 TORCH_newest := torch
 TORCH_TESTS := tests/library tests/layers tests/pytorch tests/released tests/fused tests/decoding \
 	tests/engine tests/integrations/test_compile_backend.py tests/integrations/test_spellings.py \
-	tests/triton/test_backend.py
+	tests/triton/test_backend.py tests/exported/test_preparation.py tests/exported/test_sizes.py
 
 test-torches: test-oldest test-newest
 

@@ -10,16 +10,8 @@ from torch.overrides import TorchFunctionMode
 from attnfast import heuristics
 from attnfast.core.torch_internals import storage_of
 
-_WITH_WEIGHTS = {
-    "linear",
-    "conv1d",
-    "conv2d",
-    "convolution",
-    "gru_cell",
-    "lstm_cell",
-    "gru",
-    "lstm",
-}
+_STATES = {"gru_cell": 1, "gru": 1, "lstm_cell": 2, "lstm": 2}  # that come before their weights
+_WITH_WEIGHTS = {"linear", "conv1d", "conv2d", "convolution", *_STATES}
 _OF_TWO_MATRICES = {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"}
 
 
@@ -36,23 +28,18 @@ class WorkCounter(TorchFunctionMode):
         if type(result) is Tensor and not result.is_nested:
             self.operators += 1
             name = getattr(function, "__name__", "")
-            if (
-                result.is_cpu
-                and result.numel()
-                and result.dim()
-                and _is_computed(name, args, result)
-            ):
+            if result.is_cpu and _is_computed(name, args, result):
                 self.work += _work_of(name, args, result)
         return returned
 
 
 def _is_computed(name: str, args: Any, result: Tensor) -> bool:
     """Not a view, nor the room for what a kernel computes, which is no faster once captured."""
-    is_in_place = name.endswith("_") and not name.endswith("__")
-    is_view = (
-        bool(args) and isinstance(args[0], Tensor) and storage_of(args[0]) == storage_of(result)
-    )
-    return is_in_place or not (is_view or "empty" in name)
+    if not (result.numel() and result.dim()) or "empty" in name:
+        return False
+    source = args[0] if args else None
+    shares = isinstance(source, Tensor) and storage_of(source) == storage_of(result)
+    return not shares or (name.endswith("_") and not name.endswith("__"))  # an edit in place
 
 
 def _work_of(name: str, args: Any, result: Tensor) -> int:
@@ -63,10 +50,9 @@ def _work_of(name: str, args: Any, result: Tensor) -> int:
         return work + result.numel() * matrices[-2].shape[-1] + matrices[-1].numel()
     if name not in _WITH_WEIGHTS:
         return work
-    states = {"gru_cell": 1, "gru": 1, "lstm_cell": 2, "lstm": 2}.get(name, 0)
     rows = result.numel() // result.shape[1 if "conv" in name and result.dim() > 1 else -1]
     # Reading a weight costs about as much as using it for four rows.
-    return work + (rows + 4) * sum([x.numel() for x in matrices[1 + states :]])
+    return work + (rows + 4) * sum([x.numel() for x in matrices[1 + _STATES.get(name, 0) :]])
 
 
 def can_count() -> bool:

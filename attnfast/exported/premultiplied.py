@@ -92,25 +92,23 @@ def _lookup_behind(
         source, factor, *_ = *writer.arguments.values(), 1.0
         if type(factor) not in (int, float) or source[1:4] != writer.results[0][1:4]:
             return None
-        if (writer := _only_writer(program, source.buffer)) and writer.results[
-            0
-        ].extent != source.extent:
+        writer = _only_writer(program, source.buffer)
+        if writer is not None and writer.results[0].extent != source.extent:
             return None
     if writer is None or not writer.results[0].is_contiguous:
         return None
     indices = writer.arguments.get("indices") or writer.arguments.get("self")
     if not isinstance(indices, View) or not indices.is_contiguous or indices.buffer != 0:
         return None
-    is_known = (
-        writer.kind == "embedding" and weights.matrix_of(writer.arguments["weight"]) is not None
-    )
-    return (writer, factor) if is_known or (writer.kind == "one_hot" and factor == 1) else None
+    if writer.kind == "embedding" and weights.matrix_of(writer.arguments["weight"]) is not None:
+        return writer, factor
+    return (writer, factor) if writer.kind == "one_hot" and factor == 1 else None
 
 
 def with_multiplied_values(program: Program, weights: Weights) -> tuple[Program, list[WeightedSum]]:
     """Move the products of each weighted sum to its values, in `once`."""
     sums = []
-    changing = {*range(len(program.given)), *ir.written_by(program.step)} - program.invariant
+    changing = program.changing
     for buffer in list(ir.written_by(program.step)):
         writer = _only_writer(program, buffer)
         name = writer and {"attend": "value", "bmm": "mat2"}.get(writer.kind)
@@ -118,22 +116,18 @@ def with_multiplied_values(program: Program, weights: Weights) -> tuple[Program,
             continue
         values, context = writer.arguments[name], writer.results[0]
         uses, rows = _uses_of(program, buffer, weights), values.as_rows()
-        readers = [
-            x
-            for x in ir.views_in([[x.arguments for x in program.step], program.results])
-            if x.buffer == buffer
-        ]
-        if not uses or len(uses) < len(readers) or rows is None or values.buffer in changing:
+        read = ir.views_in([[x.arguments for x in program.step], program.results])
+        has_other_readers = [x.buffer for x in read].count(buffer) > len(uses)
+        if not uses or has_other_readers or rows is None or values.buffer in changing:
             continue
         matrix = np.concatenate([x for use in uses for x in use.columns])
         multiplied = weights.new_view((rows.shape[0], len(matrix)))
         arguments: Any = {"inputs": [rows], "layers": [{"weight": weights.add(matrix)}]}
         product = writer._replace(name="linear", arguments=arguments, results=(multiplied,))
         result = weights.new_view((*context.shape[:-1], len(matrix)))
-        arguments = writer.arguments | {
-            name: multiplied.laid_out((*values.shape[:-1], len(matrix)))
-        }
-        new = writer._replace(arguments=arguments, results=(result, *writer.results[1:]))
+        changed = {name: multiplied.laid_out((*values.shape[:-1], len(matrix)))}
+        results = result, *writer.results[1:]
+        new = writer._replace(arguments=writer.arguments | changed, results=results)
         step = [new if x is writer else x for x in _with_addends(program, uses, result, weights)]
         program = program._replace(once=(*program.once, product), step=tuple(step))
         sums.append(WeightedSum(values.shape[-2], matrix.shape[1], len(matrix)))

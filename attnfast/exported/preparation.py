@@ -29,9 +29,8 @@ class Prepared:
         taken = [x.buffer for x in ir.views_in([exported.program, exported.encoder])]
         multiply = functools.partial(self._module.multiply, instruction_set, threads)
         weights = Weights({at: x for at, (_, x) in exported.weights.items()}, taken, multiply)
-        program = _with_key_caches(
-            unshared(exported.program, weights.new_buffer), weights, self._module
-        )
+        program = unshared(exported.program, weights.new_buffer)
+        program = _with_key_caches(program, weights, self._module)
         plain, self._tables = premultiplied.with_lookups_apart(program, weights)
         multiplied, self._sums = premultiplied.with_multiplied_values(plain, weights)
         self._encoder, self._weights = _packed(exported.encoder, weights), weights
@@ -76,11 +75,10 @@ def _with_key_caches(program: Program, weights: Weights, module: Any) -> Program
     def width_of(_: str, width: int, activation: str) -> int:
         return module.cache_width(width) if activation == "tanh" else 0
 
-    changing = {*range(len(program.given)), *ir.written_by(program.step)} - program.invariant
     once, step = list(program.once), list(program.step)
     for at, operation in enumerate(step):
         cached = key_cache(operation, weights.new_buffer(), width_of)
-        if cached and not cached.reads & changing:
+        if cached and not cached.reads & program.changing:
             once.append(cached)
             arguments = operation.arguments | {"key_cache": cached.results[0]}
             step[at] = operation._replace(arguments=arguments)

@@ -129,7 +129,7 @@ class Decoding:
             encoder = milliseconds(start, now(device)) / self.length
             length = untimed + steps - 1
             search = start_search(*decoder, **self._options(length))
-            stepper = _TimedStepper(search, self.cuda_graph, self.cuda_graph)
+            stepper = _TimedStepper(search, None if self.cuda_graph else False, self.cuda_graph)
             stepper.moments = moments
             run_search(search, stepper)
         return [encoder + milliseconds(*step) for step in pairwise(moments[untimed - 1 :])]

@@ -187,6 +187,11 @@ class Program(NamedTuple):
         return frozenset([at for at in places if self.results[at] == self.inputs[at]])
 
     @property
+    def changing(self) -> set[int]:
+        """The buffers whose contents may differ from step to step."""
+        return {*range(len(self.given)), *written_by(self.step)} - self.invariant
+
+    @property
     def hoisted(self) -> list[View]:
         """The results of `once` that the step uses."""
         used = read_by(self.step) | {view.buffer for view in self.results}

@@ -58,7 +58,7 @@ class LoopPlan:
         self.recorded = [at for at, view in enumerate(program.outputs) if view.extent != 0]
         new_state = [_rows_of(new) for new, _ in moved_state(program)]
         outputs = [_rows_of(program.outputs[at]) for at in self.recorded]
-        changing = {0, *self.moved, *ir.written_by(program.step)}
+        changing = program.changing
         program, ranking = without_ranking(program)
         whole = ir.written_by(encoder + program.operations) | {x.buffer: x for x in program.inputs}
         lasting = {buffer: view for buffer, view in whole.items() if buffer not in changing}

@@ -261,7 +261,7 @@ def test_bookkeeping(target, width, ends, penalty, impossible, samples, log_soft
         exists = (expected.best_scores > -math.inf) & ~has_nan
         assert torch.equal(actual.best_scores[:, :1].isnan(), has_nan)
         assert torch.equal((actual.best_scores > -math.inf) & ~has_nan, exists)
-        for name, own in actual.operands().items():
+        for name, own in [pair for pair in actual._asdict().items() if pair[1] is not None]:
             part = exists if name.startswith("best_") else ...
             other, close = getattr(expected, name), {"atol": 0, "rtol": 1e-14, "equal_nan": True}
             torch.testing.assert_close(own[part], other[part], **close, msg=name)

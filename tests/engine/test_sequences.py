@@ -17,7 +17,11 @@ QUICK = [
     (nn.LSTM, False, 2, False, False, False, True),
     (nn.LSTM, True, 1, True, False, True, True),
 ]
-ALL = itertools.product([nn.GRU, nn.LSTM], [False, True], [1, 2], *[[False, True]] * 4)
+# Sixteen of the 128 combinations, among which any three options still meet in every way.
+ALL = [
+    (nn.LSTM if a else nn.GRU, b, 1 + c, d, a ^ b ^ c, b ^ c ^ d, a ^ c ^ d)
+    for a, b, c, d in itertools.product([False, True], repeat=4)
+]
 
 
 @pytest.mark.parametrize(

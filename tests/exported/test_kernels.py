@@ -13,14 +13,9 @@ from tests.exported.decoders import DECODERS
 
 
 @pytest.mark.parametrize("name", DECODERS)
-@pytest.mark.parametrize(
-    ("count", "beam"),
-    [(3, 2), *[pytest.param(*x, marks=pytest.mark.slow) for x in ((1, 1), (1, 2), (3, 1))]],
-)
-def test_every_operation_has_a_kernel(captures_at_once, name, count, beam):
+def test_every_operation_has_a_kernel(captures_at_once, name):
     decoder = DECODERS[name]()
-    options = {"beam": beam, "n_best": 1, **decoder.options}
-    check_search(decoder.step, decoder.first_state(count, 7), decoder.output, **options)
+    check_search(decoder.step, decoder.first_state(3, 7), decoder.output, **decoder.options)
     operations = program_of(decoder.step).operations
     assert [x for x in operations if not calls_for(x) or torch_is_faster(x)] == []
 

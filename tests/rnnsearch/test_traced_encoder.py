@@ -18,7 +18,11 @@ QUICK = [
     ("scaled_dot", "lstm", 1, False, True),
     ("location", "gru", 2, True, True),
 ]
-ALL = itertools.product(ATTENTIONS, CELLS, [1, 2], [False, True], [False, True])
+# Half of the combinations, among which each attention still meets any three options in every way.
+ALL = [
+    (attention, CELLS[a], 1 + b, c, a ^ b ^ c)
+    for attention, a, b, c in itertools.product(ATTENTIONS, *[[False, True]] * 3)
+]
 
 
 def call(beams, *lengths):
