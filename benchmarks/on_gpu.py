@@ -190,15 +190,21 @@ def main(arguments=None):
             return 1
         summary = json.loads(lines[-1]) | {"steps": (outcomes := {})}
         steps = Steps(out, options.rehearse, summary["architectures"])
+        failures = []
         for name in ("build", *options.steps):
             step, lines = run_step(getattr(steps, name)(), log, deadline)
             outcomes[name] = step
             (out / "summary.json").write_text(json.dumps(summary, indent=1))
             (out / "targets.txt").write_text(targets := gpu_targets.report(out))
-            print(*lines[-3 if name == "build" and step["outcome"] == "passed" else -25 :], sep="")
-            print(f"== {name}: {step['outcome']} in {step['seconds']} s\n", flush=True)
-    print(targets)
-    return int(any(step["outcome"] != "passed" for step in outcomes.values()))
+            passed = step["outcome"] == "passed"
+            ending = "".join(lines[-3 if name == "build" and passed else -25 :])
+            ending += f"\n== {name}: {step['outcome']} in {step['seconds']} s\n"
+            print(ending, flush=True)
+            if not passed:
+                failures.append(ending)
+    # Failures come again at the end, which is all that some logs keep.
+    print(targets, *failures, sep="\n")
+    return int(bool(failures))
 
 
 if __name__ == "__main__":

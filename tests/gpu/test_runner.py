@@ -53,6 +53,12 @@ def test_a_step_that_fails_or_hangs_fails_the_run_and_stops_no_other(run, monkey
     assert run(splits=python("")) == (0, ["passed", "passed"])
 
 
+def test_the_output_ends_with_the_failure(run, capsys):
+    run(check=python("raise SystemExit('broken')"), splits=python("print('fine')"))
+    *_, cause, _, verdict = capsys.readouterr().out.strip().splitlines()
+    assert cause == "broken" and verdict.startswith("== check: FAILED")
+
+
 def wait_until_free(path):
     with open(path) as lock:
         for _ in range(200):
