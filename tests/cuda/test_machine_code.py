@@ -4,7 +4,7 @@ import pytest
 
 from attnfast.support.native import import_native
 from benchmarks.machine_code import cuda, launches, sass
-from tests.targets.base import missing
+from tests.prerequisites import missing
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from attnfast import backends
 from attnfast.backends import cuda
 from attnfast.backends.base import Problem
 from attnfast.support import native
-from tests.targets.base import missing
+from tests.prerequisites import missing
 
 GPU = torch.device("cuda", 0)
 

@@ -13,7 +13,7 @@ import attnfast
 from tests.exported.common import Case, as_arrays
 from tests.exported.decoders import DECODERS
 from tests.exported.models import MODELS
-from tests.targets.base import missing
+from tests.prerequisites import missing
 from tests.targets.remote import ROOT, build
 
 pytestmark = pytest.mark.slow

@@ -15,7 +15,7 @@ from unittest import mock
 
 import torch
 
-from tests.targets.base import missing
+from tests.prerequisites import missing
 
 # What each host imports for plots, files, downloads and logs. None of it computes anything here.
 UNUSED = {

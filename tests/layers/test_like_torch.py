@@ -7,8 +7,8 @@ from torch.testing import assert_close
 
 import attnfast
 from tests.layers.kinds import call, each_layer, inputs, make, prepare
+from tests.prerequisites import missing
 from tests.pytorch.common import needs_jit
-from tests.targets.base import missing
 
 
 @each_layer

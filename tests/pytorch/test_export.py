@@ -5,8 +5,8 @@ import torch
 from torch.export import Dim
 from torch.testing import assert_close
 
+from tests.prerequisites import missing
 from tests.pytorch.common import Decoder, batch, needs_jit, on_reference, with_gradients
-from tests.targets.base import missing
 
 SIZE, QUERIES, KEYS = Dim("size"), Dim("queries"), Dim("keys")
 DYNAMIC = ({0: SIZE, 1: QUERIES}, {0: SIZE, 1: KEYS}, {0: SIZE})

@@ -1,6 +1,5 @@
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable
 from unittest import mock
 
@@ -47,13 +46,6 @@ def forget_backends():
     """A real process never replaces a backend, so what was decided about one is kept."""
     backends.cached_choice.cache_clear()
     signatures.decisions.clear()
-
-
-def missing(reason):
-    """Skip for want of something that CI installs, so that there it fails."""
-    if os.environ.get("CI"):
-        pytest.fail(reason)
-    pytest.skip(reason)
 
 
 @dataclasses.dataclass

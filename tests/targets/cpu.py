@@ -9,7 +9,8 @@ import pytest
 
 from attnfast.backends import cpu
 from attnfast.decoding import native_loop
-from tests.targets.base import Target, missing
+from tests.prerequisites import missing
+from tests.targets.base import Target
 from tests.targets.remote import Remote, build
 
 ON_X86 = platform.machine() == "x86_64"

@@ -12,7 +12,8 @@ import pytest
 import torch
 
 from attnfast.backends import cuda
-from tests.targets.base import Target, gpu_target, missing
+from tests.prerequisites import missing
+from tests.targets.base import Target, gpu_target
 from tests.targets.remote import Remote, build
 
 SANITISERS = {"asan": "address,undefined", "tsan": "thread"}

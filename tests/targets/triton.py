@@ -6,7 +6,8 @@ import torch
 
 from attnfast.backends import triton
 from tests.cuda_mock import machine
-from tests.targets.base import OUTPUTS, UPDATED, Target, gpu_target, missing
+from tests.prerequisites import missing
+from tests.targets.base import OUTPUTS, UPDATED, Target, gpu_target
 from tests.triton import worker
 
 
