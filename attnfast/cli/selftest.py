@@ -81,7 +81,9 @@ def faults(case: Case, backend: str, device: torch.device, dtype: torch.dtype) -
     inputs = {n: (8 * torch.randn(s, generator=generator)).round() / 8 for n, s in shapes.items()}
     inputs["weight"] /= 4
     try:
-        with use_backend(backend):
+        # Autograd's own thread for a GPU frees the gradients late. If Python is exiting by then,
+        # the process aborts.
+        with use_backend(backend), torch.autograd.set_multithreading_enabled(False):
             moved = {name: x.to(device, dtype) for name, x in inputs.items()}
             return accuracy.violations(case.function, moved)
     except Exception as error:  # whatever it is belongs in the report
