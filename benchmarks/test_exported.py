@@ -67,14 +67,14 @@ def test_many_searches_from_four_threads(benchmark, contender, model, decoders, 
         source = np.array([[draw(END + 1, words - 1) for _ in range(draw(1, 30))]])
         assert decoders[1].generate((source,), beam=draw(1, BEAM), max_length=draw(1, 20), **TOKENS)
 
+    def search_each(seeds):
+        for seed in seeds:
+            search(seed)
+
     with ThreadPoolExecutor(4) as pool:
 
         def searches(count):
-            list(
-                pool.map(
-                    lambda first: [search(x) for x in range(first, count, 4)] and None, range(4)
-                )
-            )
+            list(pool.map(search_each, [range(first, count, 4) for first in range(4)]))
 
         searches(8 if brief else 400)
         benchmark.group = "exported: 10,000 searches from four threads, int8"

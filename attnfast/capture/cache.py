@@ -25,6 +25,7 @@ from attnfast.core import torch_internals
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.runtime.refusal import CompilerUnavailable, Refusal, log, refuse
 from attnfast.runtime.state import Local, thread
+from attnfast.support.collector import no_collection
 
 if TYPE_CHECKING:
     from attnfast.capture.base import Capture
@@ -74,12 +75,10 @@ def capturing() -> Iterator[types.ModuleType]:
     """Yield the compiler's module to one thread at a time. What goes wrong is a `Refusal`."""
     if Engine.failure:
         raise Refusal(Engine.failure)
-    with _capturing, signals.raising_at_the_end():
+    # Dynamo makes objects by the million, and each collection would walk all of them.
+    with _capturing, signals.raising_at_the_end(), no_collection():
         Captures.has_loaded_dynamo = True
         was_uncounted, thread.is_uncounted = thread.is_uncounted, True
-        # Dynamo makes objects by the million, and each collection would walk all of them.
-        was_collecting = gc.isenabled()
-        gc.disable()
         try:
             yield Engine.load()
         except Refusal:
@@ -89,8 +88,6 @@ def capturing() -> Iterator[types.ModuleType]:
             raise Refusal(f"its capture failed ({error!r:.200})") from None
         finally:
             thread.is_uncounted = was_uncounted
-            if was_collecting:
-                gc.enable()
 
 
 class Captures(Generic[Kind]):

@@ -16,6 +16,12 @@ from attnfast.decoding.search import Job, Search
 from attnfast.decoding.state import with_memories_of
 
 
+def _signature_of(features: Tensor, weight: Tensor) -> tuple[object, ...]:
+    """The dtypes and shapes that decide whether the kernel can compute an output layer."""
+    shapes = features.shape[2], weight.shape, weight.stride()
+    return features.dtype, weight.dtype, features.is_cpu, shapes
+
+
 class NativeSearch(Search):
     """Sentences leave the batch, and beams narrow, at the step at which they can."""
 
@@ -43,21 +49,19 @@ class NativeSearch(Search):
     def choose(self, features: Tensor) -> Any:
         # Telling whether the kernel may stand in for a layer takes longer than a small product.
         if self._product is not None and type(features) is Tensor:
-            operands, like = self._product
+            operands, signature = self._product
             weight, bias = weights_of_linear(self.output) or (None, None)  # type: ignore[arg-type]
-            if weight is operands["weight"] and bias is operands.get("bias"):
-                shapes = features.shape[2], weight.shape, weight.stride()
-                if (features.dtype, weight.dtype, features.is_cpu, shapes) == like:
-                    operands["input"] = features.contiguous()
-                    return self._extend_beams(operands)
+            is_same = weight is operands["weight"] and bias is operands.get("bias")
+            if is_same and _signature_of(features, operands["weight"]) == signature:
+                operands["input"] = features.contiguous()
+                return self._extend_beams(operands)
         if (product := products.operands_of_layer(self.output, features)) is None:
             check_logits(logits := self.output(features), features)
             return self.choose_from(logits)
         operands, vocabulary = product
         self.check_vocabulary(vocabulary)
         if (weight := operands.get("weight")) is not None:
-            shapes = features.shape[2], weight.shape, weight.stride()
-            self._product = operands, (features.dtype, weight.dtype, True, shapes)
+            self._product = operands, _signature_of(features, weight)
         operands["input"] = features.contiguous()
         return self._extend_beams(operands)
 

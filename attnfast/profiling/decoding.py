@@ -17,7 +17,6 @@ from attnfast.profiling.instruments import (
     Ranges,
     busy_totals,
     milliseconds,
-    no_collection,
     now,
     peak_bytes,
     profiler,
@@ -26,6 +25,7 @@ from attnfast.profiling.workloads import Batch
 from attnfast.rnnsearch import RNNsearch
 from attnfast.rnnsearch.search import decoder_of
 from attnfast.rnnsearch.search_options import TOKENS
+from attnfast.support.collector import no_collection
 from attnfast.support.errors import is_out_of_memory
 
 EAGER = "reference"

@@ -1,6 +1,5 @@
 """Clocks, named ranges, and measures of memory and of the machine."""
 
-import gc
 import os
 import platform
 import re
@@ -36,18 +35,6 @@ def milliseconds(start: Moment, end: Moment) -> float:
     assert isinstance(start, torch.cuda.Event) and isinstance(end, torch.cuda.Event)
     end.synchronize()
     return float(start.elapsed_time(end))
-
-
-@contextmanager
-def no_collection() -> Iterator[None]:
-    """Pause the garbage collector: one pass takes as long as ten decoding steps."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
 
 
 class Ranges:

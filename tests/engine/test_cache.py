@@ -60,6 +60,12 @@ def test_later_steps_are_captured_before_a_first_that_differs(cpu, captures_at_o
     assert [x.program.given[1].dtype for x in kept] == ["float64", "float32"]
 
 
+def test_the_collector_pauses_for_a_capture_even_if_that_fails():
+    with pytest.raises(Refusal, match="collecting: False"), cache.capturing():
+        raise Refusal(f"collecting: {gc.isenabled()}")
+    assert gc.isenabled()
+
+
 def test_a_capture_knows_the_shapes_of_cudas_gru():
     gates, hidden = torch.empty(3, 12, device="meta"), torch.empty(3, 4, device="meta")
     with fake_shapes.corrected():

@@ -14,6 +14,7 @@ from attnfast.decoding.native_loop import NativeLoop
 from tests.decoding import toy
 from tests.decoding.test_generate import searches
 from tests.engine.common import as_written, check_search, search
+from tests.exported.common import slow_but
 from tests.exported.decoders import DECODERS
 
 LEAVING = {"beam": 6, "n_best": 2, "min_length": 0, "max_length": [2, 9, 5, 7]}
@@ -68,13 +69,7 @@ def test_it_equals_the_search_in_torch(loops, monkeypatch, seed, keys, options, 
         assert own.token_scores == pytest.approx(other.token_scores, abs=1e-4)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        x if x in ("tutorial", "espnet") else pytest.param(x, marks=pytest.mark.slow)
-        for x in DECODERS
-    ],
-)
+@pytest.mark.parametrize("name", slow_but(("tutorial", "espnet"), DECODERS))
 def test_a_real_decoder_needs_one_capture_and_projects_its_keys_once(loops, name):
     model = DECODERS[name]()
     search(model.step, model.first_state(1, 4), model.output, beam=1, n_best=1, **model.options)

@@ -112,3 +112,7 @@ class Model(nn.Module):
 
 def mask_of(frames, lengths):
     return torch.arange(frames.shape[1]) < lengths[:, None]
+
+
+def slow_but(quick, names):
+    return [pytest.param(x, marks=() if x in quick else pytest.mark.slow) for x in names]

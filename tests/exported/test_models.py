@@ -11,15 +11,11 @@ import attnfast
 from attnfast.exported import storage
 from examples import caption_maps, pointer_tours, speech_with_lm
 from tests.decoding import toy
-from tests.exported.common import WIDTH, WORDS, Case, Model, assert_same, copied
+from tests.exported.common import WIDTH, WORDS, Case, Model, assert_same, copied, slow_but
 from tests.exported.decoders import DECODERS
 from tests.exported.models import MODELS, InPlace, Recurrent, SharedWeights
 
 QUICK = ("time first", "luong dot", "pointer", "listener", "nested", "twins", "positions")
-
-
-def slow_but(quick, names):
-    return [pytest.param(x, marks=() if x in quick else pytest.mark.slow) for x in names]
 
 
 @pytest.mark.parametrize("name", slow_but(("slanext", "pointer-generator", "espnet"), DECODERS))

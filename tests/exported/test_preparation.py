@@ -8,6 +8,7 @@ import attnfast
 from attnfast import heuristics
 from attnfast.exported import premultiplied
 from tests.decoding.toy import assert_same
+from tests.exported.common import slow_but
 from tests.exported.decoders import DECODERS
 
 OPTIONS = {"start": 1, "end": 0, "beam": 5, "n_best": 2, "max_length": [9, 3, 14, 6]}
@@ -101,13 +102,7 @@ def test_values_are_multiplied_for_short_sources_and_long_searches():
     assert pays(16, 21) and not pays(16, 1) and not pays(4000, 4000)
 
 
-@pytest.mark.parametrize(
-    "name",
-    [
-        x if x in ("slanext", "tutorial") else pytest.param(x, marks=pytest.mark.slow)
-        for x in DECODERS
-    ],
-)
+@pytest.mark.parametrize("name", slow_but(("slanext", "tutorial"), DECODERS))
 def test_every_decoder_with_all_that_can_be_prepared(tmp_path, monkeypatch, name):
     model = DECODERS[name]()
     path = exported(model, tmp_path)
