@@ -39,7 +39,7 @@ def gain_by_decoder(rows, machine, path):
     names = sorted(timed, key=lambda name: timed[name]["eager"] / timed[name]["fused"])
     if not names:
         return
-    figure = _figure((9, 5.8), "Whole decoders, unchanged, float32", machine)
+    figure = _figure((9, 1 + 0.23 * len(names)), "Whole decoders, unchanged, float32", machine)
     axes = figure.subplots()
     gains = {
         contender: [

@@ -63,7 +63,9 @@ def short_name(workload):
 
 def gain(row):
     """Over the best peer, or else over the limit."""
-    others = {x: s for x, s in row.seconds.items() if not x.startswith(("fused", "one-thread"))}
+    others = {
+        x: s for x, s in row.seconds.items() if not x.startswith(("fused", "one-thread", "int8"))
+    }
     peers = [s for name, s in others.items() if name not in LIMITS] or others.values()
     return min(peers, default=1) / row.seconds.get("fused", math.inf)
 
@@ -77,6 +79,7 @@ def _cells(row, contender):
     others = {name: s for name, s in row.seconds.items() if not name.startswith("fused")}
     one_thread = others.pop("one-thread", None)
     unmasked = others.pop("unmasked", None)
+    unfused = others.pop("int8", None)
     without = others.pop("without", None)
     peers = {name: s for name, s in others.items() if name not in LIMITS}
     best = min(peers, key=peers.get) if set(peers) - {"eager"} else None
@@ -89,6 +92,7 @@ def _cells(row, contender):
         "Fused, ms": _milliseconds(own),
         "Over eager": times(peers["eager"] / own) if "eager" in peers else "",
         "Over best peer": f"{times(peers[best] / own)} ({best})" if best else "",
+        "Over int8 outside": times(unfused / own) if unfused and "int8" in contender else "",
         "Time over limit": f"{times(own / others[limit])} {LIMITS[limit]}" if limit else "",
         "Over one thread": times(one_thread / own) if one_thread else "",
         "Over no mask": times(unmasked / own) if unmasked else "",

@@ -1,15 +1,16 @@
 """The decoders that are timed inside `attnfast.fused`. None of them knows of attnfast."""
 
+import collections
 import contextlib
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import pytest
 import torch
 
-from tests.integrations import decoders, models
+from tests.integrations import batched_decoders, decoders, models
 from tests.integrations.hosts import host
 
 
@@ -17,15 +18,30 @@ class Workload(NamedTuple):
     model: torch.nn.Module
     run: Callable  # of the model or a copy; it gives tensors, the first of them a loss in training
     project_once: Callable | None = None  # edits a copy, if the model projects at every step
+    # If there are any, a round has a call of each size, and `run` also takes the size and a seed.
+    sizes: Sequence[tuple[int, int]] = ()
+
+
+def _project_once(model):
+    model.project_once = True
 
 
 def written(kind, method="forward", repeats_its_projection=True):
-    def edit(model):
-        model.project_once = True
+    edit = _project_once if repeats_its_projection else None
+    return Workload(kind(), lambda x: getattr(x, method)(), edit)
 
-    return Workload(
-        kind(), lambda x: getattr(x, method)(), edit if repeats_its_projection else None
-    )
+
+def on_new_batches(kind, *sizes, project_once=None):
+    """A decoder that gets new inputs at every call. A size is the rows and the keys' length."""
+    noise = torch.randn(1 << 23)
+
+    def run(model, size, seed):
+        encoded, *others = model.batch(batched_decoders.Source(noise, repr((size, seed))), *size)
+        if model.training:  # so its gradient is computed, as an encoder would need, and compared
+            model.encoded = encoded = torch.nn.Parameter(encoded)
+        return model(encoded, *others)
+
+    return Workload(kind(), run, project_once, sizes)
 
 
 def called(kind, **options):
@@ -85,6 +101,16 @@ def speechbrain_beams():
 
 
 speechbrain = functools.partial(models.speechbrain, "content", frames=300, width=1024, values=512)
+recogniser = functools.partial(
+    on_new_batches, batched_decoders.Recogniser, (4, 40), (2, 25), (3, 32)
+)
+speller = functools.partial(on_new_batches, batched_decoders.Speller, (8, 200), (5, 280), (12, 150))
+formulas = functools.partial(
+    on_new_batches, batched_decoders.FormulaReader, (8, 32), (4, 50), (6, 21)
+)
+windows = functools.partial(
+    on_new_batches, batched_decoders.WindowedReader, (2, 110), (4, 70), (3, 90), (5, 60)
+)
 JOEYNMT = {"batch": 8, "length": 50, "steps": 15, "hidden": 512, "words": 4000}
 WORKLOADS = {
     "SLANeXt head, batch 1, inference": lambda: slanext(1),
@@ -103,6 +129,12 @@ WORKLOADS = {
     "pointer-generator, batch 8, training": lambda: called(
         decoders.Summariser, repeats_its_projection=False
     ),
+    "mask from floats, 3 batches, inference": lambda: recogniser(project_once=_project_once),
+    "Listen, Attend and Spell, 3 batches, training": speller,
+    "Listen, Attend and Spell, 3 batches, inference": speller,
+    "wide coverage, 3 batches, training": formulas,
+    "wide coverage, 3 batches, inference": formulas,
+    "window from item(), 4 batches, inference": lambda: windows(project_once=_project_once),
     "JoeyNMT, training": lambda: of_library(models.joeynmt, "train", **JOEYNMT),
     "JoeyNMT, inference": lambda: of_library(models.joeynmt, "search", **JOEYNMT),
     "tutorial, 10 calls, training": lambda: called(decoders.Tutorial),
@@ -120,13 +152,23 @@ WORKLOADS = {
 }
 
 
-def results(name, workload, model, block=contextlib.nullcontext):
-    case = models.Case(model, "", workload.run, workload.run)
+# The inference workloads that are also timed in int8, inside the block and outside.
+QUANTIZED = ("SLANeXt", "OCR", "Tacotron2", "Listen", "wide coverage", "tutorial", "uncapturable")
+
+
+def each_call(name, workload, model, seed=0):
+    """The results of each call of one round. Whatever its seed, a round holds the same work."""
+    runs = [functools.partial(workload.run, size=x, seed=seed) for x in workload.sizes]
+    task = models.trained if name.endswith("training") else models.searched
+    for run in runs or [workload.run] * calls_of(name, workload):
+        yield task(models.Case(model, "", run, run), model)
+
+
+def results(name, workload, model, block=contextlib.nullcontext, seed=0):
+    """Run one round, and give the results of its last call."""
     with block(model):
-        for _ in range(calls_of(name)):
-            last = (models.trained if name.endswith("training") else models.searched)(case, model)
-    return last
+        return collections.deque(each_call(name, workload, model, seed), maxlen=1)[0]
 
 
-def calls_of(name):
-    return 10 if "10 calls" in name else 1
+def calls_of(name, workload):
+    return len(workload.sizes) or (10 if "10 calls" in name else 1)

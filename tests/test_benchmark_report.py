@@ -79,6 +79,16 @@ def test_eager_alone_is_no_best_peer():
     ]
 
 
+def test_int8_outside_the_block_is_the_peer_of_int8_inside_it_alone():
+    row = ratios.Row({"fused": 0.002, "fused-int8": 0.001, "eager": 0.008, "int8": 0.003})
+    assert [x.split() for x in ratios.table({"step": row}, markdown=False).splitlines()] == [
+        ["Workload", "Fused,", "ms", "Over", "eager", "Over", "int8", "outside"],
+        ["step", "2", "4.0x"],
+        ["step,", "int8", "1", "8.0x", "3.0x"],
+    ]
+    assert ratios.gain(row) == 4
+
+
 @pytest.mark.parametrize(("eager", "calls"), [(0.35, "120"), (0.102, "never"), (0.09, "never")])
 def test_the_calls_that_repay_the_captures(eager, calls):
     fused = {"contender": "fused", "captures": 2.99, "calls": 10}
