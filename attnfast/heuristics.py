@@ -13,6 +13,8 @@ SHORTEST_OF_MANY_ROWS = 128
 # Torch's BLAS is tuned for Intel's CPUs. There it takes many rows, and one float32 row with a
 # weight that is larger than the caches.
 MOST_ROWS_ON_INTEL, LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL = 128, 1 << 22
+# On another maker's CPU with AVX-512, the kernels train any larger float32 product.
+FEWEST_ROWS_TO_OUTRUN_BLAS, SMALLEST_WEIGHT_TO_OUTRUN_BLAS = 64, 1 << 16
 # Torch has finished a smaller float32 projection of a query before our kernel has been chosen.
 SMALLEST_PROJECTION = 1 << 19
 # A smaller weight's gradient is written and added sooner than its parts are saved.

@@ -79,6 +79,7 @@ class Backend(ABC):
     operations: frozenset[str] = frozenset()
     writes_value_gradient = False  # in `attend_backward`; otherwise torch multiplies it out
     is_intel = False  # it runs on a CPU of that maker
+    instruction_set = ""  # of a CPU
 
     @abstractmethod
     def unavailable(self) -> str | None:

@@ -34,7 +34,8 @@ class CpuBackend(Backend):
         [
             *("attend", "scores", "cache_keys"),
             *("linear", "linear_with_next", "maxout", "cell", "gather", "strided"),
-            *("linear_backward", "cell_backward", "int8_lookup", "sequence", "reverse_sequence"),
+            *("int8_lookup", "sequence", "reverse_sequence"),
+            *("linear_backward", "weight_gradient", "cell_backward", "sequence_backward"),
             *("top_tokens", "allow_tokens", "advance"),
         ]
     )

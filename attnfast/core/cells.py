@@ -3,7 +3,7 @@
 A state is a tuple: the hidden state and, in an LSTM, the cell state, each `(..., units)`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -125,7 +125,7 @@ class _Cell(torch.autograd.Function):
         gates, *inputs = ctx.saved_tensors
         needs = ctx.needs_input_grad[3:]
         if backward_route_of(*grad_state) is not DIRECT:
-            return None, None, None, *_gradients_in_torch(inputs, needs, grad_state)
+            return None, None, None, *gradients_in_torch(_step_in_torch, inputs, needs, grad_state)
         rows, weight, hidden_weight, _, _, *state = inputs
         given = {
             "gates": gates.contiguous(),
@@ -154,16 +154,24 @@ class _Cell(torch.autograd.Function):
         return None, first[0], second[0], given.get("grad_input"), *of_weights, *of_state
 
 
-def _gradients_in_torch(
-    inputs: Sequence[Any], needs: Sequence[bool], grad_state: State
+def _step_in_torch(rows: Tensor, *inputs: Any) -> State:
+    weight, hidden_weight, bias, hidden_bias, *state = inputs
+    from_hidden = functional.linear(state[0], hidden_weight, hidden_bias)
+    return apply_gates(functional.linear(rows, weight, bias), from_hidden, tuple(state))
+
+
+def gradients_in_torch(
+    definition: Callable[..., State],
+    inputs: Sequence[Any],
+    needs: Sequence[bool],
+    grad_state: State,
 ) -> tuple[Tensor | None, ...]:
+    """The gradients of definition(*inputs), for a pass that no kernel may serve."""
     differentiable = torch.is_grad_enabled()
     with torch.enable_grad(), torch.autocast("cpu", enabled=False):
         # Views, so that a tensor that came in twice gets each of its gradients once.
         inputs = [x.view_as(x) if needed else x for x, needed in zip(inputs, needs, strict=True)]
-        rows, weight, hidden_weight, bias, hidden_bias, *state = inputs
-        from_hidden = functional.linear(state[0], hidden_weight, hidden_bias)
-        new = apply_gates(functional.linear(rows, weight, bias), from_hidden, tuple(state))
+        new = definition(*inputs)
     wanted = [x for x, needed in zip(inputs, needs, strict=True) if needed]
     gradients = iter(torch.autograd.grad(new, wanted, grad_state, create_graph=differentiable))
     return tuple([next(gradients) if needed else None for needed in needs])

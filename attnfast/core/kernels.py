@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from attnfast import backends
+from attnfast import backends, heuristics
 from attnfast.backends.base import NO_OPTIONS, Backend, Options
 from attnfast.core import torch_internals
 from attnfast.core.operands import DTYPES, Tensors
@@ -21,6 +21,21 @@ def are_usable() -> bool:
 def is_intel() -> bool:
     """Only where the kernels are usable."""
     return backends.loaded["cpu"].is_intel
+
+
+def outrun_blas(rows: Tensor, size: int) -> bool:
+    """Whether the kernels beat torch on many rows, which they can read, and a weight of this size.
+
+    Torch's float32 BLAS uses AVX-512 only on Intel's CPUs, and elsewhere has half our speed.
+    """
+    count, backend = rows.numel() // rows.shape[-1], backends.loaded["cpu"]
+    return (
+        count >= heuristics.FEWEST_ROWS_TO_OUTRUN_BLAS
+        and size >= heuristics.SMALLEST_WEIGHT_TO_OUTRUN_BLAS
+        and rows.dtype is torch.float32
+        and backend.instruction_set.startswith("avx512")
+        and not backend.is_intel
+    )
 
 
 def can_read(first: Tensor, *others: Tensor | None) -> bool:

@@ -55,7 +55,9 @@ def path_for(
         streams = count == 1 and size > heuristics.LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL
         if count > heuristics.MOST_ROWS_ON_INTEL or (streams and rows.dtype is torch.float32):
             return path
-    if trains and not path.defers:
+    if trains and kernels.outrun_blas(rows, size):
+        pays = True
+    elif trains and not path.defers:
         pays = (
             count <= heuristics.MOST_ROWS_IN_TRAINING
             and size >= heuristics.SMALLEST_WEIGHT_IN_TRAINING

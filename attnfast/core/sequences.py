@@ -170,12 +170,12 @@ def suffixes_of(network: nn.RNNBase) -> list[str]:
     return [f"_l{layer}{end}" for layer in range(network.num_layers) for end in directions]
 
 
-def _float_weights(network: Any) -> list[list[Any]] | None:
-    """The weights of each layer and direction, if it is a plain GRU or LSTM that drops nothing."""
+def float_weights(network: Any, may_drop: bool = False) -> list[list[Any]] | None:
+    """The weights of each layer and direction, if it is a plain GRU or LSTM."""
     is_lstm = has_no_hooks_or_overrides(network, nn.LSTM) and not network.proj_size
     if not (is_lstm or has_no_hooks_or_overrides(network, nn.GRU)):
         return None
-    if (network.training and network.dropout) or torch.is_autocast_enabled("cpu"):
+    if (network.training and network.dropout and not may_drop) or torch.is_autocast_enabled("cpu"):
         return None
     return [[getattr(network, x + end, None) for x in WEIGHT_NAMES] for end in suffixes_of(network)]
 
@@ -184,7 +184,7 @@ def trace_network(network: Any, rows: Tensor, lengths: Tensor) -> Tensor | None:
     """`run_network` on registered operators, for a Program. It also takes int8 networks."""
     if hasattr(type(network), "layers_for") and has_no_hooks_or_overrides(network, type(network)):
         layers = network.layers_for(rows.dtype)
-    elif rows.dtype in DTYPES and (weights := _float_weights(network)) is not None:
+    elif rows.dtype in DTYPES and (weights := float_weights(network)) is not None:
         layers = float_layers(weights)
     else:
         return None
@@ -200,7 +200,7 @@ def run_network(network: Any, rows: Tensor, lengths: Tensor) -> Tensor | None:
 
     None unless the kernels serve it, which they do only without gradients and dropout.
     """
-    if (parts := _float_weights(network)) is None:
+    if (parts := float_weights(network)) is None:
         return None
     weights = [weight for part in parts for weight in part if weight is not None]
     if not kernels.can_read(rows, *weights) or needs_gradient(rows, *weights):

@@ -17,6 +17,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.products import call_linear
+from attnfast.core.recurrence import train_packed
 from attnfast.core.routing import is_traced_for_search
 from attnfast.core.sequences import run_network, trace_network
 from attnfast.int8.networks import Int8GRU, Int8LSTM
@@ -160,6 +161,8 @@ class RNNsearch(nn.Module):
 
     def readout(self, features: Tensor) -> Tensor:
         """Score the next token, `(..., target_vocabulary)`."""
+        if self.training:
+            return call_linear(self.output, self.summarise(features))
         return self.output(self.summarise(features))
 
     def forward(self, source: Tensor, target: Tensor, teacher_forcing: float = 1.0) -> Tensor:
@@ -205,6 +208,8 @@ class RNNsearch(nn.Module):
                 with without_underflow(words.device.type):
                     return self.encoder(words)[0]  # there is no padding to pack away
         packed = pack_padded_sequence(words, lengths, batch_first=True, enforce_sorted=False)
+        if (trained := train_packed(self.encoder, packed)) is not None:
+            return pad_packed_sequence(trained, batch_first=True)[0]
         with without_underflow(words.device.type):
             return pad_packed_sequence(self.encoder(packed)[0], batch_first=True)[0]
 

@@ -59,7 +59,7 @@ def test_linear(target, rows, inputs, outputs, dtype, has_bias):
         **({"bias": target.randn(outputs, dtype=dtype)} if has_bias else {}),
     }
     target.check(products.linear, given)
-    assert target.kernels_run == {"linear", "linear_backward"}
+    assert target.kernels_run - {"weight_gradient"} == {"linear", "linear_backward"}
 
 
 def test_a_long_sum_over_outputs_keeps_its_digits(target):
@@ -91,7 +91,7 @@ def cell_inputs(target, kind, rows, inputs, units, dtype=torch.float32, bias=Tru
 def test_cells(target, kind, rows, inputs, units, dtype, bias, scale):
     given = cell_inputs(target, kind, [rows], inputs, units, dtype, bias, scale)
     target.check(cell_step(kind), given)
-    assert target.kernels_run == {"cell", "cell_backward"}
+    assert target.kernels_run - {"weight_gradient"} == {"cell", "cell_backward"}
 
 
 @each_cell

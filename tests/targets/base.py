@@ -27,7 +27,9 @@ OUTPUTS = {
     "linear_backward": {"grad_input"},
     "cell": {"new_hidden", "new_cell", "gates"},
     "cell_backward": {f"grad_{x}" for x in ("input", "hidden", "cell", "gates", "hidden_gates")},
-    "sequence": {"new_hidden", "new_cell"},
+    "weight_gradient": {"grad_weight"},
+    "sequence": {"new_hidden", "new_cell", "all_gates", "all_hidden", "all_cells"},
+    "sequence_backward": {f"grad_{x}" for x in ("hidden", "cell", "all_gates", "all_hidden_gates")},
     "int8_lookup": {"embedded"},
     "top_tokens": {"top_scores", "top_tokens"},
     "allow_tokens": {"allowed"},
@@ -39,7 +41,11 @@ OUTPUTS = {
 _ADVANCE = NativeLoop.advance
 # What kernels both read and write.
 UPDATED = {"widths", "totals", "new_paths", "step_counters", "trail", "copy", "stale", "states"}
-UPDATED |= {"tokens", *[f"best_{x}" for x in ("scores", "totals", "places", "endings")]}
+UPDATED |= {
+    "weight_sums",
+    "tokens",
+    *[f"best_{x}" for x in ("scores", "totals", "places", "endings")],
+}
 
 
 def forget_backends():

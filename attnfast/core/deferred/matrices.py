@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from attnfast.core import torch_internals
+from attnfast.core import kernels, torch_internals
 from attnfast.core.deferred.tokens import PassBuffers, Token, used_on_this_stream
 from attnfast.core.routing import DIRECT, backward_route_of
 
@@ -49,7 +49,21 @@ class PassBuffer:
         return sums
 
 
+def _suits_kernel(left: Tensor, right: Tensor) -> bool:
+    return (
+        backward_route_of(left, right) is DIRECT
+        and left.dim() == 2
+        and kernels.can_read(left, right)
+        and kernels.outrun_blas(left, left.shape[1] * right.shape[1])
+    )
+
+
 def outer_product(left: Tensor, right: Tensor, _: torch.Size | None = None) -> Tensor:
+    if _suits_kernel(left, right):
+        gradient = left.new_empty(left.shape[1], right.shape[1])
+        given = {"grad_output": left.contiguous(), "input": right.contiguous()}
+        kernels.launch("weight_gradient", {**given, "grad_weight": gradient})
+        return gradient
     if torch_internals.autocast_state() is None and left.dtype is right.dtype:
         return left.mT @ right
     with torch.autocast(left.device.type, enabled=False):

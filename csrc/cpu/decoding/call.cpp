@@ -93,19 +93,16 @@ bool has_product(const Call& c) {
 }
 
 bool has_recurrence(const Call& c, bool lstm) {
-  return c.outputs == (lstm ? 4 : 3) * c.units && (!c.gates || c.saved == 4 * c.units) &&
+  return c.outputs == (lstm ? 4 : 3) * c.units &&
+         (!(c.gates || c.all_gates) || c.saved == 4 * c.units) &&
          (c.hidden_weight_packed
               ? is_packed(c, c.hidden_weight_packed, c.hidden_weight, c.hidden_weight_int8, c.units)
               : has_weight(c, c.hidden_weight, c.hidden_weight_int8,
                            c.hidden_scales && c.hidden_balance, c.units, c.unit_lines));
 }
 
-void run_sequence(const Kernels& kernels, Call c, bool reverse) {
-  require(c.input_gates && c.places && c.states && c.hidden && c.new_hidden &&
-              bool(c.cell) == bool(c.new_cell) && c.rows == c.batch &&
-              has_recurrence(c, bool(c.cell)),
-          "input gates, their places, states and a weight that fits them");
-  // A copy, so that no place can change between its check and its use.
+// It runs on a copy of the places, so that none can change between its check and its use.
+void run_with_places(Kernels::Kernel kernel, Call c) {
   Scratch scratch;
   int64_t* places = scratch.take<int64_t>(c.batch * c.length);
   for (int64_t at = 0; at < c.batch * c.length; ++at) {
@@ -113,8 +110,16 @@ void run_sequence(const Kernels& kernels, Call c, bool reverse) {
     require(places[at] < c.entries, "places within the sequences");
   }
   c.places = {places, {c.length, 1}};
+  kernel(c);
+}
+
+void run_sequence(const Kernels& kernels, Call c, bool reverse) {
+  require(c.input_gates && c.places && c.states && c.hidden && c.new_hidden &&
+              bool(c.cell) == bool(c.new_cell) && c.rows == c.batch &&
+              has_recurrence(c, bool(c.cell)),
+          "input gates, their places, states and a weight that fits them");
   c.reverse = reverse;
-  kernels.sequence(c);
+  run_with_places(kernels.sequence, c);
 }
 
 using Launch = void (*)(const Kernels&, const Call&);
@@ -154,6 +159,13 @@ const std::unordered_map<std::string_view, Launch> kLaunches = {
        require(c.grad_output && c.weight && c.grad_input, "a weight and both gradients");
        kernels.linear_backward(c);
      }},
+    {"weight_gradient",
+     [](const Kernels& kernels, const Call& c) {
+       require(c.grad_output && c.input && c.inputs == c.inputs_1 &&
+                   bool(c.grad_weight) != bool(c.weight_sums),
+               "a whole input, the output's gradient and one place for the weight's");
+       kernels.weight_gradient(c);
+     }},
     {"cell",
      [](const Kernels& kernels, const Call& c) {
        const bool has_only_addends =
@@ -168,9 +180,8 @@ const std::unordered_map<std::string_view, Launch> kLaunches = {
      [](const Kernels& kernels, const Call& c) {
        const bool lstm = bool(c.cell);
        require(c.weight && c.hidden_weight && c.hidden && c.gates && has_recurrence(c, lstm) &&
-                   c.grad_new_hidden && c.grad_hidden && c.grad_gates &&
-                   (lstm ? c.grad_new_cell && c.grad_cell : bool(c.grad_hidden_gates)),
-               "the gates, weights that fit them and all gradients");
+                   c.grad_gates && (lstm || c.grad_hidden_gates),
+               "the gates, weights that fit them and room for their gradients");
        kernels.cell_backward(c);
      }},
     {"sequence",
@@ -178,6 +189,15 @@ const std::unordered_map<std::string_view, Launch> kLaunches = {
     // For a Program, whose calls all have the same options.
     {"reverse_sequence",
      [](const Kernels& kernels, const Call& c) { run_sequence(kernels, c, true); }},
+    {"sequence_backward",
+     [](const Kernels& kernels, const Call& c) {
+       const bool lstm = bool(c.all_cells);
+       require(c.all_gates && c.all_hidden && c.places && c.rows == c.batch && c.hidden_weight &&
+                   has_recurrence(c, lstm) && c.grad_states && c.grad_hidden && c.grad_all_gates &&
+                   (lstm || c.grad_all_hidden_gates),
+               "the gates, their places, a weight that fits them and room for their gradients");
+       run_with_places(kernels.sequence_backward, c);
+     }},
     {"top_tokens",
      [](const Kernels& kernels, const Call& c) {
        require((c.logits || has_product(c)) && c.top_scores && c.top_tokens && c.ends &&

@@ -85,6 +85,14 @@ constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs 
   X(input_gates, "SN", kFloat)           \
   X(places, "BT", kInt64)                \
   X(states, "SH", kInput)                \
+  X(all_gates, "SG", kFloat)             \
+  X(all_hidden, "SH", kFloat)            \
+  X(all_cells, "SH", kFloat)             \
+  X(grad_states, "SH", kInput)           \
+  X(grad_all_gates, "SN", kFloat)        \
+  X(grad_all_hidden_gates, "SN", kFloat) \
+  X(grad_weight, "NK", kInput)           \
+  X(weight_sums, "NK", kFloat)           \
   X(grad_output, "RN", kInput)           \
   X(grad_new_hidden, "RH", kInput)       \
   X(grad_new_cell, "RH", kInput)         \
@@ -146,7 +154,8 @@ struct Kernels {
   using Kernel = void (*)(const Call&);
   // Products that have the same input, in one round of tasks.
   void (*linears)(const Call* calls, int64_t count);
-  Kernel maxout, linear_backward, cell, cell_backward, sequence, top_tokens;
+  Kernel maxout, linear_backward, weight_gradient;
+  Kernel cell, cell_backward, sequence, sequence_backward, top_tokens;
   void (*int8_lookup)(const Call&, const int64_t* picks);
 };
 

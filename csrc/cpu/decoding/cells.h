@@ -2,7 +2,7 @@
 #pragma once
 
 #include "cpu/decoding/gates.h"
-#include "cpu/decoding/input_gradient.h"
+#include "cpu/decoding/product.h"
 
 namespace attnfast::cpu::ATTNFAST_ISA {
 
@@ -40,6 +40,14 @@ inline void update_units(const GateBlocks<Cell>& from_input, const GateBlocks<Ce
   }
 }
 
+inline void save_units(const float* from, Range units, float* row) {
+  store_row(from, units.size(), {reinterpret_cast<char*>(row + units.begin), DType::kFloat32});
+}
+
+inline void save_gates(Rows saved, Range units, int64_t all_units, float* row) {
+  for (int g = 0; g < kSavedGates; ++g) save_units(saved[g], units, row + g * all_units);
+}
+
 template <typename Cell>
 inline void cell(const Call& c) {
   const Tasks tasks(c, c.rows, c.inputs + c.units, c.units, Cell::kGates);
@@ -63,16 +71,24 @@ inline void cell(const Call& c) {
         update_units(from_input, from_hidden, r - rows.begin, count, state[0], state[1], saved);
         store_row(state[0], count, in(c.new_hidden));
         if (c.cell) store_row(state[1], count, in(c.new_cell));
-        for (int g = 0; c.gates && g < kSavedGates; ++g) {
-          memcpy(c.gates.at<float>(r) + g * c.units + units.begin, saved[g], count * sizeof(float));
-        }
+        if (c.gates) save_gates(saved, units, c.units, c.gates.at<float>(r));
       }
     });
   });
 }
 
+// Lists the sequences that have a position t, and counts them.
+inline int64_t list_running(const Call& c, int64_t t, int64_t* running) {
+  int64_t count = 0;
+  for (int64_t b = 0; b < c.batch; ++b) {
+    if (c.places.at<int64_t>(b)[t] >= 0) running[count++] = b;
+  }
+  return count;
+}
+
 // A cell run over whole sequences, given what their inputs add to the gates. `places` has the row
-// of each position in `input_gates` and in `states`, or -1 for padding.
+// of each position in `input_gates` and in `states`, or -1 for padding. For a backward it saves
+// each position's gates and old state.
 template <typename Cell>
 inline void run_sequence(const Call& c) {
   Scratch shared;
@@ -87,10 +103,7 @@ inline void run_sequence(const Call& c) {
   }
   for (int64_t step = 0; step < c.length; ++step) {
     const int64_t t = c.reverse ? c.length - 1 - step : step;
-    int64_t count = 0;
-    for (int64_t b = 0; b < c.batch; ++b) {
-      if (c.places.at<int64_t>(b)[t] >= 0) running[count++] = b;
-    }
+    const int64_t count = list_running(c, t, running);
     if (count == 0) continue;
     const auto last_state = [&](int64_t r, float* to) {
       load_row({reinterpret_cast<char*>(hidden[running[r]]), DType::kFloat32}, c.units, to);
@@ -99,6 +112,7 @@ inline void run_sequence(const Call& c) {
     tasks.run([&](Range rows, Range part, int64_t, Scratch& scratch) {
       const Product of_hidden(c, hidden_weight(c), rows, last_state, scratch);
       GateBlocks<Cell> from_input(rows.size(), scratch), from_hidden(rows.size(), scratch);
+      const Rows saved = c.all_gates ? take_rows(kSavedGates, kBlockOutputs, scratch) : Rows{};
       for_each_block(part, [&](Range units) {
         from_hidden.compute(of_hidden, units, c.units);
         for (int64_t r = 0; r < rows.size(); ++r) {
@@ -110,7 +124,11 @@ inline void run_sequence(const Call& c) {
           }
           float* own = next[b] + units.begin;
           memcpy(own, hidden[b] + units.begin, units.size() * sizeof(float));
-          update_units(from_input, from_hidden, r, units.size(), own, cells[b] + units.begin, {});
+          float* own_cell = cells[b] + units.begin;
+          if (c.all_hidden) save_units(own, units, c.all_hidden.at<float>(place));
+          if (c.all_cells) save_units(own_cell, units, c.all_cells.at<float>(place));
+          update_units(from_input, from_hidden, r, units.size(), own, own_cell, saved);
+          if (c.all_gates) save_gates(saved, units, c.units, c.all_gates.at<float>(place));
           store_row(own, units.size(), row_of(c.states, c.dtype, place) + units.begin);
         }
       });
@@ -128,58 +146,6 @@ inline void run_sequence(const Call& c) {
 template <typename Cell>
 inline void sequence(const Call& c) {
   with_team([&] { run_sequence<Cell>(c); });
-}
-
-// Fills the gates' gradients and the cell's, and `direct` with the hidden state's that skips them.
-template <typename Cell>
-inline void gates_backward(const Call& c, int64_t r, float* direct) {
-  Scratch scratch;
-  const Rows saved = take_rows(kSavedGates, c.units, scratch);
-  const Rows grad_x = take_rows(Cell::kGates, c.units, scratch);
-  const Rows grad_h = take_rows(Cell::kGates, c.units, scratch);
-  const auto loaded = [&](const Operand& tensor) {
-    float* row = take_zeros(1, c.units, scratch).data;
-    if (tensor) load_row(row_of(tensor, c.dtype, r), c.units, row);
-    return row;
-  };
-  const float *hidden = loaded(c.hidden), *cell = loaded(c.cell);
-  const float* grad_hidden = loaded(c.grad_new_hidden);
-  float* grad_cell = loaded(c.grad_new_cell);
-  const auto gate_of = [&](const Operand& x, int g) {
-    return row_of(x, DType::kFloat32, r) + g * c.units;
-  };
-  for (int g = 0; g < kSavedGates; ++g) load_row(gate_of(c.gates, g), c.units, saved[g]);
-  for (int64_t at = 0; at < padded(c.units); at += kLanes) {
-    Vec kept[kSavedGates], x[Cell::kGates], h[Cell::kGates];
-    for (int g = 0; g < kSavedGates; ++g) kept[g] = load(saved[g] + at);
-    const CellState old = Cell::backward(kept, {load(hidden + at), load(cell + at)},
-                                         {load(grad_hidden + at), load(grad_cell + at)}, x, h);
-    store(direct + at, old.hidden), store(grad_cell + at, old.cell);
-    for (int g = 0; g < Cell::kGates; ++g) store(grad_x[g] + at, x[g]), store(grad_h[g] + at, h[g]);
-  }
-  for (int g = 0; g < Cell::kGates; ++g) {
-    store_row(grad_x[g], c.units, gate_of(c.grad_gates, g));
-    if (c.grad_hidden_gates) store_row(grad_h[g], c.units, gate_of(c.grad_hidden_gates, g));
-  }
-  if (c.grad_cell) store_row(grad_cell, c.units, row_of(c.grad_cell, c.dtype, r));
-}
-
-template <typename Cell>
-inline void cell_backward(const Call& c) {
-  Scratch scratch;
-  const Rows direct = take_zeros(c.rows, c.units, scratch);
-  for_each_task(c.rows, threads_for(c.rows * c.outputs),
-                [&](int64_t r) { gates_backward<Cell>(c, r, direct[r]); });
-  // In an LSTM both products feed the gates alike.
-  const Operand& grad_gates = c.grad_hidden_gates ? c.grad_hidden_gates : c.grad_gates;
-  const Rows grad_hidden = take_rows(c.rows, c.units, scratch);
-  input_gradient(grad_gates, DType::kFloat32, c.hidden_weight, c, c.units, grad_hidden);
-  add_row(direct.data, c.rows * direct.stride, grad_hidden.data);
-  store_rows(grad_hidden, c, c.units, c.grad_hidden);
-  if (!c.grad_input) return;
-  const Rows grad_input = take_rows(c.rows, c.inputs, scratch);
-  input_gradient(c.grad_gates, DType::kFloat32, c.weight, c, c.inputs, grad_input);
-  store_rows(grad_input, c, c.inputs, c.grad_input);
 }
 
 }  // namespace attnfast::cpu::ATTNFAST_ISA

@@ -1,5 +1,5 @@
 // Compiled once for each instruction set, under the rule that cpu/kernels.cpp states.
-#include "cpu/decoding/cells.h"
+#include "cpu/decoding/cells_backward.h"
 #include "cpu/decoding/int8_lookup.h"
 #include "cpu/decoding/sampling.h"
 #include "cpu/decoding/wide_beam.h"
@@ -27,9 +27,11 @@ extern const decoding::Kernels kDecodingKernels;
 const decoding::Kernels kDecodingKernels{linears,
                                          maxout,
                                          linear_backward,
+                                         weight_gradient,
                                          by_gates<cell<Gru>, cell<Lstm>>,
                                          by_gates<cell_backward<Gru>, cell_backward<Lstm>>,
                                          by_gates<sequence<Gru>, sequence<Lstm>>,
+                                         by_gates<sequence_backward<Gru>, sequence_backward<Lstm>>,
                                          top_tokens,
                                          int8_lookup};
 
