@@ -65,8 +65,7 @@ def recorded(
 def _fresh(tensor: Tensor) -> Tensor:
     if not is_fake(tensor) or tensor.layout != torch.strided or tensor.is_complex():
         raise Refusal("it uses a tensor that is sparse, complex or of a subclass")
-    layout = tensor.shape, tensor.stride()
-    return torch.empty_strided(*layout, dtype=tensor.dtype, device=tensor.device)
+    return fx_graphs.fresh_like(tensor)
 
 
 class Recorder(compiler_internals.DispatchMode):
@@ -105,9 +104,7 @@ class Recorder(compiler_internals.DispatchMode):
         if result is not NotImplemented:
             return result
         named = compiler_internals.named_arguments(op, args, kwargs)
-        # A batch norm updates its statistics without declaring it.
-        trains = named.get("training") or named.get("use_input_stats")
-        updates = trains and named.get("running_mean") is not None
+        updates = definitions.updated_statistics(named)
         if name in _UNSAFE or updates or op.namespace not in ("aten", "attnfast"):
             raise Refusal(f"its {name} may reach beyond its own arguments and results")
         if name == "lift_fresh" and not is_fake(args[0]):
@@ -120,9 +117,8 @@ class Recorder(compiler_internals.DispatchMode):
         return result
 
     def _record(self, op: Any, named: Named, arguments: Named, results: list[Any]) -> None:
-        switches = map(named.get, ("dropout_p", "dropout", "train", "training"))
-        is_random = torch.Tag.nondeterministic_seeded in op.tags and 0 not in switches
-        operation = Operation(str(op), arguments, (), is_random or not results, **self.origin)
+        has_effects = definitions.draws(op, named) or not results
+        operation = Operation(str(op), arguments, (), has_effects, **self.origin)
         if not all(isinstance(x, Tensor) for x in results):
             raise Refusal(f"its {operation.kind} reads a tensor into Python")
         if torch.Tag.inplace_view in op.tags:

@@ -84,6 +84,18 @@ def tags_of(name: str) -> Sequence[torch.Tag]:
     return _operator(name).tags if "." in name else ()
 
 
+def draws(operator: Any, arguments: dict[str, Any]) -> bool:
+    """Whether an operator draws random numbers, given all its arguments by name."""
+    switches = map(arguments.get, ("dropout_p", "dropout", "train", "training"))
+    return torch.Tag.nondeterministic_seeded in operator.tags and 0 not in switches
+
+
+def updated_statistics(arguments: dict[str, Any]) -> list[str]:
+    """The arguments that a batch or instance norm edits, which its schema does not declare."""
+    trains = arguments.get("training") or arguments.get("use_input_stats")
+    return [x for x in ("running_mean", "running_var") if trains and arguments.get(x) is not None]
+
+
 def writes_every_element(name: str) -> bool:
     """Whether such an edit writes all of its tensor, and not what an index or a mask selects."""
     is_dense = {torch.Tag.pointwise, torch.Tag.nondeterministic_seeded}.intersection(tags_of(name))

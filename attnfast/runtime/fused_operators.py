@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, fx
 
 from attnfast.core import operators
 from attnfast.core.once import attend_once
+from attnfast.runtime.fx_graphs import example
 
 # What attnfast's own layers call. Like `fused_scores`, each takes the query and then the key.
 OPERATORS = (operators.scores, operators.attend)
@@ -56,19 +57,27 @@ def weighted_sum(weights: Tensor, values: Tensor, least: torch.dtype) -> Tensor:
 
 
 def is_stack_of_cells(weights: Sequence[Any], *settings: Any) -> bool:
-    """Whether a GRU or an LSTM with these arguments of torch's is one, on a single position."""
+    """Whether a GRU or an LSTM with these arguments of torch's is one, on a single position.
+
+    The weights are tensors, or nodes of an fx graph.
+    """
     has_biases, layers, dropout, train, bidirectional, _ = settings
     is_plain = not bidirectional and len(weights) == layers * (4 if has_biases else 2)
-    return is_plain and not (train and dropout and layers > 1)
+    first = example(weights[0]) if isinstance(weights[0], fx.Node) else weights[0]
+    # On a CPU torch calls `dropout` between the layers. cuDNN draws from a state of its own.
+    return is_plain and (first.is_cpu or not (train and dropout and layers > 1))
 
 
 def stack_of_cells(
     cell: Callable[..., Sequence[Tensor]], rows: Tensor, state: Any, weights: Any, *settings: Any
 ) -> tuple[Tensor, ...]:
     """`torch.gru` or `torch.lstm`, by cell(rows, the parts of its state, *its weights)."""
-    parts, time = [state] if isinstance(state, Tensor) else state, int(settings[-1])
-    rows, each, new = rows.squeeze(time), 4 if settings[0] else 2, []
-    for layer in range(settings[1]):
+    has_biases, layers, dropout, train, _, batch_first = settings
+    parts, time = [state] if isinstance(state, Tensor) else state, int(batch_first)
+    rows, each, new = rows.squeeze(time), 4 if has_biases else 2, []
+    for layer in range(layers):
+        if layer and train and dropout:
+            rows = torch.ops.aten.dropout.default(rows, dropout, True)
         own = weights[layer * each : (layer + 1) * each]
         new.append(cell(rows, [x[layer] for x in parts], *own))
         rows = new[-1][0]

@@ -45,6 +45,12 @@ def evaluate(node: fx.Node, value_of: Callable[[fx.Node], Any]) -> Any:
     return node.target(*arguments, **options)
 
 
+def fresh_like(tensor: Tensor) -> Tensor:
+    """A tensor with this one's sizes and strides, which shares nothing with it."""
+    layout = tensor.shape, tensor.stride()
+    return torch.empty_strided(*layout, dtype=tensor.dtype, device=tensor.device)
+
+
 def placeholders(graph: fx.Graph) -> list[fx.Node]:
     return [node for node in graph.nodes if node.op == "placeholder"]
 
@@ -69,6 +75,15 @@ def is_edited(tensor: Tensor) -> bool:
 def edited_storages(graph: fx.Graph) -> set[int | None]:
     """The storages that the graph edits, also through an alias such as `.data`."""
     return {storage_of(x) for node in graph.nodes for x in tensors_of(node) if is_edited(x)}
+
+
+def drops_between_layers(node: fx.Node) -> bool:
+    """Whether the node is a recurrent network with dropout, which fake tensors do not show."""
+    if node.target not in (torch.gru, torch.lstm, torch.rnn_tanh, torch.rnn_relu):
+        return False
+    is_packed = not isinstance(node.args[2], list | tuple) or not isinstance(node.args[3], bool)
+    layers, dropout, train = node.args[4 + is_packed : 7 + is_packed]
+    return bool(train and dropout and layers != 1)
 
 
 def ancestors(nodes: Iterable[fx.Node], goes_into: Callable[..., bool] = bool) -> set[fx.Node]:

@@ -10,7 +10,10 @@ from attnfast.program.sizes import Polynomial, value_of
 
 PRODUCTS = {"linear", "bmm", "addmm", "baddbmm", "conv1d", "conv2d", "convolution"}
 # Given the first rows of their arguments, these give the first rows of their results.
-ROW_WISE = PRODUCTS | {"add", "sub", "mul", "div", "tanh", "relu", "copy", "cache_keys"}
+ROW_WISE = PRODUCTS.union(
+    """add cache_keys copy div gelu group_norm layer_norm leaky_relu masked_fill mul relu sigmoid
+    silu sub tanh where""".split()  # noqa: SIM905
+)
 # How many floats a backend caches for a key, given its name, the key's width and the activation.
 CacheWidth = Callable[[str, int, str], int]
 Pays = Callable[[Operation], bool]  # whether an invariant operation is worth hoisting
