@@ -36,7 +36,7 @@ from attnfast.capture import fake_shapes
 from attnfast.core.compiler_internals import MODULE_CALL
 from attnfast.core.routing import tracing_for_search
 from attnfast.core.torch_internals import constant_when_compiled
-from attnfast.runtime.fx_graphs import SYMBOLIC, example, placeholders
+from attnfast.runtime.fx_graphs import SYMBOLIC, drops_between_layers, example, placeholders
 from attnfast.runtime.refusal import OUR_CODE, OUR_FOLDER, CompilerUnavailable, Refusal, place_in
 from attnfast.runtime.state import Local
 
@@ -139,6 +139,7 @@ def _end(is_call: bool) -> None:
     output.random_calls = output.random_calls[:]
     if output.random_calls or effects.tensor_hooks:
         raise Refusal("it registers a hook on a tensor, or calls Python's random")
+    trace.has_effects |= any(map(drops_between_layers, output.graph.nodes))
     modified = effects._get_modified_vars()
     for edited in [x for x in modified if isinstance(x.mutation_type, _OF_EXISTING_OBJECTS)]:
         trace.edits_objects = True

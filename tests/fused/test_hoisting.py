@@ -19,6 +19,7 @@ class Prepared(Decoder):
         self.batch_norm, self.group_norm = nn.BatchNorm1d(WIDTH), nn.GroupNorm(3, WIDTH)
         self.instance_norm = nn.InstanceNorm1d(WIDTH, track_running_stats=True)
         self.places, self.limited = nn.Embedding(9, WIDTH), nn.Embedding(9, WIDTH, max_norm=1.0)
+        self.stack = nn.GRU(WIDTH, WIDTH, 2, batch_first=True, dropout=0.5)
         self.register_buffer("table", torch.randn(9, WIDTH))
         self.register_buffer("padding", torch.rand(3, 7, 1) < 0.3)
 
@@ -64,6 +65,7 @@ def edits_the_keys(_, keys):
 
 IMPURE = {
     "dropout": lambda _, x: functional.dropout(x, 0.5),
+    "a network's dropout": lambda m, x: x + m.stack(x[:, :1])[0],
     "noise": lambda _, x: x + torch.randn(WIDTH),
     "random slopes": lambda _, x: functional.rrelu(x, training=True),
     "a batch norm that learns": lambda m, x: m.batch_norm(x.mT).mT,

@@ -1,5 +1,7 @@
 """One step of a stacked `nn.LSTM` or `nn.GRU` runs on our cells, with torch's own dropout."""
 
+import contextlib
+
 import pytest
 import torch
 from hypothesis import given
@@ -9,6 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from attnfast.runtime.fused_operators import is_stack_of_cells, stack_of_cells
 from tests.engine.common import check_search, kinds, program_of
+from tests.fused.small import WIDTH, Decoder, check_same, new_keys
 
 
 def torchs_cell(rows, state, *weights):
@@ -46,6 +49,42 @@ def test_a_gpu_keeps_cudnns_dropout(dropout, train):
         weights = [torch.empty(4, 4, device="cuda")] * 8
     is_stack = is_stack_of_cells(weights, True, 2, dropout, train, False, False)
     assert is_stack != (dropout > 0 and train)
+
+
+class Stacked(Decoder):
+    def __init__(self, kind):
+        super().__init__()
+        self.stack = kind(WIDTH, WIDTH, 3, dropout=0.4, batch_first=kind is nn.GRU)
+
+    def step(self, state, keys):
+        rows = super().step(state, keys).unsqueeze(int(self.stack.batch_first))
+        return self.stack(rows)[0].view_as(state)
+
+
+@pytest.mark.usefixtures("small_problems_count")
+@pytest.mark.parametrize(
+    ("kind", "mode"),
+    [(nn.LSTM, "training"), (nn.GRU, "training"), (nn.LSTM, "program"), (nn.GRU, "autocast")],
+)
+def test_a_block_gives_eagers_results_for_the_same_seed(cpu, kind, mode):
+    def use(model):
+        casts = torch.autocast("cpu") if mode == "autocast" else contextlib.nullcontext()
+        with casts:
+            state = model(new_keys())
+        if mode == "training":
+            state.sum().backward()
+        # Half precision rounds otherwise in fused scores, but another mask would change far more.
+        return (
+            state.float() / (1000 if mode == "autocast" else 1),
+            torch.rand(3),
+            [x.grad for x in model.parameters()],
+        )
+
+    report = check_same(
+        lambda: Stacked(kind), use, torch.no_grad if mode == "program" else torch.enable_grad
+    )
+    assert ("on kernels: stack: cell" in report) == (mode != "autocast")
+    assert "tanh scores" in report and ("program" in cpu.kernels_run) == (mode == "program")
 
 
 def test_a_search_draws_as_the_step_would(cpu, captures_at_once):
