@@ -8,6 +8,7 @@ from torch import nn
 
 import attnfast
 from attnfast.core import cells, kernels, products
+from attnfast.core.deferred import matrices
 
 ROWS = (1, 5, 40, 320)
 LAYERS = {"linear": (nn.Linear, 1536, 4096), "GRU cell": (nn.GRUCell, 1024, 1024)}
@@ -85,3 +86,26 @@ def test_product(measure, contender, device, kind, precision, count):
     name = f"product: {kind}, {precision}, {count} row{'s' * (count > 1)}"
     tolerance = 5e-2 if precision == "int8" else 1e-4
     measure(name, lambda: [call(*inputs)], lambda: [layer(*inputs).float()], tolerance)
+
+
+@pytest.mark.against("eager")
+@torch.no_grad()
+def test_backward(measure, contender, device):
+    """Both gradients of the linear layer, for a batch of OCR's size."""
+    if device.type != "cpu":
+        pytest.skip("it is for CPUs")
+    assert kernels.are_usable()
+    torch.manual_seed(0)
+    count, (_, inputs, outputs) = 192, LAYERS["linear"]
+    weight = nn.Linear(inputs, outputs).weight
+    rows, gradient = torch.randn(count, inputs), torch.randn(count, outputs)
+
+    def in_torch():
+        return [gradient @ weight, gradient.T @ rows]
+
+    def on_kernels():
+        of_weight = matrices.outer_product(gradient, rows)
+        return [products.input_gradient(gradient, weight, True), of_weight]
+
+    name = f"product: linear, float32, backward, {count} rows"
+    measure(name, on_kernels if contender == "fused" else in_torch, in_torch, 1e-4)

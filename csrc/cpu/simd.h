@@ -167,15 +167,21 @@ ATTNFAST_INLINE Four fold(Vec x) {
 #endif
 }
 
-// The sums of the lanes of four vectors.
-ATTNFAST_INLINE Four sum_each(const Vec (&x)[4]) {
 #if ATTNFAST_LANES == 16
-  // Within each four lanes first, so that only one vector is left to fold.
+// In each four lanes, the sums of those lanes of the four vectors.
+ATTNFAST_INLINE Vec sum_within_fours(const Vec (&x)[4]) {
   const auto pairs = [](Vec a, Vec b) -> Vec {
     return _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
   };
   const __m512d first = __m512d(pairs(x[0], x[1])), second = __m512d(pairs(x[2], x[3]));
-  return fold(Vec(_mm512_unpacklo_pd(first, second)) + Vec(_mm512_unpackhi_pd(first, second)));
+  return Vec(_mm512_unpacklo_pd(first, second)) + Vec(_mm512_unpackhi_pd(first, second));
+}
+#endif
+
+// The sums of the lanes of four vectors.
+ATTNFAST_INLINE Four sum_each(const Vec (&x)[4]) {
+#if ATTNFAST_LANES == 16
+  return fold(sum_within_fours(x));  // so that only one vector is left to fold
 #elif ATTNFAST_LANES == 8
   const auto pairs = [](Vec a, Vec b) -> Vec {
     return _mm256_shuffle_ps(a, b, 0x88) + _mm256_shuffle_ps(a, b, 0xdd);

@@ -23,12 +23,28 @@ sizes = st.sampled_from([1, 3, 16, 17, 70, 130])
 @example(300, 270, 400, torch.float32)
 def test_weight_gradient(target, rows, inputs, outputs, dtype):
     left, right = (target.randn(rows, x, dtype=dtype) for x in (outputs, inputs))
-    tensors, gradient = {"grad_output": left, "input": right}, left.new_empty(outputs, inputs)
-    sums, exact = torch.ones(outputs, inputs), left.double().T @ right.double()
-    kernels.launch("weight_gradient", tensors | {"grad_weight": gradient})
-    kernels.launch("weight_gradient", tensors | {"weight_sums": sums})
+    gradient, exact = left.new_empty(outputs, inputs), left.double().T @ right.double()
+    kernels.launch(
+        "weight_gradient", {"grad_output": left, "input": right, "grad_weight": gradient}
+    )
     assert accuracy.violation(gradient, exact, left.T @ right) is None
-    assert accuracy.violation(sums, exact + 1, left.float().T @ right.float() + 1) is None
+
+
+# Each size of tile, several tiles, several runs of a sum, and outputs beyond the last whole tile.
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"),
+    [(7, 512, 37), (9, 1040, 300), (13, 528, 16), (27, 512, 29), (32, 50, 2100), (33, 50, 170)],
+)
+def test_products_of_some_rows(target, rows, inputs, outputs):
+    weight = target.randn(outputs, inputs + 3, scale=inputs**-0.5)[:, :inputs]
+    x, grad_output = target.randn(rows, inputs), target.randn(rows, outputs)
+    output = products.multiply(x, {"weight": weight}, outputs)
+    with torch.no_grad():
+        gradient = products.input_gradient(grad_output, weight, True)
+    assert accuracy.violation(output, x.double() @ weight.double().T, x @ weight.T) is None
+    exact = grad_output.double() @ weight.double()
+    assert accuracy.violation(gradient, exact, grad_output @ weight) is None
+    assert {"linear", "linear_backward"} <= set(target.kernels_run)
 
 
 @pytest.mark.parametrize("kind", [nn.GRU, nn.LSTM])

@@ -161,9 +161,8 @@ const std::unordered_map<std::string_view, Launch> kLaunches = {
      }},
     {"weight_gradient",
      [](const Kernels& kernels, const Call& c) {
-       require(c.grad_output && c.input && c.inputs == c.inputs_1 &&
-                   bool(c.grad_weight) != bool(c.weight_sums),
-               "a whole input, the output's gradient and one place for the weight's");
+       require(c.grad_output && c.input && c.inputs == c.inputs_1 && c.grad_weight,
+               "a whole input, and the gradients of the output and of the weight");
        kernels.weight_gradient(c);
      }},
     {"cell",

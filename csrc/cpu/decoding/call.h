@@ -92,7 +92,6 @@ constexpr int64_t kLineOutputs = 16, kLineInputs = 4, kLineBytes = kLineOutputs 
   X(grad_all_gates, "SN", kFloat)        \
   X(grad_all_hidden_gates, "SN", kFloat) \
   X(grad_weight, "NK", kInput)           \
-  X(weight_sums, "NK", kFloat)           \
   X(grad_output, "RN", kInput)           \
   X(grad_new_hidden, "RH", kInput)       \
   X(grad_new_cell, "RH", kInput)         \

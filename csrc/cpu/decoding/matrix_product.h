@@ -50,9 +50,8 @@ struct SumTile {
   bool adds;  // to what is there
 };
 
-// At each turn it also fetches kLines lines from `ahead` on.
-template <typename Form, int kRows, int kVectors, int kLines>
-__attribute__((noinline)) void sum_tile(const SumTile& tile, const char* ahead) {
+template <typename Form, int kRows, int kVectors>
+__attribute__((noinline)) void sum_tile(const SumTile& tile) {
   Vec sums[kRows][kVectors];
 #pragma GCC unroll 32
   for (int at = 0; at < kRows * kVectors; ++at) sums[at / kVectors][at % kVectors] = Vec{};
@@ -61,7 +60,6 @@ __attribute__((noinline)) void sum_tile(const SumTile& tile, const char* ahead) 
   const int64_t stride = tile.right.stride;
   int64_t turns = tile.inner;
   do {
-    for (int line = 0; line < kLines; ++line, ahead += 64) __builtin_prefetch(ahead, 0, 2);
     Vec row[kVectors];
     for (int v = 0; v < kVectors; ++v) {
       Vec one = load(right + v * kLanes);
@@ -84,20 +82,6 @@ __attribute__((noinline)) void sum_tile(const SumTile& tile, const char* ahead) 
     const Vec sum = sums[at / kVectors][at % kVectors];
     store(own, adds ? load(own) + sum : sum);
   }
-}
-
-// `sum_tile` for any number of rows, and up to kTileColumns padded columns.
-template <typename Form, int kLines = 0>
-inline void sum_tiles(const SumTile& all, int64_t rows, int64_t columns,
-                      const char* ahead = nullptr) {
-  with_constant<kSummedVectors>(columns / kLanes, [&](auto vectors) {
-    for_each_row_tile<kSummedRows>(rows, [&](int64_t r, auto size) {
-      const SumTile tile{all.to.from(r), all.left.from(r), all.right, all.inner, all.adds};
-      constexpr int kOwnLines = kLines * ((decltype(vectors)::value * kLanes + 15) / 16);
-      r == 0 ? sum_tile<Form, size, decltype(vectors)::value, kOwnLines>(tile, ahead)
-             : sum_tile<Form, size, decltype(vectors)::value, 0>(tile, nullptr);
-    });
-  });
 }
 
 // One task's rows and columns of a product. A block of `right` stays in L2 while strips of `left`
@@ -185,11 +169,13 @@ class BlockProduct {
   void multiply_strip(Range rows, Range run, int64_t turns) const {
     const Numbers left = copy_strip(rows, run, turns);
     const Rows sums = sums_.from(run.size() < p_.inner ? rows.begin - rows_.begin : 0);
-    for_each_row_tile<kSummedRows>(rows.size(), [&](int64_t first, int64_t count) {
+    for_each_row_tile<kSummedRows>(rows.size(), [&](int64_t first, auto count) {
       for (int64_t at = 0; at < width_; at += kTileColumns) {
         const SumTile tile{sums.from(first, at), left.from(first), panel(at / kTileColumns), turns,
                            run.begin > 0};
-        sum_tiles<Form>(tile, count, lesser(kTileColumns, width_ - at));
+        with_constant<kSummedVectors>(
+            lesser(kTileColumns, width_ - at) / kLanes,
+            [&](auto vectors) { sum_tile<Form, decltype(count)::value, vectors>(tile); });
       }
       for (int64_t r = first; run.end == p_.inner && r < first + count; ++r) {
         p_.finish(rows.begin + r, columns_, sums[r]);
@@ -229,10 +215,14 @@ inline void multiply_in_blocks_as(const MatrixProduct& p) {
   });
 }
 
+inline bool multiplies_pairs(const MatrixProduct& p, Features features) {
+  return kLanes == 16 && features.bfloat16_pairs && p.left.dtype == DType::kBFloat16 &&
+         p.right.dtype == DType::kBFloat16;
+}
+
 inline void multiply_in_blocks(const MatrixProduct& p, [[maybe_unused]] Features features) {
 #if ATTNFAST_LANES == 16
-  const bool can_pair = p.left.dtype == DType::kBFloat16 && p.right.dtype == DType::kBFloat16;
-  if (can_pair && features.bfloat16_pairs) return multiply_in_blocks_as<BFloat16Pairs>(p);
+  if (multiplies_pairs(p, features)) return multiply_in_blocks_as<BFloat16Pairs>(p);
 #endif
   multiply_in_blocks_as<Floats<DType::kFloat32>>(p);
 }

@@ -6,6 +6,7 @@
 
 #if ATTNFAST_LANES == 16
 #include "cpu/decoding/amx_tiles.h"
+#include "cpu/decoding/float_quads.h"
 #endif
 
 namespace attnfast::cpu::ATTNFAST_ISA {
@@ -77,6 +78,11 @@ class FloatMultiplier {
       panels_ = Panels(x_, on_amx_ ? rows_ : lesser(rows_, whole), columns, scratch);
       sums_ = take_rows(kLanes, panels_.count * kLanes, scratch);
     }
+#if ATTNFAST_LANES == 16
+    if (dtype == DType::kFloat32 && panels_.rows == 0 && Quads::suit(rows_, columns)) {
+      quads_ = Quads(x_, rows_, columns, scratch);
+    }
+#endif
     for (int64_t r = on_amx_ ? 0 : panels_.rows; r < rows_; ++r) move_tail(x_[r], columns);
   }
 
@@ -89,6 +95,11 @@ class FloatMultiplier {
       return add_float_product<BFloat16Pairs>(to.from(0, whole), x_, rows_, w_, {end, outputs.end});
     }
     if (in_pairs_) return add_as<BFloat16Pairs>(to, outputs);
+    if (quads_) {
+      const int64_t whole = outputs.size() / Quads::kOutputs * Quads::kOutputs;
+      quads_.add(to, w_, {outputs.begin, outputs.begin + whole});
+      to = to.from(0, whole), outputs.begin += whole;
+    }
 #endif
     if (dtype_ == DType::kFloat32) return add_as<Floats<DType::kFloat32>>(to, outputs);
     if (dtype_ == DType::kFloat16) return add_as<Floats<DType::kFloat16>>(to, outputs);
@@ -117,6 +128,9 @@ class FloatMultiplier {
   FloatWeight w_;
   Rows x_, sums_;
   Panels panels_{};
+#if ATTNFAST_LANES == 16
+  Quads quads_;
+#endif
 };
 
 }  // namespace attnfast::cpu::ATTNFAST_ISA
