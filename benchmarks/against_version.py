@@ -43,6 +43,26 @@ for job in sys.stdin:
     print(json.dumps([time.perf_counter() - start, result]), flush=True)
 """
 
+# The default model learns to copy the text, in batches of the default size.
+TRAINER = """
+import json, sys, time
+import torch
+from attnfast import rnnsearch
+from attnfast.rnnsearch import batching, distributed, trainer
+
+folder, text = sys.argv[1:]
+encode, settings = rnnsearch.Translator.load(folder).source.encode, rnnsearch.TrainingConfig()
+sentences = [encode(line) for line in open(text, encoding="utf-8").read().splitlines()]
+batches = batching.bucket([(x, x) for x in sentences if len(x) > 1], settings.batch_tokens)[:5]
+size = max(4000, 1 + max(map(max, sentences)))
+workers = distributed.Workers(torch.device("cpu"))
+update = trainer.Trainer(rnnsearch.ModelConfig(size, size), settings, workers).update
+for step, _ in enumerate(sys.stdin):
+    start = time.perf_counter()
+    losses = [update(batch, step, 1000) / trainer.count_tokens(batch) for batch in batches]
+    seconds = (time.perf_counter() - start) / len(batches)
+    print(json.dumps([seconds, [f"{sum(losses) / len(losses):.1f}"]]), flush=True)
+"""
 
 DECODERS = f"""
 import json, sys, time
@@ -107,6 +127,15 @@ def compare_translators(checkouts, folder, text):
             worker.process.communicate()
 
 
+def compare_trainers(checkouts, folder, text):
+    workers = [Worker(checkout, TRAINER, folder, text) for checkout in checkouts]
+    for worker in workers:
+        worker.run("")
+    yield in_turns("an update of training", workers, lambda x: x.run(""), 2 * TURNS)
+    for worker in workers:
+        worker.process.communicate()
+
+
 def compare_decoders(checkouts):
     jobs = {name: (DECODERS, name) for name in WORKLOADS}
     for kind, beam in itertools.product(["Tutorial", "Slanext"], [1, 5]):
@@ -128,7 +157,8 @@ def main():
     options = parser.parse_args()
     checkouts = [options.checkout, HERE]
     if options.text:
-        rows = compare_translators(checkouts, options.folder, options.text)
+        given = checkouts, options.folder, options.text
+        rows = itertools.chain(compare_trainers(*given), compare_translators(*given))
     elif options.folder:
         parser.error("a model's folder needs a text")
     else:

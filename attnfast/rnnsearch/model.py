@@ -171,7 +171,6 @@ class RNNsearch(nn.Module):
         Each previous word is the true one with probability `teacher_forcing`, and otherwise the
         model's own best guess.
         """
-        memory, state = self.encode(source)
         previous = nn.functional.pad(target[:, :-1], (1, 0), value=START)
         steps: list[Tensor] = []
         with (
@@ -179,6 +178,7 @@ class RNNsearch(nn.Module):
             if torch.compiler.is_compiling()
             else deferred_weights.deferring({})
         ):
+            memory, state = self.encode(source)
             for word in self.embed(previous).unbind(1):
                 if steps and teacher_forcing < 1:
                     with torch.no_grad():

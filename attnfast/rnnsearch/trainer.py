@@ -23,6 +23,30 @@ def count_tokens(examples: Sequence[Example]) -> int:
     return sum(len(target) for _, target in examples)
 
 
+class CrossEntropies(torch.autograd.Function):
+    """Logits (R, V) and tokens (R) -> the summed cross-entropies against those and uniform ones.
+
+    Autograd would write a matrix for the gradient of each, and a third for their sum.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, tokens: Tensor) -> tuple[Tensor, Tensor]:
+        log_probabilities = logits.log_softmax(-1)
+        ctx.save_for_backward(log_probabilities, tokens)
+        entropy = nn.functional.nll_loss(log_probabilities, tokens, reduction="sum")
+        return entropy, -log_probabilities.sum() / logits.shape[-1]
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, of_true: Tensor, of_uniform: Tensor) -> tuple[Tensor, None]:
+        log_probabilities, tokens = ctx.saved_tensors
+        gradient = log_probabilities.exp()
+        of_each = -of_uniform / gradient.shape[-1]
+        torch.addcmul(of_each, gradient, of_true + of_uniform, out=gradient)
+        gradient[torch.arange(len(tokens), device=tokens.device), tokens] -= of_true
+        return gradient, None
+
+
 class Trainer:
     """Each worker takes a share of every batch, so the updates are those of one process."""
 
@@ -114,7 +138,5 @@ class Trainer:
         source, target = (pad(side, device) for side in zip(*(share or batch[:1]), strict=True))
         with torch.autocast(device.type, getattr(torch, precision), precision != "float32"):
             logits = model(source, target, teacher_forcing)
-        log_probabilities = logits.float().log_softmax(-1)
-        entropy = nn.functional.nll_loss(log_probabilities, target[target != PAD], reduction="sum")
-        uniform = -log_probabilities.sum() / logits.shape[-1]
+        entropy, uniform = CrossEntropies.apply(logits.float(), target[target != PAD])
         return entropy * bool(share), uniform * bool(share)

@@ -9,6 +9,7 @@ from attnfast.core.deferred import matrices
 from attnfast.rnnsearch import PRESETS, InputError, ModelConfig, RNNsearch, TrainingConfig
 from attnfast.rnnsearch.config import ATTENTIONS, END, START
 from attnfast.rnnsearch.model import pad, without_underflow
+from attnfast.rnnsearch.trainer import CrossEntropies
 
 SOURCES = [[5, 6, 7, 8, 9, END], [4, END], [9, 9, 4, END]]
 TARGETS = [[4, 5, END], [6, 7, 8, 4, 5, END], [END]]
@@ -142,7 +143,7 @@ def test_training_defers_the_weight_gradients_of_the_loop(any_size_pays, monkeyp
         matrices.PassBuffer, "add_up", lambda x, *y: saved.append(len(x.pairs)) or add_up(x, *y)
     )
     actual = gradients()
-    assert len(saved) >= 3 and set(saved) == {5}
+    assert saved.count(5) >= 3 and set(saved) == {1, 5}  # the layers before the loop run once
     with attnfast.use_backend("reference"):
         expected = gradients()
     torch.testing.assert_close(actual, expected)
@@ -158,3 +159,13 @@ def test_cudnn_gets_float16_only_where_a_loss_scaler_is_on(dtype, casts):
         torch.set_autocast_dtype("cuda", dtype)
         with without_underflow("cuda"):
             assert torch.is_autocast_enabled("cuda") == casts
+
+
+def test_the_losses_are_torchs_in_value_and_gradient():
+    logits, tokens = torch.randn(7, 11, dtype=torch.float64).requires_grad_(), torch.arange(7)
+    loss = torch.lerp(*CrossEntropies.apply(logits, tokens), 0.1)
+    expected = torch.nn.functional.cross_entropy(
+        logits, tokens, reduction="sum", label_smoothing=0.1
+    )
+    torch.testing.assert_close(loss, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(3 * x, logits) for x in (loss, expected)))
