@@ -99,6 +99,9 @@ class Writer:
             node, dim = self.sizes[expression]
             size = torch.ops.aten.sym_size.int
             return node if dim is None else self._call(before, size, node, dim)
+        if type(expression).__name__ == "FloorDiv":  # as after a convolution with a stride
+            parts = [self._size(part, before) for part in expression.args]
+            return self._call(before, operator.floordiv, *parts)
         if expression.is_Pow and expression.exp.is_Integer and expression.exp > 0:
             parts = [expression.base] * int(expression.exp)
         elif expression.is_Mul or expression.is_Add:

@@ -115,11 +115,13 @@ class Rewriter:
         if not edited and results:
             self.pure.append(node)
         for tensor, value in zip(tensors_of(node), results, strict=False):
-            reads = frozenset().union(*(recipe.reads for recipe in value.recipes))
-            if self._is_promising(value) and not reads & edited:
-                nodes = (*activated, node) if value.activation else ()
-                self.followed[id(tensor)] = _Followed(value, reads | {storage_of(tensor)}, nodes)
+            self._follow(tensor, value, (*activated, node) if value.activation else (), edited)
         return node
+
+    def _follow(self, tensor: Tensor, value: Value, activated: Nodes, edited: Set[int]) -> None:
+        reads = frozenset().union(*(recipe.reads for recipe in value.recipes))
+        if self._is_promising(value) and not reads & edited:
+            self.followed[id(tensor)] = _Followed(value, reads | {storage_of(tensor)}, activated)
 
     def _is_promising(self, value: Value) -> bool:
         return bool(value.activation) or value.is_broadcast_sum or value.outgrows_its_terms
@@ -128,14 +130,17 @@ class Rewriter:
         entry = self.followed.get(tensor)
         return None if entry is None or entry.lost else entry.value
 
+    def _as_written(self, node: fx.Node, edited_by: fx.Node | None = None) -> Value:
+        leaf = Leaf(node, storage_of(example(node)) in self.parameters, edited_by)
+        return values.plain(leaf, tuple(example(node).shape))
+
     def _interpret(self, node: fx.Node, run: NodeTrace) -> list[Value]:
         known: dict[int, Value] = {}
         dtype = tensors_of(node)[0].dtype
         for source, stand_in in run.inputs.items():
             tensor = example(source)
-            parameter = storage_of(tensor) in self.parameters
-            leaf = Leaf(source, parameter, node if source in run.edited else None)
-            known[id(stand_in)] = self._value(id(tensor)) or values.plain(leaf, tuple(tensor.shape))
+            editor = node if source in run.edited else None
+            known[id(stand_in)] = self._value(id(tensor)) or self._as_written(source, editor)
             replay.check_rounding(run.steps, stand_in, run.outputs[0], tensor.dtype, dtype)
         return self._apply(node, run, known)
 

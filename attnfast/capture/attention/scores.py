@@ -59,7 +59,7 @@ def unshaped(recipe: Recipe) -> Recipe:
     return recipe
 
 
-def _factors(term: Term, value: Value, width: Sequence[int]) -> tuple[Term, Recipe] | None:
+def factors_of(term: Term, value: Value, width: Sequence[int]) -> tuple[Term, Recipe] | None:
     """A low-rank term's features, whose last axis takes the width's number, and its projection."""
     recipe = unshaped(term.recipe)
     if recipe.function is not low_rank or list(term.axes[-1:]) != list(width):
@@ -70,6 +70,11 @@ def _factors(term: Term, value: Value, width: Sequence[int]) -> tuple[Term, Reci
     if math.prod(rows) != math.prod(sizes):
         return None
     return Term(Recipe(torch.reshape, features, [*sizes, -1]), term.axes), projection
+
+
+def count_of(features: Term) -> int:
+    """How many features `factors_of` has found."""
+    return features.recipe.arguments[0].arguments[1][-1]
 
 
 def _score_vector(value: Value, width: Sequence[int], like: Recipe) -> Term:
@@ -97,7 +102,7 @@ def reduce_activated(value: Value, width: Sequence[int], dtype: torch.dtype) -> 
         others = [other for other in key_terms if other is not term]
         # The term may differ between queries, as the coverage of each beam does.
         is_covered = set(term.axes) <= axes_of(others) | (axes_of(query_terms) - set(width))
-        if is_covered and (factored := _factors(term, value, width)):
+        if is_covered and (factored := factors_of(term, value, width)):
             key_terms = others
             break
     query, key = total(query_terms), total(key_terms)
@@ -106,7 +111,7 @@ def reduce_activated(value: Value, width: Sequence[int], dtype: torch.dtype) -> 
 
     weight, terms = _score_vector(value, width, key.recipe), []
     if factored is not None:
-        count = factored[0].recipe.arguments[0].arguments[1][-1]
+        count = count_of(factored[0])
         sizes = tuple(count if axis in width else size for axis, size in enumerate(value.sizes))
         terms = [merge(factored[0], sizes, [batch, queries, keys, width]), factored[1]]
     vector = merge(weight, value.sizes, [batch, width] if weighted - set(width) else [width])

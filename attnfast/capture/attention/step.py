@@ -1,20 +1,27 @@
 """The attention pass for a decoder's step. It also takes on low-rank terms and weighted sums."""
 
+import math
+from typing import cast
+
 import torch
 from torch import Tensor, fx
 
 from attnfast import heuristics
-from attnfast.capture.attention.recipe import Miss
+from attnfast.capture.attention import convolutions
+from attnfast.capture.attention.recipe import Leaf, Miss, Recipe
 from attnfast.capture.attention.replay import NodeTrace
 from attnfast.capture.attention.rewrite import Nodes, Rewriter
 from attnfast.capture.attention.scores import low_rank, low_rank_value, unshaped
-from attnfast.capture.attention.sums import WEIGHTS
-from attnfast.capture.attention.values import Value, finish, same
+from attnfast.capture.attention.sums import WEIGHTS, merge_sums
+from attnfast.capture.attention.values import Sizes, Value, finish, same
 from attnfast.core.compiler_internals import with_fakes_like
+from attnfast.core.routing import is_traced_for_search
 from attnfast.runtime import fx_graphs
 from attnfast.runtime.fused_operators import fused_scores
 from attnfast.runtime.fx_graphs import example, name_of
 from attnfast.runtime.state import FUSED, PASSED_OVER, Note
+
+_CONVOLUTIONS = (torch.conv1d, torch.conv2d)
 
 
 def fuse_attention(graph: fx.Graph, trains: bool) -> list[Note]:
@@ -22,7 +29,11 @@ def fuse_attention(graph: fx.Graph, trains: bool) -> list[Note]:
     before = set(graph.nodes)
     # These may be edited while a fused call still needs them.
     reachable = fx_graphs.edited_storages(graph)
-    rewriter = _TrainingRewriter(graph) if trains else StepRewriter(graph)
+    if is_traced_for_search():
+        rewriter = StepRewriter(graph)
+    else:
+        merge_sums(graph)
+        rewriter = _TrainingRewriter(graph) if trains else _CallRewriter(graph)
     rewriter.run()
     new = [node for node in graph.nodes if node not in before]
     for node in [x for x in new if example(x) is None]:
@@ -84,12 +95,98 @@ def _is_narrow_projection(node: fx.Node, values: dict[fx.Node, Value]) -> bool:
     if len(sizes) != 2 or not all(isinstance(size, int) for size in sizes):
         return False
     is_plain = not features.activation and not features.broadcasts
-    # A kernel would sooner form such a projection than read it.
-    is_narrow = sizes[1] <= min(heuristics.WIDEST_LOW_RANK, sizes[0] // 2)
+    is_narrow = _is_narrow(sizes, heuristics.WIDEST_LOW_RANK)
     return is_plain and is_narrow and all(x.shape == sizes[:1] for x in bias)
 
 
-class _TrainingRewriter(StepRewriter):
+def _is_narrow(weight: Sizes, most_features: int) -> bool:
+    """Whether a kernel would sooner form the product with this weight than read it."""
+    return math.prod(weight[1:]) <= min(most_features, weight[0] // 2)
+
+
+def _is_of_few_channels(node: fx.Node) -> bool:
+    if node.target not in _CONVOLUTIONS or len(node.args) < 2:
+        return False
+    channels = example(cast(fx.Node, node.args[1])).shape[1]
+    return isinstance(channels, int) and channels <= convolutions.MOST_CHANNELS
+
+
+class _CallRewriter(StepRewriter):
+    """In `fused`, also takes on convolutions of few channels, and the layer after them.
+
+    A search keeps them as written: it repeats int8's rounding exactly, and may be exported.
+    """
+
+    def _visit(self, node: fx.Node) -> fx.Node:
+        if name_of(node) != "int8_linear" or not (value := self._after_int8_layer(node)):
+            return super()._visit(node)
+        self.pure.append(node)
+        self._follow(example(node), value, (), set())
+        return node
+
+    def _after_int8_layer(self, node: fx.Node) -> Value | None:
+        rows, lines, scales, balance, *bias = node.all_input_nodes
+        if (value := self._value(id(example(rows)))) is None:
+            return None
+        dtype, shape = example(node).dtype, tuple(example(node).shape)
+        rounded = [Leaf(x, True, None) for x in (lines, scales, balance)]
+        layer = [Recipe(torch.ops.attnfast.int8_as_floats.default, *rounded, dtype)]
+        layer += [finish(self._as_written(x), dtype, [0]) for x in bias]
+        return convolutions.folded(value, -1, layer, shape, dtype)
+
+    def _apply(self, node: fx.Node, run: NodeTrace, known: dict[int, Value]) -> list[Value]:
+        is_convolution = node.target in _CONVOLUTIONS
+        if not (is_convolution or node.target is torch.nn.functional.linear):
+            return super()._apply(node, run, known)
+        given = [x for x in node.args[:3] if isinstance(x, fx.Node)]
+        if given != list(run.inputs) or len(given) < 2:
+            return super()._apply(node, run, known)
+        first = known[id(run.inputs[given[0]])]
+        rule = self._after_convolution if is_convolution else self._after_linear_layer
+        if value := rule(node, run, first):
+            return [value]
+        if not first.activation and any(map(convolutions.is_convolved, first.terms)):
+            # Its result may still be the features of a low-rank term.
+            known = known | {id(run.inputs[given[0]]): self._as_written(given[0])}
+        return super()._apply(node, run, known)
+
+    def _after_linear_layer(
+        self, node: fx.Node, run: NodeTrace, rows: Value, dim: int = -1
+    ) -> Value | None:
+        dtype, shape = example(node).dtype, tuple(example(node).shape)
+        weight, *bias = map(self._as_written, list(run.inputs)[1:])
+        if len(weight.shape) < 2 or not all(x.shape == weight.shape[:1] for x in bias):
+            return None
+        layer = [finish(weight._replace(shape=weight.shape[:2]), dtype, [0, 1])]
+        layer += [finish(x, dtype, [0]) for x in bias]
+        return convolutions.folded(rows, dim, layer, shape, dtype)
+
+    def _after_convolution(self, node: fx.Node, run: NodeTrace, rows: Value) -> Value | None:
+        result, operands = example(node), list(map(self._as_written, run.inputs))
+        weight, is_one_call = operands[1].shape, [x.rule for x in run.steps] == ["convolution"]
+        if not (is_one_call and result.is_cpu and all(isinstance(x, int) for x in weight)):
+            return None
+        *settings, _, _, groups = run.steps[0].arguments[3:]
+        if groups != 1 or not all(isinstance(x, int) for each in settings for x in each):
+            return None
+        # What the step returns is built anyway.
+        if fx_graphs.storages([node]) & fx_graphs.storages(fx_graphs.results(self.graph)):
+            return None
+        is_pointwise = {*weight[2:], *settings[0]} == {1} and not any(settings[1])
+        if is_pointwise and (value := self._after_linear_layer(node, run, rows, 1)):
+            return value
+        if _is_of_few_channels(node):
+            most_features = convolutions.MOST_FEATURES
+        elif is_pointwise and _is_of_few_channels(node.all_input_nodes[0]):
+            most_features = heuristics.WIDEST_LOW_RANK
+        else:
+            return None
+        if not _is_narrow(weight, most_features):
+            return None
+        return convolutions.convolved(operands, settings, tuple(result.shape), result.dtype)
+
+
+class _TrainingRewriter(_CallRewriter):
     """Never bypasses a tensor that the step returns, since its gradient may be asked for."""
 
     def _replace(self, node: fx.Node, value: Value, stand_in: Tensor, activated: Nodes) -> fx.Node:

@@ -120,6 +120,15 @@ def _with_terms(value: Value, change: Callable[[Term], Term], shape: Sizes, size
     return Value(shape, sizes, tuple(map(change, value.terms)), value.activation, factors)
 
 
+def _quotient(size: Size, others: Sequence[Size]) -> Size | None:
+    """The size over the first of the others, if that is known to leave no remainder."""
+    if same(size // others[0] * others[0], size):
+        return size // others[0]
+    # Sympy does not divide (a - 2) * (b - 2) by a - 2.
+    rests = (math.prod(others[1:stop]) for stop in range(2, len(others) + 1))
+    return next((rest for rest in rests if same(others[0] * rest, size)), None)
+
+
 def _common_axes(first: Sizes, second: Sizes) -> Sizes:
     """The coarsest sizes that merge into both."""
     a, b = ([size for size in sizes if not same(size, 1)] for sizes in (first, second))
@@ -128,11 +137,11 @@ def _common_axes(first: Sizes, second: Sizes) -> Sizes:
         if same(a[0], b[0]):
             a.pop(0)
         else:
-            if not same(a[0] // b[0] * b[0], a[0]):
+            if _quotient(a[0], b) is None:
                 a, b = b, a
-            if not same(a[0] // b[0] * b[0], a[0]):
+            if (rest := _quotient(a[0], b)) is None:
                 break
-            a[0] //= b[0]
+            a[0] = rest
         common.append(b.pop(0))
     if a or b:
         raise Miss("a reshape mixes its dimensions")
