@@ -66,12 +66,12 @@ def split_once(
     products -= {x for x in products if fx_graphs.work_of(x) < least}
     wanted = products.copy()
     for key in [x for x in keys if x in invariant]:
-        if trains or not fx_graphs.ancestors([key], tensors_of).isdisjoint(products):
+        if trains or not _behind([key]).isdisjoint(products):
             wanted.add(key)
     # A score vector's gradient is deferred along with its key's.
     scores = [x for x in graph.nodes if x.target is fused_scores and x.args[1] in wanted]
     wanted |= {x.args[2] for x in scores if trains and x.args[2] in invariant}
-    moved = fx_graphs.ancestors(wanted, tensors_of)
+    moved = _behind(wanted)
     # Of a node with several results, such as `chunk`, all move.
     moved |= {y for x in moved if tensors_of(x) and not is_tensor(x) for y in x.users}
     if not any(x.op == "placeholder" and is_tensor(x) for x in moved):
@@ -85,6 +85,11 @@ def invariant_inputs(graph: fx.Graph, repeated: Collection[int], trains: bool) -
     invariant = {x for at, x in enumerate(inputs) if at in repeated or fx_graphs.is_weight(x)}
     invariant.update(*map(_sources_of, _keys_of_attention(graph, trains)))
     return {x for x in invariant if exposed.isdisjoint(fx_graphs.storages([x]))}
+
+
+def _behind(nodes: Collection[fx.Node]) -> set[fx.Node]:
+    """The nodes and their ancestors, but not what a size was read from."""
+    return fx_graphs.ancestors(nodes, lambda x: bool(tensors_of(x)))
 
 
 def _exposed(graph: fx.Graph) -> set[int | None]:
@@ -105,7 +110,7 @@ def _keys_of_attention(graph: fx.Graph, trains: bool) -> list[fx.Node]:
 def _sources_of(key: fx.Node) -> list[fx.Node]:
     """The inputs with a vector for each key, unlike earlier weights, which change."""
     least = _NARROWEST_KEYS * math.prod(fx_graphs.seen(key).shape[:-1])
-    found = [x for x in fx_graphs.ancestors([key], tensors_of) if x.op == "placeholder"]
+    found = [x for x in _behind([key]) if x.op == "placeholder"]
     return [x for x in found if is_tensor(x) and fx_graphs.seen(x).numel() >= least]
 
 
@@ -222,7 +227,9 @@ def _outline(inputs: list[fx.Node], computed: list[fx.Node], results: list[fx.No
     }
 
     def operation(node: fx.Node) -> Operation:
-        given = [views.get(x) or mapped(example(x), size_of) for x in node.all_input_nodes]
+        given: list[Any] = [
+            views.get(x) or mapped(example(x), size_of) for x in node.all_input_nodes
+        ]
         given = views_in(given) if name_of(node) in _SHAPING else given
         places = {x: f"#{at}" for at, x in enumerate(node.all_input_nodes)}
         spelling = node.target, fx.node.map_arg((node.args, node.kwargs), places.get)
