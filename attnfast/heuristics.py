@@ -45,6 +45,10 @@ USUAL_CAPTURES = 4
 CALLS_BEFORE_CAPTURE, GROWTH_OF_THE_WAIT = 2, 256
 # Once there is a capture, what fails is mostly a rare kind of call, such as a first step.
 CALLS_BEFORE_ANOTHER, GROWTH_FOR_ANOTHER = 3, 8
+# After a method's usual captures, the calls that missed must add up to this many small steps.
+STEPS_TO_REPAY_A_CAPTURE = 8192
+# A value that kept changing is looked at again after this many calls, which is more than a batch.
+CALLS_TO_SETTLE = 512
 # Each capture that is kept is tried at a miss. Several in a row without a hit mean a counter.
 MOST_CAPTURES, MOST_CAPTURES_WITHOUT_HIT = 12, 2
 # Tracing takes milliseconds for each node, so it ends soon after it has entered a loop.
@@ -67,6 +71,8 @@ SMALLEST_FUSED_IN_TRAINING = 1 << 16
 FEWEST_HOISTED_ROWS = 8
 # Sharing a result between steps costs autograd two more nodes.
 SMALLEST_HOISTED_IN_TRAINING = 1 << 21
+# A capture keeps this much scratch, for this many sizes, so that a short loop allocates none.
+MOST_KEPT_SCRATCH, MOST_KEPT_SIZES = 1 << 16, 16
 # A kernel forms the projection of this many features sooner than it reads the result.
 WIDEST_LOW_RANK = 64
 

@@ -12,7 +12,7 @@ import os
 import threading
 import types
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import torch
@@ -119,7 +119,11 @@ class Captures(Generic[Kind]):
         return next((x for x in self.kept if x.serves(local)), None)
 
     def capture(
-        self, local: Local, again: Sequence[Tensor] = (), resize: Resize | None = None
+        self,
+        local: Local,
+        again: Sequence[Tensor] = (),
+        resize: Resize | None = None,
+        floats: Collection[str] = (),
     ) -> Kind:
         """Return a capture that serves the call, or raise a `Refusal`."""
         if Engine.failure:  # perhaps after a fork, whose lock is never released
@@ -130,7 +134,7 @@ class Captures(Generic[Kind]):
             self.steps, self.attempts, self.refusals = 0, self.attempts + 1, self.refusals + 1
             with capturing() as compiler:
                 if resize is None:
-                    found = compiler.compile_capture(local, again)
+                    found = compiler.compile_capture(local, again, floats)
                 else:
                     found = compiler.compile_for_all_sizes(local, resize)
             self.refusals, self.refusal = self.refusals - 1, None

@@ -38,6 +38,7 @@ class CallCapture(Capture):
             raise NothingToGain("it is too small to gain")
         if self.gpu and self.trains:
             costs.check_keeps_a_gpu_busy(graph, "it records gradients")
+        self.small_steps = costs.small_steps_in(graph, self.trains)
         self._is_short, edited = costs.is_short(graph), fx_graphs.edited_storages(graph)
         self._symbols, self._read_symbols = fx_graphs.symbol_reader(graph)
         self._edited = [at for at, x in enumerate(inputs) if edited & fx_graphs.storages([x])]
@@ -63,9 +64,12 @@ class CallCapture(Capture):
         call = with_results_in_place(self._call._replace(program=program))
         log.debug("its program:\n%r", call.program)
         if self.gpu is None:
+            native, sizes = NativeRunner(call), [self._sizes[x] for x in call.program.symbols]
+            if native.executable.has_empty_tensors(native.executable.frame(sizes)):
+                raise Refusal("one of its tensors is empty")
             notes, gains = costs.on_kernels(call.program, self._sizes)
             self.notes += notes
-            return self._take(trace, NativeRunner(call), gains or bool(call.program.once))
+            return self._take(trace, native, gains or bool(call.program.once))
         inputs = enumerate(fx_graphs.tensor_inputs(trace.graph))
         runner = GraphRunner(call, [at for at, x in inputs if fx_graphs.is_weight(x)], self.gpu)
         if self._is_short:

@@ -48,7 +48,7 @@ def check_is_plain(trace: Trace) -> None:
     """Refuse tensors and functions whose Python Dynamo has not traced, as it would be skipped."""
     for node, x in zip(placeholders(trace.graph), trace.arguments, strict=True):
         is_plain = type(x) in (Tensor, nn.Parameter) and x.layout == torch.strided
-        if not (isinstance(example(node), torch.SymInt) or (is_plain and not x.is_meta)):
+        if not (isinstance(example(node), SYMBOLIC) or (is_plain and not x.is_meta)):
             raise Refusal(f"it hands torch a {type(x).__name__} that is no plain, dense tensor")
     for node in trace.graph.nodes:
         if node.op in ("placeholder", "output") or "nesting" in node.meta:

@@ -1,6 +1,6 @@
 """The pipeline: from one call of a step's Python to a `Capture`, for `fused` and for `generate`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from torch import Tensor
 
@@ -19,13 +19,16 @@ from attnfast.program.passes.simplify import drop_unused, merge_duplicates
 from attnfast.runtime.refusal import Refusal, log
 
 
-def compile_capture(local: dynamo.Local, again: Sequence[Tensor] = ()) -> Capture:
+def compile_capture(
+    local: dynamo.Local, again: Sequence[Tensor] = (), floats: Collection[str] = ()
+) -> Capture:
     """Compile one call of a step, or raise a `Refusal` that says why it cannot be.
 
-    again has those of the call's tensors whose contents the last call had too.
+    again has those of the call's tensors whose contents the last call had too. floats has the
+    sources of the Python floats that it is to take as inputs.
     """
     kind = StepCapture if "given" in local else CallCapture
-    with dynamo.tracing(kind.frame, local) as trace:
+    with dynamo.tracing(kind.frame, local, floats) as trace:
         capture = kind(trace, again)
         capture.notes = fuse_attention(trace.graph, capture.trains)
         try:

@@ -32,6 +32,14 @@ def _work_of(graph: fx.Graph, of_an_element: int) -> int:
     return work
 
 
+def small_steps_in(graph: fx.Graph, trains: bool) -> float:
+    """For how many small steps a call counts as written, in the wait for a further capture."""
+    work = _work_of(graph, heuristics.WORK_OF_AN_ELEMENT_IN_TORCH)
+    is_on_cpu = all(x.is_cpu for node in graph.nodes for x in tensors_of(node))
+    work = work * is_on_cpu + len(_computed(graph)) * heuristics.WORK_OF_AN_OPERATOR
+    return (3 if trains else 1) * work / heuristics.WORK_OF_A_SMALL_STEP
+
+
 def is_small(graph: fx.Graph) -> bool:
     names = list(map(name_of, _computed(graph)))
     is_brief = len(names) < heuristics.FEWEST_OPERATORS and set(names).isdisjoint(_CELLS)

@@ -11,7 +11,7 @@ import math
 import re
 import types
 import weakref
-from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 from unittest import mock
 
@@ -33,6 +33,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from attnfast import heuristics
 from attnfast.capture import fake_shapes
+from attnfast.capture.floats import FloatInputs
 from attnfast.core.compiler_internals import MODULE_CALL
 from attnfast.core.routing import tracing_for_search
 from attnfast.core.torch_internals import constant_when_compiled
@@ -90,6 +91,10 @@ STEP_RESULTS = torch.ops.attnfast.step_results.default
 dict_version: Any = torch._C._dynamo.guards.dict_version  # it changes whenever the dict does
 OUR_GLOBALS = "G['__import_attnfast"  # how a source starts that is a global of one of our modules
 
+# A rewritten frame reads sizes through functions that turn Dynamo off, for microseconds each.
+_SIZE_READERS = {"call_size": Tensor.size, "call_stride": Tensor.stride}
+_QUICK_UTILS = types.SimpleNamespace(**vars(utils) | _SIZE_READERS)
+
 _OF_EXISTING_OBJECTS = AttributeMutationExisting | ValueMutationExisting
 _CLASS_MATCH = GuardBuilder.CLASS_MATCH
 _tracing: list["Trace"] = []  # under Dynamo's lock
@@ -128,7 +133,7 @@ def _begin(is_call: bool) -> None:
     output.fake_mode.dispatch = note_effects
     _ignore_bases(output)
     if is_call:
-        _refuse_loops(output)
+        _refuse_loops(output, trace.floats)
 
 
 @constant_when_compiled
@@ -180,7 +185,7 @@ def _ignore_bases(output: Any) -> None:
     describer.describe_tensor = describe_tensor
 
 
-def _refuse_loops(output: Any) -> None:
+def _refuse_loops(output: Any, floats: FloatInputs) -> None:
     create = output.root_tracer.create_node
 
     def create_node(*arguments: Any, **options: Any) -> fx.Node:
@@ -189,6 +194,8 @@ def _refuse_loops(output: Any) -> None:
             raise Refusal(f"it has more than {heuristics.MOST_NODES} operations")
         if node.target in (torch.gru, torch.lstm) and not _is_one_step(*node.args):
             raise Refusal("it runs a recurrent network over a whole sequence")
+        for given in node.all_input_nodes:
+            floats.check_is_no_size(example(given))
         parameters = [x for x in node.all_input_nodes if isinstance(example(x), torch.nn.Parameter)]
         if any(len(x.users) > heuristics.MOST_USES_OF_A_PARAMETER for x in parameters):
             raise Refusal("it uses one weight again and again, as a loop does")
@@ -209,7 +216,7 @@ class DynamoGuards(guards.CheckFunctionManager):
     def __init__(self, code: types.CodeType, output: Any, may_be_one: Sequence[str]) -> None:
         """may_be_one has the sources of sizes that may be 1, which Dynamo never allows."""
         self._known: list[weakref.ref[Any]] = []
-        self._dead: list[weakref.ref[Any]] = []
+        self.dead: list[weakref.ref[Any]] = []  # of the objects that the guards know by id
         # Dynamo would call these from C++, and drop what a signal handler raises meanwhile.
         self.in_python: list[Callable[[Local], bool]] = []
 
@@ -220,17 +227,19 @@ class DynamoGuards(guards.CheckFunctionManager):
             exec(compile(guards.build_guard_function(parts, "")[1], OUR_CODE, "exec"), names)
             self.in_python.append(names["___make_guard_fn"]())
 
-        with mock.patch.object(GuardBuilder, "add_python_lambda_leaf_guard_to_root", keep):
+        # A mark such as `mark_dynamic` changes no result, and is slow to look for.
+        marks = {"add_dimension_marking_guard": lambda *_: None}
+        with (
+            mock.patch.object(GuardBuilder, "add_python_lambda_leaf_guard_to_root", keep),
+            mock.patch.multiple(guards.GuardManager, create=True, **marks),
+        ):
             super().__init__(code, output)
+        self.check: Callable[[Local], bool] = self.guard_manager.root.check  # those in C++
 
     def id_ref(self, obj: object, obj_str: str) -> int:
         with contextlib.suppress(TypeError):
-            self._known.append(weakref.ref(obj, self._dead.append))
+            self._known.append(weakref.ref(obj, self.dead.append))
         return id(obj)
-
-    def hold(self, local: Local) -> bool:
-        """Check the guards that run in C++. The caller checks those `in_python`."""
-        return not self._dead and self.guard_manager.check(local)
 
 
 class Trace:
@@ -242,8 +251,8 @@ class Trace:
     has_effects = False  # whether it may draw random numbers or update statistics
     edits_objects = False  # Python's, that outlive it
 
-    def __init__(self, frame: Callable[..., Any], local: Local) -> None:
-        self.local, self._code = local, frame.__code__
+    def __init__(self, frame: Callable[..., Any], local: Local, floats: FloatInputs) -> None:
+        self.local, self._code, self.floats = local, frame.__code__, floats
         self._globals = dict(globals())  # Dynamo leaves names there, so each trace gets its own
         self.names = dict(guards._get_closure_vars(), G=self._globals, math=math, torch=torch)
 
@@ -267,13 +276,15 @@ class Trace:
         self._shapes: Any = recorded.fake_mode.shape_env
         self._rewritten = captured.graph_capture_output.bytecode, recorded.backend_id
         erase_calls(self.graph, _WITHOUT_EFFECT)
+        self.floats.unwrap(self.graph)
         for node in placeholders(self.graph):
             node.meta["source"] = node._dynamo_source.name  # type: ignore[attr-defined]
 
     def frame_around(self, run: Callable[..., Any]) -> Callable[..., Any]:
         """Dynamo's rewrite of the frame: it calls `run`, then builds the result and the effects."""
         code, graph_name = self._rewritten
-        return types.FunctionType(code, {**self._globals, graph_name: run})
+        names = {name: _QUICK_UTILS if x is utils else x for name, x in self._globals.items()}
+        return types.FunctionType(code, names | {graph_name: run})
 
     @property
     def guarded_sources(self) -> list[str]:
@@ -291,9 +302,17 @@ class Trace:
         sources = {str(symbol): x for symbol, x in self._shapes.var_to_sources.items()}
 
         def source(symbol: re.Match[str]) -> str:
-            return next(x.name for x in sources[symbol[0]] if not x.is_ephemeral())
+            of_float = self.floats.sources.get(symbol[0])
+            return of_float or next(x.name for x in sources[symbol[0]] if not x.is_ephemeral())
 
-        return re.sub(r"\bs\d+\b", source, text)
+        return re.sub(r"\b(s|zf)\d+\b", source, text)
+
+    def symbolic_sources(self) -> set[str]:
+        """The sources of the numbers that no guard holds to one value."""
+        equations = [x.expr for x in self._shapes.guards if isinstance(x.expr, sympy.Eq)]
+        fixed = {str(y) for x in equations for y in x.free_symbols}
+        floats = {source for name, source in self.floats.sources.items() if name not in fixed}
+        return floats.union(self.sources_with(set(map(str, self._shapes.var_to_sources))))
 
     def sources_with(self, symbols: Container[str]) -> list[str]:
         """The sources of all sizes and numbers that are known to be made of these symbols."""
@@ -347,8 +366,10 @@ class Trace:
 
 
 @contextlib.contextmanager
-def tracing(frame: Callable[..., Any], local: Local) -> Iterator[Trace]:
-    """Trace one of the two frames. Nothing of the user's is run."""
+def tracing(
+    frame: Callable[..., Any], local: Local, floats: Collection[str] = ()
+) -> Iterator[Trace]:
+    """Trace one of the two frames, with these floats as inputs. Nothing of the user's is run."""
     if config.disable:
         raise CompilerUnavailable("torch's compiler is disabled")
     # A forked process may have the lock without the thread that would release it.
@@ -365,7 +386,8 @@ def tracing(frame: Callable[..., Any], local: Local) -> Iterator[Trace]:
             stack.enter_context(tracing_for_search())
         stack.enter_context(utils.get_metrics_context())
         stack.enter_context(utils.dynamo_timed("attnfast"))
-        _tracing.append(trace := Trace(frame, local))
+        _tracing.append(trace := Trace(frame, local, FloatInputs(floats)))
+        stack.enter_context(trace.floats.traced())
         stack.callback(_tracing.clear)
         stack.callback(vars(trace).clear)  # Dynamo's objects outlive it, and know of it
         stack.enter_context(mock.patch.object(convert_frame, "trace_frame", _trace_frame))

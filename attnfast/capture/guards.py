@@ -29,6 +29,7 @@ _IMPLIED = {"forward", "__call__", "__getattr__", "__getattribute__", MODULE_CAL
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _ABSENT = object()
 _MOST_COPIED_KEYS = 256
+_UNREADABLE = AttributeError, LookupError, NameError, SyntaxError, TypeError
 # Sources of the tables that Python, torch and attnfast keep.
 _OF_LIBRARIES = re.compile(
     r"^G\['__(builtins|import_torch_|import_attnfast)|^G$"
@@ -53,8 +54,7 @@ class Guards:
         self._classes = gc.get_referents(*views)  # the dicts behind those read-only views
         self._class_copies = [dict(namespace) for namespace in self._classes]
         self._bindings = _bindings_in_graph(trace)
-        self._namespaces = [*self._classes, *{id(x): x for x, _, _ in self._bindings}.values()]
-        self._versions = list(map(dict_version, self._namespaces))
+        namespaces = [*self._classes, *{id(x): x for x, _, _ in self._bindings}.values()]
 
         # The facts must keep their values, and the conditions must be true.
         trace.names |= {"backends": backends, "dict_version": dict_version, "os": os}
@@ -62,33 +62,49 @@ class Guards:
         facts += filter(None, [_keys_of(s, x) for s, x in data.items() if isinstance(x, dict)])
         if self._names & {"environ", "getenv"} or id(os.environ) in map(id, seen.values()):
             facts.append("os.environ._data.copy()")
-        conditions = [self._is_unshadowed(trace, source, x) for source, x in modules.items()]
+        unshadowed = [self._is_unshadowed(trace, source, x) for source, x in modules.items()]
+        self._read_unshadowed = trace.reader(unshadowed)
         # A memory and an int8 layer say themselves whether they are out of date.
         knowing = [source for source, x in seen.items() if hasattr(type(x), "_is_current")]
-        conditions += [f"{source}._is_current()" for source in knowing]
+        conditions = [f"{source}._is_current()" for source in knowing]
         conditions += arithmetic.conditions(trace)
-        self._read = trace.reader([*facts, *conditions])
+        versions = [f"dict_version({source}.__dict__)" for source in modules]
+        versions.append(f"*map(dict_version, {trace.name_for(namespaces)})")
+        self._read = trace.reader([*facts, *conditions, *versions])
+        self._last: list[object] = []  # what `_read` gave when the guards last held
         self._expected = trace.reader(facts)(trace.local) + [True] * len(conditions)
         # Most of Dynamo's guards would ask whether attnfast's own code has been replaced.
         own = {s for s, x in read.items() if s.startswith(OUR_GLOBALS) and _is_internal(x)}
-        self._dynamos = trace.build_guards(own, may_be_one)
+        own |= {"G['_begin']", "G['_end']", "G['_begin'].__code__", "G['_end'].__code__"}
+        self._dynamos = trace.build_guards(own | _implied(read), may_be_one)
+        self.constants, self._evaluated_in = _constants(read, trace), trace.names
+
+    def read_constants(self, local: Local) -> dict[str, object]:
+        """The present values of those in `constants`, unless they are gone or are other objects."""
+        found = {}
+        for source in self.constants:
+            with contextlib.suppress(*_UNREADABLE):
+                found[source] = eval(source, self._evaluated_in, {"L": local})
+        return {source: x for source, x in found.items() if _is_constant(x)}
 
     def hold(self, local: Local) -> bool:
-        if not self._dynamos.hold(local):
+        dynamos = self._dynamos
+        if dynamos.dead or not dynamos.check(local):
             return False
         try:
-            for holds in self._dynamos.in_python:
+            for holds in dynamos.in_python:
                 if not holds(local):
                     return False
-            if self._read(local) != self._expected:
-                return False
+            if (now := self._read(local)) != self._last:  # as when a namespace has been written
+                is_expected = now[: len(self._expected)] == self._expected
+                if not (
+                    is_expected and all(self._read_unshadowed(local)) and self._has_same_names()
+                ):
+                    return False
+                self._last = now
         except Exception as error:
             raise_if_from_a_handler(error)
             return False
-        if (versions := list(map(dict_version, self._namespaces))) != self._versions:
-            if not self._has_same_names():
-                return False
-            self._versions = versions
         return True
 
     def _is_unshadowed(self, trace: Trace, source: str, module: nn.Module) -> str:
@@ -107,12 +123,46 @@ class Guards:
         )
 
 
+def _is_constant(x: object) -> bool:
+    if type(x) is tuple:
+        return all(map(_is_constant, x))
+    return x is None or type(x) in (bool, int, float, str)
+
+
+def _constants(read: dict[str, object], trace: Trace) -> dict[str, object]:
+    """The numbers, texts and lengths that the guards hold to one value, by their sources."""
+    symbolic = trace.symbolic_sources()
+    lengths = {f"len({s})": len(x) for s, x in read.items() if type(x) in (list, tuple, dict)}
+    found = {s: x for s, x in read.items() if _is_constant(x) and s not in symbolic} | lengths
+    return {
+        s: x
+        for s, x in found.items()
+        if not _OF_LIBRARIES.search(s.removeprefix("len(").rstrip(")"))
+    }
+
+
+def _implied(read: dict[str, object]) -> set[str]:
+    """The sources whose guards cannot fail unless others do."""
+    found = set()
+    for source, value in read.items():
+        owner, _, name = source.rpartition(".")
+        # `hasattr` of a weight runs the module's `__getattr__`, which is Python.
+        is_weight = (
+            isinstance(value, Tensor) and read.get(f"{owner}._parameters[{name!r}]") is value
+        )
+        hooks = read.get(source.removesuffix("_with_kwargs").removesuffix("_always_called"))
+        is_option_of_no_hook = "_hooks_" in name and hooks is not value and hooks == {}
+        if is_weight or is_option_of_no_hook:
+            found.add(source)
+    return found
+
+
 def _keys_of(source: str, table: dict[Any, Any]) -> str:
     """The source of a value that changes with the dict's keys and their order."""
     if len(table) > _MOST_COPIED_KEYS:
         return f"dict_version({source})"
-    if len(table) < 2 and "_hooks" in source:  # which Dynamo guards
-        return ""
+    if (len(table) < 2 and "_hooks" in source) or (not table and source == "L['kwargs']"):
+        return ""  # Dynamo guards these
     is_plain = all(isinstance(key, str | int) for key in table)
     return f"[*{source}]" if is_plain else f"[*map(hash, {source})]"
 
@@ -121,7 +171,7 @@ def _objects_read(trace: Trace) -> dict[str, object]:
     found = {}
     for source in trace.guarded_sources:
         # A source may name what is absent, or exist only for one kind of guard.
-        with contextlib.suppress(AttributeError, LookupError, NameError, SyntaxError, TypeError):
+        with contextlib.suppress(*_UNREADABLE):
             (found[source],) = trace.reader([source])(trace.local)
     return found
 

@@ -2,11 +2,14 @@
 
 import collections
 
-from attnfast.runtime.state import KINDS, Note
+from attnfast.runtime.state import KINDS, CaptureCount, Note
 
 
-class FusionReport:
-    """`str(report)` has a line for each thing that was done or passed over, and how often."""
+class FusionReport(CaptureCount):
+    """`str(report)` has a line for each thing that was done or passed over, and how often.
+
+    `captures` counts the captures that the block made, and `capture_seconds` is what they took.
+    """
 
     def __init__(self) -> None:
         # By the name of a module, that of its method, and the notes of one call.
@@ -21,6 +24,6 @@ class FusionReport:
                 counts[kind, name, what] += count
         events = sorted(counts.items(), key=lambda event: KINDS.index(event[0][0]))
         lines = [f"{kind}: {name}: {what} ({count:,}x)" for (kind, name, what), count in events]
-        return "\n".join(lines) or "nothing was called again and again, so all ran as written"
+        return "\n".join(lines) or "all ran as written: no call that could gain was repeated enough"
 
     __repr__ = __str__

@@ -23,6 +23,7 @@ LAYERS = (nn.Linear, nn.Conv1d, nn.Conv2d, nn.Embedding, *_RECURRENT, Int8Linear
 PATCH = "_attnfast_patch"
 
 _NO_STEP = Note(PASSED_OVER, "", "its loop calls layers one by one: move the step into a method")
+_OLDER_HOOK = Note(PASSED_OVER, "", "it has a hook from register_backward_hook")
 
 
 class Served:
@@ -56,10 +57,18 @@ def served(module: nn.Module) -> Served:
 class _RunningCall:
     """A wrapped call that is running as written."""
 
-    __slots__ = ("counts", "is_idle", "is_loop", "repeated_layers", "scope", "tries_callees")
+    __slots__ = (
+        "counts",
+        "is_idle",
+        "is_loop",
+        "is_step",
+        "repeated_layers",
+        "scope",
+        "tries_callees",
+    )
 
-    def __init__(self, scope: Scope, tries_callees: bool) -> None:
-        self.scope = scope
+    def __init__(self, scope: Scope, tries_callees: bool, is_step: bool) -> None:
+        self.scope, self.is_step = scope, is_step  # a step's callees are in its loop too
         self.tries_callees = tries_callees  # it is a step that cannot itself be captured
         self.counts: dict[Site, int] = {}
         self.is_loop, self.repeated_layers = False, 0
@@ -73,6 +82,7 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
         return function(module, *args, **kwargs)
     if torch_internals.has_older_backward_hook(module):
         # It gets the gradients of the last autograd node, which must be the one that torch makes.
+        _report(reports, name, (_OLDER_HOOK,))
         return _uncounted(function, module, args, kwargs)
     known = known or served(module)
     # One method may train and search, or encode and decode. A refusal holds for one such use.
@@ -83,7 +93,7 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
     outer, repeats, in_loop = thread.call, True, known.is_layer
     if outer is not None:
         count = outer.counts[site] = outer.counts.get(site, 0) + 1
-        in_loop = count > 1
+        in_loop = count > 1 or outer.is_step
         repeats = in_loop or outer.tries_callees or site.has_captures
         if count == heuristics.CALLS_OF_A_LOOP:
             outer.is_loop = True
@@ -97,7 +107,7 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
             notes, repeats = (Note(PASSED_OVER, "", watcher),), False
         else:
             local = {"function": function, "module": module, "args": args, "kwargs": kwargs}
-            result, notes = site.run(scope, local, in_loop)
+            result, notes = site.run(scope, local, in_loop, reports)
             if result is not AS_WRITTEN:
                 _report(reports, name, notes)
                 return result
@@ -118,7 +128,8 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
         return _uncounted(function, module, args, kwargs)
 
     tries_callees = repeats and site.tries_callees
-    call = thread.call = _RunningCall(scope if outer or tries_callees else Scope(), tries_callees)
+    scope, is_step = scope if outer or tries_callees else Scope(), in_loop or site.is_step
+    call = thread.call = _RunningCall(scope, tries_callees, tries_callees and is_step)
     try:
         return function(module, *args, **kwargs)
     finally:

@@ -200,7 +200,7 @@ def symbol_reader(graph: fx.Graph) -> tuple[list[sympy.Symbol], Callable[..., tu
     """The graph's symbols, and a function from the graph's arguments to their values."""
     found: dict[sympy.Basic, str] = {}
     for at, node in enumerate(placeholders(graph)):
-        if isinstance(value := example(node), torch.SymInt):
+        if isinstance(value := example(node), SYMBOLIC):
             found[expression(value)] = f"x[{at}]"
             continue
         for method, sizes in (("size", value.shape), ("stride", value.stride())):

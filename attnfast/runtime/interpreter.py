@@ -39,8 +39,8 @@ class Frame:
     def bytes_in(self, views: Iterable[View]) -> int:
         return sum([ir.extent(*self.layout(x)) * dtype_of(x).itemsize for x in views])
 
-    def tensor(self, view: View) -> Tensor:
-        buffer = self.buffers[view.buffer]
+    def tensor(self, view: View, buffer: Tensor | None = None) -> Tensor:
+        buffer = self.buffers[view.buffer] if buffer is None else buffer
         offset = buffer.storage_offset() + self.size(view.offset)
         return buffer.as_strided(*self.layout(view), offset)
 

@@ -1,7 +1,7 @@
 """Runs a Program on the CPU's kernels, in buffers that last from step to step."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,11 @@ from attnfast.runtime.refusal import StepFailed, failure_from
 _Parts = list[Segment | list[Operation]]
 BAD_INDEX = "an index in one of its tensors is negative or out of range"
 _CPU = torch.device("cpu")
+
+
+def picker(places: Sequence[int]) -> Callable[[Sequence[Any]], list[Any]]:
+    """A function that lists the items at these places, in a third of a comprehension's time."""
+    return eval(f"lambda x: [{', '.join([f'x[{at}]' for at in places])}]")
 
 
 def is_supported(operation: Operation) -> bool:
@@ -44,6 +49,7 @@ class NativeExecutable(Executable):
         )
         super().__init__(program, table)
         self.once, self.step = once, step
+        self._buffers_among: Callable[[Sequence[Any]], list[Any]] | None = None
         self._unneeded -= {view.buffer for view in kept}
         self.hoisted = [x for at, x in written_by(program.once).items() if at not in self._unneeded]
         used = {x for part in once + step if type(part) is Segment for x in part.buffers}
@@ -70,21 +76,33 @@ class NativeExecutable(Executable):
         _allocate(frame, self._of_once)
         super().run_once(frame)
 
+    def step_on(self, frame: Frame, brought: Sequence[int]) -> Callable[[list[Tensor]], None]:
+        """`run_step`, as a function of the tensors for these buffers. It keeps none of them."""
+
+        def in_parts(tensors: list[Tensor]) -> None:
+            frame.buffers.update(zip(brought, tensors, strict=True))
+            try:
+                self.run_step(frame)
+            finally:
+                frame.buffers.update(dict.fromkeys(brought))  # type: ignore[arg-type]
+
+        if len(self.step) != 1 or type(only := self.step[0]) is not Segment:
+            return in_parts
+        others = [x for x in only.buffers if x not in brought]
+        if self._buffers_among is None:
+            self._buffers_among = picker(list(map([*brought, *others].index, only.buffers)))
+        among, own = self._buffers_among, [frame.buffers[x] for x in others]
+        sizes = frame.sizes[: self._integers]
+        return lambda tensors: _run_segment(only.code, sizes, among(tensors + own), True)
+
     def run(self, frame: Frame, parts: Sequence[Any]) -> None:
-        run, sizes = backends.loaded["cpu"].run_program, frame.sizes[: self._integers]
+        sizes = frame.sizes[: self._integers]
         for part in parts:
             if isinstance(part, list):
                 super().run(frame, part)
-                continue
-            call = part.code, sizes, [frame.buffers[x] for x in part.buffers]
-            try:
-                is_complete = torch_internals.profiled("attnfast program", run, *call)
-            except ValueError as error:  # a segment is checked before any of it runs
-                if part is not parts[0] and self.program.step[-1].is_past_retry:
-                    raise
-                raise failure_from(error, "a kernel") from error
-            if not is_complete:
-                raise StepFailed(BAD_INDEX)
+            else:
+                can_retry = part is parts[0] or not self.program.step[-1].is_past_retry
+                _run_segment(part.code, sizes, [frame.buffers[x] for x in part.buffers], can_retry)
 
     def execute(self, frame: Frame, operation: Operation) -> None:
         """Run an operation in torch. Its views are kept, as they cost more than small operators."""
@@ -98,6 +116,18 @@ class NativeExecutable(Executable):
         for target, result in zip(targets, results, strict=True):
             check_shape(result, target.shape)
             target.copy_(result)
+
+
+def _run_segment(code: bytes, sizes: list[int], buffers: list[Tensor], can_retry: bool) -> None:
+    run = backends.loaded["cpu"].run_program
+    try:
+        is_complete = torch_internals.profiled("attnfast program", run, code, sizes, buffers)
+    except ValueError as error:  # a segment is checked before any of it runs
+        if not can_retry:
+            raise
+        raise failure_from(error, "a kernel") from error
+    if not is_complete:
+        raise StepFailed(BAD_INDEX)
 
 
 def _allocate(frame: Frame, buffers: Sequence[tuple[int, int, torch.dtype]]) -> None:

@@ -28,6 +28,7 @@ class Entry:
         backend: Any = all(x.is_cpu for x in inputs) and backends.for_decoding("cpu")
         self.same_bytes = backend.same_bytes if backend else same_bytes_in_torch
         self.results: Any = None
+        self.symbols: dict[OnceCache, Symbols] = {}  # the latest that were found to fit
         self.has_lasting_inputs = False  # they came again, and not just equal ones
 
 
@@ -53,9 +54,14 @@ class OnceCache:
     def find(self, state: CaptureState, inputs: list[Tensor], symbols: Symbols) -> Entry | None:
         slot, storages = state.shared.get(self.identity, ((), ()))
         for entry in slot[:]:
-            fits = self.rows_in(symbols) <= entry.rows and entry.results is not None
-            fits = fits and [symbols[at] for at in self._fixed] == entry.fixed
-            if fits and entry.same_bytes(inputs, entry.copies):
+            if entry.results is None:
+                continue
+            if symbols != entry.symbols.get(self):
+                fixed = [symbols[at] for at in self._fixed]
+                if self.rows_in(symbols) > entry.rows or fixed != entry.fixed:
+                    continue
+                entry.symbols[self] = symbols
+            if entry.same_bytes(inputs, entry.copies):
                 if not entry.has_lasting_inputs:
                     pairs = zip(storages, inputs, strict=True)
                     entry.has_lasting_inputs = all(a() is b.untyped_storage() for a, b in pairs)

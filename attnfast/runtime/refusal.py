@@ -29,6 +29,10 @@ class NothingToGain(Refusal):
     """Compiling this method or its callees would not help."""
 
 
+class FloatsDecideSizes(Refusal):
+    """A float that was to be an input of the graph becomes a size. The message is its source."""
+
+
 class CompilerUnavailable(Refusal):
     """Nothing can be traced just now, whatever the step."""
 

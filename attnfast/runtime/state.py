@@ -24,6 +24,11 @@ def hoisted(submodules: Iterable[str]) -> list[Note]:
     return [Note(HOISTED, name, "projection of the keys") for name in submodules]
 
 
+class CaptureCount:
+    captures = 0
+    capture_seconds = 0.0  # with the attempts that were refused
+
+
 class Scope:
     """One thread's loop. It lasts as long as the outermost call that holds the loop."""
 

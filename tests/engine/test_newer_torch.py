@@ -54,7 +54,7 @@ def test_a_guard_that_does_not_fire(check_engine_is_off, monkeypatch, hole):
     elif hole == "is_compiling":
         monkeypatch.setattr(dynamo, "_answers", lambda: dynamo._DYNAMOS_ANSWERS)
     else:
-        monkeypatch.setattr(dynamo.DynamoGuards, "hold", lambda *_: True)
+        monkeypatch.setattr(dynamo.guards.RootGuardManager, "check", lambda *_: True)
     check_engine_is_off()
 
 

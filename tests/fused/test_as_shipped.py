@@ -123,7 +123,7 @@ def counts(decoder, place, x):
     ("interfere", "reason"),
     [
         (lambda x, at, y: y if at != "state" or y.sum() > -99 else -y, "reads a tensor's values"),
-        (lambda x, at, y: counts(x, at, y) if at == "state" else y, "differs at every call"),
+        (lambda x, at, y: counts(x, at, y) if at == "state" else y, "`len(self.kept)` keeps"),
     ],
 )
 def test_a_step_that_cannot_be_captured_leaves_it_to_its_callees(

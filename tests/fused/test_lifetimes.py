@@ -167,4 +167,4 @@ def test_threads_have_blocks_of_their_own():
         for thread in threads:
             thread.join()
     torch.testing.assert_close(results, [expected] * 20)
-    assert str(report) == "nothing was called again and again, so all ran as written"
+    assert str(report) == "all ran as written: no call that could gain was repeated enough"

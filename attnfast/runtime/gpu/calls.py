@@ -28,7 +28,8 @@ from attnfast.runtime.state import CaptureState, Symbols, hoisted
 class GraphRunner(CallRunner):
     def __init__(self, call: LoweredCall, weights: Collection[int], device: torch.device) -> None:
         """Raise a `Refusal` if there can be no graph. It reads the weights where they lie."""
-        self.call, self._slow_call_cost = call, 0
+        super().__init__(call)
+        self._slow_call_cost = 0
         self.executable = GraphExecutable(call.program, device, backends.triton_for(device))
         operations = self.executable.program.operations
         check_can_be_recorded(call.program.once, device)
