@@ -38,9 +38,10 @@ def step(
 ) -> State:
     """Run the kernel. tensors has the input and the float or int8 weights, and gets the rest."""
     tensors["hidden"] = hidden = state[0].contiguous()
-    tensors["new_hidden"] = torch.empty_like(hidden)
+    # Otherwise an axis of one element would keep its stride, and a capture's guards see that.
+    tensors["new_hidden"] = new = torch.empty_like(hidden, memory_format=torch.contiguous_format)
     if len(state) == 2:
-        tensors["cell"], tensors["new_cell"] = state[1].contiguous(), torch.empty_like(hidden)
+        tensors["cell"], tensors["new_cell"] = state[1].contiguous(), torch.empty_like(new)
     kernels.launch(kernel, tensors, options)
     return (
         (tensors["new_hidden"], tensors["new_cell"])
@@ -66,8 +67,8 @@ def path_of(rows: Tensor, state: State, weights: Sequence[Any]) -> Path:
     if not is_regular:
         return products.IN_TORCH
     serves = kernels.can_read(rows, *state, *weights) and not torch.is_autocast_enabled("cpu")
-    pairs = [(rows, weights[0]), (hidden, weights[1])]
-    return products.path_for(rows, pairs, serves, needs_gradient(rows, *state, *weights))
+    layers = [(rows, weights[0], weights[2]), (hidden, weights[1], weights[3])]
+    return products.path_for(rows, layers, serves, needs_gradient(rows, *state, *weights))
 
 
 def step_by(path: Path, rows: Tensor, state: State, weights: Sequence[Any]) -> State:
@@ -145,7 +146,7 @@ class _Cell(torch.autograd.Function):
         sides = (rows, given["grad_gates"]), (state[0], of_hidden)
         first, second = (
             deferred_weights.weight_gradients(
-                deferred, x if needs[1 + at] else None, gradient, needs[3 + at]
+                deferred, x if needs[1 + at] else None, gradient, needs[3 + at], owns_gradient=True
             )
             for at, (deferred, (x, gradient)) in enumerate(zip(ctx.deferred, sides, strict=True))
         )

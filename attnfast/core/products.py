@@ -43,12 +43,13 @@ IN_TORCH = Path()
 
 
 def path_for(
-    rows: Tensor, weights: list[tuple[Tensor, Tensor]], serves: bool, trains: bool
+    rows: Tensor, layers: list[tuple[Tensor, Tensor, Tensor | None]], serves: bool, trains: bool
 ) -> Path:
-    """weights has each weight with the rows that it multiplies. serves: a kernel could run."""
-    deferred = tuple([deferred_weights.token_for(*pair) for pair in weights]) if trains else ()
+    """layers has the rows, weight and bias of each product. serves: a kernel could run."""
+    sizes = [layer[1].numel() for layer in layers]
+    count, size, largest = rows.numel() // rows.shape[-1], sum(sizes), max(sizes)
+    deferred = tuple([deferred_weights.token_for(*x, largest) for x in layers]) if trains else ()
     path = Path(False, trains, deferred)
-    count, size = rows.numel() // rows.shape[-1], sum([weight.numel() for _, weight in weights])
     if not serves or (count > 16 and rows.shape[-1] < heuristics.SHORTEST_OF_MANY_ROWS):
         return path
     if kernels.is_intel():
@@ -103,7 +104,7 @@ def path_of(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Path:
     if not fits(rows, weight, bias):
         return IN_TORCH
     serves = kernels.can_read(rows, weight, bias) and not torch.is_autocast_enabled("cpu")
-    return path_for(rows, [(rows, weight)], serves, needs_gradient(rows, weight, bias))
+    return path_for(rows, [(rows, weight, bias)], serves, needs_gradient(rows, weight, bias))
 
 
 def suits_kernel(rows: Tensor, weight: Tensor, bias: Tensor | None) -> bool:

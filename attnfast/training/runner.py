@@ -148,6 +148,16 @@ def _network(state: CaptureState, owner: str, rows: Tensor, hidden: Any, *others
     if torch.is_autocast_enabled(rows.device.type):  # which treats cells in another way
         whole: Any = torch.gru if isinstance(hidden, Tensor) else torch.lstm
         return whole(rows, hidden, *others)
+    weights, _, layers, *_, batch_first = others
+    if layers == 1 and rows.is_cpu:
+        # A kernel takes the axis of the layers as it comes, which spares autograd four nodes.
+        old = (hidden,) if isinstance(hidden, Tensor) else tuple(hidden)
+        turns, weights = batch_first and len(rows) > 1, (*weights, None, None)[:4]
+        path = cells.path_of(own := rows.transpose(0, 1) if turns else rows, old, weights)
+        if path.on_kernel:
+            _note(state, owner, path, "cell")
+            new = cells.step_by(path, own, old, weights)
+            return (new[0].view(len(rows), 1, -1) if turns else new[0]).clone(), *new
     return fused.stack_of_cells(lambda *x: _cell(state, owner, *x), rows, hidden, *others)
 
 

@@ -29,9 +29,11 @@ class PassBuffer:
     def clear(self) -> None:
         self.pairs: list[tuple[Tensor, Tensor]] = []
         self.saved_bytes = 0
-        self.sums: Tensor | None = None
+        self.sums: list[Tensor] = []
 
-    def add_up(self, shape: torch.Size, multiply: Product) -> Tensor:
+    def add_up(self, shape: torch.Size, multiply: Product, has_bias: bool) -> list[Tensor]:
+        """The gradients of the matrix and, if it has one, of its bias."""
+
         def joined(steps: tuple[Tensor, ...]) -> Tensor:
             steps = tuple(map(used_on_this_stream, steps))
             if len(shape) == 3:  # a step may have read only the first rows of the batch
@@ -42,10 +44,10 @@ class PassBuffer:
         sums = self.sums
         if self.pairs:
             left, right = map(joined, zip(*self.pairs, strict=True))
-            product = multiply(left, right, shape)
-            sums = product if sums is None else used_on_this_stream(sums).add_(product)
+            new = [multiply(left, right, shape), *([left.sum(0)] if has_bias else [])]
+            sums = [used_on_this_stream(x).add_(y) for x, y in zip(sums, new, strict=False)] or new
         self.clear()
-        assert sums is not None
+        assert sums
         return sums
 
 
@@ -78,28 +80,28 @@ def one_hot_product(tokens: Tensor, right: Tensor, shape: torch.Size) -> Tensor:
 class DeferredGradient:
     """For a matrix (P, Q), or a batch of them. Each step must take the token as an input."""
 
-    def __init__(self, shape: torch.Size, multiply: Product) -> None:
-        self.shape, self.multiply = shape, multiply
+    def __init__(self, shape: torch.Size, multiply: Product, has_bias: bool) -> None:
+        self.shape, self.multiply, self.has_bias = shape, multiply, has_bias
         self.buffers = PassBuffers()
 
     @classmethod
     def with_token(
-        cls, matrix: Tensor, multiply: Product = outer_product
+        cls, matrix: Tensor, multiply: Product = outer_product, *bias: Tensor
     ) -> tuple["DeferredGradient", Tensor]:
-        deferred = cls(shape := matrix.shape, multiply)
-        return deferred, Token.apply(
-            deferred.buffers, lambda x: (x.add_up(shape, multiply),), matrix
-        )
+        """The token also stands for a bias (P), whose gradient is the sum of the left rows."""
+        deferred = cls(*(form := (matrix.shape, multiply, bool(bias))))
+        return deferred, Token.apply(deferred.buffers, lambda x: x.add_up(*form), matrix, *bias)
 
-    def save(self, left: Tensor, right: Tensor) -> Tensor | None:
+    def save(self, left: Tensor, right: Tensor, owns_left: bool = False) -> Tensor | None:
         """left (r, P) and right (r, Q). Returns the token's gradient, or None if it cannot wait."""
         is_in_pass = torch_internals.current_backward_pass() >= 0
         if not is_in_pass or backward_route_of(left, right) is not DIRECT:
             return None
         buffer = self.buffers.current(PassBuffer)
         # Copies, since a hook may edit either one before the pass ends.
-        buffer.pairs.append((left.clone(), right.clone()))
+        buffer.pairs.append((left if owns_left else left.clone(), right.clone()))
         buffer.saved_bytes += left.nbytes + right.nbytes
         if buffer.saved_bytes > MOST_SAVED_BYTES:
-            buffer.sums = buffer.add_up(self.shape, self.multiply).float()
+            sums = buffer.add_up(self.shape, self.multiply, self.has_bias)
+            buffer.sums = [x.float() for x in sums]
         return left.new_empty(0, dtype=torch.float32)

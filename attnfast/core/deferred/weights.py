@@ -21,8 +21,9 @@ from attnfast.core.deferred.tokens import Grads
 from attnfast.core.operands import DTYPES
 from attnfast.core.routing import DIRECT, route_of
 
-# By a weight's id and use (it may be tied): itself, what it was like, its gradient and its token.
-Tokens = dict[tuple[int, Product], tuple[Tensor, tuple[Any, ...], DeferredGradient, Tensor]]
+# By a weight's use (it may be tied) and the ids of it and its bias: those tensors, what the weight
+# was like, its gradient and its token.
+Tokens = dict[tuple[Any, ...], tuple[Any, tuple[Any, ...], DeferredGradient, Tensor]]
 Deferred = tuple[DeferredGradient, Tensor] | tuple[None, None]
 NOT_DEFERRED = (None, None)
 
@@ -54,23 +55,30 @@ def is_open() -> bool:
     )
 
 
-def pays(rows: Tensor, weight: Tensor) -> bool:
-    """Whether a step would save less than the gradient that it would otherwise write."""
+def pays(rows: Tensor, weight: Tensor, largest: int = 0) -> bool:
+    """Whether a step would save less than the gradient that it would otherwise write.
+
+    A cell's smaller weight counts as its largest, since the cell has our node anyway.
+    """
     outputs, inputs = weight.shape
     size = outputs * inputs
     return (
-        size >= heuristics.SMALLEST_DEFERRED_WEIGHT
+        max(size, largest) >= heuristics.SMALLEST_DEFERRED_WEIGHT
         and rows.numel() // inputs * (outputs + inputs) < size
     )
 
 
-def token_for(rows: Tensor, weight: Tensor) -> Deferred:
-    if not (weight.requires_grad and is_open() and pays(rows, weight)):
+def token_for(rows: Tensor, weight: Tensor, bias: Tensor | None, largest: int) -> Deferred:
+    if not (weight.requires_grad and is_open() and pays(rows, weight, largest)):
         return NOT_DEFERRED
+    if type(bias) is torch.nn.Parameter and bias.requires_grad and bias.is_leaf:
+        return token_in(scope.tokens, rows, weight, outer_product, bias)
     return token_in(scope.tokens, rows, weight, outer_product)
 
 
-def token_in(tokens: Tokens | None, rows: Tensor, weight: Tensor, use: Product) -> Deferred:
+def token_in(
+    tokens: Tokens | None, rows: Tensor, weight: Tensor, use: Product, *bias: Tensor
+) -> Deferred:
     """A token stands for no values, so it stays right however the weight is edited."""
     if not weight.is_leaf:
         return NOT_DEFERRED
@@ -80,16 +88,14 @@ def token_in(tokens: Tokens | None, rows: Tensor, weight: Tensor, use: Product) 
     if weight.dtype not in DTYPES or weight.layout is not torch.strided or rows.is_nested:
         return NOT_DEFERRED
     assert tokens is not None
-    kind, known = (weight.shape, weight.dtype, weight.device), tokens.get((id(weight), use))
+    name = use, id(weight), *map(id, bias)
+    kind, known = (weight.shape, weight.dtype, weight.device), tokens.get(name)
     # Autograd runs old nodes last, and FSDP needs a gradient before the pass leaves its module.
     if known is None or known[1] != kind or known[2].buffers.were_used:
         if not isinstance(weight, torch.nn.Parameter):  # such may be new at every step
             return NOT_DEFERRED
-        known = tokens[id(weight), use] = (
-            weight,
-            kind,
-            *DeferredGradient.with_token(weight, use),
-        )
+        new = DeferredGradient.with_token(weight, use, *bias)
+        known = tokens[name] = (weight, *bias), kind, *new
     return known[2:]
 
 
@@ -99,8 +105,12 @@ def weight_gradients(
     grad_output: Tensor,
     needs_bias: bool,
     multiply: Product = outer_product,
+    owns_gradient: bool = False,
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Those of a product's token, weight and bias. rows is None if the weight needs none."""
+    """Those of a product's token, weight and bias. rows is None if the weight needs none.
+
+    owns_gradient says that nobody else can reach grad_output, and so edit it.
+    """
     if grad_output.dim() != 2:
         grad_output = grad_output.reshape(-1, grad_output.shape[-1])
     token = weight = None
@@ -109,13 +119,16 @@ def weight_gradients(
         if deferred is None:
             weight = multiply(grad_output, rows, torch.Size())
         else:
-            token, weight = _saved_or_multiplied(deferred, grad_output, rows)
+            token, weight = _saved_or_multiplied(deferred, grad_output, rows, owns_gradient)
+            needs_bias = needs_bias and not (weight is None and deferred.has_bias)
     return token, weight, grad_output.sum(0) if needs_bias else None
 
 
-def _saved_or_multiplied(deferred: DeferredGradient, left: Tensor, right: Tensor) -> Grads:
+def _saved_or_multiplied(
+    deferred: DeferredGradient, left: Tensor, right: Tensor, owns_left: bool = False
+) -> Grads:
     """The gradients of the token and of the weight."""
-    if (token := deferred.save(left, right)) is not None:
+    if (token := deferred.save(left, right, owns_left)) is not None:
         return token, None
     if torch_internals.in_compiled_autograd():
         token = right.new_empty(0, dtype=torch.float32)  # such a pass cannot add None
