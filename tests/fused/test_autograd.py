@@ -110,3 +110,27 @@ def test_patch_keeps_no_batch_alive_for_a_loop_outside_the_model(backward):
     finally:
         gc.enable()
         attnfast.unpatch(model)
+
+
+@pytest.mark.parametrize(
+    ("kind", "batch_first", "rows"), [(nn.GRU, True, 1), (nn.LSTM, True, 3), (nn.GRU, False, 3)]
+)
+def test_the_output_of_one_layer_is_not_its_state(cpu, kind, batch_first, rows):
+    class OneLayer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.network = kind(WIDTH, WIDTH, bias=batch_first, batch_first=batch_first)
+
+        def forward(self, x, state):
+            return self.network(x, state)
+
+    def use(model):
+        x, state = torch.ones(rows, WIDTH).unsqueeze(int(batch_first)), torch.ones(1, rows, WIDTH)
+        state = state if kind is nn.GRU else (state, state + 1)
+        for _ in range(9):
+            x, state = model(x, state)
+            x = x.mul_(2) if kind is nn.GRU else 2 * x  # torch's LSTM saves its output
+        return x, state, torch.autograd.grad(x.square().sum(), list(model.parameters()))
+
+    assert "network: cell" in check_same(OneLayer, use, torch.enable_grad)
+    assert "cell_backward" in cpu.kernels_run
