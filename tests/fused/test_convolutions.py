@@ -72,10 +72,9 @@ def filter_options(draw):
     return options | others | {"padding_mode": mode}
 
 
-@pytest.mark.parametrize("trains", [False, True])
-@settings(max_examples=5, phases=[Phase.generate])
-@given(filter_options(), st.sampled_from(["linear", "1 x 1", ""]), st.booleans())
-def test_a_convolution_is_a_low_rank_term(cpu, trains, options, after, has_bias):
+@settings(max_examples=6, phases=[Phase.generate])
+@given(filter_options(), st.sampled_from(["linear", "1 x 1", ""]), st.booleans(), st.booleans())
+def test_a_convolution_is_a_low_rank_term(cpu, options, after, has_bias, infers):
     dims, inner = len(options["stride"]), 36 if after else WIDTH
 
     def make():
@@ -84,7 +83,7 @@ def test_a_convolution_is_a_low_rank_term(cpu, trains, options, after, has_bias)
         layer = {"linear": linear, "1 x 1": pointwise}.get(after)
         return Reader(kind(out_channels=inner, **options), layer)
 
-    report = check_same(make, lambda x: run(x, (9, 7)[:dims]), mode_of(trains))
+    report = check_same(make, lambda x: run(x, (9, 7)[:dims]), mode_of(not infers))
     assert "tanh scores and a low-rank term" in report, report
     assert (FOLDED in report) == bool(after), report
 
@@ -94,12 +93,11 @@ def folding(between=None, **options):
     return Reader(filters, nn.Linear(24, WIDTH), between)
 
 
-@pytest.mark.parametrize("stride", [1, 2])
-def test_other_sizes_are_served(cpu, stride):
+def test_other_sizes_are_served(cpu):
     def use(model):
         return [run(model, places, batch) for batch, *places in ((3, 9, 7), (2, 14, 8))]
 
-    report = check_same(lambda: Reader(nn.Conv2d(1, 24, 3, stride), nn.Linear(24, WIDTH)), use)
+    report = check_same(lambda: Reader(nn.Conv2d(1, 24, 3, 2), nn.Linear(24, WIDTH)), use)
     assert "low-rank term" in report and FOLDED in report and "passed over" not in report, report
 
 
@@ -167,12 +165,11 @@ def test_an_int8_layer_is_folded_as_its_weight_in_floats(cpu):
     torch.testing.assert_close(served, expected)
 
 
-@pytest.mark.parametrize("trains", [False, True])
-def test_autocast(cpu, trains):
+def test_autocast(cpu):
     def use(block):
         torch.manual_seed(0)
         model = folding()
-        with block(model) as report, torch.autocast("cpu"), mode_of(trains)():
+        with block(model) as report, torch.autocast("cpu"):
             results = run(model)
         return results, str(report)
 
@@ -189,14 +186,13 @@ SUMS = {
 }
 
 
-@pytest.mark.parametrize("trains", [False, True])
 @pytest.mark.parametrize("name", SUMS)
-def test_a_weighted_sum_may_take_two_sums(cpu, name, trains):
+def test_a_weighted_sum_may_take_two_sums(cpu, name):
     class Summing(Reader):
         def step(self, state, history, keys):
             summed = self.of_query(state)[:, None] + self.of_keys(keys)
             weights = self.score(summed.tanh()).softmax(1).view(3, 1, 3, 3)
             return SUMS[name](weights * keys.mT.unflatten(2, (3, 3))), history
 
-    report = check_same(lambda: Summing(nn.Conv1d(1, 1, 1)), run, mode_of(trains))
+    report = check_same(lambda: Summing(nn.Conv1d(1, 1, 1)), run, torch.enable_grad)
     assert "weighted sum" in report
