@@ -15,6 +15,8 @@ SHORTEST_OF_MANY_ROWS = 128
 MOST_ROWS_ON_INTEL, LARGEST_WEIGHT_OF_ONE_ROW_ON_INTEL = 128, 1 << 22
 # On another maker's CPU with AVX-512, the kernels train any larger float32 product.
 FEWEST_ROWS_TO_OUTRUN_BLAS, SMALLEST_WEIGHT_TO_OUTRUN_BLAS = 64, 1 << 16
+# With less work, that gains less than a served call costs.
+SMALLEST_SERVED_WORK_TO_OUTRUN_BLAS = 1 << 23
 # Torch has finished a smaller float32 projection of a query before our kernel has been chosen.
 SMALLEST_PROJECTION = 1 << 19
 # A smaller weight's gradient is written and added sooner than its parts are saved.

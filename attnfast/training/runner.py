@@ -13,7 +13,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 
 from attnfast import heuristics
-from attnfast.core import cells, products
+from attnfast.core import cells, kernels, products
 from attnfast.core.copies import keys_to_keep
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.core.deferred.matrices import DeferredGradient
@@ -115,9 +115,14 @@ def _gains(rows: fx.Node, weights: Sequence[fx.Node], trains: bool) -> bool:
     if trains and tensor.requires_grad and deferred_weights.pays(own, first):
         return True
     size = sum([seen(x).numel() for x in weights])
+    count = own.numel() // own.shape[-1]
+    if not tensor.is_cpu:
+        return False
+    repays_call = trains and count * size >= heuristics.SMALLEST_SERVED_WORK_TO_OUTRUN_BLAS
+    if repays_call and kernels.are_usable() and kernels.outrun_blas(own.to(tensor.dtype), size):
+        return True
     is_large = size >= heuristics.SMALLEST_WEIGHT_IN_TRAINING
-    has_few_rows = own.numel() // own.shape[-1] <= heuristics.MOST_ROWS_IN_TRAINING
-    return tensor.device.type == "cpu" and is_large and has_few_rows
+    return is_large and count <= heuristics.MOST_ROWS_IN_TRAINING
 
 
 def _note(state: CaptureState, owner: str, path: products.Path, what: str) -> None:

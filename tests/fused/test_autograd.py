@@ -10,7 +10,10 @@ from hypothesis import strategies as st
 from torch import nn
 
 import attnfast
+from attnfast import heuristics
 from attnfast.capture import cache
+from attnfast.core import kernels
+from attnfast.core.deferred import weights as deferred_weights
 from tests.fused.small import WIDTH, Decoder, check_same, new_keys
 
 pytestmark = pytest.mark.usefixtures("small_problems_count")
@@ -134,3 +137,16 @@ def test_the_output_of_one_layer_is_not_its_state(cpu, kind, batch_first, rows):
 
     assert "network: cell" in check_same(OneLayer, use, torch.enable_grad)
     assert "cell_backward" in cpu.kernels_run
+
+
+def test_a_layer_of_many_rows_trains_on_kernels_where_blas_is_slow(cpu, monkeypatch):
+    monkeypatch.setattr(deferred_weights, "pays", lambda *_: False)
+    monkeypatch.setattr(heuristics, "MOST_ROWS_IN_TRAINING", 0)
+    monkeypatch.setattr(heuristics, "SMALLEST_SERVED_WORK_TO_OUTRUN_BLAS", 0)
+    monkeypatch.setattr(kernels, "outrun_blas", lambda *_: True)
+
+    def use(model):
+        return torch.autograd.grad(model(new_keys()).sum(), list(model.parameters()))
+
+    assert "on kernels: cell: cell" in check_same(Decoder, use, torch.enable_grad)
+    assert "weight_gradient" in cpu.kernels_run
