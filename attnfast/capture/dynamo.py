@@ -97,6 +97,8 @@ _QUICK_UTILS = types.SimpleNamespace(**vars(utils) | _SIZE_READERS)
 
 _OF_EXISTING_OBJECTS = AttributeMutationExisting | ValueMutationExisting
 _CLASS_MATCH = GuardBuilder.CLASS_MATCH
+# It runs in Python. `fused` serves no call under such hooks, and a search saves no tensors.
+_SAVED_TENSOR_HOOKS = getattr(GuardBuilder, "AUTOGRAD_SAVED_TENSORS_HOOKS", None)
 _tracing: list["Trace"] = []  # under Dynamo's lock
 
 
@@ -359,7 +361,11 @@ class Trace:
     def build_guards(self, without: Container[str], may_be_one: Sequence[str]) -> DynamoGuards:
         """Guard all but these sources. It comes last, as comparing symbolic sizes adds guards."""
         kept, tracked = self.output.guards.inner, self.output.tracked_fakes
-        for guard in [guard for guard in kept if guard.name in without]:
+        for guard in [
+            guard
+            for guard in kept
+            if guard.name in without or guard.create_fn is _SAVED_TENSOR_HOOKS
+        ]:
             kept.remove(guard)
         tracked[:] = [x for x in tracked if not x.source.name.endswith("._base")]  # `_ignore_bases`
         return DynamoGuards(self._code, self.output, self.sources_with(may_be_one))

@@ -33,7 +33,7 @@ _UNREADABLE = AttributeError, LookupError, NameError, SyntaxError, TypeError
 # Sources of the tables that Python, torch and attnfast keep.
 _OF_LIBRARIES = re.compile(
     r"^G\['__(builtins|import_torch_|import_attnfast)|^G$"
-    r"|\.(_parameters|_buffers|_modules|_non_persistent_buffers_set|__\w+__)$"
+    r"|\.(_parameters|_buffers|_modules|_non_persistent_buffers_set|__\w+__)\)?$"
 )
 # A namespace, a name, and what it stands for.
 _NameBinding = tuple[Mapping[str, object], str, object]
@@ -134,11 +134,7 @@ def _constants(read: dict[str, object], trace: Trace) -> dict[str, object]:
     symbolic = trace.symbolic_sources()
     lengths = {f"len({s})": len(x) for s, x in read.items() if type(x) in (list, tuple, dict)}
     found = {s: x for s, x in read.items() if _is_constant(x) and s not in symbolic} | lengths
-    return {
-        s: x
-        for s, x in found.items()
-        if not _OF_LIBRARIES.search(s.removeprefix("len(").rstrip(")"))
-    }
+    return {s: x for s, x in found.items() if not _OF_LIBRARIES.search(s.removeprefix("len("))}
 
 
 def _implied(read: dict[str, object]) -> set[str]:

@@ -51,6 +51,10 @@ class Site:
         self.is_loop, self.uncounted_calls = False, 0
         self.uncounted_notes: Sequence[Note] = ()
 
+    @property
+    def is_too_small(self) -> bool:
+        return self._size_to_retry > 0 and not self.has_captures
+
     def is_nearly_due(self, args: Sequence[object]) -> bool:
         if self._size_to_retry and _size_of(args) >= self._size_to_retry:
             self._size_to_retry = self._failures = self.misses = 0
@@ -71,8 +75,8 @@ class Site:
             if (new := self._after_a_miss(scope, local, in_loop, blocks)) is None:
                 # One miss among hits is a first step, whose callees are not worth captures.
                 self.tries_callees, self._has_missed = self._is_refused and self._has_missed, True
-                waits = known and self._wait > heuristics.CALLS_BEFORE_ANOTHER
-                return AS_WRITTEN, self.refusal or (_NO_CAPTURE_FITS if waits else ())
+                waits = self._captures_made >= heuristics.USUAL_CAPTURES or self._failures
+                return AS_WRITTEN, self.refusal or (_NO_CAPTURE_FITS if known and waits else ())
             kept = new
         if (state := scope.states.get(kept)) is None:
             state = scope.states[kept] = CaptureState(scope, self)

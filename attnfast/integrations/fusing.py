@@ -32,7 +32,7 @@ def _block(model: nn.Module) -> Iterator[FusionReport]:
     wrapped = {method for kind in kinds for method in methods.methods_of(*kind)}
     known = [(served(module), name) for name, module, _ in found]
     del found
-    methods.wrap(wrapped)
+    served(model).wrappers = methods.wrap(wrapped)
     with methods.lock:
         for each, name in known:
             each.blocks[thread] = (*each.blocks.get(thread, ()), (report, name))

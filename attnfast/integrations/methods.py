@@ -92,8 +92,9 @@ _uses: collections.Counter[Method] = collections.Counter()
 _wrappers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
 
-def wrap(methods: Iterable[Method]) -> None:
-    """Wrap the methods, until `release` has been called as often as this."""
+def wrap(methods: Iterable[Method]) -> list[object]:
+    """Wrap the methods, until `release` has been called as often as this. Returns the wrappers."""
+    wrappers: list[object] = []
     with lock:
         for owner, name in methods:
             _uses[owner, name] += 1
@@ -101,6 +102,8 @@ def wrap(methods: Iterable[Method]) -> None:
                 if (wrapper := _wrappers.get(id(function))) is None:
                     wrapper = _wrappers[id(function)] = _wrapper_of(function, name)
                 setattr(owner, name, wrapper)
+                wrappers.append(wrapper)
+    return wrappers
 
 
 def release(methods: Iterable[Method]) -> None:

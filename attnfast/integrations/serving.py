@@ -35,6 +35,7 @@ class Served:
         # The open blocks of each thread: the report, and the module's name there.
         self.blocks: dict[int, tuple[tuple[FusionReport, str], ...]] = {}
         self.outermost = _Outermost()
+        self.wrappers: list[object] = []  # its last block's, which the next need not make again
 
     def forget_tensors(self) -> None:
         self.outermost = _Outermost()
@@ -76,7 +77,11 @@ class _RunningCall:
 
 
 def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
-    known = _served.get(id(module))
+    outer, key = thread.call, id(module)
+    if outer is not None and (left := outer.scope.idle.get(key)):
+        outer.scope.idle[key] = left - 1
+        return function(module, *args, **kwargs)
+    known = _served.get(key)
     reports = known.blocks.get(threading.get_ident(), ()) if known else ()
     if not reports and PATCH not in getattr(module, "__dict__", ()):
         return function(module, *args, **kwargs)
@@ -90,7 +95,7 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
     if (site := known.sites.get(use)) is None:
         site = known.sites.setdefault(use, Site(function, known.is_layer))
 
-    outer, repeats, in_loop = thread.call, True, known.is_layer
+    count, repeats, in_loop = 0, True, known.is_layer
     if outer is not None:
         count = outer.counts[site] = outer.counts.get(site, 0) + 1
         in_loop = count > 1 or outer.is_step
@@ -118,6 +123,8 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
         site.misses += repeats
         if notes:
             _report(reports, name, notes)
+        elif site.is_too_small and outer and (outer.is_step or count >= heuristics.CALLS_OF_A_LOOP):
+            scope.idle[key] = heuristics.UNCOUNTED_CALLS
         return function(module, *args, **kwargs)
     if site.uncounted_calls > 0:
         site.uncounted_calls -= 1

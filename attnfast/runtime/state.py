@@ -37,6 +37,7 @@ class Scope:
         self.states: dict[object, CaptureState] = {}
         self.cached: dict[object, dict[str, Any]] = {}  # of `once`: by site, then by identity
         self.earlier: dict[object, list[Tensor]] = {}  # the tensors of the call before a capture
+        self.idle: dict[int, int] = {}  # by a small layer's id, how many calls are left uncounted
 
 
 class CaptureState:
