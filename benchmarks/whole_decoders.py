@@ -22,6 +22,24 @@ class Workload(NamedTuple):
     sizes: Sequence[tuple[int, int]] = ()
 
 
+class LeanTutorial(decoders.Tutorial):
+    """The tutorial with its embedding, output layer and loss outside the loop, as in the manual."""
+
+    def forward_step(self, embedded, hidden, encoded):
+        scores = self.score(torch.tanh(self.of_state(hidden[0, :, None]) + self.of_keys(encoded)))
+        return self.gru(torch.cat([embedded, scores.mT.softmax(-1) @ encoded], 2), hidden)[1]
+
+    def forward(self):
+        hidden, states = self.encoded[None, :, -1].contiguous(), []
+        words = torch.cat([self.target[:, :1], self.target[:, :-1]], 1)
+        for embedded in self.embed(words).split(1, 1):
+            states.append(hidden := self.forward_step(embedded, hidden, self.encoded))
+        logits = self.output(torch.cat(states).transpose(0, 1))
+        return torch.nn.functional.cross_entropy(
+            logits.flatten(0, 1), self.target.flatten()
+        ), logits
+
+
 def _project_once(model):
     model.project_once = True
 
@@ -138,6 +156,7 @@ WORKLOADS = {
     "JoeyNMT, training": lambda: of_library(models.joeynmt, "train", **JOEYNMT),
     "JoeyNMT, inference": lambda: of_library(models.joeynmt, "search", **JOEYNMT),
     "tutorial, 10 calls, training": lambda: called(decoders.Tutorial),
+    "lean loop, 10 calls, training": lambda: called(LeanTutorial, repeats_its_projection=False),
     "tutorial, 10 calls, inference": lambda: written(decoders.Tutorial, "search"),
     "uncapturable, 10 calls, training": lambda: called(
         decoders.Uncapturable, repeats_its_projection=False

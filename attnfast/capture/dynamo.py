@@ -1,4 +1,4 @@
-"""Traces a call with Dynamo. This file has all of Dynamo's private APIs that attnfast uses.
+"""Traces a call with Dynamo. Only this file and `floats` use Dynamo's private APIs.
 
 It calls the tracer and not `torch.compile`. So no frame is intercepted, nothing is cached on any
 code object, and the user's own caches, limits and stance play no part.
@@ -230,7 +230,7 @@ class DynamoGuards(guards.CheckFunctionManager):
             self.in_python.append(names["___make_guard_fn"]())
 
         # A mark such as `mark_dynamic` changes no result, and is slow to look for.
-        marks = {"add_dimension_marking_guard": lambda *_: None}
+        marks: Any = {"add_dimension_marking_guard": lambda *_: None}
         with (
             mock.patch.object(GuardBuilder, "add_python_lambda_leaf_guard_to_root", keep),
             mock.patch.multiple(guards.GuardManager, create=True, **marks),

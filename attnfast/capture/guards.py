@@ -132,7 +132,7 @@ def _is_constant(x: object) -> bool:
 def _constants(read: dict[str, object], trace: Trace) -> dict[str, object]:
     """The numbers, texts and lengths that the guards hold to one value, by their sources."""
     symbolic = trace.symbolic_sources()
-    lengths = {f"len({s})": len(x) for s, x in read.items() if type(x) in (list, tuple, dict)}
+    lengths = {f"len({s})": len(x) for s, x in read.items() if isinstance(x, list | tuple | dict)}
     found = {s: x for s, x in read.items() if _is_constant(x) and s not in symbolic} | lengths
     return {s: x for s, x in found.items() if not _OF_LIBRARIES.search(s.removeprefix("len("))}
 

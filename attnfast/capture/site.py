@@ -48,7 +48,7 @@ class Site:
         self.tries_callees = False  # whether the methods that it calls should be tried in its place
         self.refusal: tuple[Note, ...] = ()
         # What its last call as written showed, for the calls that are then left uncounted.
-        self.is_loop, self.uncounted_calls = False, 0
+        self.is_loop, self.uncounted_calls, self.uncounted_size = False, 0, 0
         self.uncounted_notes: Sequence[Note] = ()
 
     @property
@@ -56,7 +56,7 @@ class Site:
         return self._size_to_retry > 0 and not self.has_captures
 
     def is_nearly_due(self, args: Sequence[object]) -> bool:
-        if self._size_to_retry and _size_of(args) >= self._size_to_retry:
+        if self._size_to_retry and size_of(args) >= self._size_to_retry:
             self._size_to_retry = self._failures = self.misses = 0
             self._wait = heuristics.CALLS_BEFORE_CAPTURE
         return self.misses + 1 >= self._wait
@@ -124,7 +124,7 @@ class Site:
         """How many calls like this one must have missed before a further capture."""
         if (doublings := self._captures_made - heuristics.USUAL_CAPTURES) < 0:
             return 0
-        steps = max(self._small_steps * _size_of(tensors), 1)
+        steps = max(self._small_steps * size_of(tensors), 1)
         return math.ceil((heuristics.STEPS_TO_REPAY_A_CAPTURE << doublings) / steps)
 
     def _attempt(
@@ -135,7 +135,7 @@ class Site:
         except Refusal as refusal:
             self._note_refusal(refusal, local)
             return None
-        self._small_steps = capture.small_steps / max(_size_of(tensors), 1)
+        self._small_steps = capture.small_steps / max(size_of(tensors), 1)
         self._captures_without_hit, self._size_to_retry = self._captures_without_hit + 1, 0
         self._kept, self.has_captures = [capture, *self._kept][: heuristics.MOST_CAPTURES], True
         self._wait = heuristics.CALLS_BEFORE_ANOTHER * heuristics.GROWTH_FOR_ANOTHER**self._failures
@@ -185,14 +185,14 @@ class Site:
         ):  # looking again is cheap, but one batch must not fool it
             self._wait = max(self._wait, heuristics.CALLS_TO_SETTLE)
         if isinstance(refusal, NothingToGain):
-            self._size_to_retry = 2 * _size_of(local["args"])
+            self._size_to_retry = 2 * size_of(local["args"])
         else:
             self._is_refused = True
         if self._is_refused or not self._is_layer:
             self.refusal = (Note(PASSED_OVER, "", reason),)
 
 
-def _size_of(args: Sequence[object]) -> int:
+def size_of(args: Sequence[object]) -> int:
     return sum([x.numel() for x in args if type(x) is Tensor or type(x) is nn.Parameter])
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from attnfast import backends, heuristics
 from attnfast.capture import cache
-from attnfast.capture.site import AS_WRITTEN, Site
+from attnfast.capture.site import AS_WRITTEN, Site, size_of
 from attnfast.core import torch_internals
 from attnfast.int8 import Int8Cell, Int8Linear
 from attnfast.integrations.report import FusionReport
@@ -58,22 +58,13 @@ def served(module: nn.Module) -> Served:
 class _RunningCall:
     """A wrapped call that is running as written."""
 
-    __slots__ = (
-        "counts",
-        "is_idle",
-        "is_loop",
-        "is_step",
-        "repeated_layers",
-        "scope",
-        "tries_callees",
-    )
-
     def __init__(self, scope: Scope, tries_callees: bool, is_step: bool) -> None:
         self.scope, self.is_step = scope, is_step  # a step's callees are in its loop too
         self.tries_callees = tries_callees  # it is a step that cannot itself be captured
         self.counts: dict[Site, int] = {}
         self.is_loop, self.repeated_layers = False, 0
         self.is_idle = True  # nothing in it is served, is soon to be tried, or has to be reported
+        self.passed_over: dict[Note, None] = {}  # its callees' notes, for when it is uncounted
 
 
 def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
@@ -116,7 +107,7 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
             if result is not AS_WRITTEN:
                 _report(reports, name, notes)
                 return result
-    elif outer and repeats and (not site.has_failed or (in_loop and site.tries_callees)):
+    elif outer and repeats and not site.has_failed:
         outer.is_idle = False
 
     if known.is_layer:
@@ -126,11 +117,13 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
         elif site.is_too_small and outer and (outer.is_step or count >= heuristics.CALLS_OF_A_LOOP):
             scope.idle[key] = heuristics.UNCOUNTED_CALLS
         return function(module, *args, **kwargs)
-    if site.uncounted_calls > 0:
+    if site.uncounted_calls > 0 and size_of(args) <= site.uncounted_size:
         site.uncounted_calls -= 1
         site.misses += repeats and not site.is_loop
         if outer is not None:
             outer.is_loop |= site.is_loop
+            if count <= 2:
+                outer.passed_over |= _within(function, site.uncounted_notes)
         _report(reports, name, site.uncounted_notes)
         return _uncounted(function, module, args, kwargs)
 
@@ -145,11 +138,23 @@ def serve(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
         if call.is_loop:
             notes = (_NO_STEP,) if call.repeated_layers >= heuristics.LAYERS_OF_A_STEP else ()
         if call.is_idle and (call.is_loop or (repeats and site.has_failed)):
-            site.uncounted_calls, site.uncounted_notes = heuristics.UNCOUNTED_CALLS, notes
+            site.uncounted_calls, site.uncounted_size = (
+                heuristics.UNCOUNTED_CALLS,
+                2 * size_of(args),
+            )
+            site.uncounted_notes = (*notes, *call.passed_over) if call.is_loop else notes
         if outer is not None:
             outer.is_loop |= call.is_loop
             outer.is_idle &= call.is_idle
+            outer.passed_over |= call.passed_over
+            if notes:
+                outer.passed_over |= _within(function, notes)
         _report(reports, name, notes)
+
+
+def _within(function: Any, notes: Sequence[Note]) -> dict[Note, None]:
+    """A callee's notes, as its caller reports them."""
+    return {x._replace(what=f"in {function.__qualname__}, {x.what}"): None for x in notes}
 
 
 def _uncounted(function: Any, module: nn.Module, args: Any, kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ import attnfast
 from attnfast import heuristics
 from attnfast.capture import site
 from tests.fused.generated import Decoder, infer
-from tests.integrations import decoders, models
+from tests.integrations import batched_decoders, decoders, models
 
 
 @pytest.fixture
@@ -191,3 +191,18 @@ def test_float64_runs_as_written(captured):
     with attnfast.fused(model) as report:
         torch.testing.assert_close(infer(model), expected, rtol=0, atol=0)
     assert "no fused kernel serves torch.float64" in str(report)
+
+
+@torch.no_grad()
+def test_a_small_refused_step_stays_in_the_report_and_is_served_once_it_has_grown():
+    model = batched_decoders.WindowedReader(width=64, reach=2, words=9, steps=9)
+
+    def report_at(rows, length):
+        with attnfast.fused(model) as report:
+            model(torch.randn(rows, length, 64), torch.zeros(rows, 10, dtype=torch.long))
+        return str(report)
+
+    reports = [report_at(1, 5) for _ in range(5)]
+    assert all("passed over" in x and "hoisted" not in x for x in reports)
+    assert "passed over: the model: in WindowedReader.step, " in reports[-1]
+    assert "hoisted: of_keys" in report_at(4, 200)
