@@ -3,6 +3,7 @@
 An address or a version proves nothing: NumPy, `.data` and a CUDA graph all write without a trace.
 """
 
+import re
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -15,8 +16,9 @@ from attnfast.core.copies import snapshot
 from attnfast.program.ir import Program, View, symbols_in, views_in
 from attnfast.program.passes.invariants import PRODUCTS, row_symbol
 from attnfast.runtime import fx_graphs
-from attnfast.runtime.state import CaptureState, Symbols, hoisted
+from attnfast.runtime.state import HOISTED, CaptureState, Note, Symbols, hoisted
 
+_OF_A_LAYER = re.compile(r"\._modules\[.*\._(parameters|buffers)\[")
 _INTEGERS = {x.itemsize: x for x in (torch.uint8, torch.int16, torch.int32, torch.int64)}
 
 
@@ -39,7 +41,7 @@ class OnceCache:
         self.row_symbol = rows = row_symbol(once, compared, row_wise)
         self._rows = None if rows is None else places(rows)
         self._fixed = list(map(places, sorted(symbols_in([compared, once]) - {rows})))
-        self.notes = hoisted([x.module for x in once if x.kind in PRODUCTS | fx_graphs.PRODUCTS])
+        self.notes = _notes_on(program)
         # Two captures whose `once` gives the same results get the same identity.
         buffers = list(dict.fromkeys([view.buffer for view in views_in(once)]))
         alike = program.renumbered({buffer: at for at, buffer in enumerate(buffers)})
@@ -79,6 +81,22 @@ class OnceCache:
         storages = [weakref.ref(x.untyped_storage(), expire) for x in inputs]
         state.shared[self.identity] = slot, storages
         return slot[0]
+
+
+def _notes_on(program: Program) -> list[Note]:
+    of_layers = {at for at, name in enumerate(program.names) if _OF_A_LAYER.search(name)}
+    notes = []
+    for x in program.once:
+        if x.reads <= of_layers:
+            of_layers |= x.writes
+        if x.kind in PRODUCTS | fx_graphs.PRODUCTS:
+            is_folded = x.reads <= of_layers
+            notes += (
+                [Note(HOISTED, x.module, "product of weights")]
+                if is_folded
+                else hoisted([x.module])
+            )
+    return notes
 
 
 def same_bytes_in_torch(tensors: list[Tensor], copies: list[Tensor]) -> bool:

@@ -238,4 +238,5 @@ def _outline(inputs: list[fx.Node], computed: list[fx.Node], results: list[fx.No
 
     once = tuple(map(operation, computed))
     given, returned = (tuple([views[x][0] for x in nodes]) for nodes in (inputs, results))
-    return Program(tuple(sorted(symbols_in(once))), given, (), {}, once, (), returned)
+    names = tuple([x.meta.get("source", "") for x in inputs])
+    return Program(tuple(sorted(symbols_in(once))), given, names, {}, once, (), returned)
