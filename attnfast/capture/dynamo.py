@@ -1,4 +1,4 @@
-"""Traces a call with Dynamo. Only this file and `floats` use Dynamo's private APIs.
+"""Traces a call with Dynamo. Its private APIs are used here, in `dynamo_guards` and in `floats`.
 
 It calls the tracer and not `torch.compile`. So no frame is intercepted, nothing is cached on any
 code object, and the user's own caches, limits and stance play no part.
@@ -10,7 +10,6 @@ import dataclasses
 import math
 import re
 import types
-import weakref
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
 from unittest import mock
@@ -33,6 +32,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from attnfast import heuristics
 from attnfast.capture import fake_shapes
+from attnfast.capture.dynamo_guards import DynamoGuards, is_needless_guard
 from attnfast.capture.floats import FloatInputs
 from attnfast.core.compiler_internals import MODULE_CALL
 from attnfast.core.routing import tracing_for_search
@@ -97,8 +97,6 @@ _QUICK_UTILS = types.SimpleNamespace(**vars(utils) | _SIZE_READERS)
 
 _OF_EXISTING_OBJECTS = AttributeMutationExisting | ValueMutationExisting
 _CLASS_MATCH = GuardBuilder.CLASS_MATCH
-# It runs in Python. `fused` serves no call under such hooks, and a search saves no tensors.
-_SAVED_TENSOR_HOOKS = getattr(GuardBuilder, "AUTOGRAD_SAVED_TENSORS_HOOKS", None)
 _tracing: list["Trace"] = []  # under Dynamo's lock
 
 
@@ -210,38 +208,6 @@ def _is_one_step(rows: Any, _: Any, weights: Any, *settings: Any) -> bool:
     """Whether `torch.gru` or `torch.lstm` with these arguments runs on a single position."""
     is_packed = len(settings) != 6 or not isinstance(weights, list | tuple)
     return not is_packed and statically_known_true(example(rows).shape[int(settings[-1])] == 1)
-
-
-class DynamoGuards(guards.CheckFunctionManager):
-    """Dynamo's guards, without the cache that they usually report to."""
-
-    def __init__(self, code: types.CodeType, output: Any, may_be_one: Sequence[str]) -> None:
-        """may_be_one has the sources of sizes that may be 1, which Dynamo never allows."""
-        self._known: list[weakref.ref[Any]] = []
-        self.dead: list[weakref.ref[Any]] = []  # of the objects that the guards know by id
-        # Dynamo would call these from C++, and drop what a signal handler raises meanwhile.
-        self.in_python: list[Callable[[Local], bool]] = []
-
-        def keep(builder: Any, parts: Any, _: Any, closure_vars: Any = None, **__: Any) -> None:
-            for size in may_be_one:
-                parts = [x.replace(f"2 <= {size}", f"1 <= {size}") for x in parts]
-            names = {**(closure_vars or guards._get_closure_vars()), "G": builder.scope["G"]}
-            exec(compile(guards.build_guard_function(parts, "")[1], OUR_CODE, "exec"), names)
-            self.in_python.append(names["___make_guard_fn"]())
-
-        # A mark such as `mark_dynamic` changes no result, and is slow to look for.
-        marks: Any = {"add_dimension_marking_guard": lambda *_: None}
-        with (
-            mock.patch.object(GuardBuilder, "add_python_lambda_leaf_guard_to_root", keep),
-            mock.patch.multiple(guards.GuardManager, create=True, **marks),
-        ):
-            super().__init__(code, output)
-        self.check: Callable[[Local], bool] = self.guard_manager.root.check  # those in C++
-
-    def id_ref(self, obj: object, obj_str: str) -> int:
-        with contextlib.suppress(TypeError):
-            self._known.append(weakref.ref(obj, self.dead.append))
-        return id(obj)
 
 
 class Trace:
@@ -361,11 +327,8 @@ class Trace:
     def build_guards(self, without: Container[str], may_be_one: Sequence[str]) -> DynamoGuards:
         """Guard all but these sources. It comes last, as comparing symbolic sizes adds guards."""
         kept, tracked = self.output.guards.inner, self.output.tracked_fakes
-        for guard in [
-            guard
-            for guard in kept
-            if guard.name in without or guard.create_fn is _SAVED_TENSOR_HOOKS
-        ]:
+        names = {guard.name for guard in kept}
+        for guard in [x for x in kept if x.name in without or is_needless_guard(x, names)]:
             kept.remove(guard)
         tracked[:] = [x for x in tracked if not x.source.name.endswith("._base")]  # `_ignore_bases`
         return DynamoGuards(self._code, self.output, self.sources_with(may_be_one))

@@ -29,6 +29,7 @@ _IMPLIED = {"forward", "__call__", "__getattr__", "__getattribute__", MODULE_CAL
 _IMMUTABLE_TYPE = 1 << 8  # Py_TPFLAGS_IMMUTABLETYPE
 _ABSENT = object()
 _MOST_COPIED_KEYS = 256
+_HOOKS = re.compile(r"\._forward(_pre)?_hooks$")
 _UNREADABLE = AttributeError, LookupError, NameError, SyntaxError, TypeError
 # Sources of the tables that Python, torch and attnfast keep.
 _OF_LIBRARIES = re.compile(
@@ -71,12 +72,13 @@ class Guards:
         versions = [f"dict_version({source}.__dict__)" for source in modules]
         versions.append(f"*map(dict_version, {trace.name_for(namespaces)})")
         self._read = trace.reader([*facts, *conditions, *versions])
+        self._first_namespace = len(facts) + len(conditions) + len(modules)
         self._last: list[object] = []  # what `_read` gave when the guards last held
         self._expected = trace.reader(facts)(trace.local) + [True] * len(conditions)
         # Most of Dynamo's guards would ask whether attnfast's own code has been replaced.
         own = {s for s, x in read.items() if s.startswith(OUR_GLOBALS) and _is_internal(x)}
         own |= {"G['_begin']", "G['_end']", "G['_begin'].__code__", "G['_end'].__code__"}
-        self._dynamos = trace.build_guards(own | _implied(read), may_be_one)
+        self._dynamos = trace.build_guards(own | _options_of_no_hooks(read), may_be_one)
         self.constants, self._evaluated_in = _constants(read, trace), trace.names
 
     def read_constants(self, local: Local) -> dict[str, object]:
@@ -96,16 +98,22 @@ class Guards:
                 if not holds(local):
                     return False
             if (now := self._read(local)) != self._last:  # as when a namespace has been written
-                is_expected = now[: len(self._expected)] == self._expected
-                if not (
-                    is_expected and all(self._read_unshadowed(local)) and self._has_same_names()
-                ):
+                if not self._holds_with(now, local):
                     return False
                 self._last = now
         except Exception as error:
             raise_if_from_a_handler(error)
             return False
         return True
+
+    def _holds_with(self, now: list[object], local: Local) -> bool:
+        if now[: len(self._expected)] != self._expected or not all(self._read_unshadowed(local)):
+            return False
+        # A step that keeps state on its module comes here at every call.
+        return (
+            now[self._first_namespace :] == self._last[self._first_namespace :]
+            or self._has_same_names()
+        )
 
     def _is_unshadowed(self, trace: Trace, source: str, module: nn.Module) -> str:
         """The condition that the module gets no attribute in front of a method or a weight."""
@@ -137,20 +145,10 @@ def _constants(read: dict[str, object], trace: Trace) -> dict[str, object]:
     return {s: x for s, x in found.items() if not _OF_LIBRARIES.search(s.removeprefix("len("))}
 
 
-def _implied(read: dict[str, object]) -> set[str]:
-    """The sources whose guards cannot fail unless others do."""
-    found = set()
-    for source, value in read.items():
-        owner, _, name = source.rpartition(".")
-        # `hasattr` of a weight runs the module's `__getattr__`, which is Python.
-        is_weight = (
-            isinstance(value, Tensor) and read.get(f"{owner}._parameters[{name!r}]") is value
-        )
-        hooks = read.get(source.removesuffix("_with_kwargs").removesuffix("_always_called"))
-        is_option_of_no_hook = "_hooks_" in name and hooks is not value and hooks == {}
-        if is_weight or is_option_of_no_hook:
-            found.add(source)
-    return found
+def _options_of_no_hooks(read: dict[str, object]) -> set[str]:
+    """The sources of a module's tables that matter only once it has a hook, which is guarded."""
+    unhooked = [source for source, x in read.items() if _HOOKS.search(source) and not x]
+    return {source + end for source in unhooked for end in ("_with_kwargs", "_always_called")}
 
 
 def _keys_of(source: str, table: dict[Any, Any]) -> str:
