@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from attnfast.capture import cache, dynamo, fake_shapes, guards, self_check
+from attnfast.capture import cache, dynamo, dynamo_guards, fake_shapes, floats, guards, self_check
 from attnfast.core import compiler_internals, torch_internals
 from tests.engine.common import check_search, native_steps
 from tests.fused.small import Decoder, check_same, new_keys
@@ -69,7 +69,7 @@ def test_the_self_check_passes_in_any_mode(mode):
 def private_names():
     """Each name of a private module of torch's, and each private name, that attnfast uses."""
     names = set()
-    for module in (torch_internals, compiler_internals, dynamo, fake_shapes):
+    for module in (torch_internals, compiler_internals, dynamo, dynamo_guards, floats, fake_shapes):
         source, roots = Path(module.__file__).read_text(), {"torch": "torch"}
         names |= {f"torch.{x}" for x in re.findall(r'_find\(\s*"([\w.]+)"', source)}
         for node in ast.walk(tree := ast.parse(source)):

@@ -41,7 +41,10 @@ def is_private(name):
 def test_no_other_module_uses_a_private_name_that_it_does_not_define():
     paths = [*(ROOT / "attnfast").glob("**/*.py"), *(ROOT / "triton_kernels").glob("*.py")]
     used, defined = set(), set(NOT_PRIVATE)
-    of_the_tracer = [ROOT / "attnfast/capture" / x for x in ("dynamo.py", "fake_shapes.py")]
+    of_the_tracer = [
+        ROOT / "attnfast/capture" / x
+        for x in ("dynamo.py", "dynamo_guards.py", "floats.py", "fake_shapes.py")
+    ]
     for path in set(paths) - {
         Path(internals.__file__),
         Path(compiler_internals.__file__),
