@@ -77,6 +77,12 @@ SMALLEST_HOISTED_IN_TRAINING = 1 << 21
 MOST_KEPT_SCRATCH, MOST_KEPT_SIZES = 1 << 16, 16
 # A kernel forms the projection of this many features sooner than it reads the result.
 WIDEST_LOW_RANK = 64
+# Earlier attention weights have a channel or two. With more, it may be the keys that are convolved.
+MOST_CHANNELS_OF_A_LOCATION = 4
+# A CPU's kernel keeps up with torch's convolution at 242 channels times taps, and not at 484.
+MOST_TAPS_OF_A_LOW_RANK_TERM = 256
+# A table is compared whole if the product that its rows go into does this much for each element.
+WORK_FOR_A_COMPARED_ELEMENT = 16
 
 # ---- A search ----
 

@@ -17,7 +17,7 @@ from attnfast.runtime.calls import CallRunner, NativeRunner
 from attnfast.runtime.fused_operators import OPERATORS
 from attnfast.runtime.gpu import has_graphs
 from attnfast.runtime.gpu.calls import GraphRunner
-from attnfast.runtime.refusal import NothingToGain, Refusal, StepFailed, is_users, log
+from attnfast.runtime.refusal import NothingToGain, Refusal, StepFailed, is_users, log, place_of
 from attnfast.runtime.state import FUSED, ON_KERNELS, PASSED_OVER, CaptureState, Note, Scope, thread
 from attnfast.training.hoisting import invariant_inputs, split_once
 from attnfast.training.runner import TorchRunner
@@ -116,6 +116,8 @@ def _check_operators(graph: fx.Graph, trains: bool) -> None:
             graph.erase_node(node)  # it was read for its dtype or its device
         if trains and node.target in OPERATORS:
             raise Refusal("its attention is a layer of attnfast, which defers its own gradients")
+        if name == "item":  # Dynamo allows it on an input, and then guards on the value
+            raise Refusal("it reads a tensor's value into Python", place_of(node))
         if name in ("requires_grad_", "detach_", "set_", "retain_grad"):
             raise Refusal(f"it calls {name}")
 

@@ -58,7 +58,7 @@ class Site:
     def is_nearly_due(self, args: Sequence[object]) -> bool:
         if self._size_to_retry and size_of(args) >= self._size_to_retry:
             self._size_to_retry = self._failures = self.misses = 0
-            self._wait = heuristics.CALLS_BEFORE_CAPTURE
+            self._wait, self.has_failed = heuristics.CALLS_BEFORE_CAPTURE, False
         return self.misses + 1 >= self._wait
 
     def run(

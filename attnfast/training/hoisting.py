@@ -31,8 +31,6 @@ from attnfast.runtime.once_cache import OnceCache
 from attnfast.training.effects import effects_of
 
 _NARROWEST_KEYS = 4
-# A table is compared whole if the product that its rows go into does this much for each element.
-_WORK_FOR_A_COMPARED_ELEMENT = 16
 _SIZES = (torch.SymInt, torch.Size)
 # The sizes that these are given show in their results' shapes, and nowhere else.
 _SHAPING = {"broadcast_to", "expand", "lay_out", "reshape", "unflatten", "view"}
@@ -157,7 +155,10 @@ def _reads_a_small_part(node: fx.Node, sources: list[fx.Node]) -> bool:
     if fx_graphs.is_weight(whole):  # such as a table of positions
         later = [x for x in node.graph.nodes if name_of(x) in PRODUCTS and is_tensor(x)]
         saved = [fx_graphs.work_of(x) for x in later if node in fx_graphs.ancestors([x])]
-        if max(saved, default=0) >= _WORK_FOR_A_COMPARED_ELEMENT * fx_graphs.seen(whole).numel():
+        if (
+            max(saved, default=0)
+            >= heuristics.WORK_FOR_A_COMPARED_ELEMENT * fx_graphs.seen(whole).numel()
+        ):
             return False
     return bool(example(whole).numel() > 4 * example(node).numel())  # asking adds a guard
 

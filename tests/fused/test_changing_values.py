@@ -22,7 +22,7 @@ MODES = pytest.mark.parametrize("trains", [False, True])
 class Edited(Decoder):
     def __init__(self, edit):
         super().__init__()
-        self.edit, self.value = edit, 1.0
+        self.edit, self.value, self.bound = edit, 1.0, torch.tensor(3)
 
     def step(self, state, keys, given):
         scores = self.score(torch.tanh(self.of_query(state)[:, None] + self.of_keys(keys)))
@@ -139,6 +139,8 @@ def test_values_that_settle_are_captured_after_all(monkeypatch):
 READS = {
     "item": lambda _, x, __: x * x[0].argmax().item(),
     "a tensor as a bound": lambda _, x, __: x + x[:, : x[0].argmax() + 1].mean(),
+    "an input's item": lambda own, x, _: x + x[:, : own.bound.item()].mean(),
+    "an input as a bound": lambda own, x, _: x + x[:, : own.bound].mean(),
     "NumPy": lambda _, x, __: x / np.sqrt(WIDTH),
 }
 

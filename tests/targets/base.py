@@ -42,7 +42,6 @@ _ADVANCE = NativeLoop.advance
 # What kernels both read and write.
 UPDATED = {"widths", "totals", "new_paths", "step_counters", "trail", "copy", "stale", "states"}
 UPDATED |= {
-    "weight_sums",
     "tokens",
     *[f"best_{x}" for x in ("scores", "totals", "places", "endings")],
 }

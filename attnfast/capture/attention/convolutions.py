@@ -18,11 +18,6 @@ from attnfast.capture.attention.scores import (
 )
 from attnfast.capture.attention.values import Sizes, Term, Value, lay_out
 
-# Earlier attention weights have a channel or two. With more, it may be the keys that are convolved.
-MOST_CHANNELS = 4
-# A CPU's kernel keeps up with torch's convolution at 242 channels times taps, and not at 484.
-MOST_FEATURES = 256
-
 Numbers = Sequence[int]  # one for each dimension along which a filter moves
 
 

@@ -108,7 +108,7 @@ def _is_of_few_channels(node: fx.Node) -> bool:
     if node.target not in _CONVOLUTIONS or len(node.args) < 2:
         return False
     channels = example(cast(fx.Node, node.args[1])).shape[1]
-    return isinstance(channels, int) and channels <= convolutions.MOST_CHANNELS
+    return isinstance(channels, int) and channels <= heuristics.MOST_CHANNELS_OF_A_LOCATION
 
 
 class _CallRewriter(StepRewriter):
@@ -176,7 +176,7 @@ class _CallRewriter(StepRewriter):
         if is_pointwise and (value := self._after_linear_layer(node, run, rows, 1)):
             return value
         if _is_of_few_channels(node):
-            most_features = convolutions.MOST_FEATURES
+            most_features = heuristics.MOST_TAPS_OF_A_LOW_RANK_TERM
         elif is_pointwise and _is_of_few_channels(node.all_input_nodes[0]):
             most_features = heuristics.WIDEST_LOW_RANK
         else:
