@@ -44,11 +44,10 @@ class FloatInputs:
 
         Guards would ask of each whether it is 0, 1 or the whole length, and seldom hold again.
         """
-        if isinstance(value, torch.SymInt) and len(self._wanted) > 1:
-            for source in filter(
-                None, map(self.sources.get, map(str, value.node.expr.free_symbols))
-            ):
-                raise FloatsDecideSizes(source)
+        if not isinstance(value, torch.SymInt) or len(self._wanted) < 2:
+            return
+        if names := sorted(self.sources.keys() & map(str, value.node.expr.free_symbols)):
+            raise FloatsDecideSizes(self.sources[names[0]])
 
     def unwrap(self, graph: fx.Graph) -> None:
         """Dynamo reads each float out of a tensor. Let the graph take the float itself."""

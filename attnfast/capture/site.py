@@ -161,8 +161,11 @@ class Site:
         except Refusal as refusal:
             if not changes.floats or isinstance(refusal, NothingToGain):
                 raise
+            changed = sorted(changes.floats.intersection(values))
             changes.takes_floats, changes.floats = False, set()
             changes.note(listed)
+            if changed:  # it was captured while that was a constant
+                raise _KeepsChanging(changed[0]) from refusal
             raise
         self._captures_made += 1
         changes.note(capture.guards.constants)
@@ -172,17 +175,14 @@ class Site:
         reason = f"{refusal}, at {refusal.place}" if refusal.place else str(refusal)
         if isinstance(refusal, _KeepsChanging | FloatsDecideSizes):
             why = "keeps changing" if type(refusal) is _KeepsChanging else "decides a size"
-            reason = (
-                f"`{as_users_write(reason, self._function)}` {why}, so a capture would not last"
-            )
+            name = as_users_write(reason, self._function)
+            reason = f"`{name}` {why}, so a capture would not last"
         log.info("%s runs as written: %s", self._function.__qualname__, reason)
         self._failures, self.has_failed = self._failures + 1, True
         first = heuristics.CALLS_BEFORE_CAPTURE * heuristics.GROWTH_OF_THE_WAIT**self._failures
         later = heuristics.CALLS_BEFORE_ANOTHER * heuristics.GROWTH_FOR_ANOTHER**self._failures
         self._wait = later if self._kept else first
-        if (
-            type(refusal) is _KeepsChanging
-        ):  # looking again is cheap, but one batch must not fool it
+        if type(refusal) is _KeepsChanging:  # one batch must not pass for a value that has settled
             self._wait = max(self._wait, heuristics.CALLS_TO_SETTLE)
         if isinstance(refusal, NothingToGain):
             self._size_to_retry = 2 * size_of(local["args"])
@@ -193,6 +193,7 @@ class Site:
 
 
 def size_of(args: Sequence[object]) -> int:
+    """The number of elements in the tensors among a call's arguments."""
     return sum([x.numel() for x in args if type(x) is Tensor or type(x) is nn.Parameter])
 
 

@@ -117,6 +117,8 @@ UNSETTLED = {
     "a tuple": (mask_by_widths, lambda at: (1.0, 0.3 + at / 11, 0.9 - at / 11), "given"),
     "a text": (lambda _, x, given: x * len(given), lambda at: "a" * (at + 1), "given"),
     "a length": (lambda _, x, given: x * len(given), lambda at: [None] * (at + 1), "len(given)"),
+    "a table": (lambda _, x, given: x * {given: 2}[given], lambda at: at / 9, "given"),
+    "a tensor": (lambda _, x, given: x * torch.tensor([given]), lambda at: at / 9, "given"),
     "a rate": (lambda _, x, given: functional.dropout(x, given), lambda at: at / 9 + 0.1, "given"),
 }
 
