@@ -49,6 +49,7 @@ class DynamoGuards(guards.CheckFunctionManager):
 def is_needless_guard(guard: Any, guarded: Container[str]) -> bool:
     """Whether a guard that would run Python, as a module's `__getattr__`, adds nothing."""
     if guard.create_fn_name() == "HASATTR":
-        return f"{guard.name}._parameters[{guard.create_fn.keywords['attr']!r}]" in guarded
+        name = getattr(guard.create_fn, "keywords", {}).get("attr")  # torch 2.11 has none
+        return f"{guard.name}._parameters[{name!r}]" in guarded
     # `fused` serves no call under such hooks, and a search saves no tensors.
     return guard.create_fn_name() == "AUTOGRAD_SAVED_TENSORS_HOOKS"
