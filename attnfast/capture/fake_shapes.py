@@ -1,4 +1,4 @@
-"""Corrects how torch infers shapes for recurrent layers and convolutions, in a trace."""
+"""Corrects what torch infers for recurrent layers, convolutions and dropout, in a trace."""
 
 import contextlib
 from collections.abc import Iterator
@@ -25,8 +25,26 @@ def corrected() -> Iterator[None]:
         with (
             mock.patch.multiple(decompositions, one_layer_lstm=_lstm_layer, _rnn_helper=_network),
             mock.patch.object(torch._C, "_select_conv_backend", _library_of_convolution),
+            _idle_dropout_as_an_alias(),
         ):
             yield
+
+
+@contextlib.contextmanager
+def _idle_dropout_as_an_alias() -> Iterator[None]:
+    """Torch 2.11 copies a fake tensor there, which hides that a later edit reaches the input."""
+    operator = torch.ops.aten.dropout.default
+
+    def around(kernel: Any) -> Any:
+        return lambda x, p, train: kernel(x, p, train) if train and p != 0 else x
+
+    kernels = {key: around(kernel) for key, kernel in operator.py_kernels.items()}
+    try:
+        with mock.patch.dict(operator.py_kernels, kernels):
+            operator._dispatch_cache.clear()
+            yield
+    finally:
+        operator._dispatch_cache.clear()
 
 
 def _library_of_convolution(*arguments: Any, **options: Any) -> Any:
