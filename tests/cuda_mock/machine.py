@@ -16,6 +16,7 @@ COMPUTES = IS_LOADED and "CUDA_MOCK_COMPUTES" in os.environ
 if IS_LOADED:
     library = ctypes.CDLL(_LIBRARY)
     library.mock_take_log.restype = ctypes.c_char_p
+    library.mock_swap_duration.restype = ctypes.c_long
     (_path,) = Path(_LIBRARY).parent.glob("_cuda.*.so")
     _spec = importlib.util.spec_from_file_location("attnfast._cuda", _path)
     sys.modules[_spec.name] = importlib.util.module_from_spec(_spec)
@@ -70,6 +71,16 @@ def unlogged():
         yield
     finally:
         library.mock_set_logging(True)
+
+
+@contextlib.contextmanager
+def work_taking(microseconds):
+    """How long each kernel, copy and memset that the block launches takes under a profiler."""
+    before = library.mock_swap_duration(ctypes.c_long(round(1000 * microseconds)))
+    try:
+        yield
+    finally:
+        library.mock_swap_duration(ctypes.c_long(before))
 
 
 def count_graphs():

@@ -38,7 +38,7 @@ def _interpret_triton():
 
         if device.type != "cuda":
             return work()
-        launches.launch(self.kernel.fn.__name__, device, aliases.values(), work)
+        launches.launch(self.kernel.fn.__name__, device, aliases.values(), work, is_tritons=True)
 
     Launch.__call__ = launch
     mend_bfloat16(interpreter.interpreter_builder)

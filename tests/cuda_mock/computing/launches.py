@@ -49,14 +49,14 @@ def _run(number):
     return 0
 
 
-def launch(name, device, aliases, work):
+def launch(name, device, aliases, work, is_tritons=False):
     """Call work() now or, if the device's current stream is capturing, at each replay."""
     addresses = [x.data_ptr() for x in aliases if x.numel()]
     used, number = (ctypes.c_void_p * len(addresses))(*addresses), next(_numbers)
     _works[number], _errors.last, is_kept = work, "", is_capturing(device)
     with torch.cuda.device(device):
         given = _stream_of(device), name.encode(), used, len(used), _run, ctypes.c_long(number)
-        error = machine.library.mock_launch(*given)
+        error = machine.library.mock_launch(*given, is_tritons)
     if not is_kept:
         del _works[number]
     if error:

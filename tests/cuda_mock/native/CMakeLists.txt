@@ -6,13 +6,18 @@ set(shim ${CMAKE_CURRENT_SOURCE_DIR}/../../cuda/shim)
 set(CMAKE_CXX_STANDARD 20)
 add_compile_options(-O1 -Wall -Wextra -Werror)
 
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+# CUPTI comes with torch, and not with every nvcc.
+find_path(cupti cupti_activity.h REQUIRED
+          HINTS ${Python_SITELIB}/nvidia/cu13/include ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+
 # It has the driver's name, under which Triton and torch look for that.
-add_library(cuda SHARED runtime.cpp driver.cpp libraries.cpp)
+add_library(cuda SHARED runtime.cpp driver.cpp libraries.cpp cupti.cpp)
 set_target_properties(cuda PROPERTIES SOVERSION 1)
-target_include_directories(cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES})
+target_include_directories(cuda SYSTEM PUBLIC ${CMAKE_CUDA_TOOLKIT_INCLUDE_DIRECTORIES}
+                                       PRIVATE ${cupti})
 
 # attnfast._cuda holds its own runtime, which nothing can replace. This one launches on the mock.
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(pybind11 CONFIG REQUIRED)
 file(GLOB kernels ${csrc}/cuda/*.cu)
 # Their symbols are visible, so that the log can name them.

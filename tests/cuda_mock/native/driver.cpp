@@ -3,6 +3,7 @@
 
 #include <cstring>
 
+#include "activity.h"
 #include "machine.h"
 
 namespace {
@@ -78,6 +79,7 @@ int cuPointerGetAttribute(const void** on_device, int, const void* address) {
 }
 
 int cuLaunchKernelEx(const Launch* launch, const Function* function, char** parameters, void**) {
+  const mock::Call call(CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx);
   mock::Addresses used;
   for (int at : function->wide_parameters) used.push_back(read<const void*>(parameters[at]));
   return mock::enqueue(launch->stream, "kernel " + function->name, used);
@@ -102,6 +104,17 @@ SUCCEEDS(__cudaRegisterFatBinaryEnd)
 SUCCEEDS(__cudaRegisterVar)
 SUCCEEDS(__cudaUnregisterFatBinary)
 SUCCEEDS(cudaEventQuery)
-SUCCEEDS(cudaEventSynchronize)
 SUCCEEDS(cudaFuncSetAttribute)
 SUCCEEDS(cudaThreadExchangeStreamCaptureMode)
+
+// CUPTI's, likewise.
+SUCCEEDS(cuptiActivityEnableCudaEventDeviceTimestamps)
+SUCCEEDS(cuptiActivityEnableDriverApi)
+SUCCEEDS(cuptiActivityEnableRuntimeApi)
+SUCCEEDS(cuptiActivityGetNumDroppedRecords)
+SUCCEEDS(cuptiActivitySetAttribute)
+SUCCEEDS(cuptiEnableCallback)
+SUCCEEDS(cuptiEnableDomain)
+SUCCEEDS(cuptiFinalize)
+SUCCEEDS(cuptiSubscribe)
+SUCCEEDS(cuptiUnsubscribe)

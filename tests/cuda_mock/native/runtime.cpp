@@ -10,12 +10,16 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <unordered_map>
 #include <utility>
 
+#include "activity.h"
 #include "machine.h"
 
 namespace {
+
+constexpr int kDefaultStream = 7;  // its number in a real card's profile
 
 struct Allocation {
   size_t bytes;
@@ -35,22 +39,26 @@ struct Graph {
 struct Stream {
   int device;
   bool blocks;  // whether the default stream waits for it
+  int number;   // in a profile
 };
 
 struct Event {
   std::chrono::steady_clock::time_point time;
   std::weak_ptr<Graph> capture;  // in which it was recorded
+  uint64_t end_of_work = 0;
 };
 
 struct Machine {
   std::recursive_mutex mutex;
   std::map<const char*, Allocation> allocations;
+  std::map<const char*, size_t> pinned;                    // the host's blocks, with their bytes
   std::map<const void*, std::shared_ptr<Graph>> captures;  // by each stream that takes part
   std::unordered_map<const void*, const char*> kernels;
   std::string log, taken;
   bool logs = true;
   const bool computes = std::getenv("CUDA_MOCK_COMPUTES");
   long numbers = 0, graphs = 0;
+  int streams = kDefaultStream;
 };
 
 // It is never destroyed, and is made on first use: torch calls in before main and after it.
@@ -81,6 +89,13 @@ const Allocation* allocation_of(const void* address) {
   return byte < start + allocation.bytes ? &allocation : nullptr;
 }
 
+bool is_pinned(const void* address) {
+  Lock lock;
+  const auto* byte = static_cast<const char*>(address);
+  auto block = machine().pinned.upper_bound(byte);
+  return block != machine().pinned.begin() && (--block, byte < block->first + block->second);
+}
+
 Graph* capture_of(const void* stream) {
   const auto found = machine().captures.find(stream);
   return found == machine().captures.end() ? nullptr : found->second.get();
@@ -97,6 +112,13 @@ int device_of(const void* stream) {
 std::string name_of(const void* stream) {
   return std::to_string(device_of(stream)) + ":" +
          std::to_string(reinterpret_cast<uintptr_t>(stream));
+}
+
+void trace(const std::string& work, const void* stream) {
+  if (!mock::is_traced() || mock::is_capturing(stream)) return;
+  const int number =
+      is_default(stream) ? kDefaultStream : static_cast<const Stream*>(stream)->number;
+  mock::Call::start(work, device_of(stream), number);
 }
 
 cudaError_t spoil(Graph& capture, const std::string& cause) {
@@ -165,11 +187,13 @@ bool is_capturing(const void* stream) {
 }
 
 int enqueue(const void* stream, const std::string& work, const Addresses& used, Action action) {
+  const Call call(CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernel_v7000);  // unless it is part of another
   if (!machine().computes) {
     action = {};
   } else if (!action) {
     return log("fault " + work + " has no host code"), cudaErrorNoKernelImageForDevice;
   }
+  trace(work, stream);
   {
     Lock lock;
     Graph* capture = capture_of(stream);
@@ -212,7 +236,9 @@ long mock_count_graphs() { return machine().graphs; }
 
 int mock_is_capturing(const void* stream) { return mock::is_capturing(stream); }
 int mock_launch(const void* stream, const char* name, const void** used, int count,
-                int (*action)(long), long argument) {
+                int (*action)(long), long argument, bool is_tritons) {
+  std::optional<mock::Call> call;
+  if (is_tritons) call.emplace(CUPTI_DRIVER_TRACE_CBID_cuLaunchKernelEx);
   return mock::enqueue(stream, std::string("kernel ") + name, {used, used + count},
                        [=] { return action(argument); });
 }
@@ -293,9 +319,15 @@ cudaError_t cudaFree(void* address) {
 }
 
 cudaError_t cudaHostAlloc(void** address, size_t bytes, unsigned) {
-  return *address = std::calloc(bytes, 1), cudaSuccess;
+  Lock lock;
+  *address = std::calloc(bytes, 1);
+  return machine().pinned[static_cast<char*>(*address)] = bytes, cudaSuccess;
 }
-cudaError_t cudaFreeHost(void* address) { return std::free(address), cudaSuccess; }
+cudaError_t cudaFreeHost(void* address) {
+  Lock lock;
+  machine().pinned.erase(static_cast<char*>(address));
+  return std::free(address), cudaSuccess;
+}
 
 cudaError_t cudaMemGetInfo(size_t* free, size_t* total) {
   return *free = *total = size_t{80} << 30, cudaSuccess;
@@ -309,15 +341,21 @@ cudaError_t cudaPointerGetAttributes(cudaPointerAttributes* found, const void* a
 
 cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpyKind kind,
                             cudaStream_t stream) {
+  mock::Call call(CUPTI_RUNTIME_TRACE_CBID_cudaMemcpyAsync_v3020);
   const bool up = kind == cudaMemcpyHostToDevice, down = kind == cudaMemcpyDeviceToHost;
   const auto copy = [=] { return std::memmove(to, from, bytes), 0; };
   // A mock that only logs leaves out a large copy within a device: it would count as host time.
   if (!machine().computes && !mock::is_capturing(stream) && (up || down || bytes <= 4096)) copy();
   const char* work = up ? "upload -" : down ? "download -" : "kernel copy";
-  return result(mock::enqueue(stream, work, {to, from}, copy));
+  call.is_pageable = mock::is_traced() && (up || down) && !is_pinned(up ? from : to);
+  const int error = mock::enqueue(stream, work, {to, from}, copy);
+  // Despite the name, a download to pageable memory returns only when it is done.
+  if (down && call.is_pageable) call.waits_until = mock::end_of_work();
+  return result(error);
 }
 
 cudaError_t cudaMemsetAsync(void* to, int byte, size_t bytes, cudaStream_t stream) {
+  const mock::Call call(CUPTI_RUNTIME_TRACE_CBID_cudaMemsetAsync_v3020);
   const auto fill = [=] { return std::memset(to, byte, bytes), 0; };
   return result(mock::enqueue(stream, "kernel memset", {to}, fill));
 }
@@ -350,6 +388,7 @@ cudaError_t cudaLaunchKernel(const void* kernel, dim3, dim3, void**, size_t, cud
   return launch(kernel, stream);
 }
 cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* how, const void* kernel, void**) {
+  const mock::Call call(CUPTI_RUNTIME_TRACE_CBID_cudaLaunchKernelExC_v11060);
   return launch(kernel, how->stream);
 }
 
@@ -370,7 +409,9 @@ cudaError_t cudaDeviceGetStreamPriorityRange(int* lowest, int* highest) {
   return *lowest = 0, *highest = -3, cudaSuccess;
 }
 cudaError_t cudaStreamCreateWithFlags(cudaStream_t* stream, unsigned flags) {
-  auto* made = new Stream{mock::current_device(), flags != cudaStreamNonBlocking};
+  Lock lock;
+  auto* made =
+      new Stream{mock::current_device(), flags != cudaStreamNonBlocking, ++machine().streams};
   return *stream = reinterpret_cast<cudaStream_t>(made), cudaSuccess;
 }
 cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, int) {
@@ -378,17 +419,21 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t* stream, unsigned flags, i
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+  mock::Call call(CUPTI_RUNTIME_TRACE_CBID_cudaStreamSynchronize_v3020);
   Lock lock;
   if (Graph* capture = capture_of(stream)) return spoil(*capture, "by a wait for its stream");
+  call.waits_until = mock::end_of_work();
   return log("wait stream " + name_of(stream)), cudaSuccess;
 }
 
 cudaError_t cudaDeviceSynchronize() {
+  mock::Call call(CUPTI_RUNTIME_TRACE_CBID_cudaDeviceSynchronize_v3020);
   Lock lock;
   for (auto& [_, capture] : machine().captures) {
     if (capture->device == mock::current_device())
       return spoil(*capture, "by a wait for its device");
   }
+  call.waits_until = mock::end_of_work();
   return log("wait device " + name_of(nullptr)), cudaSuccess;
 }
 
@@ -399,12 +444,17 @@ cudaError_t cudaEventDestroy(cudaEvent_t event) { return delete &event_of(event)
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
   Lock lock;
-  event_of(event) = {std::chrono::steady_clock::now(), {}};
+  event_of(event) = {std::chrono::steady_clock::now(), {}, mock::end_of_work()};
   if (capture_of(stream)) event_of(event).capture = machine().captures[stream];
   return cudaSuccess;
 }
 cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, unsigned) {
   return cudaEventRecord(event, stream);
+}
+
+cudaError_t cudaEventSynchronize(cudaEvent_t event) {
+  mock::Call call(CUPTI_RUNTIME_TRACE_CBID_cudaEventSynchronize_v3020);
+  return call.waits_until = event_of(event).end_of_work, cudaSuccess;
 }
 
 cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
@@ -479,8 +529,12 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t ready) {
 }
 
 cudaError_t cudaGraphLaunch(cudaGraphExec_t ready, cudaStream_t stream) {
-  if (!machine().logs && !machine().computes) return cudaSuccess;
+  const mock::Call call(CUPTI_RUNTIME_TRACE_CBID_cudaGraphLaunch_v10000);
   const Graph& graph = *reinterpret_cast<Graph*>(ready);
+  if (mock::is_traced()) {
+    for (const std::string& work : graph.work) trace(work, stream);
+  }
+  if (!machine().logs && !machine().computes) return cudaSuccess;
   if (!log_memory_of(graph, stream) && machine().computes) return result(cudaErrorIllegalAddress);
   const auto replay = [&graph] {
     static std::mutex one_at_a_time;  // as in a stream, whichever threads launch them
