@@ -106,7 +106,11 @@ def test_layers_that_cannot_gain_are_seldom_watched_but_not_given_up(monkeypatch
         for _ in range(10):
             model()
     assert len(watched) == 10
-    assert "move the step into a method (10x)" in str(report)
+    assert str(report).splitlines() == [
+        "passed over: the model: its loop calls layers one by one: "
+        "move the step into a method (10x)",
+        "passed over: the model: in TextReader.one_hot, it is too small to gain (10x)",
+    ]
     model.encoded.data = torch.randn(1, 300, 64)
     with attnfast.fused(model) as report:
         for _ in range(heuristics.UNCOUNTED_CALLS):
