@@ -24,6 +24,7 @@ _HOMES = {
     "load": "attnfast.exported.decoder",
     "patch": "attnfast.integrations",
     "prepare": "attnfast.memory",
+    "profile": "attnfast.profiling.api",
     "quantize": "attnfast.int8",
     "unpatch": "attnfast.integrations",
     "use_backend": "attnfast.backends",
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from attnfast.layers import PointerAttention as PointerAttention
     from attnfast.memory import Memory as Memory
     from attnfast.memory import prepare as prepare
+    from attnfast.profiling.api import profile as profile
 else:
     __all__, __getattr__, __dir__ = _lazy_names(__name__, _HOMES)
 

@@ -7,7 +7,7 @@ import torch
 import attnfast
 from attnfast import heuristics
 from attnfast.capture import cache
-from attnfast.profiling.instruments import device_name
+from attnfast.profiling.machine import device_name
 from benchmarks import contenders, ratios, report, turns
 
 ENTRANTS = pytest.StashKey[list[turns.Entrant]]()

@@ -19,7 +19,6 @@ import torch
 
 import attnfast
 from attnfast import backends
-from attnfast.profiling.instruments import milliseconds, now
 from attnfast.support.saving import write_file
 from benchmarks import contenders
 from benchmarks.test_many_queries import runner
@@ -75,6 +74,22 @@ def calls_of(contender, copies):
     return [runner(function, inputs) for inputs in copies]
 
 
+def _device_clock(device):
+    """Start timing on the device. The function that it returns gives the milliseconds since."""
+    if device.type != "cuda":
+        began = time.perf_counter()
+        return lambda: 1e3 * (time.perf_counter() - began)
+    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    start.record(torch.cuda.current_stream(device))
+
+    def elapsed():
+        end.record(torch.cuda.current_stream(device))
+        end.synchronize()
+        return start.elapsed_time(end)
+
+    return elapsed
+
+
 def microseconds(calls, device, replays, repeats=_REPEATS):
     """Per call: as called from Python, the host's part of that, and replayed as a graph."""
 
@@ -85,10 +100,10 @@ def microseconds(calls, device, replays, repeats=_REPEATS):
     def timed(run):
         on_device, on_host = [], []
         for _ in range(repeats):
-            start, began = now(device), time.perf_counter()
+            elapsed, began = _device_clock(device), time.perf_counter()
             run()
             on_host.append(1e3 * (time.perf_counter() - began))
-            on_device.append(milliseconds(start, now(device)))
+            on_device.append(elapsed())
         return [1e3 * statistics.median(times) / len(calls) for times in (on_device, on_host)]
 
     for _ in range(min(3, repeats)):

@@ -16,7 +16,7 @@ import attnfast
 from attnfast import heuristics
 from attnfast.decoding.beams import SLOTS
 from attnfast.decoding.torch_search import TorchSearch
-from attnfast.profiling.instruments import device_name
+from attnfast.profiling.machine import device_name
 from attnfast.runtime.gpu import buckets, recording
 from attnfast.support.tables import table
 from benchmarks import plain_steps

@@ -80,6 +80,17 @@ def captures_at_once(monkeypatch):
     monkeypatch.setattr(heuristics, "STEPS_BEFORE_CAPTURE", 1)
 
 
+@pytest.fixture
+def brief_profiles(monkeypatch):
+    """With the fewest runs that still reach every capture, and small measures of the machine."""
+    for name in ("contender._SECONDS", "contender._TURN_SECONDS", "parts._TRACED_MS"):
+        monkeypatch.setattr(f"attnfast.profiling.{name}", 0)
+    monkeypatch.setattr("attnfast.profiling.contender._TURNS", 3)
+    monkeypatch.setattr("attnfast.profiling.comparison._MOST_TRACES", 1)
+    monkeypatch.setattr("attnfast.profiling.machine._READ_BYTES", 1 << 20)
+    monkeypatch.setattr("attnfast.profiling.machine._WIDTH", 8)
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

@@ -74,6 +74,13 @@ def use_backend(name: str) -> Iterator[None]:
         raise ValueError(f"name must be one of {', '.join(map(repr, NAMES))}, got {name!r}")
     if name != "reference" and (reason := load(name).unavailable()):
         raise RuntimeError(f"backend {name!r} is not available: {reason}")
+    with forcing(name):
+        yield
+
+
+@contextlib.contextmanager
+def forcing(name: str | None) -> Iterator[None]:
+    """As `use_backend`, unchecked. None lets each call choose again."""
     previous, forced.name = forced.name, name
     try:
         yield

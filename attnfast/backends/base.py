@@ -8,12 +8,12 @@ the contract of each kernel.
 import functools
 from abc import ABC, abstractmethod
 from collections.abc import Container, Sequence
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
-from attnfast.core import torch_internals
+from attnfast.core import events
 from attnfast.core.operands import (
     DOT,
     KERNEL_KINDS,
@@ -97,7 +97,9 @@ class Backend(ABC):
         """One of its `operations`, on whole tensors."""
         raise NotImplementedError(f"{type(self).__name__} does not serve {kernel}")
 
-    def run_program(self, code: bytes, sizes: Sequence[int], buffers: list[Tensor]) -> bool:
+    def run_program(
+        self, code: bytes, sizes: Sequence[int], buffers: list[Tensor], observer: Any = None
+    ) -> bool:
         """Make the calls that `attnfast.program.bytecode` wrote. False means a bad index."""
         raise NotImplementedError(f"{type(self).__name__} runs no programs")
 
@@ -130,7 +132,7 @@ class Backend(ABC):
         batch, queries, keys, _, value_width, dtype, _, _ = problem
         query = operands["query"]
         new, is_step = query.new_empty, query.dim() == 2
-        launch = self._launch if torch_internals.is_profiling() else self.run
+        launch = self._launch if events.is_profiling() else self.run
         context = matrix = None
         if "value" in operands:
             context = new(batch, value_width) if is_step else new(batch, queries, value_width)
@@ -195,8 +197,8 @@ class Backend(ABC):
         return gradients
 
     def _launch(self, kernel: Kernel, problem: Problem, tensors: Tensors) -> None:
-        if torch_internals.is_profiling():
-            with torch_internals.profiled_as_operator(f"attnfast {kernel} kernel"):
+        if events.is_profiling():
+            with events.current.kernel(kernel, tensors):
                 self.run(kernel, problem, tensors)
         else:
             self.run(kernel, problem, tensors)

@@ -61,16 +61,18 @@ class CpuBackend(Backend):
         name = f"{kernel}+{function}" if function else kernel
         self.module.run_decoding(self.instruction_set, name, options, tensors)
 
-    def run_program(self, code: bytes, sizes: Sequence[int], buffers: list[Tensor]) -> bool:
-        return self.module.run_program(self.instruction_set, code, sizes, buffers)
+    def run_program(
+        self, code: bytes, sizes: Sequence[int], buffers: list[Tensor], observer: Any = None
+    ) -> bool:
+        return self.module.run_program(self.instruction_set, code, sizes, buffers, observer)
 
     def conclude(self, beams: Any, logits: Tensors) -> tuple[int, int, bool]:
         """Extend a native search by a token: see csrc/cpu/search/search.h."""
         return beams.conclude(logits)
 
-    def run_loop(self, loop: Any, steps: int) -> int:
+    def run_loop(self, loop: Any, steps: int, observer: Any = None) -> int:
         """Make up to this many tokens on torch's threads: see csrc/cpu/search/loop.h."""
-        return loop.run(steps, 0)
+        return loop.run(steps, 0, observer)
 
     def same_bytes(self, tensors: list[Tensor], copies: list[Tensor]) -> bool:
         """Whether each copy's memory starts with its tensor's, from first element to last."""

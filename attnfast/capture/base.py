@@ -1,5 +1,9 @@
 """What the captures of `fused` and of `generate` have in common."""
 
+import contextlib
+import functools
+import re
+import types
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -11,7 +15,7 @@ from attnfast.capture.dynamo import Local, Trace
 from attnfast.capture.guards import Guards
 from attnfast.program.ir import Program
 from attnfast.runtime.fx_graphs import tensors_of
-from attnfast.runtime.refusal import Refusal
+from attnfast.runtime.refusal import OUR_CODE, Refusal
 from attnfast.runtime.state import Note
 
 
@@ -33,6 +37,7 @@ class Capture(ABC):
 
     def __init__(self, trace: Trace, again: Sequence[Tensor]) -> None:
         """Refuse what cannot be served, and make the fx graph ready for the attention pass."""
+        self._names = trace.names
         self.trains = checks.settle_modes(trace.graph)
         checks.check_is_plain(trace)
         tensors = [x for node in trace.graph.nodes for x in tensors_of(node)]
@@ -55,5 +60,17 @@ class Capture(ABC):
     def run_both(self, local: Local) -> tuple[object, object]:
         """The call's results when it is compiled, and as written."""
 
+    def module_at(self, source: str, local: Local) -> object:
+        """What one of an operation's `sources` leads to in this call, or None."""
+        with contextlib.suppress(Exception):  # Dynamo's names for modules are not all Python
+            return eval(_code_of(source), self._names, {"L": local})
+        return None
+
     def serves(self, local: Local) -> bool:
         return self.guards.hold(local)
+
+
+@functools.lru_cache(1024)
+def _code_of(source: str) -> types.CodeType:
+    spelled = re.sub(r"\.(\d\w*)", r"._modules['\1']", source)  # as in a Sequential
+    return compile(spelled, OUR_CODE, "eval")

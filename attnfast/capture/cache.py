@@ -10,6 +10,7 @@ import gc
 import inspect
 import os
 import threading
+import time
 import types
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -24,7 +25,7 @@ from attnfast.capture.work import StepWeight
 from attnfast.core import torch_internals
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.runtime.refusal import CompilerUnavailable, Refusal, log, refuse
-from attnfast.runtime.state import Local, thread
+from attnfast.runtime.state import Local, Trial, thread
 from attnfast.support.collector import no_collection
 
 if TYPE_CHECKING:
@@ -90,6 +91,17 @@ def capturing() -> Iterator[types.ModuleType]:
             thread.is_uncounted = was_uncounted
 
 
+@contextlib.contextmanager
+def _counted_in(trial: Trial | None) -> Iterator[None]:
+    trial, start = trial or Trial(True), time.perf_counter()
+    trial.attempts += 1
+    try:
+        yield
+        trial.captures += 1
+    finally:
+        trial.capture_seconds += time.perf_counter() - start
+
+
 class Captures(Generic[Kind]):
     """The captures cached for one code object, whichever closure or model it comes with."""
 
@@ -111,6 +123,9 @@ class Captures(Generic[Kind]):
 
     @property
     def steps_left(self) -> float:
+        trial = thread.trial
+        if trial and trial.attempts < heuristics.USUAL_CAPTURES and not self.refusals:
+            return 0
         first, later = heuristics.STEPS_BEFORE_FIRST_CAPTURE, heuristics.STEPS_BEFORE_CAPTURE
         doublings = max(self.refusals, self.attempts - heuristics.USUAL_CAPTURES + 1, 0)
         return ((later if Captures.has_loaded_dynamo else first) << doublings) - self.steps
@@ -132,7 +147,7 @@ class Captures(Generic[Kind]):
             if found := self.find(local):  # another thread or another module has made it
                 return found
             self.steps, self.attempts, self.refusals = 0, self.attempts + 1, self.refusals + 1
-            with capturing() as compiler:
+            with _counted_in(thread.trial), capturing() as compiler:
                 if resize is None:
                     found = compiler.compile_capture(local, again, floats)
                 else:

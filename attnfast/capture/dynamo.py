@@ -28,7 +28,7 @@ from torch._dynamo.variables.user_defined import UserDefinedClassVariable
 from torch._guards import TracingContext
 from torch.autograd import grad_mode
 from torch.fx.experimental import _config as shapes_config
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, statically_known_true
 
 from attnfast import heuristics
 from attnfast.capture import fake_shapes
@@ -228,7 +228,7 @@ class Trace:
         try:
             frame = types.FunctionType(self._code, self._globals)
             captured = convert_frame.fullgraph_capture(frame, tuple(self.local.values()))
-        except TorchDynamoException as error:
+        except (TorchDynamoException, GuardOnDataDependentSymNode) as error:
             if isinstance(cause := error.__cause__ or error.__context__, Refusal):
                 raise cause from None
             said = str(error).strip().splitlines()[0]

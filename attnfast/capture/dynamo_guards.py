@@ -10,6 +10,7 @@ from unittest import mock
 from torch._dynamo import guards
 from torch._dynamo.guards import GuardBuilder
 
+from attnfast.core.torch_internals import INTERCEPTED_CALL
 from attnfast.runtime.refusal import OUR_CODE
 from attnfast.runtime.state import Local
 
@@ -51,5 +52,9 @@ def is_needless_guard(guard: Any, guarded: Container[str]) -> bool:
     if guard.create_fn_name() == "HASATTR":
         name = getattr(guard.create_fn, "keywords", {}).get("attr")  # torch 2.11 has none
         return f"{guard.name}._parameters[{name!r}]" in guarded
+    # A profile sets this on `nn.Module`, which changes no result. Dynamo looks at it, in the
+    # class's table, only where a module has hooks.
+    if f".__dict__)[{INTERCEPTED_CALL!r}]" in guard.name:
+        return True
     # `fused` serves no call under such hooks, and a search saves no tensors.
     return guard.create_fn_name() == "AUTOGRAD_SAVED_TENSORS_HOOKS"

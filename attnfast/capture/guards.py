@@ -21,6 +21,7 @@ from attnfast.capture.dynamo import OUR_GLOBALS, Local, Trace, dict_version
 from attnfast.core import torch_internals
 from attnfast.core.compiler_internals import MODULE_CALL
 from attnfast.core.modules import names_in
+from attnfast.core.torch_internals import INTERCEPTED_CALL
 from attnfast.memory import Memory
 from attnfast.runtime.refusal import Refusal, is_users_function, place_of, raise_if_from_a_handler
 
@@ -49,6 +50,7 @@ class Guards:
         modules = {source: x for source, x in seen.items() if isinstance(x, nn.Module)}
         registered = map(_registered_names, modules.values())
         self._names = _IMPLIED.union(*map(names_in, trace.codes), *registered)
+        self._names -= {INTERCEPTED_CALL}  # which a profile sets, and no step depends on
         types_read = {Tensor, *[x if isinstance(x, type) else type(x) for x in seen.values()]}
         classes = {base for kind in types_read if not _is_internal(kind) for base in kind.__mro__}
         views = [vars(x) for x in classes if not x.__flags__ & _IMMUTABLE_TYPE]

@@ -48,7 +48,7 @@ def recorded(
         for node in [x for x in graph.nodes if x not in values and x.target is not SET_GRAD_MODE]:
             if node.target is STEP_RESULTS or node.op == "output":
                 break
-            recorder.origin = {"module": fx_graphs.module_of(node), "line": place_of(node)}
+            recorder.origin = fx_graphs.origin_of(node)
             try:
                 if "nesting" in node.meta:
                     raise Refusal("it switches autocast on or off")
@@ -76,7 +76,7 @@ class Recorder(compiler_internals.DispatchMode):
         # By storage: the view of a buffer that now holds it, and a tensor with that view's layout.
         self.contents: dict[int | None, tuple[View, Tensor]] = {}
         self.overwritten: set[int] = set()  # the inputs that one edit has written wholly
-        self.origin: dict[str, Any] = {}  # the module and the line of the present node
+        self.origin: dict[str, Any] = {}  # of the present node
         self._numbers, self.names, self.stand_ins = count(), tuple(inputs), list(inputs.values())
         self.inputs, self._editable = tuple(map(self._in_new_buffer, self.stand_ins)), editable
         self._places = {storage_of(x): at for at, x in enumerate(self.stand_ins)}

@@ -109,7 +109,7 @@ class Site:
         start, made, self._has_waited_for_a_pair = time.perf_counter(), self._captures_made, False
         try:
             earlier = scope.earlier.pop(self, [])
-            again = [x for x in tensors if any(_is_start_of(y, x) for y in earlier)]
+            again = [x for x in tensors if any(is_start_of(y, x) for y in earlier)]
             # A call that is just like the last one is more likely a warm-up than a step.
             self.is_step = in_loop or len(again) < len(tensors)
             return self._attempt(local, tensors, again if self.is_step else [])
@@ -205,7 +205,7 @@ def _is_small(layer: nn.Module, args: Sequence[object]) -> bool:
     return work < heuristics.SMALLEST_LAYER
 
 
-def _is_start_of(whole: Tensor, part: Tensor) -> bool:
+def is_start_of(whole: Tensor, part: Tensor) -> bool:
     """Whether the part equals the whole's first rows."""
     if route_of(part) is not DIRECT or part.dim() == 0 or part.shape[1:] != whole.shape[1:]:
         return False

@@ -22,7 +22,7 @@ COMMANDS = {
     "translate": "Translate a file or standard input, one line out for each line in.",
     "evaluate": "Score models with BLEU and chrF, overall and by source length.",
     "align": "Translate a sentence and draw its attention as a heat map.",
-    "profile": "Show where decoding time goes as sentences grow, fused beside eager PyTorch.",
+    "profile": "Show where the translator's time goes as sentences grow, fused beside eager.",
     "demo": "Time whole decoders, and then the layer alone, fused beside eager PyTorch.",
     "check": "Check every backend that can serve on this machine against the reference.",
 }

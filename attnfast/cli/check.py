@@ -11,7 +11,7 @@ from attnfast import backends
 from attnfast.backends.triton import interpreter_requested
 from attnfast.cli import selftest
 from attnfast.core.operands import DTYPES
-from attnfast.profiling.instruments import device_name
+from attnfast.profiling.machine import device_name
 from attnfast.support import tables
 
 FUSED = tuple(name for name in backends.NAMES if name != "reference")

@@ -2,32 +2,28 @@
 
 import argparse
 import functools
-import time
-from collections.abc import Callable
-from contextlib import nullcontext
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 import attnfast
-from attnfast import available_backends, use_backend
+from attnfast import available_backends
 from attnfast.backends import choose
 from attnfast.cli import common
-from attnfast.profiling.instruments import device_name
+from attnfast.profiling.contender import Contender, Run, time_in_turns
+from attnfast.profiling.machine import device_name
 from attnfast.profiling.plain_decoder import PlainDecoder
-from attnfast.profiling.workloads import random_batch
+from attnfast.profiling.translator import random_batch
 from attnfast.rnnsearch import BeamResult, ModelConfig, RNNsearch, beam_search
 from attnfast.rnnsearch.config import check_integer
 from attnfast.rnnsearch.devices import usable_device
 from attnfast.support import tables
+from attnfast.support.errors import InputError
 
 _BATCH, _BEAM, _VOCABULARY = 8, 5, 8000
 _WIDTH, _KEYS, _STEPS = 512, 100, 20
-_SECONDS = 1.0  # the contenders take turns for about this long, and each keeps its best time
 _TIMES = ("Eager ms", "Fused ms", "Speed-up")
-
-Run = Callable[[], Any]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -59,7 +55,7 @@ def run(options: argparse.Namespace) -> None:
             if reason:
                 print(f"  {name}: {reason}")
         _translator(device, options.lengths, is_fused=False)
-    print("\n`attnfast profile` is the long form: time by part, memory, your own model and text.")
+    print("\n`attnfast.profile(model, runs)` shows where your own decoder spends its time.")
 
 
 def _plain_decoder(device: torch.device) -> None:
@@ -67,20 +63,14 @@ def _plain_decoder(device: torch.device) -> None:
         model, encoded = PlainDecoder(_WIDTH, 1000), torch.randn(_BATCH, _KEYS, _WIDTH)
         tokens = torch.randint(1000, (_BATCH, _STEPS))
 
-    def decode(training: bool, block: Any) -> list[Tensor]:
-        with torch.set_grad_enabled(training), block(model):
+    def decode(training: bool) -> list[Tensor]:
+        with torch.set_grad_enabled(training):
             logits = model(encoded, tokens)
         loss, parameters = logits.square().mean(), list(model.parameters())
         return [logits, *(torch.autograd.grad(loss, parameters) if training else ())]
 
-    _compare(
-        "An unchanged decoder inside `with attnfast.fused(model):`",
-        {
-            name: [functools.partial(decode, training, x) for x in (nullcontext, attnfast.fused)]
-            for name, training in (("inference", False), ("training", True))
-        },
-        device,
-    )
+    runs: dict[str, Run] = {"inference": lambda: decode(False), "training": lambda: decode(True)}
+    _compare("An unchanged decoder inside `with attnfast.fused(model):`", model, runs, device)
 
 
 def _layer(device: torch.device) -> None:
@@ -92,18 +82,17 @@ def _layer(device: torch.device) -> None:
         memory = layer.prepare(keys)
         return [layer(query, memory)[0] for query in queries.unbind(1)]
 
-    runs = {f"{_KEYS} steps": steps, "all at once": lambda: list(layer(queries, keys))}
-    pairs = {name: [_in_eager(run), run] for name, run in runs.items()}
-    _compare("`attnfast.AdditiveAttention` alone", pairs, device)
+    runs: dict[str, Run] = {f"{_KEYS} steps": steps, "all at once": lambda: layer(queries, keys)}
+    _compare("`attnfast.AdditiveAttention` alone", layer, runs, device)
 
 
-def _compare(title: str, pairs: dict[str, list[Run]], device: torch.device) -> None:
-    """Each pair is an eager and a fused run that give lists of tensors."""
+def _compare(title: str, model: nn.Module, runs: dict[str, Run], device: torch.device) -> None:
+    """Each run gives a list of tensors."""
     rows = [["", *_TIMES, "Largest difference"]]
-    for name, runs in pairs.items():
-        results = zip(*(run() for run in runs), strict=True)  # this also warms them up
-        difference = torch.stack([(one - other).abs().max() for one, other in results]).max()
-        rows.append([name, *_times(runs, device), f"{difference:.1e}"])
+    for name, run in runs.items():
+        times, results = _timed(run, model, device, (False, True))
+        differences = [(one - other).abs().max() for one, other in zip(*results, strict=True)]
+        rows.append([name, *times, f"{torch.stack(differences).max():.1e}"])
     print(f"\n{title}: batch {_BATCH}, {_KEYS} keys, width {_WIDTH}")
     print(tables.table(rows, left=1), flush=True)
 
@@ -119,38 +108,24 @@ def _translator(device: torch.device, lengths: list[int], is_fused: bool) -> Non
     print(tables.line(titles, widths))
     for length in lengths:
         sources = random_batch(length, _BATCH, _VOCABULARY)
-        search = functools.partial(
-            beam_search, model, sources, beam=_BEAM, min_length=length, max_length=length
-        )
-        runs: list[Callable[..., Any]] = [_in_eager(search), search]
-        if is_fused:
-            agreement = _agreement(*(run(need_alignments=True) for run in runs))
-            cells = [*_times(runs, device), *agreement]
-        else:
-            cells = [f"{_milliseconds(runs[:1], device)[0]:,.1f}", *"----"]
+        options = {"min_length": length, "max_length": length, "need_alignments": True}
+        search = functools.partial(beam_search, model, sources, beam=_BEAM, **options)  # type: ignore[arg-type]
+        times, results = _timed(search, model, device, (False, True) if is_fused else (False,))
+        cells = [*times, *_agreement(*results)] if is_fused else [*times, *"----"]
         print(tables.line([length, *cells], widths), flush=True)
 
 
-def _in_eager(run: Run) -> Callable[..., Any]:
-    return use_backend("reference")(run)
-
-
-def _times(runs: list[Run], device: torch.device) -> list[str]:
-    eager, fused = _milliseconds(runs, device)
-    return [f"{eager:,.1f}", f"{fused:,.1f}", tables.times(eager / fused)]
-
-
-def _milliseconds(runs: list[Run], device: torch.device) -> list[float]:
-    best, end = [float("inf")] * len(runs), time.perf_counter() + _SECONDS
-    while True:
-        for at, run in enumerate(runs):
-            start = time.perf_counter()
-            run()
-            if device.type != "cpu":
-                torch.accelerator.synchronize(device)
-            best[at] = min(best[at], 1000 * (time.perf_counter() - start))
-        if time.perf_counter() > end:
-            return best
+def _timed(
+    run: Run, model: nn.Module, device: torch.device, are_fused: tuple[bool, ...]
+) -> tuple[list[str], list[Any]]:
+    """The cells with each mode's time and the gain, and each mode's result."""
+    contenders = [Contender(run, model, device, is_fused) for is_fused in are_fused]
+    time_in_turns(contenders)
+    if error := next(filter(None, [x.timing.error for x in contenders]), None):
+        raise InputError(f"the demo's run failed: {error}")
+    times = [x.timing.ms or 0 for x in contenders]
+    gains = [tables.times(times[0] / fused) for fused in times[1:]]
+    return [*[f"{x:,.1f}" for x in times], *gains], [x.result() for x in contenders]
 
 
 def _agreement(expected: list[BeamResult], actual: list[BeamResult]) -> tuple[str, str]:

@@ -1,8 +1,11 @@
 """The `attnfast profile` command."""
 
 import argparse
-import sys
+import contextlib
+import json
+import statistics
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -10,9 +13,11 @@ import torch
 from attnfast.backends import NAMES, choose
 from attnfast.cli import common
 from attnfast.int8 import quantize
-from attnfast.profiling import instruments, workloads
-from attnfast.profiling.decoding import EAGER, Decoding
-from attnfast.profiling.report import Profile, Row
+from attnfast.profiling import translator
+from attnfast.profiling.comparison import Entry, compare
+from attnfast.profiling.contender import Contender
+from attnfast.profiling.recorder import NvtxRecorder, Recorder, torch_profiler
+from attnfast.profiling.results import EAGER, FUSED
 from attnfast.rnnsearch import PRESETS, RNNsearch, Translator, read_lines
 from attnfast.rnnsearch.config import PRECISIONS, check_integer, check_number
 from attnfast.rnnsearch.devices import usable_device
@@ -54,7 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="+",
         help="reference is eager PyTorch (default: that, and the device's fused backend)",
     )
-    parser.add_argument("--cuda-graph", action="store_true", help="replay each step as a graph")
+    parser.add_argument(
+        "--cuda-graph", action="store_true", help="fail unless each step is a graph"
+    )
     parser.add_argument(
         "--memory-gb", type=float, metavar="X", help="skip what needs more (default: what is free)"
     )
@@ -70,45 +77,51 @@ def run(options: argparse.Namespace) -> None:
     device = usable_device(options.device)
     _check(options, device)
     model, batches = _workload(options, device)
-    backends = _backends(options.backends, model)
+    modes = _modes(options.backends, model)
     # Plain PyTorch has no fast int8 product, so the baseline keeps its floats.
-    models = {
-        name: quantize(model) if options.int8 and name != EAGER else model for name in backends
-    }
+    quick = quantize(model) if options.int8 else model
+    entries = [_entry(sources, modes, model, quick, options) for sources in batches]
+    entries.sort(key=lambda entry: entry.length or 0)
     settings = {
         "model": str(options.model or f"untrained {options.preset or 'laptop'}"),
-        **{name: getattr(options, name) for name in ("batch", "beam", "steps", "dtype")},
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
-        **({"graph": options.cuda_graph} if device.type == "cuda" else {}),
+        **{name: getattr(options, name) for name in ("batch", "beam", "steps")},
+        **({"fused backend": modes[FUSED]} if FUSED in modes else {}),
         **({"fused weights": "int8"} if options.int8 else {}),
-        "threads": torch.get_num_threads(),
-        "torch": torch.__version__,
     }
-    profile = Profile(settings, instruments.read_rate(device))
-    limit = instruments.free_bytes(device) if options.memory_gb is None else 1e9 * options.memory_gb
-    common.write_lines(profile.heading())
-    measured = []
-    for number, sources in enumerate(batches, 1):
-        results = {}
-        for backend in backends:
-            job = Decoding(
-                models[backend], sources, backend, options.beam, options.steps, options.cuda_graph
-            )
-            _show(f"[{number}/{len(batches)}] {job.length:,} tokens on {backend}")
-            results[backend] = job.measure(limit)
-            if results[backend]:
-                measured.append(job)
-        _show("")
-        profile.rows.append(Row(job.length, len(sources), results))
-        common.write_lines(profile.lines(profile.rows[-1]))
+    profile = compare(entries, settings)
+    common.write_lines([str(profile)])
     if options.json:
-        profile.save_json(options.json)
+        write_file(options.json, (json.dumps(profile.to_dict(), indent=2) + "\n").encode())
     if options.plot:
         profile.save_plot(options.plot)
     if options.trace:
-        _show("tracing")
-        _trace(measured, device, options.trace)
-        _show("")
+        _trace(entries, device, options.trace)
+
+
+def _entry(
+    sources: translator.Batch,
+    modes: dict[str, str],
+    model: RNNsearch,
+    quick: RNNsearch,
+    options: argparse.Namespace,
+) -> Entry:
+    limit, graph = 1e9 * (options.memory_gb or float("inf")), options.cuda_graph or None
+    runs, contenders = {}, {}
+    for mode, backend in modes.items():
+        own, sizes = model if mode == EAGER else quick, (options.beam, options.steps)
+        runs[mode] = translator.Translating(own, sources, *sizes, backend, graph, limit)
+        contenders[mode] = Contender(runs[mode], own, model.device, mode != EAGER, backend)
+
+    @contextlib.contextmanager
+    def loaded() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for mode, contender in contenders.items():
+                with contender.noting_errors():
+                    stack.enter_context(runs[mode].loaded())
+            yield
+
+    length, tokens = round(statistics.mean(map(len, sources))), len(sources) * options.steps
+    return Entry(length, contenders, tokens, loaded)
 
 
 def _check(options: argparse.Namespace, device: torch.device) -> None:
@@ -130,13 +143,13 @@ def _check(options: argparse.Namespace, device: torch.device) -> None:
 
 def _workload(
     options: argparse.Namespace, device: torch.device
-) -> tuple[RNNsearch, list[workloads.Batch]]:
+) -> tuple[RNNsearch, list[translator.Batch]]:
     lines = read_lines(options.input, options.encoding) if options.input else []
     if options.input and not any(lines):
         raise InputError(f"{options.input} has no text to decode")
     if options.model:
-        translator = Translator.load(options.model, device)
-        model, vocabulary = translator.model, translator.source
+        trained = Translator.load(options.model, device)
+        model, vocabulary = trained.model, trained.source
     else:
         torch.manual_seed(0)
         model = RNNsearch(PRESETS[options.preset or "laptop"])
@@ -144,41 +157,42 @@ def _workload(
     if model.attention is None:
         raise InputError(f"{options.model} was trained with --attention none: it has none to time")
     if not lines:
-        batches = [workloads.random_batch(n, options.batch, size) for n in options.lengths]
+        batches = [translator.random_batch(n, options.batch, size) for n in {*options.lengths}]
     else:
         if not options.model:
             vocabulary = Vocabulary.learn(lines, size, name="preset")
-        batches = workloads.text_batches(lines, options.batch, vocabulary)
+        batches = translator.text_batches(lines, options.batch, vocabulary)
     longest = max(len(tokens) for batch in batches for tokens in batch)
     model.config.check_source_length(longest, "the longest source")
     return model.to(device, getattr(torch, options.dtype)).eval(), batches
 
 
-def _backends(requested: list[str] | None, model: RNNsearch) -> list[str]:
+def _modes(requested: list[str] | None, model: RNNsearch) -> dict[str, str]:
+    """The backend of each mode. Where several are fused, each mode has its backend's name."""
     device, dtype = model.device, model.output.weight.dtype
-    if not requested:
-        fused = choose(device, dtype, None)  # it warns, with the reason, if there is none
-        return [EAGER, fused] if fused else [EAGER]
     try:
-        for name in requested:
-            choose(device, dtype, name)
+        # Unless it is given one, it warns with the reason if there is no fused backend.
+        chosen = [choose(device, dtype, name) for name in requested or ("reference", None)]
     except RuntimeError as error:
         raise InputError(str(error)) from None
-    return list(dict.fromkeys(requested))
+    fused = list(dict.fromkeys(filter(None, chosen)))
+    modes = {FUSED if len(fused) == 1 else name: name for name in fused}
+    return {EAGER: "reference", **modes} if None in chosen else modes
 
 
-def _trace(jobs: list[Decoding], device: torch.device, path: Path) -> None:
-    with instruments.profiler(device) as recording:
-        for job in jobs:
-            with instruments.Ranges(device)(f"{job.length} tokens on {job.backend}"):
-                job.run_in_ranges()
+def _trace(entries: list[Entry], device: torch.device, path: Path) -> None:
+    """Record one more run of each row that has been timed."""
+    rows = [(f"{x.length} tokens, {k}", y) for x in entries for k, y in x.contenders.items()]
+    timed = [(name, contender) for name, contender in rows if contender.timing.ms]
+    with contextlib.ExitStack() as stack:
+        for entry in entries:
+            stack.enter_context(entry.loaded())
+        profiler = stack.enter_context(torch_profiler(device))
+        for name, contender in timed:
+            recorder = (NvtxRecorder if device.type == "cuda" else Recorder)(contender.model)
+            with recorder.installed():
+                contender.seconds(recorder.stage(name))
     with tempfile.TemporaryDirectory() as folder:
         draft = Path(folder, "trace.json")
-        recording.export_chrome_trace(str(draft))
+        profiler.export_chrome_trace(str(draft))
         write_file(path, draft.read_bytes())
-
-
-def _show(status: str) -> None:
-    """Keep one line of progress on a terminal. Elsewhere the rows, as they come, are enough."""
-    if sys.stderr.isatty():
-        print(f"\r\033[K{status}", end="", file=sys.stderr, flush=True)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from attnfast import backends, heuristics
 from attnfast.backends.base import NO_OPTIONS, Backend, Options
-from attnfast.core import torch_internals
+from attnfast.core import events
 from attnfast.core.operands import DTYPES, Tensors
 from attnfast.core.routing import DIRECT, route_of
 
@@ -60,8 +60,8 @@ def launch(
 ) -> None:
     """A decoding kernel, by default the CPU's. `more` is a product's `function`, or a `factor`."""
     run = (backend or backends.loaded["cpu"]).run_decoding
-    if torch_internals.is_profiling():
-        with torch_internals.profiled_as_operator(f"attnfast {kernel} kernel"):
+    if events.is_profiling():
+        with events.current.kernel(kernel, tensors):
             run(kernel, options, tensors, **more)
     else:
         run(kernel, options, tensors, **more)

@@ -70,14 +70,6 @@ def autocast_state() -> tuple[Any, ...] | None:
     return enabled("cpu") and dtype("cpu"), enabled("cuda") and dtype("cuda")
 
 
-def profiled(name: str, function: Callable[..., Any], *arguments: Any) -> Any:
-    """Call the function, which a profiler then shows as an operator of this name."""
-    if not is_profiling():
-        return function(*arguments)
-    with profiled_as_operator(name):
-        return function(*arguments)
-
-
 def is_transformed() -> bool:
     """Whether torch.func or forward-mode differentiation is at work, or might be."""
     return _layers_lack_a_name or _are_transforms_active() or forward_ad._current_level >= 0
@@ -286,6 +278,41 @@ def function_mode_name() -> str | None:
 
 # None unless the Python functions that are called now would be compiled.
 compiler_callback = _find("_C._dynamo.eval_frame.get_eval_frame_callback")
+
+
+@contextlib.contextmanager
+def unprofiled() -> Iterator[None]:
+    """Make no events for this thread's operators."""
+    torch.autograd._enable_record_function(False)
+    try:
+        yield
+    finally:
+        torch.autograd._enable_record_function(True)
+
+
+INTERCEPTED_CALL = "_compiled_call_impl"
+
+
+@contextlib.contextmanager
+def intercepting_module_calls(around: Callable[..., Any]) -> Iterator[None]:
+    """Make each call of a module `around(module, call, args, kwargs)`, outside `torch.compile`.
+
+    It takes the place that `Module.compile` fills. Unlike a hook, that fails no guard of Dynamo's.
+    """
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() or compiler_callback() is not None:
+            return module._call_impl(*args, **kwargs)
+        return around(module, module._call_impl, args, kwargs)
+
+    frames: Any = torch._C._dynamo.eval_frame
+    uncompiled = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.DEFAULT)
+    frames.set_code_exec_strategy(call.__code__, uncompiled)
+    before, nn.Module._compiled_call_impl = nn.Module._compiled_call_impl, call
+    try:
+        yield
+    finally:
+        nn.Module._compiled_call_impl = before
 
 
 def edited_arguments(aten_operator: Any) -> list[str]:

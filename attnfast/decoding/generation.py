@@ -1,12 +1,14 @@
 """Batched beam search and sampling for any decoder."""
 
+import contextlib
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from attnfast.core import kernels
+from attnfast import backends
+from attnfast.core import events, kernels
 from attnfast.core.routing import DIRECT, route_of
 from attnfast.core.scripting import not_scriptable
 from attnfast.decoding.hypothesis import Hypothesis
@@ -18,9 +20,10 @@ from attnfast.decoding.state import sentences_in
 from attnfast.decoding.stepper import Stepper
 from attnfast.decoding.torch_search import TorchSearch
 from attnfast.heuristics import SYNC_INTERVAL
+from attnfast.runtime.state import thread
 from attnfast.support.moved import add_moved_names
 
-add_moved_names(__name__)
+_NO_EVENT = contextlib.nullcontext()
 
 
 @not_scriptable
@@ -93,8 +96,9 @@ def search(
     **options: Any,
 ) -> list[list[Hypothesis]]:
     """As `generate`. A caller that makes its own batches gives each sentence's `seeds`."""
-    running = start_search(step, state, output, **options)
-    return run_search(running, Stepper(running, compile, cuda_graph))
+    with events.current.stage(events.SEARCH) if events.is_profiling() else _NO_EVENT:
+        running = start_search(step, state, output, **options)
+        return run_search(running, Stepper(running, compile, cuda_graph))
 
 
 def start_search(
@@ -116,8 +120,16 @@ def start_search(
         seeds = (
             draw_seeds(count, generator) if seeds is None else torch.as_tensor(seeds, device="cpu")
         )
-    is_native = device.type == "cpu" and route_of() is DIRECT and kernels.are_usable()
     job = Job(step, state, output, device, rules, sentences, seeds)
+    if thread.trial and not thread.trial.compiles:
+        # The reference's search is far slower than a user's own loop, and so is no fair baseline.
+        with backends.forcing(None):
+            return _search_for(job)
+    return _search_for(job)
+
+
+def _search_for(job: Job) -> Search:
+    is_native = job.device.type == "cpu" and route_of() is DIRECT and kernels.are_usable()
     return NativeSearch(job) if is_native else TorchSearch(job)
 
 

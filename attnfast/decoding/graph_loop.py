@@ -98,16 +98,22 @@ class GraphLoop(Loop):
         for at in bucket.spec.copied:
             source = state[at - 1] if at <= len(state) else buckets.memory_of(match.inputs[at])
             bucket.buffers[at].copy_(source)
-        executable, once = bucket.executable, bucket.executable.program.once
+        once = bucket.executable.program.once
         if bucket.once.graph is not None:
-            bucket.once.graph.replay()
+            bucket.once.graph.replay(self._run_once)
         elif once:
-            executable.run_once(bucket.frame(self._weights))
+            self._run_once()
             with contextlib.suppress(Refusal):  # it then runs directly for each search
                 check_can_be_recorded(once, search.device)
                 if bucket.is_worth_recording(bucket.once):
                     self._has_grown = True
-                    bucket.once.record(lambda: executable.run_once(bucket.frame(self._weights)))
+                    bucket.once.record(self._run_once)
+
+    def _run_once(self) -> None:
+        self._bucket.executable.run_once(self._bucket.frame(self._weights))
+
+    def _run_token(self) -> None:
+        self._bucket.run_token(self._bucket.frame(self._weights))
 
     def advance(self, most: int) -> None:
         """Make up to this many tokens. If recording raises a `Refusal`, one has been made."""
@@ -116,16 +122,16 @@ class GraphLoop(Loop):
             self._read()
         if (graph := bucket.step.graph) is None:
             bucket.draw()
-            bucket.run_token(bucket.frame(self._weights))
+            self._run_token()
             search.steps += 1
             if self._needs_graph or bucket.is_worth_recording(bucket.step):
                 self._has_grown = True
-                bucket.step.record(lambda: bucket.run_token(bucket.frame(self._weights)))
+                bucket.step.record(self._run_token)
             return
         for _ in range(min(most, search.steps_left, room - search.steps % room)):
             if self.follows_the_batch:
                 bucket.draw()
-            graph.replay()
+            graph.replay(self._run_token)
             search.steps += 1
 
     def close(self, is_last: bool) -> None:

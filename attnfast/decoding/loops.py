@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import TYPE_CHECKING
 
 from attnfast.capture import cache
+from attnfast.core import events
 from attnfast.decoding import nests
 from attnfast.decoding.search import Search
 from attnfast.runtime.interpreter import dtype_of
@@ -29,6 +30,8 @@ class Match:
         kinds = list(zip(shapes, map(dtype_of, program.results), strict=True))
         self.keeps_its_state = kinds[1:given] == [(x.shape, x.dtype) for x in self.inputs[1:given]]
         self.outputs = kinds[given:]  # the shape and the dtype of each
+        if events.is_profiling():
+            events.current.note_step(capture, local)
 
     def still_holds(self) -> bool:
         return not cache.watcher() and self.capture.serves(self.local)

@@ -1,5 +1,6 @@
 """The loop that makes a search's tokens on a CPU: the step, the ranking and the moves of states."""
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from attnfast.core import torch_internals
+from attnfast.core import events
 from attnfast.decoding import nests
 from attnfast.decoding.loops import Loop, Match
 from attnfast.decoding.native_search import NativeSearch
@@ -16,6 +17,7 @@ from attnfast.memory import Memory
 from attnfast.program import ir, loop_plan
 from attnfast.program.kernel_calls import FLOATS
 from attnfast.program.loop_plan import LoopPlan
+from attnfast.program.observer import Observer
 from attnfast.program.passes.sentences import with_one_beam
 from attnfast.runtime.interpreter import dtype_of
 from attnfast.runtime.native import BAD_INDEX, NativeExecutable, is_supported
@@ -79,7 +81,7 @@ class NativeLoop(Loop):
             buffers |= {x.buffer: frame.buffers[x.buffer] for x in executable.hoisted}
             if "step" in left_out:
                 buffers, self._run_step = frame.buffers, lambda: executable.run_step(frame)
-        values = dict(zip(self.program.symbols, match.symbols, strict=True))
+        self._values = values = dict(zip(self.program.symbols, match.symbols, strict=True))
         arguments = *self._plan.arguments(values, buffers), match.keeps_its_state
         try:
             self._loop = backend.module.Loop(native, search.beams, *arguments)
@@ -97,8 +99,14 @@ class NativeLoop(Loop):
             self._run_step()
             steps = 1
         try:
-            run = search.backend.run_loop
-            status = torch_internals.profiled("attnfast program", run, self._loop, steps)
+            if events.is_profiling():
+                sizes = self._plan.sizes_in(search.beams, self._values)
+                new_event = functools.partial(events.current.operation, sizes=sizes)
+                with Observer(self._plan.stages, new_event) as observer:
+                    status = search.backend.run_loop(self._loop, steps, observer)
+                events.current.note_memory(self._loop.own_bytes())
+            else:
+                status = search.backend.run_loop(self._loop, steps)
         except ValueError as error:  # calls are checked before any of a step's runs
             raise failure_from(error, "a kernel") from error
         finally:

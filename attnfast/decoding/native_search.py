@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from attnfast import backends
-from attnfast.core import products, torch_internals
+from attnfast.core import events, products
 from attnfast.core.modules import weights_of_linear
 from attnfast.core.operands import Tensors
 from attnfast.decoding.choices import check_logits, is_plain
@@ -74,10 +74,10 @@ class NativeSearch(Search):
         return self._extend_beams({"logits": logits.contiguous()})
 
     def _extend_beams(self, operands: Tensors) -> Any:
-        conclude = self.backend.conclude
-        return torch_internals.profiled(
-            "attnfast top_tokens kernel", conclude, self.beams, operands
-        )
+        if not events.is_profiling():
+            return self.backend.conclude(self.beams, operands)
+        with events.current.kernel("top_tokens", operands):
+            return self.backend.conclude(self.beams, operands)
 
     def conclude(self, choices: Any, state: Any, shared: frozenset[int], outputs: Any) -> None:
         batch, beams, self._rows_stay = choices

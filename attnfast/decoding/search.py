@@ -1,5 +1,6 @@
 """A running beam search, one token at a time."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -7,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from attnfast.core import events
 from attnfast.decoding import nests
 from attnfast.decoding.choices import Output
 from attnfast.decoding.hypothesis import Hypothesis
@@ -78,6 +80,8 @@ class Search(ABC):
         """Make tokens with the step as written, or a wrapper of it, while their shape lasts."""
         self.align()
         step, stepped, last = step or self.step, self.stepped, self.steps + most - 1
+        if events.is_profiling():
+            step = functools.partial(_as_an_event, step)
         while True:
             features, new, outputs = checked(step(self.tokens, self.state), stepped)
             self.conclude(self.choose(features), new, _NONE, outputs)
@@ -112,6 +116,11 @@ class Search(ABC):
             raise ValueError(f"output must give {before} logits at every step, got {vocabulary}")
         check_vocabulary(vocabulary, self.rules, self.sentences)
         self.vocabulary = vocabulary
+
+
+def _as_an_event(step: Step, tokens: Tensor, state: Any) -> Any:
+    with events.current.stage(events.STEP):
+        return step(tokens, state)
 
 
 def checked(returned: Any, stepped: tuple[int, ...]) -> tuple[Tensor, Any, Any]:

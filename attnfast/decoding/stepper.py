@@ -17,6 +17,7 @@ from attnfast.decoding.state import size_of_a_beam
 from attnfast.decoding.torch_search import TorchSearch
 from attnfast.runtime import gpu
 from attnfast.runtime.refusal import Refusal, StepFailed, log
+from attnfast.runtime.state import thread
 
 if TYPE_CHECKING:  # a job too short for a capture does without the loops' modules
     from attnfast.capture.steps import StepCapture
@@ -27,6 +28,8 @@ _MOST_DEMANDED = 2  # captures that `compile=True` makes in one search
 
 class Stepper:
     def __init__(self, search: Search, compile: bool | None, cuda_graph: bool | None) -> None:
+        if thread.trial and not thread.trial.compiles:
+            compile = cuda_graph = False
         if cuda_graph and not gpu.has_graphs(search.device):
             got = "ROCm" if search.device.type == "cuda" else search.device
             raise ValueError(f"cuda_graph=True needs a state on a CUDA device, got {got}")
@@ -103,6 +106,8 @@ class Stepper:
         loop, self._loop = self._loop, None
         if loop is not None:
             loop.close(is_last)
+        if is_last and thread.trial and (refusal := self._captures.refusal):
+            thread.trial.refusals[self._captures.place] = refusal
 
     @property
     def _is_due(self) -> bool:

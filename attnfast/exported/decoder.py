@@ -14,7 +14,7 @@ from attnfast.decoding.hypothesis import Hypothesis, NotANumberError
 from attnfast.decoding.native_beams import hypotheses_of, start_beams
 from attnfast.decoding.rules import LARGEST, Rules, Sentences, check_vocabulary
 from attnfast.decoding.seeds import Seeds
-from attnfast.exported import bad_indices, nesting, storage, validation
+from attnfast.exported import bad_indices, nesting, storage, timing, validation
 from attnfast.exported.inputs import Inputs, Named, Values
 from attnfast.exported.preparation import Prepared
 from attnfast.exported.storage import Exported
@@ -106,6 +106,13 @@ class Decoder:
         options = {name: x for name, x in locals().items() if name not in ("self", "seed")}
         return self.search(seeds=None if seed is None else Seeds(seed), **options)
 
+    def time_by_operation(self, inputs: Any, **options: Any) -> dict[str, float]:
+        """The milliseconds of each operation in a warm search, with `generate`'s arguments.
+
+        The slowest comes first. "Python" is the rest of the search's time.
+        """
+        return timing.time_by_operation(functools.partial(self.generate, inputs, **options))
+
     def search(
         self,
         inputs: Any,
@@ -149,8 +156,9 @@ class Decoder:
         buffers = self._prepared.weights | {buffer: x for buffer, (_, x) in arrays.items()}
         loop = self._kernels[0].Loop(native, beams, *plan.arguments(values, buffers), True)
         status = loop_plan.GOES_ON
-        while status == loop_plan.GOES_ON:  # it returns now and then, for Python to answer signals
-            status = loop.run(LARGEST, self._threads)
+        with timing.observer_of(loop, plan, beams, values) as observer:
+            while status == loop_plan.GOES_ON:  # it returns now and then, for Python's signals
+                status = loop.run(LARGEST, self._threads, observer)
         return loop, status
 
     def _picked(self, loop: Any, values: Values, paths: list[list[int]]) -> list[Any]:

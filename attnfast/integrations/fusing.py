@@ -28,8 +28,7 @@ def fused(model: nn.Module) -> contextlib.AbstractContextManager[FusionReport]:
 def _block(model: nn.Module) -> Iterator[FusionReport]:
     """The block of `fused`. Blocks may end in any order and thread, as in generators and tasks."""
     report, thread, found = FusionReport(), threading.get_ident(), list(methods.candidates(model))
-    kinds = {(type(module), names) for _, module, names in found}
-    wrapped = {method for kind in kinds for method in methods.methods_of(*kind)}
+    wrapped = methods.methods_among(found)
     known = [(served(module), name) for name, module, _ in found]
     del found
     served(model).wrappers = methods.wrap(wrapped)

@@ -5,6 +5,7 @@ a module that is not served it only passes the call on.
 """
 
 import collections
+import contextlib
 import functools
 import inspect
 import os
@@ -37,7 +38,8 @@ def candidates(model: nn.Module) -> Iterator[tuple[str, nn.Module, tuple[str, ..
     for name, module in reversed(list(model.named_modules())):
         parts = submodules(module).items()
         children = [key for key, x in parts if has_weights.get(id(x), x is not None)]
-        used = (*own_parameters(module), *own_buffers(module), *children)
+        # A scripted module's tables cannot be iterated.
+        used = (*own_parameters(module).keys(), *own_buffers(module).keys(), *children)
         has_weights[id(module)] = bool(used)
         if used and (names := _names_of_methods(type(module), used)):
             found.append((name, module, names))
@@ -82,6 +84,12 @@ def _owners(kind: type, name: str) -> list[type]:
 
 def methods_of(kind: type, names: Iterable[str]) -> list[Method]:
     return [(owner, name) for name in names for owner in _owners(kind, name)]
+
+
+def methods_among(found: Iterable[tuple[str, nn.Module, tuple[str, ...]]]) -> set[Method]:
+    """The methods of some `candidates`."""
+    kinds = {(type(module), names) for _, module, names in found}
+    return {method for kind in kinds for method in methods_of(*kind)}
 
 
 # A finaliser may release methods in the middle of anything.
@@ -132,6 +140,32 @@ class _Calls:
 
     is_traced, callback = torch.compiler.is_dynamo_compiling, torch_internals.compiler_callback
     thread, serve = thread, serve
+
+
+@contextlib.contextmanager
+def intercepting(model: nn.Module, around: Callable[..., Any]) -> Iterator[None]:
+    """Make each call of a model's methods `around(call, *the arguments of serve)`, served or not.
+
+    It changes what the wrappers use, so that at other times they have nothing more to ask.
+    """
+
+    def call(function: Any, name: str, module: Any, args: Any, kwargs: Any) -> Any:
+        if thread.is_uncounted:
+            return function(module, *args, **kwargs)
+        return serve(function, name, module, args, kwargs)
+
+    wrapped = methods_among(candidates(model))
+    wrap(wrapped)
+    calls: Any = _Calls
+    calls.thread, calls.serve = (
+        types.SimpleNamespace(is_uncounted=False),
+        functools.partial(around, call),
+    )
+    try:
+        yield
+    finally:
+        calls.thread, calls.serve = thread, serve
+        release(wrapped)
 
 
 def _wrapper_of(_function: Any, _name: str) -> Callable[..., Any]:

@@ -1,1 +1,1 @@
-"""Where decoding time goes as sentences grow: what `attnfast profile` runs. Not a public API."""
+"""Where a decoder's time goes as its sentences grow. Only `api.profile` is public."""

@@ -1,89 +1,74 @@
-"""A profile as a table, as JSON and as a plot."""
+"""What `attnfast.profile` returns."""
 
-import json
-from dataclasses import asdict, dataclass, field
+import base64
+import html
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
-from attnfast.profiling.decoding import EAGER, PARTS, Measurement
-from attnfast.support import pictures, tables
-from attnfast.support.saving import FilePath, write_file
-
-_TOTALS = ("Tokens", "Backend", "ms/token", "Spread", "Tokens/s", "Gain", "Peak MB")
-_SPLIT = ("Enc", "Attn", "Cell", "Out", "Search", "Attn GB/s")
-_WIDTHS = (6, 9, 8, 6, 8, 6, 7, 4, 4, 4, 4, 6, 12)
-
-
-@dataclass(frozen=True)
-class Row:
-    """One batch on each backend; None where it does not fit in memory."""
-
-    tokens: int
-    sentences: int
-    backends: dict[str, Measurement | None]
+from attnfast.profiling import plot, table
+from attnfast.profiling.machine import Rates
+from attnfast.profiling.results import EAGER, FUSED, Row, Timing, growth_of
+from attnfast.support import pictures
+from attnfast.support.extras import MissingExtraError
+from attnfast.support.saving import FilePath
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Profile:
-    settings: dict[str, Any]
-    read_gb_per_second: float
-    rows: list[Row] = field(default_factory=list)
+    """It prints as a table. A notebook shows its plot too."""
 
-    def heading(self) -> list[str]:
-        return [
-            ", ".join(f"{name} {value}" for name, value in self.settings.items()),
-            f"Memory is read at {self.read_gb_per_second:.1f} GB/s here. "
-            "A token is one step of the whole batch, with its share of the encoder.",
-            _line(*_TOTALS, *_SPLIT),
-        ]
+    _settings: Mapping[str, object]
+    _rates: Rates | None
+    _rows: Sequence[Row]
+    _advice: Sequence[str]
+    _is_on_gpu: bool
 
-    def lines(self, row: Row) -> list[str]:
-        lines, eager = [], row.backends.get(EAGER)
-        for backend, timing in row.backends.items():
-            start = f"{row.tokens:,}", _label(backend)
-            if timing is None:
-                lines.append(f"{_line(*start)}  does not fit in memory")
-                continue
-            low, high = timing.quartiles_ms
-            rate = timing.attention_gb_per_second
-            cells = (
-                f"{timing.median_ms:.2f}",
-                f"{(high - low) / timing.median_ms:.0%}",
-                f"{timing.tokens_per_second:,.0f}",
-                tables.times(eager.median_ms / timing.median_ms)
-                if eager and backend != EAGER
-                else "",
-                f"{timing.peak_bytes / 1e6:,.0f}",
-                *(f"{timing.split_ms[part] / sum(timing.split_ms.values()):.0%}" for part in PARTS),
-                f"{rate:.1f} ({rate / self.read_gb_per_second:.0%})",
-            )
-            lines.append(_line(*start, *cells))
-        return lines
+    def __repr__(self) -> str:
+        rows = self._rows
+        blocks = [table.heading(self._settings, self._rates), table.totals(rows)]
+        blocks += [table.device_use(rows)] if self._is_on_gpu else []
+        blocks += [table.parts(rows, mode, self._rates) for mode in rows[0].timings]
+        blocks += ["\n".join([table.paragraph(x, "- ") for x in self._advice])]
+        return "\n\n".join(filter(None, blocks))
 
-    def save_json(self, path: FilePath) -> None:
-        write_file(path, (json.dumps(asdict(self), indent=2) + "\n").encode())
+    def _repr_html_(self) -> str:
+        text = f"<pre>{html.escape(repr(self))}</pre>"
+        try:
+            image = base64.b64encode(pictures.render(plot.figure_of(self._rows), "png")).decode()
+        except MissingExtraError as error:
+            return f"{text}<p>{html.escape(str(error))}</p>"
+        return f'{text}<img src="data:image/png;base64,{image}" alt="Time by length and by part">'
 
     def save_plot(self, path: FilePath) -> None:
-        """Draw the time per token against the length, whole and in attention alone."""
-        figure, axes = pictures.new_figure()
-        rows = sorted(self.rows, key=lambda row: row.tokens)
-        for number, backend in enumerate(rows[0].backends):
-            points = [(row.tokens, timing) for row in rows if (timing := row.backends[backend])]
-            lengths, name, colour = [x for x, _ in points], _label(backend), f"C{number}"
-            whole = [timing.median_ms for _, timing in points]
-            attention = [timing.split_ms["attention"] for _, timing in points]
-            axes.plot(lengths, whole, "o-", color=colour, label=f"{name}: whole model")
-            axes.plot(lengths, attention, ".--", color=colour, label=f"{name}: attention")
-        if any(any(row.backends.values()) for row in rows):
-            axes.set(xscale="log", yscale="log")
-        axes.set(xlabel="Source length in tokens", ylabel="Milliseconds per token")
-        axes.grid(alpha=0.3)
-        axes.legend()
-        pictures.save(figure, path)
+        """Draw the time against the length, and the parts stacked, as a .png or an .svg file."""
+        pictures.check_picture(path)
+        pictures.save(plot.figure_of(self._rows), path)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything that was measured, in what JSON can hold."""
+        growths = {mode: growth_of(self._rows, mode) for mode in self._rows[0].timings}
+        return {
+            "settings": dict(self._settings),
+            "rates": self._rates and self._rates._asdict(),
+            "runs": list(map(_run_as_dict, self._rows)),
+            "growth": {
+                mode: x and x._asdict() | {"lengths": [*x.lengths]} for mode, x in growths.items()
+            },
+            "advice": list(self._advice),
+        }
 
 
-def _label(backend: str) -> str:
-    return "eager" if backend == EAGER else backend
-
-
-def _line(*cells: str) -> str:
-    return tables.line(cells, _WIDTHS, gap=" ")
+def _run_as_dict(row: Row) -> dict[str, Any]:
+    run: dict[str, Any] = {"length": row.length}
+    for mode, timing in ({EAGER: Timing(), FUSED: Timing()} | row.timings).items():
+        own: dict[str, Any] = vars(timing) | {"parts": dict(timing.parts)}
+        own["work"] = {name: x._asdict() for name, x in timing.work.items()}
+        device = own.pop("device")
+        own |= device._asdict() if device else dict.fromkeys(("busy_ms", "launches", "waits"))
+        if mode == EAGER:
+            del own["captures"], own["capture_seconds"]
+        else:
+            own["gain"] = row.gain_of(mode) if mode in row.timings else None
+        run |= {f"{mode}_{name}": x for name, x in own.items()}
+    return run

@@ -6,6 +6,7 @@ operation edits an argument, and each buffer is written once.
 
 import itertools
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -112,11 +113,21 @@ class Operation(NamedTuple):
     is_in_place: bool = False
     # The step may have drawn numbers or edited an input by now, so it cannot start again.
     is_past_retry: bool = False
+    sources: tuple[str, ...] = ()  # how Python reaches its modules from the call's arguments
 
     @property
     def kind(self) -> str:
         """The operator's name without its namespace, its overload or a trailing underscore."""
         return self.name.split(".")[1].removesuffix("_") if "." in self.name else self.name
+
+    def label(self, module: str | None = None) -> str:
+        """Its name in a profile, such as "attention.score: scores (decoder.py:31)"."""
+        module, kind = self.module if module is None else module, self.kind.strip("_")
+        name = f"{module}: {kind}" if module else kind
+        return f"{name} ({os.path.basename(self.line)})" if self.line else name
+
+    def with_origin_of(self, other: "Operation") -> "Operation":
+        return self._replace(module=other.module, line=other.line, sources=other.sources)
 
     @property
     def draws(self) -> bool:

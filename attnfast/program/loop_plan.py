@@ -1,6 +1,7 @@
 """A step's Program as the native loop of a search takes it: see csrc/cpu/search/loop.h."""
 
-from collections.abc import Container, Hashable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Container, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from attnfast.program import ir
 from attnfast.program.bytecode import encode
 from attnfast.program.ir import Operation, Operations, Program, View, product
 from attnfast.program.kernel_calls import KernelCall, Scalar, calls_for
+from attnfast.program.observer import Stages, behind_each_call
 from attnfast.program.passes.sentences import name_of, redone_for_fewer, sentence_stride
 from attnfast.program.sizes import Polynomial, Size, SizeTable, terms_of, value_of
 
@@ -59,17 +61,22 @@ class LoopPlan:
         new_state = [_rows_of(new) for new, _ in moved_state(program)]
         outputs = [_rows_of(program.outputs[at]) for at in self.recorded]
         changing = program.changing
-        program, ranking = without_ranking(program)
+        all_of_the_step, (program, ranking) = program.step, without_ranking(program)
         whole = ir.written_by(encoder + program.operations) | {x.buffer: x for x in program.inputs}
         lasting = {buffer: view for buffer, view in whole.items() if buffer not in changing}
         step = () if "step" in left_out else program.step
         each_step = _calls_of(step), [ranking], new_state, outputs
         rows = _Rows(program, lasting, ir.views_in(each_step))
+        self._row_symbols = rows.symbols
         self.follows = may_follow and rows.can_change and not ("once" in left_out and rows.redone)
         redone, strides = (rows.redone, rows.strides) if self.follows else ((), {})
         once = [
             x for x in program.once if "once" not in left_out and not any(x is y for y in redone)
         ]
+        self._stages, self._ranked = (
+            ([*encoder, *once], redone, step),
+            all_of_the_step[len(program.step) :],
+        )
         parts = [_calls_of([*encoder, *once]), _calls_of(redone), *each_step]
         self._numbers: dict[Hashable, int] = {x: at for at, x in enumerate([0, *self.moved])}
         table = SizeTable(())
@@ -96,6 +103,23 @@ class LoopPlan:
         scalars = [x for x in self._numbers if isinstance(x, Scalar)]
         self._symbolic = [x for x in scalars if isinstance(x.value, Polynomial)]
         self._scalars = {x: np.array(*x) for x in scalars if x not in self._symbolic}
+
+    @functools.cached_property
+    def stages(self) -> Stages:
+        """The operations behind the calls of each of the loop's stages, for an `Observer`."""
+        ranking = Operation("top_tokens", {}, ())
+        if self._ranked:
+            ranking = self._ranked[0]._replace(name=ranking.name, module="output")
+        return [*map(behind_each_call, self._stages), [ranking], [Operation("move_beams", {}, ())]]
+
+    def sizes_in(self, search: Any, values: Mapping[Any, Any]) -> Callable[[Size], int]:
+        """A function that gives a size's value, for the sentences and beams that are left then."""
+
+        def present(size: Size) -> int:
+            rows: Any = dict(zip(self._row_symbols, search.progress()[1:], strict=True))
+            return value_of(size, {**values, **rows})
+
+        return present
 
     def arguments(
         self, values: Mapping[str, Any], arrays: Mapping[Any, Any]

@@ -15,7 +15,7 @@ from attnfast.core.compiler_internals import as_python, tree_leaves
 from attnfast.core.torch_internals import storage_of, version
 from attnfast.program.ir import View
 from attnfast.program.sizes import Polynomial, Size, symbol
-from attnfast.runtime.refusal import OUR_CODE
+from attnfast.runtime.refusal import OUR_CODE, place_of
 
 SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 MATRIX_PRODUCTS = {"matmul", "mm", "bmm", "einsum"}
@@ -128,25 +128,37 @@ def module_in(source: str) -> str:
     return ".".join(re.findall(r"_modules\['([^']*)'\]", source)) if source.startswith("L[") else ""
 
 
-def owner_of(node: fx.Node) -> str:
-    """The path of the submodule whose weight the node is or is derived from, or ""."""
+def _first_source(node: fx.Node) -> str:
     while "source" not in node.meta and node.all_input_nodes:
         node = node.all_input_nodes[0]
-    return module_in(node.meta.get("source", ""))
+    return node.meta.get("source", "")
 
 
-def module_of(node: fx.Node) -> str:
-    """The path of the submodule whose weight a product uses, or else of the one that made it."""
-    stack = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
-    innermost = re.sub(r"^.*\]\.?", "", stack[-1]) if stack else ""
-    return (name_of(node) in PRODUCTS and owner_of(weight_of(node))) or innermost
+def owner_of(node: fx.Node) -> str:
+    """The path of the submodule whose weight the node is or is derived from, or ""."""
+    return module_in(_first_source(node))
 
 
-def as_function(graph: fx.Graph) -> Callable[..., Sequence[Any]]:
-    """The graph as a plain function, which holds none of its examples."""
-    code = graph.python_code("self")
-    exec(compile(code.src, OUR_CODE, "exec"), code.globals)
-    return code.globals["forward"].__get__(object())
+def _is_of_weights(node: fx.Node) -> bool:
+    return all(is_weight(x) for x in ancestors([node]) if x.op == "placeholder" and is_tensor(x))
+
+
+def origin_of(node: fx.Node) -> dict[str, Any]:
+    """An `Operation`'s module, line and sources.
+
+    The module is the one whose weight a product or a cell uses, or else the one that made the node.
+    """
+    name, stack = name_of(node), [("", object), *node.meta.get("nn_module_stack", {}).values()]
+    source, kind = stack[-1]
+    module = re.sub(r"^.*(\]|\.cell_contents|\.__self__)\.?", "", source)
+    if name in PRODUCTS or name.endswith("_cell"):
+        inputs = list(filter(is_tensor if name in PRODUCTS else is_weight, node.all_input_nodes))
+        weight = "".join([_first_source(x) for x in inputs[:2][-1:] if _is_of_weights(x)])
+        module = module_in(weight) or module
+        owner = re.fullmatch(r"(.*)\._(parameters|buffers)\[[^]]*\]", weight)
+        if owner and not issubclass(kind, torch.nn.Linear):  # whose weight may be a table's too
+            source = owner[1]
+    return {"module": module, "line": place_of(node), "sources": (source,) if source else ()}
 
 
 # ---- Sizes ----

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from attnfast.core import events
 from attnfast.program import ir
 from attnfast.program.ir import Operation, Program, View
 from attnfast.program.sizes import Polynomial, SizeTable
@@ -105,13 +106,18 @@ class Executable:
             with torch.autocast(self._device_type, enabled=False):
                 Executable.run(self, frame, operations)
             return
+        execute = self._execute_as_an_event if events.is_profiling() else self.execute
         for operation in operations:
             try:
-                self.execute(frame, operation)
+                execute(frame, operation)
             except Exception as error:
                 if operation.is_past_retry:
                     raise
                 raise failure_from(error, operation.kind) from error
+
+    def _execute_as_an_event(self, frame: Frame, operation: Operation) -> None:
+        with events.current.operation(operation, frame.size):
+            self.execute(frame, operation)
 
     def execute(self, frame: Frame, operation: Operation) -> None:
         def is_there(view: View) -> bool:

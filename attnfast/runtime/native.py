@@ -1,5 +1,6 @@
 """Runs a Program on the CPU's kernels, in buffers that last from step to step."""
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -8,10 +9,11 @@ import torch
 from torch import Tensor
 
 from attnfast import backends
-from attnfast.core import torch_internals
+from attnfast.core import events
 from attnfast.program.bytecode import Segment, encode
 from attnfast.program.ir import Operation, Operations, Program, View, views_in, written_by
-from attnfast.program.kernel_calls import KernelCall, Scalar, calls_for, torch_is_faster
+from attnfast.program.kernel_calls import Scalar, calls_for, torch_is_faster
+from attnfast.program.observer import Observer, behind_each_call
 from attnfast.program.sizes import Polynomial, SizeTable
 from attnfast.runtime import definitions
 from attnfast.runtime.interpreter import Executable, Frame, check_shape, dtype_of
@@ -41,6 +43,7 @@ class NativeExecutable(Executable):
         """The caller reads the views in `kept` after each step, besides the results."""
         self.table = table = SizeTable(program.symbols)
         inputs = len(program.inputs)
+        self._behind: dict[int, list[Operation]] = {}  # each segment's calls, by its id
         once, step = self._parts(program.once), self._parts(program.step)
         self._integers = len(table.places)  # the sizes that follow may be floats
         self._of_once, self._of_step = (
@@ -62,9 +65,15 @@ class NativeExecutable(Executable):
         return is_supported(operation)
 
     def _parts(self, operations: Operations) -> _Parts:
-        work: Any = [y for x in operations for y in (self.supports(x) and calls_for(x)) or [x]]  # type: ignore[list-item]
-        groups: Any = [list(group) for _, group in itertools.groupby(work, type)]
-        return [encode(x, self.table) if type(x[0]) is KernelCall else x for x in groups]
+        parts: _Parts = []
+        for is_native, group in itertools.groupby(operations, self.supports):
+            own = list(group)
+            if is_native:
+                parts.append(encode([y for x in own for y in calls_for(x) or ()], self.table))
+                self._behind[id(parts[-1])] = behind_each_call(own)
+            else:
+                parts.append(own)
+        return parts
 
     def frame(self, symbols: Sequence[float], inputs: Sequence[Tensor] = ()) -> Frame:
         frame = super().frame(symbols, inputs)
@@ -93,7 +102,7 @@ class NativeExecutable(Executable):
             self._buffers_among = picker(list(map([*brought, *others].index, only.buffers)))
         among, own = self._buffers_among, [frame.buffers[x] for x in others]
         sizes = frame.sizes[: self._integers]
-        return lambda tensors: _run_segment(only.code, sizes, among(tensors + own), True)
+        return lambda tensors: self._run_segment(only, frame, sizes, among(tensors + own), True)
 
     def run(self, frame: Frame, parts: Sequence[Any]) -> None:
         sizes = frame.sizes[: self._integers]
@@ -102,7 +111,32 @@ class NativeExecutable(Executable):
                 super().run(frame, part)
             else:
                 can_retry = part is parts[0] or not self.program.step[-1].is_past_retry
-                _run_segment(part.code, sizes, [frame.buffers[x] for x in part.buffers], can_retry)
+                self._run_segment(
+                    part, frame, sizes, [frame.buffers[x] for x in part.buffers], can_retry
+                )
+
+    def _run_segment(
+        self,
+        segment: Segment,
+        frame: Frame,
+        sizes: list[int],
+        buffers: list[Tensor],
+        can_retry: bool,
+    ) -> None:
+        run = backends.loaded["cpu"].run_program
+        try:
+            if events.is_profiling():
+                new_event = functools.partial(events.current.operation, sizes=frame.size)
+                with Observer([self._behind[id(segment)]], new_event) as observer:
+                    is_complete = run(segment.code, sizes, buffers, observer)
+            else:
+                is_complete = run(segment.code, sizes, buffers)
+        except ValueError as error:  # a segment is checked before any of it runs
+            if not can_retry:
+                raise
+            raise failure_from(error, "a kernel") from error
+        if not is_complete:
+            raise StepFailed(BAD_INDEX)
 
     def execute(self, frame: Frame, operation: Operation) -> None:
         """Run an operation in torch. Its views are kept, as they cost more than small operators."""
@@ -116,18 +150,6 @@ class NativeExecutable(Executable):
         for target, result in zip(targets, results, strict=True):
             check_shape(result, target.shape)
             target.copy_(result)
-
-
-def _run_segment(code: bytes, sizes: list[int], buffers: list[Tensor], can_retry: bool) -> None:
-    run = backends.loaded["cpu"].run_program
-    try:
-        is_complete = torch_internals.profiled("attnfast program", run, code, sizes, buffers)
-    except ValueError as error:  # a segment is checked before any of it runs
-        if not can_retry:
-            raise
-        raise failure_from(error, "a kernel") from error
-    if not is_complete:
-        raise StepFailed(BAD_INDEX)
 
 
 def _allocate(frame: Frame, buffers: Sequence[tuple[int, int, torch.dtype]]) -> None:

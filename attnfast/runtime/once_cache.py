@@ -3,6 +3,7 @@
 An address or a version proves nothing: NumPy, `.data` and a CUDA graph all write without a trace.
 """
 
+import functools
 import re
 import weakref
 from collections.abc import Sequence
@@ -12,12 +13,16 @@ import torch
 from torch import Tensor
 
 from attnfast import backends
+from attnfast.core import events
 from attnfast.core.copies import snapshot
-from attnfast.program.ir import Program, View, symbols_in, views_in
+from attnfast.program.ir import Operation, Program, View, symbols_in, views_in
 from attnfast.program.passes.invariants import PRODUCTS, row_symbol
+from attnfast.program.sizes import value_of
 from attnfast.runtime import fx_graphs
 from attnfast.runtime.state import HOISTED, CaptureState, Note, Symbols, hoisted
 
+CHECK = "freshness check"  # what a profile calls the comparison
+_PRODUCTS = PRODUCTS | fx_graphs.PRODUCTS
 _OF_A_LAYER = re.compile(r"\._modules\[.*\._(parameters|buffers)\[")
 _INTEGERS = {x.itemsize: x for x in (torch.uint8, torch.int16, torch.int32, torch.int64)}
 
@@ -41,7 +46,9 @@ class OnceCache:
         self.row_symbol = rows = row_symbol(once, compared, row_wise)
         self._rows = None if rows is None else places(rows)
         self._fixed = list(map(places, sorted(symbols_in([compared, once]) - {rows})))
-        self.notes = _notes_on(program)
+        self.notes, self._symbols = _notes_on(program), program.symbols
+        check = Operation(CHECK, {"inputs": compared, "copies": compared}, ())
+        self._check = check.with_origin_of(next((x for x in once if x.kind in _PRODUCTS), once[0]))
         # Two captures whose `once` gives the same results get the same identity.
         buffers = list(dict.fromkeys([view.buffer for view in views_in(once)]))
         alike = program.renumbered({buffer: at for at, buffer in enumerate(buffers)})
@@ -63,7 +70,15 @@ class OnceCache:
                 if self.rows_in(symbols) > entry.rows or fixed != entry.fixed:
                     continue
                 entry.symbols[self] = symbols
-            if entry.same_bytes(inputs, entry.copies):
+            if events.is_profiling():
+                values = dict(zip(self._symbols, symbols, strict=True))
+                with events.current.operation(
+                    self._check, functools.partial(value_of, values=values)
+                ):
+                    is_same = entry.same_bytes(inputs, entry.copies)
+            else:
+                is_same = entry.same_bytes(inputs, entry.copies)
+            if is_same:
                 if not entry.has_lasting_inputs:
                     pairs = zip(storages, inputs, strict=True)
                     entry.has_lasting_inputs = all(a() is b.untyped_storage() for a, b in pairs)
@@ -87,10 +102,9 @@ def _notes_on(program: Program) -> list[Note]:
     of_layers = {at for at, name in enumerate(program.names) if _OF_A_LAYER.search(name)}
     notes = []
     for x in program.once:
-        if x.reads <= of_layers:
+        if is_folded := x.reads <= of_layers:
             of_layers |= x.writes
-        if x.kind in PRODUCTS | fx_graphs.PRODUCTS:
-            is_folded = x.reads <= of_layers
+        if x.kind in _PRODUCTS:
             notes += (
                 [Note(HOISTED, x.module, "product of weights")]
                 if is_folded

@@ -29,6 +29,17 @@ class CaptureCount:
     capture_seconds = 0.0  # with the attempts that were refused
 
 
+class Trial(CaptureCount):
+    """How a profile wants one run's searches to go, and what the run has captured.
+
+    If it compiles, a search's step does so without the usual wait. Otherwise none does.
+    """
+
+    def __init__(self, compiles: bool) -> None:
+        self.compiles, self.attempts = compiles, 0
+        self.refusals: dict[str, str] = {}  # why a search's step ran as written, by its place
+
+
 class Scope:
     """One thread's loop. It lasts as long as the outermost call that holds the loop."""
 
@@ -57,6 +68,7 @@ class _Thread(threading.local):
         self.is_uncounted = False  # then wrappers pass their calls straight on
         self.running: Any = None  # the capture that serves a call, and its state
         self.description: object = None  # of the results of the step that is being traced
+        self.trial: Trial | None = None
 
 
 thread = _Thread()

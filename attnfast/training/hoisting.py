@@ -29,6 +29,7 @@ from attnfast.runtime.fx_graphs import (
 )
 from attnfast.runtime.once_cache import OnceCache
 from attnfast.training.effects import effects_of
+from attnfast.training.graph_function import GraphFunction
 
 _NARROWEST_KEYS = 4
 _SIZES = (torch.SymInt, torch.Size)
@@ -215,7 +216,7 @@ def _extract(
         node.replace_all_uses_with(own)
     for node in reversed(computed):
         graph.erase_node(node)
-    function, places = fx_graphs.as_function(once), list(map(arguments.index, inputs))
+    function, places = GraphFunction(once), list(map(arguments.index, inputs))
     return Once(function, places, fx_graphs.function_of(symbols, values), has_rows, cache)
 
 
@@ -235,7 +236,7 @@ def _outline(inputs: list[fx.Node], computed: list[fx.Node], results: list[fx.No
         places = {x: f"#{at}" for at, x in enumerate(node.all_input_nodes)}
         spelling = node.target, fx.node.map_arg((node.args, node.kwargs), places.get)
         arguments = {"given": given, "spelling": repr(spelling)}
-        return Operation(name_of(node), arguments, views[node], False, fx_graphs.module_of(node))
+        return Operation(name_of(node), arguments, views[node], **fx_graphs.origin_of(node))
 
     once = tuple(map(operation, computed))
     given, returned = (tuple([views[x][0] for x in nodes]) for nodes in (inputs, results))

@@ -23,9 +23,10 @@ from attnfast.core.plan import Plan
 from attnfast.memory import Memory
 from attnfast.runtime import fused_operators as fused
 from attnfast.runtime.fused_operators import scoring_dtype, without_autocast
-from attnfast.runtime.fx_graphs import as_function, example, owner_of, placeholders, seen
+from attnfast.runtime.fx_graphs import example, owner_of, placeholders, seen
 from attnfast.runtime.refusal import failure_from
 from attnfast.runtime.state import DEFERRED, ON_KERNELS, CaptureState, Note, Symbols
+from attnfast.training.graph_function import GraphFunction
 from attnfast.training.hoisting import Once
 from attnfast.training.sharing import Computation
 
@@ -45,7 +46,7 @@ class TorchRunner:
             for user in [x for x in result.users if x.target not in (_scores, _weighted_sum)]:
                 with graph.inserting_before(user):
                     user.replace_input_with(result, graph.call_function(_anchored, (state, result)))
-        self._function = as_function(graph)
+        self._function = GraphFunction(graph)
 
     def run(self, state: CaptureState, arguments: Sequence[Any], symbols: Symbols) -> Sequence[Any]:
         records, can_retry = torch.is_grad_enabled(), True

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from attnfast.profiling.instruments import device_name
+from attnfast.profiling.machine import device_name
 from attnfast.support.tables import table
 from benchmarks.sweep.drawing import MODES, PRECISIONS, Draw
 from benchmarks.sweep.features import FEATURES

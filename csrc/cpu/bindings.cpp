@@ -50,14 +50,16 @@ PYBIND11_MODULE(_cpu, module) {
     return std::all_of(pairs.begin(), pairs.end(), [](const auto& x) { return x.is_equal(); });
   });
   module.def("run_program", [](std::string_view instruction_set, std::string_view code,
-                               const std::vector<int64_t>& sizes, const py::list& tensors) {
+                               const std::vector<int64_t>& sizes, const py::list& tensors,
+                               py::handle on_call) {
     std::vector<dlpack::View> buffers;
     for (const py::handle tensor : tensors)
       buffers.push_back(tensor_reader().view_of(tensor, "a buffer"));
     const cpu::program::Program program(cpu::build_named(instruction_set), code, sizes, buffers);
+    const cpu::program::Observer observer = observer_of(on_call);
     py::gil_scoped_release released;
     bool is_complete = false;
-    cpu::with_team([&] { is_complete = program.run(); });
+    cpu::with_team([&] { is_complete = program.run(observer); });
     return is_complete;
   });
   bind_search(module);

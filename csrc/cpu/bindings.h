@@ -3,6 +3,7 @@
 
 #include "common/binding.h"
 #include "cpu/decoding/call.h"
+#include "cpu/program/program.h"
 
 namespace attnfast {
 
@@ -29,6 +30,15 @@ inline cpu::decoding::Call call_of(const cpu::decoding::Options& options,
     builder.add(name, tensor_reader().view_of(tensor, name));
   }
   return builder.call();
+}
+
+// None gives an observer that is never called.
+inline cpu::program::Observer observer_of(pybind11::handle function) {
+  if (function.is_none()) return {};
+  return [function](int64_t stage, int64_t place) {
+    const pybind11::gil_scoped_acquire held;
+    function(stage, place);
+  };
 }
 
 void bind_search(pybind11::module_& module);

@@ -6,8 +6,7 @@ from attnfast.cli import demo
 
 
 @pytest.fixture(autouse=True)
-def brief(monkeypatch):
-    monkeypatch.setattr(demo, "_SECONDS", 0)
+def brief(monkeypatch, brief_profiles):
     monkeypatch.setattr(demo, "_STEPS", 6)
 
 
@@ -15,15 +14,13 @@ def test_each_row_sets_the_kernels_against_plain_pytorch(attnfast, cpu, monkeypa
     """On this clock a run takes 2 ms if it reached the kernels and 8 if not, so a row shows 4.0x
     only if its two columns timed what their titles say."""
 
-    def milliseconds(runs, _):
-        times = []
-        for run in runs:
+    def time_in_turns(contenders):
+        for contender in contenders:
             cpu.calls.clear()
-            run()
-            times.append(2 if cpu.calls else 8)
-        return times
+            contender.seconds()
+            contender.timing.ms = 2 if {call[0] for call in cpu.calls} - {"conclude"} else 8
 
-    monkeypatch.setattr(demo, "_milliseconds", milliseconds)
+    monkeypatch.setattr(demo, "time_in_turns", time_in_turns)
     with caplog.at_level("INFO", "attnfast"):
         result = attnfast("demo", "--lengths", 3, 6)
     assert caplog.messages.count("captured PlainDecoder.step") >= 2
@@ -33,19 +30,6 @@ def test_each_row_sets_the_kernels_against_plain_pytorch(attnfast, cpu, monkeypa
     assert names == ("inference", "training", "3", "6", "100 steps", "all at once")
     assert same[2:4] == ("8 of 8", "8 of 8")
     assert all(0 < float(difference) < 1e-5 for difference in differences)
-
-
-def test_the_clock_keeps_each_contenders_best_turn(monkeypatch):
-    now = [0.0]
-
-    def taking(*seconds):
-        turns = iter(seconds)
-        return lambda: now.append(now[-1] + next(turns))
-
-    monkeypatch.setattr(demo, "_SECONDS", 10)
-    monkeypatch.setattr(demo.time, "perf_counter", lambda: now[-1])
-    device = demo.torch.device("cpu")
-    assert demo._milliseconds([taking(5, 4), taking(1, 2)], device) == [4000, 1000]
 
 
 def test_the_demo_says_when_no_fused_backend_can_serve(attnfast, monkeypatch):

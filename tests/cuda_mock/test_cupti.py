@@ -1,6 +1,5 @@
 """What torch's profiler sees on the mock."""
 
-import contextlib
 import ctypes
 import itertools
 import time
@@ -11,14 +10,14 @@ from torch._C._profiler import _RecordFunctionFast
 from torch.autograd import DeviceType
 
 import attnfast
-from attnfast.profiling.instruments import profiler
+from attnfast.profiling.recorder import torch_profiler
 from tests.cuda_mock import machine
 from tests.cuda_mock.decoders import tutorial
 
 
 class Trace:
     def __init__(self, run):
-        with profiler(torch.device("cuda")) as recording, machine.watched() as self.log:
+        with torch_profiler(torch.device("cuda")) as recording, machine.watched() as self.log:
             run()
         events = sorted(recording.profiler.kineto_results.events(), key=lambda x: x.start_ns())
         events = [x for x in events if not x.is_user_annotation()]
@@ -123,8 +122,7 @@ def test_the_host_waits_for_slow_work(name, wait):
 def test_without_a_profiler_work_takes_no_time():
     x = torch.empty(8, device="cuda")
     assert Trace(x.neg_).work[0].duration_ns() == pytest.approx(2000, rel=0.01)
-    for around in contextlib.nullcontext(), profiler(torch.device("cpu")):
-        with around, machine.work_taking(microseconds=10e6):
-            start = time.perf_counter()
-            x.neg_().cpu()
-            assert time.perf_counter() - start < 5
+    with machine.work_taking(microseconds=10e6):
+        start = time.perf_counter()
+        x.neg_().cpu()
+        assert time.perf_counter() - start < 5

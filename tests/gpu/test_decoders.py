@@ -5,13 +5,10 @@ import json
 
 import pytest
 import torch
-from torch.autograd import DeviceType
 
 import attnfast
 from attnfast import heuristics
 from attnfast.cli import main
-from attnfast.profiling import instruments
-from attnfast.profiling.decoding import PARTS, Decoding
 from attnfast.rnnsearch import ModelConfig, RNNsearch, TrainingConfig, train
 from benchmarks import plain_steps
 from tests.cuda_mock.decoders import Loop
@@ -82,24 +79,11 @@ def test_small_gradients_reach_the_encoder_under_bfloat16(gpu):
 
 
 @pytest.mark.parametrize("graph", [[], ["--cuda-graph"]])
-def test_the_profiler(gpu, tmp_path, graph):
+def test_the_profile_command(gpu, tmp_path, brief_profiles, graph):
     options = ["--device", "cuda", "--backends", gpu.backend, "--json", str(tmp_path / "p.json")]
-    sizes = ["--lengths", "5", "--steps", "2", "--batch", "1"]
-    assert main(["profile", str(toy.FORMAT_1), *options, *sizes, *graph]) == 0
-    (row,) = json.loads((tmp_path / "p.json").read_text())["rows"]
-    assert all(row["backends"][gpu.backend]["split_ms"][part] > 0 for part in PARTS)
-
-
-def test_the_profilers_parts_add_up_to_the_time_of_all_kernels(gpu):
-    gpu.need_hardware("the mock has no CUPTI")
-    model = RNNsearch(ModelConfig(20, 20, 16, 16, 16)).to(gpu.device).eval()
-    job = Decoding(model, [[5] * 300] * 2, gpu.backend)
-    job.run_in_ranges()
-    gpu.calls.clear()
-    with instruments.profiler(model.device) as recording:
-        job.run_in_ranges()
-    events = recording.events()
-    kernels = [x for x in events if x.device_type == DeviceType.CUDA and not x.is_user_annotation]
-    parts = instruments.busy_totals(events, PARTS, "device")
-    assert {"advance", "top_tokens"} <= {x.name for x in kernels} and "attend" in gpu.kernels_run
-    assert sum(parts.values()) == pytest.approx(sum(x.device_time for x in kernels) / 1000)
+    options += ["--lengths", "5", "--steps", "3", "--batch", "1", "--trace", str(tmp_path / "t")]
+    assert main(["profile", str(toy.FORMAT_1), *options, *graph]) == 0
+    (run,) = json.loads((tmp_path / "p.json").read_text())["runs"]
+    assert {"attention: attend", "decoder: cell", "CUDA graphs"} <= run["fused_parts"].keys()
+    assert 0 < run["fused_busy_ms"] <= run["fused_ms"] and run["fused_launches"] > 3
+    assert "attend" in gpu.kernels_run

@@ -101,6 +101,19 @@ def test_sizes_and_numbers_of_a_trace():
         assert compiler_internals.numbers_in(real) == [[1.5]]
 
 
+def test_what_a_profile_uses():
+    layer, calls = nn.ReLU(), []
+    with internals.intercepting_module_calls(lambda *x: calls.append(x[0]) or x[1](*x[2], **x[3])):
+        assert layer(-torch.ones(1)) == 0 and getattr(nn.Module, internals.INTERCEPTED_CALL)
+    layer(torch.ones(1))
+    assert calls == [layer]
+    with torch.profiler.profile() as profile:
+        with internals.unprofiled():
+            torch.eye(1)
+        torch.empty(1)
+    assert [x.name for x in profile.events() if "aten" in x.name] == ["aten::empty"]
+
+
 def test_modes():
     assert not (internals.count_dispatch_modes() or internals.is_profiling())
     assert not (internals.is_transformed() or internals.is_tracing())

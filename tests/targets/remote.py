@@ -90,7 +90,7 @@ class Remote:
         head = _text(variant) + _text(f"decoding {kernel}") + struct.pack("6q3d", *options)
         self._call(head, tensors, _described, {*OUTPUTS[kernel.split("+")[0]], *UPDATED})
 
-    def run_program(self, variant, code, sizes, buffers):
+    def run_program(self, variant, code, sizes, buffers, _observer):
         numbers = struct.pack(f"{len(sizes) + 1}q", len(sizes), *sizes)
         head = _text(variant) + _text("program") + struct.pack("q", len(code)) + code + numbers
         is_complete = torch.zeros(1, dtype=torch.bool)

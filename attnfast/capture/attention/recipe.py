@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, fx
 
 from attnfast.core.torch_internals import storage_of
-from attnfast.runtime.fx_graphs import SYMBOLIC, example
+from attnfast.runtime.fx_graphs import PRODUCTS, SYMBOLIC, example, is_weight, name_of
 
 
 class Miss(Exception):
@@ -87,9 +87,10 @@ class Writer:
     def _call(self, before: fx.Node, function: Callable[..., Any], *arguments: Any) -> fx.Node:
         with self.graph.inserting_before(before):
             node = self.graph.call_function(function, arguments)
+        origin = _origin_of_a_product(node) or before
         for key in ("stack_trace", "nn_module_stack"):
-            if key in before.meta:
-                node.meta[key] = before.meta[key]
+            if key in origin.meta:
+                node.meta[key] = origin.meta[key]
         return node
 
     def _size(self, expression: Any, before: fx.Node) -> Any:
@@ -111,3 +112,13 @@ class Writer:
         how = operator.add if expression.is_Add else operator.mul
         join = functools.partial(self._call, before, how)
         return functools.reduce(join, [self._size(part, before) for part in parts])
+
+
+def _origin_of_a_product(node: fx.Node) -> fx.Node | None:
+    """Where the user's code applies the layer that this node applies anew, if it is a product."""
+    if name_of(node) not in PRODUCTS or len(node.all_input_nodes) < 2:
+        return None
+    weight = node.all_input_nodes[1]
+    while weight.all_input_nodes:
+        weight = weight.all_input_nodes[0]
+    return next(iter(weight.users)) if is_weight(weight) else None

@@ -46,7 +46,7 @@ def _in_place(operation: Operation) -> list[Operation]:
     if operation.name == "copy":
         del arguments["self"]
     edit = operation._replace(arguments=arguments, results=(part,), is_in_place=True)
-    copy = copy_of(whole, new)._replace(module=edit.module, line=edit.line)
+    copy = copy_of(whole, new).with_origin_of(edit)
     return [edit] if new.buffer == whole.buffer else [copy, edit]
 
 

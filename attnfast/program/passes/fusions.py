@@ -1,5 +1,7 @@
 """Joins products, cells and embeddings with the operations around them."""
 
+from typing import Any
+
 from attnfast.program.ir import Operation, Program, View, views_in, written_by
 from attnfast.program.passes.simplify import needed_by
 
@@ -103,6 +105,8 @@ def merge_products(program: Program) -> Program:
         if (other := merged.setdefault(key, operation)) is not operation:
             arguments = other.arguments | {"layers": [*other.arguments["layers"], layer]}
             results = other.results + operation.results
-            merged[key] = other._replace(arguments=arguments, results=results)
+            module = " + ".join(filter(None, [other.module, operation.module]))
+            origin: Any = {"module": module, "sources": other.sources + operation.sources}
+            merged[key] = other._replace(arguments=arguments, results=results, **origin)
     last = [x for x in program.step if not any(x is other for other in first)]
     return program._replace(step=(*merged.values(), *last))

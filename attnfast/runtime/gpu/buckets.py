@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from attnfast.core import torch_internals
+from attnfast.core import events, torch_internals
 from attnfast.program.ir import View, extent, views_in, written_by
 from attnfast.runtime import definitions
 from attnfast.runtime.gpu import recording
@@ -135,6 +135,8 @@ def setting_of(device: torch.device) -> Hashable:
 def find(key: Hashable) -> Bucket | None:
     if (bucket := _kept.get(key)) is not None:
         bucket.last_use = next(_uses)
+        if events.is_profiling():
+            events.current.note_memory(bucket.nbytes)
     return bucket
 
 

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from attnfast import backends, heuristics
-from attnfast.core import kernels
+from attnfast.core import events, kernels
 from attnfast.program.ir import Operation, read_by, views_in, written_by
 from attnfast.program.passes.simplify import needed_by
 from attnfast.runtime import definitions
@@ -57,7 +57,7 @@ class GraphRunner(CallRunner):
         else:
             self._slow_call_cost -= self._slow_call_cost > 0
             bucket.load(inputs)
-            graph.replay()
+            graph.replay(lambda: bucket.run({at: inputs[at].detach() for at in self.weights}))
         for at, part in bucket.edited_parts:
             offset = inputs[at].storage_offset() + part.storage_offset()
             inputs[at].as_strided(part.shape, part.stride(), offset).copy_(part)
@@ -129,7 +129,8 @@ class _CallBucket(buckets.Bucket):
             self._refresh(copy, memory_of(weights[at]))
         for operation in executable.program.once:
             if id(operation) in self._skipped:
-                executable.launch(frame, operation, stale=self._stale)
+                with events.current.operation(operation, frame.size):
+                    executable.launch(frame, operation, stale=self._stale)
             else:
                 executable.run(frame, [operation])
         if self._skipped:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from attnfast.core import torch_internals
+from attnfast.core import events, torch_internals
 from attnfast.runtime.gpu import cuda_runtime
 from attnfast.runtime.refusal import Refusal, StepFailed
 
@@ -77,8 +77,12 @@ class Graph:
             self._graph.capture_end()
             pool.nbytes = sum(map(len, pool.segments()))
 
-    def replay(self) -> None:
-        torch_internals.profiled("attnfast graph", self._graph.replay)
+    def replay(self, work: Callable[[], object]) -> None:
+        """`work` is what it has recorded, which a profile runs in its place to see the parts."""
+        if events.is_profiling():
+            events.current.replay(self._graph.replay, work)
+        else:
+            self._graph.replay()
 
 
 class _Recorder:

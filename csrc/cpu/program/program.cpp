@@ -76,9 +76,12 @@ Program::Program(const Build& build, std::string_view code, const std::vector<in
   }
 }
 
-bool Program::run() const {
+bool Program::run(const Observer& observer, int64_t stage) const {
   try {
-    for (const auto& call : calls_) call();
+    for (size_t at = 0; at < calls_.size(); ++at) {
+      if (observer) observer(stage, at);
+      calls_[at]();
+    }
   } catch (const std::out_of_range&) {
     return false;
   }

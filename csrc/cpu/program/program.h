@@ -8,6 +8,9 @@
 
 namespace attnfast::cpu::program {
 
+// Is told of each call before it runs: the number of its list, and its place in that.
+using Observer = std::function<void(int64_t stage, int64_t place)>;
+
 class Program {
  public:
   Program() = default;
@@ -16,7 +19,8 @@ class Program {
           const std::vector<dlpack::View>& buffers);
 
   // Returns false, and stops, if a call takes an index from a tensor that is out of range.
-  bool run() const;
+  // Products that run together count as one call.
+  bool run(const Observer& observer = {}, int64_t stage = 0) const;
 
  private:
   std::vector<std::function<void()>> calls_;

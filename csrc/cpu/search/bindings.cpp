@@ -145,13 +145,15 @@ void bind_search(py::module_& module) {
            py::keep_alive<1, 2>(), py::keep_alive<1, 3>(), py::keep_alive<1, 5>())
       // With 0 threads it runs on torch's.
       .def("run",
-           [](Loop& loop, int64_t steps, int64_t threads) {
+           [](Loop& loop, int64_t steps, int64_t threads, py::handle on_call) {
+             const cpu::program::Observer observer = observer_of(on_call);
              py::gil_scoped_release released;
              int status = 0;
-             const auto lead = [&] { status = loop.run(steps); };
+             const auto lead = [&] { status = loop.run(steps, observer); };
              threads ? cpu::with_own_team(threads, lead) : cpu::with_team(lead);
              return status;
            })
+      .def("own_bytes", &Loop::own_bytes)
       .def("rows", [](const Loop& loop) { return loop.rows; })
       .def("state", [](const Loop& loop,
                        size_t at) { return copy_of(loop.state(at).data, loop.state(at).size); })

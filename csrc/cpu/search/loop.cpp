@@ -43,6 +43,12 @@ Loop::Loop(const Plan& plan, Search& search, Integers symbols, const std::vector
   }
 }
 
+int64_t Loop::own_bytes() const {
+  int64_t bytes = 0;
+  for (const Buffer& buffer : buffers_) bytes += buffer.owned ? buffer.size : 0;
+  return bytes;
+}
+
 int64_t Loop::size_at(int64_t place) const {
   require(static_cast<size_t>(place) < sizes_.size(), "the sizes that it names");
   return sizes_[place];
@@ -112,29 +118,31 @@ void Loop::bind() {
 }
 
 // Returns false at a bad index.
-bool Loop::prepare_step() {
+bool Loop::prepare_step(const program::Observer& observer) {
   if (is_ready_) return true;
   bind();
   write_tokens();
-  const auto run_code = [&](const std::string& code) {
-    return program::Program(search_.build, code, sizes_, views_).run();
+  const auto run_code = [&](const std::string& code, Stage stage) {
+    return program::Program(search_.build, code, sizes_, views_).run(observer, stage);
   };
-  has_begun_ = has_begun_ || run_code(plan_.once);
-  return is_ready_ = has_begun_ && run_code(plan_.for_each_shape);
+  has_begun_ = has_begun_ || run_code(plan_.once, kOnce);
+  return is_ready_ = has_begun_ && run_code(plan_.for_each_shape, kForEachShape);
 }
 
-Loop::Status Loop::run(int64_t steps) {
+Loop::Status Loop::run(int64_t steps, const program::Observer& observer) {
   const auto deadline = std::chrono::steady_clock::now() + kTimeSlice;
   for (; steps > 0 && !is_over_; --steps) {
-    if (!prepare_step() || !step_.run()) return kMetBadIndex;
-    conclude();
+    if (!prepare_step(observer) || !step_.run(observer, kStep)) return kMetBadIndex;
+    conclude(observer);
     if (std::chrono::steady_clock::now() > deadline) break;
   }
   return is_over_ ? kIsOver : kGoesOn;
 }
 
-void Loop::conclude() {
+void Loop::conclude(const program::Observer& observer) {
+  if (observer) observer(kRanking, 0);
   search_.conclude(ranking_);
+  if (observer) observer(kBookkeeping, 0);
   rows += batch_ * beams_;
   for (size_t at = 0; at < outputs.size(); ++at) {
     const decoding::Call& c = step_outputs_[at];

@@ -32,6 +32,7 @@ struct Bytes {
 class Loop {
  public:
   enum Status { kGoesOn, kIsOver, kMetBadIndex };
+  enum Stage { kOnce, kForEachShape, kStep, kRanking, kBookkeeping };
 
   // It allocates each buffer that `given` lacks. It writes to the tokens and the state where they
   // lie, and leaves the other inputs as they are. Unless it repeats, it makes a single token.
@@ -40,13 +41,15 @@ class Loop {
 
   // Up to this many steps, and fewer after a while, so that Python can answer signals. It is over
   // when the search is, or when the plan cannot make the next step. Call it within a team.
-  Status run(int64_t steps);
+  Status run(int64_t steps, const program::Observer& observer);
 
   // The rows of one part of the next step's state.
   Bytes state(size_t at) const { return state_.at(at); }
   // The rows of each output, of all steps so far.
   std::vector<std::vector<char>> outputs;
   int64_t rows = 0;
+  // Of the buffers that it has allocated.
+  int64_t own_bytes() const;
 
  private:
   struct Buffer : Bytes {
@@ -56,8 +59,8 @@ class Loop {
   void evaluate(int64_t batch, int64_t beams);
   void allocate();
   void bind();
-  bool prepare_step();
-  void conclude();
+  bool prepare_step(const program::Observer& observer);
+  void conclude(const program::Observer& observer);
   void write_tokens();
   void move_state(bool is_same_shape);
   void drop_sentences();
