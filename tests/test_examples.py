@@ -11,6 +11,7 @@ from examples import (
     convex_hull,
     export_recogniser,
     pointer_tours,
+    profile_decoder,
     sort_sets,
     speech_with_lm,
     transformer_scores,
@@ -31,6 +32,15 @@ def test_the_true_hulls_close_and_keep_every_point_on_their_left():
         edges, rays = corners.diff(dim=0)[:, None], cloud - corners[:-1, None]
         assert len(corners) > 3 and torch.equal(corners[0], corners[-1])
         assert (edges[..., 0] * rays[..., 1] >= edges[..., 1] * rays[..., 0]).all()
+
+
+@pytest.mark.parametrize("changed", [[], ["--changed"]])
+def test_the_profile_that_the_manual_walks_through(cpu, capsys, brief_profiles, changed):
+    profile_decoder.main(["--lengths", "200", *changed])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert ("profile_decoder.py:25: Speller.step runs as written" in shown) != bool(changed)
+    assert ("score: scores (profile_decoder.py:24)" in shown) == bool(changed)
+    assert "profile_decoder.py:23: of_frames gets the same input" in shown
 
 
 def test_sort_sets(cpu, capsys):
