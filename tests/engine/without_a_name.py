@@ -20,6 +20,8 @@ from torch import nn
 UNREACHED = ("_cuda_", "_inductor", "_thnn_", "compiled_autograd")
 # The layers have a stand-in for these, with which nothing else changes.
 SPARE = ("_is_exporting_flag", "_ops.aten")
+# Only a profile's traces use these. Without one, it gives the totals and reports the error.
+OF_A_PROFILE = ("torch.autograd._enable_record_function", "torch._C._dynamo.eval_frame")
 
 
 def is_ours(frame):
@@ -86,7 +88,8 @@ def check_without(name):
         is_on = use_attnfast()
     said = [str(x.message) for x in caught if "attnfast" in str(x.message)]
     assert len(said) == (not is_on), said
-    assert not is_on or any(x in name for x in UNREACHED + SPARE), "the engine is on"
+    is_needless = name in OF_A_PROFILE or any(x in name for x in UNREACHED + SPARE)
+    assert not is_on or is_needless, "the engine is on"
 
 
 torch.set_num_threads(1)

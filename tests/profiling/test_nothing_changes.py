@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import gc
 import os
+import pkgutil
 import random
 import resource
 import warnings
@@ -284,6 +285,19 @@ def test_the_guess_at_a_long_networks_trace_is_near_its_size(trains, is_packed):
     with recorder.installed(), torch_profiler(CPU, with_shapes=True) as profiler:
         run()
     assert 0.5 < seen.operators / len(profiler.profiler.kineto_results.events()) < 2
+
+
+@pytest.mark.parametrize(
+    "name", ["torch.autograd._enable_record_function", "torch._C._dynamo.eval_frame._FrameAction"]
+)
+def test_a_torch_without_a_name_that_tracing_needs_still_gives_totals(monkeypatch, name):
+    network = nn.GRU(1, 1)
+    monkeypatch.setattr("attnfast.capture.cache.Engine.failure", "this test needs no capture")
+    owner, _, attribute = name.rpartition(".")
+    monkeypatch.delattr(pkgutil.resolve_name(owner), attribute)
+    profile = attnfast.profile(network, torch.no_grad()(lambda: network(torch.ones(3, 1))))
+    (result,) = profile.to_dict()["runs"]
+    assert result["eager_ms"] > 0 and attribute in result["eager_error"]
 
 
 def test_no_trace_waits_for_the_collector():
