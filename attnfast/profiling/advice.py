@@ -55,7 +55,7 @@ def advice_for(eager: Trace | None, fused: Trace | None, seen: Inspection) -> li
         if advice.share >= _LEAST_SHARE and not any(_is_said(advice, x, fused) for x in chosen):
             chosen.append(advice)
     has_weights = eager is not None and next(eager.contender.model.parameters(), None) is not None
-    is_unseen = has_weights and eager and not eager.typical.calls and not seen.products
+    is_unseen = has_weights and eager and not eager.typical.calls and not seen.has_used_weights
     return [*[_UNSEEN] * bool(is_unseen), *map(str, chosen)][:_MOST_LINES]
 
 

@@ -48,6 +48,7 @@ class Inspection(TorchFunctionMode):
         self.products: dict[tuple[object, ...], Product] = {}
         self.waits: collections.Counter[str] = collections.Counter()  # by the user's line
         self.operators = 0  # about as many as a trace would hold
+        self.has_used_weights = False
         self._weights = {id(x): name for name, x in model.named_parameters()}
         self._last_inputs: dict[int, list[Tensor]] = {}  # by the id of their product
         self._names, self._device, self._is_comparing = ModuleNames(model), device, False
@@ -88,6 +89,7 @@ class Inspection(TorchFunctionMode):
         name = getattr(function, "__name__", "")
         if name != "__get__":
             self.operators += _operators_in(name, args)
+            self.has_used_weights |= any(id(x) in self._weights for x in args)
         if name not in _PRODUCTS or not (product := self._repeating(args)):
             return function(*args, **(kwargs or {}))
         wait_for(self._device)

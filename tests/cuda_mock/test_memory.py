@@ -20,7 +20,7 @@ def test_the_mock_sees_a_graph_use_freed_memory():
     (graph,) = [bucket.step.graph for bucket in buckets._kept.values()]
     model.output.weight = nn.Parameter(model.output.weight.clone())
     with machine.watched() as log:
-        graph.replay()
+        graph.replay(work=None)
     assert machine.freed_addresses(log)
 
 
