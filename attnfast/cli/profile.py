@@ -60,7 +60,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="reference is eager PyTorch (default: that, and the device's fused backend)",
     )
     parser.add_argument(
-        "--cuda-graph", action="store_true", help="fail unless each step is a graph"
+        "--cuda-graph", action="store_true", help="report an error if a step is no graph"
     )
     parser.add_argument(
         "--memory-gb", type=float, metavar="X", help="skip what needs more (default: what is free)"

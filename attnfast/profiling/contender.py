@@ -25,10 +25,10 @@ Run = Callable[[], object]
 # A first step gets its own capture after a few runs, so fewer turns would miss that.
 _TURNS, _TURNS_OF_A_LONG_RUN, _SECONDS_OF_LONG_RUNS = 5, 3, 0.5
 _SECONDS, _ENOUGH_RUNS = 0.3, 500  # for each contender, over all turns
+_TURN_SECONDS = 0.02
 # A turn's first run finds the heap and the caches as another contender has left them. It counts
-# only if it is this long.
-_TURN_SECONDS, _SECONDS_TO_GO_ALONE = 0.02, 0.5
-_LONG_MS = 500
+# only if it is this long. Such a run is also traced once, and not several times.
+_LONG_SECONDS = 0.5
 
 
 class Contender:
@@ -44,8 +44,7 @@ class Contender:
 
     @property
     def is_long(self) -> bool:
-        """Whether its runs are so long that each one should be spared that can be."""
-        return (self.timing.ms or 0) > _LONG_MS
+        return (self.timing.ms or 0) > 1000 * _LONG_SECONDS
 
     def result(self) -> object:
         """Run once, and return what the run does."""
@@ -117,7 +116,7 @@ def time_in_turns(contenders: Sequence[Contender], show: Callable[[str], object]
 def _turn_of(contender: Contender) -> list[float]:
     """The seconds of each run, or nothing after a capture, which outdates the earlier ones too."""
     seconds: list[float] = []
-    while sum(seconds) < (_TURN_SECONDS if len(seconds) > 1 else _SECONDS_TO_GO_ALONE):
+    while sum(seconds) < (_TURN_SECONDS if len(seconds) > 1 else _LONG_SECONDS):
         if (elapsed := contender.seconds()) is None:
             return []
         seconds.append(elapsed)

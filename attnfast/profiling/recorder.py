@@ -109,7 +109,7 @@ class Recorder(events.Events):
             modules = self._modules_of(operation)
             # A layer that is served alone has no line of the user's within it.
             line = operation.line or (users_line() if thread.running else None)
-            name = operation._replace(line=line).label(" + ".join(filter(None, modules)))
+            name = operation._replace(module=" + ".join(filter(None, modules)), line=line).label()
             self.labels[name] = Label(Kind.OPERATION, modules, operation)
             known = self._known[key] = name, operation  # which keeps its id taken
         if not (self._counts_work and operation.arguments):

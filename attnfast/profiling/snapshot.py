@@ -166,11 +166,12 @@ def _by_its_bytes(tensor: Tensor) -> Undo:
 def _by_its_version(tensor: Tensor) -> Undo:
     if tensor.is_inference():
         return int
-    kept, versions = tensor.detach().clone(), [version(tensor)]
+    kept, unchanged = tensor.detach().clone(), version(tensor)
 
     def undo() -> None:
-        if version(tensor) != versions[-1]:
-            versions.append(version(tensor.copy_(kept)))
+        nonlocal unchanged
+        if version(tensor) != unchanged:
+            unchanged = version(tensor.copy_(kept))
 
     return undo
 

@@ -120,10 +120,10 @@ class Operation(NamedTuple):
         """The operator's name without its namespace, its overload or a trailing underscore."""
         return self.name.split(".")[1].removesuffix("_") if "." in self.name else self.name
 
-    def label(self, module: str | None = None) -> str:
+    def label(self) -> str:
         """Its name in a profile, such as "attention.score: scores (decoder.py:31)"."""
-        module, kind = self.module if module is None else module, self.kind.strip("_")
-        name = f"{module}: {kind}" if module else kind
+        kind = self.kind.strip("_")
+        name = f"{self.module}: {kind}" if self.module else kind
         return f"{name} ({os.path.basename(self.line)})" if self.line else name
 
     def with_origin_of(self, other: "Operation") -> "Operation":

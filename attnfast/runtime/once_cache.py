@@ -21,7 +21,6 @@ from attnfast.program.sizes import value_of
 from attnfast.runtime import fx_graphs
 from attnfast.runtime.state import HOISTED, CaptureState, Note, Symbols, hoisted
 
-CHECK = "freshness check"  # what a profile calls the comparison
 _PRODUCTS = PRODUCTS | fx_graphs.PRODUCTS
 _OF_A_LAYER = re.compile(r"\._modules\[.*\._(parameters|buffers)\[")
 _INTEGERS = {x.itemsize: x for x in (torch.uint8, torch.int16, torch.int32, torch.int64)}
@@ -47,7 +46,7 @@ class OnceCache:
         self._rows = None if rows is None else places(rows)
         self._fixed = list(map(places, sorted(symbols_in([compared, once]) - {rows})))
         self.notes, self._symbols = _notes_on(program), program.symbols
-        check = Operation(CHECK, {"inputs": compared, "copies": compared}, ())
+        check = Operation("freshness check", {"inputs": compared, "copies": compared}, ())
         self._check = check.with_origin_of(next((x for x in once if x.kind in _PRODUCTS), once[0]))
         # Two captures whose `once` gives the same results get the same identity.
         buffers = list(dict.fromkeys([view.buffer for view in views_in(once)]))

@@ -128,11 +128,13 @@ class _CallBucket(buckets.Bucket):
         for at, copy in self._copies.items():
             self._refresh(copy, memory_of(weights[at]))
         for operation in executable.program.once:
-            if id(operation) in self._skipped:
+            if id(operation) not in self._skipped:
+                executable.run(frame, [operation])
+            elif events.is_profiling():
                 with events.current.operation(operation, frame.size):
                     executable.launch(frame, operation, stale=self._stale)
             else:
-                executable.run(frame, [operation])
+                executable.launch(frame, operation, stale=self._stale)
         if self._skipped:
             self._stale.zero_()
         executable.run_step(frame)
