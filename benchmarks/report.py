@@ -41,7 +41,7 @@ def write(results, target):
 
 
 def pages(docs):
-    return [*docs.glob("*.md"), *docs.parent.glob("README.md")]
+    return [*docs.rglob("*.md"), *docs.parent.glob("README.md")]
 
 
 def published():

@@ -1,1 +1,4 @@
-"""The Triton kernels, installed as `attnfast.triton_kernels`. docs/triton.md has their design."""
+"""The Triton kernels, installed as `attnfast.triton_kernels`.
+
+docs/internals/triton.md has their design.
+"""

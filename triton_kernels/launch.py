@@ -20,7 +20,7 @@ def _alignment(*sizes_and_strides: int) -> int:
 
 
 class AttentionPlanner(Planner):
-    """Plans one call of the kernel contract in docs/architecture.md, on the current device."""
+    """Plans one kernel call on the current device. See docs/internals/architecture.md."""
 
     def __init__(
         self,

@@ -52,7 +52,7 @@ ACTIVATION_BACKWARD = (Tile(128, 1, 32, 64), Tile(128, 8, 4, 64))
 # A product of more rows is cuBLAS's, and a search with more slots or ends is torch's.
 MOST_ROWS, MOST_SLOTS = 16, 32
 # Rows, inputs and outputs: for one row, for a few, and for a product that is skipped while fresh.
-# The first two and the next were timed on an H200: see docs/triton.md.
+# The first two and the next were timed on an H200: see docs/internals/triton.md.
 PRODUCT = (Tile(128, 1, 1024, 4), Tile(128, 8, 128, 8, stages=4), Tile(128, 64, 32, 64))
 # Rows, inputs and tokens.
 SHORTLIST = Tile(128, MOST_ROWS, 64, 64)

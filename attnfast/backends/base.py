@@ -1,8 +1,8 @@
 """The interface between the operators and the kernels.
 
 A backend declares its features, and implements `unavailable`, `supports` and `run`. The other
-methods lay out the inputs and allocate the outputs, once for all backends. docs/architecture.md has
-the contract of each kernel.
+methods lay out the inputs and allocate the outputs, once for all backends.
+docs/internals/architecture.md has the contract of each kernel.
 """
 
 import functools

@@ -1,7 +1,7 @@
 """The one record in which the tensors of a call travel.
 
 Operator schemas, saved tensors, gradients and the handling of batch dimensions all derive from it.
-docs/architecture.md says how to add an operand.
+docs/internals/architecture.md says how to add an operand.
 """
 
 import enum

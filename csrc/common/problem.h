@@ -1,5 +1,5 @@
 // One kernel call: sizes, options, pointers and strides. It knows neither torch nor Python.
-// docs/architecture.md says what each kernel reads and writes.
+// docs/internals/architecture.md says what each kernel reads and writes.
 #pragma once
 
 #include <cstdint>

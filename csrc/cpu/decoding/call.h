@@ -1,5 +1,6 @@
 // One call of a kernel that surrounds attention in a decoder: a product, a cell, or the search.
-// It knows neither torch nor Python. docs/architecture.md says what each kernel reads and writes.
+// It knows neither torch nor Python. docs/internals/architecture.md says what each kernel reads and
+// writes.
 #pragma once
 
 #include "common/dlpack.h"
