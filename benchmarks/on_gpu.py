@@ -38,6 +38,17 @@ chips = {"%d%d" % torch.cuda.get_device_capability(x) for x in range(torch.cuda.
 card = torch.cuda.get_device_name() if chips else sys.exit("torch sees no GPU")
 print(json.dumps({"card": card, "torch": torch.__version__, "architectures": ",".join(chips)}))
 """
+# `attnfast profile` records a row's error and exits with 0, since its other rows are still of use.
+FAIL_ON_ERRORS = """
+import json, pathlib, sys
+errors = [
+    f"length {run['length']}, {name}: {error}"
+    for run in json.loads(pathlib.Path(sys.argv[1]).read_text())["runs"]
+    for name, error in run.items()
+    if name.endswith("_error") and error
+]
+sys.exit("\\n".join(errors) or 0)
+"""
 
 
 class Together(list):
@@ -94,8 +105,10 @@ class Steps:
 
     def profile(self):
         brief = ["tests/rnnsearch/format1", "--lengths", 3, "--steps", 2] * self.rehearse
-        saved = ["--json", self.out / "profile.json"]
-        yield [*PYTHON, "attnfast", "profile", "--device", "cuda", "--cuda-graph", *brief, *saved]
+        saved = self.out / "profile.json"
+        options = ["--device", "cuda", "--cuda-graph", "--json", saved]
+        yield [*PYTHON, "attnfast", "profile", *brief, *options]
+        yield [sys.executable, "-c", FAIL_ON_ERRORS, saved]
 
     def decoders(self):
         yield self._benchmarks("options", "test_translator", "not beam_decoding", "training")

@@ -9,6 +9,8 @@ import time
 
 import pytest
 
+from attnfast.profiling.report import Profile
+from attnfast.profiling.results import EAGER, FUSED, Row, Timing
 from benchmarks import gpu_targets, on_gpu
 
 CARD = json.dumps({"card": "H", "torch": "2", "architectures": "90"})
@@ -106,6 +108,24 @@ def test_without_a_gpu_it_fails(monkeypatch, tmp_path, capsys):
 def test_both_gpu_backends_must_pass_the_check(tmp_path):
     (commands,) = on_gpu.Steps(tmp_path, rehearse=False).check()
     assert [command[-1] for command in commands] == ["cuda", "triton"]
+
+
+@pytest.mark.parametrize("mode", [None, EAGER, FUSED])
+def test_an_error_in_a_row_of_the_profile_fails_its_step(run, tmp_path, capsys, mode):
+    rows = [Row(length, {EAGER: Timing(ms=2), FUSED: Timing(ms=1)}) for length in (10, 50)]
+    if mode:
+        rows[1].timings[mode] = Timing(error="no graph")
+    profile_step = on_gpu.Steps.profile
+
+    def without_profiling(steps):
+        profiling, *others = profile_step(steps)
+        saved = profiling[profiling.index("--json") + 1]
+        saved.write_text(json.dumps(Profile({}, None, rows, [], True).to_dict()))
+        return others
+
+    expected = (1, ["passed", "FAILED"]) if mode else (0, ["passed", "passed"])
+    assert run(profile=without_profiling) == expected
+    assert (f"length 50, {mode}_error: no graph" in capsys.readouterr().out) == bool(mode)
 
 
 def test_each_target_is_set_beside_its_figure(tmp_path):
