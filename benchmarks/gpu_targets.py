@@ -1,9 +1,6 @@
-"""Sets what `make gpu` has measured so far beside the targets. A miss fails nothing."""
+"""The headline ratios among the results that `make gpu` has saved so far."""
 
 import json
-
-SPEED_UPS = {"eager": 8, "reduce-overhead": 2}
-SHARE_OF_COPY_RATE = 0.85
 
 
 def _entries(path, key):
@@ -11,30 +8,26 @@ def _entries(path, key):
 
 
 def rows_of(results):
-    """(what, measured, target). A figure that is absent is None."""
+    """Each ratio's name and value, which is None if its step has not saved it."""
     seconds = {
         (x["group"], x["extra_info"]["contender"]): x["stats"]["median"]
         for x in _entries(results / "translator.json", "benchmarks")
     }
     for workload in ("one sentence", "400 tokens"):
-        for peer, target in SPEED_UPS.items():
+        for peer in ("eager", "reduce-overhead"):
             other, own = (
                 seconds.get((f"RNNsearch, {workload}, float32", x)) for x in (peer, "fused")
             )
-            yield f"{workload}, over {peer}", other and own and other / own, target
+            yield f"{workload}, over {peer}", other and own and other / own
     timings = _entries(results / "headline.json", "microseconds")
     shares = {(x["workload"], x["contender"]): x.get("share of copy rate") for x in timings}
     for workload in ("step", "one long sentence"):
         share = shares.get((f"{workload}, float32", "fused"))
-        yield f"{workload}, share of the copy rate", share, SHARE_OF_COPY_RATE
+        yield f"{workload}, share of the copy rate", share
 
 
 def report(results):
-    lines = []
-    for name, measured, target in rows_of(results):
-        if measured is None:
-            lines.append(f"{name}: not measured\n")
-        else:
-            verdict = "met" if measured >= target else "MISSED"
-            lines.append(f"{name}: {measured:.2f}, and the target of {target} is {verdict}\n")
-    return "".join(lines)
+    return "".join(
+        f"{name}: {'not measured' if ratio is None else f'{ratio:.2f}'}\n"
+        for name, ratio in rows_of(results)
+    )

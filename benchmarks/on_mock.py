@@ -57,13 +57,13 @@ def with_results(first_beams):
 def searches():
     translator = decoders.Translator()
     workloads = {
-        "translator, 1 sentence": (translator.searcher(1), 10, 500),
-        "translator, 64 sentences": (translator.searcher(64), 14, None),
-        "tutorial, greedy": (decoders.tutorial(beam=1), 12, 500),
-        "tutorial, beam 5": (decoders.tutorial(beam=5), 12, 500),
+        "translator, 1 sentence": translator.searcher(1),
+        "translator, 64 sentences": translator.searcher(64),
+        "tutorial, greedy": decoders.tutorial(beam=1),
+        "tutorial, beam 5": decoders.tutorial(beam=5),
     }
-    rows = [("Search", "Launches a token", "Target", "Host, us a search", "Target")]
-    for name, (search, most, longest) in workloads.items():
+    rows = [("Search", "Launches a token", "Host, us a search")]
+    for name, search in workloads.items():
         search()
         launches = token_replays(log_of(search))[0]
         for bucket in buckets._kept.values():
@@ -71,7 +71,7 @@ def searches():
         with mock.patch.object(TorchSearch, "first_beams", with_results(TorchSearch.first_beams)):
             assert len(search()[0][0].tokens) == TOKEN_COUNT - 1
             (taken,) = microseconds([(without_replays, search)], 10)
-        rows.append((name, launches, most, round(taken), longest or ""))
+        rows.append((name, launches, round(taken)))
     return rows
 
 
@@ -80,7 +80,7 @@ def without_replays():
 
 
 def steps():
-    rows = [("Step in fused", "Host, us", "Eager", "Share of eager's", "Target")]
+    rows = [("Step in fused", "Host, us", "Eager", "Share of eager's")]
     for name, kind, batch in [
         ("tutorial", plain_steps.Tutorial, 1),
         ("SLANeXt", plain_steps.Slanext, 8),
@@ -99,12 +99,12 @@ def steps():
             settings = lambda model=model: attnfast.fused(model), contextlib.nullcontext
             fused, eager = (x / STEPS for x in microseconds([(x, run) for x in settings], 2))
             title = f"{name}, batch {batch}, {'training' if trains else 'inference'}"
-            rows.append((title, round(fused), round(eager), round(fused / eager, 2), 1))
+            rows.append((title, round(fused), round(eager), round(fused / eager, 2)))
     return rows
 
 
 def layers():
-    rows = [("The layer with prepare and a mask", "Host, us a step", "Eager", "Gain", "Target")]
+    rows = [("The layer with prepare and a mask", "Host, us a step", "Eager", "Gain")]
     for batch, keys, width in [(1, 20, 128), (32, 50, 512)]:
         layer = attnfast.AdditiveAttention(width, width, width, device="cuda")
         peer = plain.Additive(layer)
@@ -125,11 +125,11 @@ def layers():
                 state, _ = step(state)
             return state.sum().backward() if torch.is_grad_enabled() else None
 
-        for mode, target in ((torch.no_grad, 2), (torch.enable_grad, 1.3)):
+        for mode in (torch.no_grad, torch.enable_grad):
             runs = [(mode, functools.partial(run, x)) for x in (ours, eager)]
             own, plain_time = (x / STEPS for x in microseconds(runs, 2))
             title = f"batch {batch}, {'inference' if mode is torch.no_grad else 'training'}"
-            rows.append((title, round(own), round(plain_time), round(plain_time / own, 2), target))
+            rows.append((title, round(own), round(plain_time), round(plain_time / own, 2)))
     return rows
 
 

@@ -15,14 +15,12 @@ ENVIRONMENT = {name: x for name, x in os.environ.items() if not name.startswith(
 ENVIRONMENT["PYTHONPYCACHEPREFIX"] = _BYTECODE.name
 
 
-def from_start_to_exit(checkout, *arguments, given=b""):
-    """Run Python there. Returns its seconds, its lines, and its peak of resident megabytes."""
+def from_start_to_exit(*arguments, given=b""):
+    """Run Python, and return its seconds, its lines of output and its peak resident megabytes."""
     with tempfile.TemporaryFile() as source, tempfile.TemporaryFile() as lines:
         source.write(given), source.seek(0)
         command, start = [sys.executable, *map(str, arguments)], time.perf_counter()
-        process = subprocess.Popen(
-            command, cwd=checkout, env=ENVIRONMENT, stdin=source, stdout=lines
-        )
+        process = subprocess.Popen(command, cwd=HERE, env=ENVIRONMENT, stdin=source, stdout=lines)
         _, status, usage = os.wait4(process.pid, 0)
         seconds, process.returncode = time.perf_counter() - start, status
         if status:
@@ -34,10 +32,10 @@ def from_start_to_exit(checkout, *arguments, given=b""):
 class Worker:
     """A script that reads the names of jobs, and prints each one's seconds and results as JSON."""
 
-    def __init__(self, checkout, script, *arguments):
+    def __init__(self, script, *arguments):
         command = [sys.executable, "-c", script, *map(str, arguments)]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        self.process = subprocess.Popen(command, cwd=checkout, env=ENVIRONMENT, text=True, **pipes)
+        self.process = subprocess.Popen(command, cwd=HERE, env=ENVIRONMENT, text=True, **pipes)
 
     def run(self, job):
         time.sleep(0.2)  # until the other's threads have stopped spinning

@@ -3,7 +3,7 @@
     python -m benchmarks.profiled_parts [PATTERN] [--tables]
 
 A profile scales its parts to the total, so this shows their sum before that. It fails if one is
-further from its total than the target. Each decoder gets a process of its own, since the heap that
+further from its total than `TOLERANCE`. Each decoder gets a process of its own, since the heap that
 one leaves behind changes the next one's page faults.
 """
 
@@ -25,7 +25,7 @@ from attnfast.support import tables
 from benchmarks import plain_steps
 from benchmarks.whole_decoders import WORKLOADS, results
 
-TARGET = 0.15
+TOLERANCE = 0.15
 MODES = ("eager", "fused")
 TITLES = ("Decoder", "Eager ms", "Traced", "Parts", "Fused ms", "Traced", "Parts", "Seconds")
 
@@ -83,8 +83,8 @@ def main(arguments=None):
             worst = max(worst, abs(parts / total - 1))
         cells.append(f"{seconds:.0f}")
         print(tables.line(cells, widths, left=1), *[f"\n{profile}\n"] * options.tables, flush=True)
-    print(f"The furthest sum is {worst:.0%} from its total. The target is {TARGET:.0%}.")
-    return int(worst > TARGET)
+    print(f"The furthest sum is {worst:.0%} from its total.")
+    return int(worst > TOLERANCE)
 
 
 if __name__ == "__main__":

@@ -127,7 +127,7 @@ print(time.perf_counter() - start)
 
 @functools.cache
 def seconds_in_a_new_process(*arguments):
-    _, lines, _ = processes.from_start_to_exit(processes.HERE, "-c", *arguments)
+    _, lines, _ = processes.from_start_to_exit("-c", *arguments)
     return list(map(float, lines))
 
 

@@ -41,7 +41,7 @@ def test_a_wrong_result_is_not_timed(monkeypatch):
 
 def test_the_report(capsys):
     sweep.main(["Luong dot", "--draws", "1", "--seed", "3"])
-    machine, cases, targets = capsys.readouterr().out.split("\n\n")
+    machine, cases, summary = capsys.readouterr().out.split("\n\n")
     gains = [float(line.split()[0]) for line in cases.splitlines()[1:]]
     assert "seed 3" in machine and len(gains) == 12 and gains == sorted(gains)
-    assert f"{gains[0]:.2f}" in targets.splitlines()[1]
+    assert f"{gains[0]:.2f}x" in summary.splitlines()[-1]

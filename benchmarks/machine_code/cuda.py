@@ -29,16 +29,16 @@ def _tile_loops(kernel: Kernel) -> dict[str, list[Instruction]]:
 
 
 def _report_loops(kernel: Kernel) -> list[str]:
-    misses = []
+    failures = []
     for form, loop in _tile_loops(kernel).items():
         name = f"{_name(kernel)}, {form} loop"
         if count(loop, r"LDS\.128") != TURN_LOADS:
-            misses.append(f"{name} is not the loop over a 4 x 4 tile")
+            failures.append(f"{name} is not the loop over a 4 x 4 tile")
         instructions, special = len(loop) / TURN_ELEMENTS, count(loop, "MUFU") / TURN_ELEMENTS
         print(f"{name}: {instructions:.2f} instructions, {special:.2f} special-function an element")
         if form == "paired" and (instructions > MOST_INSTRUCTIONS or special > MOST_SPECIAL):
-            misses.append(f"{name} is over {MOST_INSTRUCTIONS} and {MOST_SPECIAL} an element")
-    return misses
+            failures.append(f"{name} is over {MOST_INSTRUCTIONS} and {MOST_SPECIAL} an element")
+    return failures
 
 
 def report() -> list[str]:
@@ -46,7 +46,7 @@ def report() -> list[str]:
     if isinstance(module, str):
         return [module]
     kernels = sorted(read(Path(str(module.__file__)), "sm_90"), key=_name)
-    misses = [
+    failures = [
         f"no {scorer} kernel was found for sm_90"
         for scorer in ("StepScorer", "TileScorer", "LowRankScorer")
         if not any(scorer in kernel.name for kernel in kernels)
@@ -56,13 +56,13 @@ def report() -> list[str]:
         name, wide = _name(kernel), count(kernel.instructions, r"LDG\.E\.128")
         rows.append((name, kernel.registers, kernel.local_bytes, wide))
         if kernel.spills:
-            misses.append(f"{name} uses local memory")
+            failures.append(f"{name} uses local memory")
         if count(kernel.instructions, r"ATOM|REDG?\."):
-            misses.append(f"{name} uses atomics")
+            failures.append(f"{name} uses atomics")
         if "StepScorer" in name and not wide:
-            misses.append(f"{name} has no 128-bit loads")
+            failures.append(f"{name} has no 128-bit loads")
     print(table(rows, left=1), end="\n\n")
     for kernel in kernels:
         if "TileScorer" in kernel.name:
-            misses += _report_loops(kernel)
-    return misses
+            failures += _report_loops(kernel)
+    return failures

@@ -116,7 +116,7 @@ def _scratch_traffic(sizes: Sizes) -> float:
 
 
 def report(backend: str) -> list[str]:
-    misses = []
+    failures = []
     print(f"\ncalculated for {MULTIPROCESSORS} multiprocessors, in float32; nothing here was timed")
     rows: list[tuple] = [("workload", "launch", "blocks", "trips")]
     for workload in STEPS:
@@ -124,14 +124,16 @@ def report(backend: str) -> list[str]:
         for name, blocks, trips in launches_of(WORKLOADS[workload]):
             rows.append((workload, name, blocks, trips))
             if trips > MOST_TRIPS or (blocks < MULTIPROCESSORS and name not in JOINS):
-                misses.append(f"{backend}: {name} has {blocks} blocks, {trips} trips on {workload}")
+                failures.append(
+                    f"{backend}: {name} has {blocks} blocks, {trips} trips on {workload}"
+                )
     print(table(rows, left=2))
     if backend == "triton":
         traffic = _scratch_traffic(WORKLOADS["train"])
         print(f"scratch traffic of train forward: {traffic:.2f} times its inputs and outputs")
         if traffic > MOST_SCRATCH:
-            misses.append(f"triton: scratch traffic is {traffic:.2f} times the data")
-    return misses
+            failures.append(f"triton: scratch traffic is {traffic:.2f} times the data")
+    return failures
 
 
 def report_host_time(backend: str) -> list[str]:
@@ -146,5 +148,5 @@ def report_host_time(backend: str) -> list[str]:
         call()
         taken = 1e6 * statistics.median(timeit.repeat(call, number=200, repeat=25)) / 200
     most = MOST_MICROSECONDS[backend]
-    print(f"host time of a step, launches stubbed out: {taken:.1f} us, measured (target: {most})")
+    print(f"host time of a step, launches stubbed out: {taken:.1f} us, measured (limit: {most})")
     return [f"{backend}: a step takes the host {taken:.1f} us"] if taken > most else []

@@ -41,16 +41,18 @@ def report() -> list[str]:
             if launch.compiled.hash not in variants:
                 variants[launch.compiled.hash] = case, launch
 
-    misses, loops = [], []
+    failures, loops = [], []
     rows = collections.defaultdict(list)
     for case, launch in variants.values():
         kernel, title = disassemble(launch.compiled), _title(launch)
         rows[title].append((kernel.registers, launch.compiled.metadata.shared, kernel.spills))
         threads = 32 * launch.compiled.metadata.num_warps
         if 2 * threads * kernel.registers > 65536:
-            misses.append(f"triton: a multiprocessor holds only one program of {title} for {case}")
+            failures.append(
+                f"triton: a multiprocessor holds only one program of {title} for {case}"
+            )
         if kernel.spills:
-            misses.append(f"triton: {title} spills {kernel.local_bytes} bytes for {case}")
+            failures.append(f"triton: {title} spills {kernel.local_bytes} bytes for {case}")
         if title == "score, many" and case.activation == "tanh":
             loops.append(sass.factored_loop(kernel.instructions))
 
@@ -67,7 +69,7 @@ def report() -> list[str]:
         ("special-function instructions", "MUFU", MOST_SPECIAL),
     ):
         per_element = max(sass.count(loop, opcode) for loop in loops) / ELEMENTS
-        print(f"{name}: {per_element:.2f} (target: at most {most})")
+        print(f"{name}: {per_element:.2f} (limit: {most})")
         if per_element > most:
-            misses.append(f"triton: {per_element:.2f} {name} per element, above {most}")
-    return misses
+            failures.append(f"triton: {per_element:.2f} {name} per element, above {most}")
+    return failures

@@ -20,16 +20,16 @@ TURNS, TURN_SECONDS = 7, 0.004
 TIMED_AGAIN_BELOW, TURNS_AGAIN = 1.1, 31
 # The error of all results together, relative to their norm. It catches a wrong job, not rounding.
 TOLERANCE, TOLERANCE_IN_FEW_BITS = 1e-3, 0.1
-# The groups of features, the mode whose loops are averaged or None for the worst case, the target.
-TARGETS = {
-    "Additive layers and functions, worst": (["additive"], None, 1.0),
-    "Additive loops, mean in inference": (["additive"], "inference", 2.5),
-    "Additive loops, mean in training": (["additive"], "training", 1.6),
-    "Luong's other scores and multi-head, worst": (["dot", "other"], None, 0.9),
-    "Dot and general loops, mean in inference": (["dot"], "inference", 1.5),
-    "Dot and general loops, mean in training": (["dot"], "training", 1.2),
-    "select, slices and heads that share keys, worst": (["rows"], None, 1.0),
-    "int8 over float, worst": (["int8"], None, 0.95),
+# The groups of features, and the mode whose loops are averaged or None for the worst case.
+SUMMARY = {
+    "Additive loops in inference, mean": (["additive"], "inference"),
+    "Additive loops in training, mean": (["additive"], "training"),
+    "Dot and general loops in inference, mean": (["dot"], "inference"),
+    "Dot and general loops in training, mean": (["dot"], "training"),
+    "Additive layers and functions, worst": (["additive"], None),
+    "Luong's other scores and multi-head, worst": (["dot", "other"], None),
+    "select, slices and heads that share keys, worst": (["rows"], None),
+    "int8 over its float original, worst": (["int8"], None),
 }
 
 
@@ -124,15 +124,14 @@ def report(results, shown):
         form = "loop" if case.loop else "call"
         cells = f"{gain:.2f}", round(seconds * 1e6), case.feature, form, case.mode, case.precision
         rows.append((*cells, options))
-    summary = [("Speed over plain PyTorch", "Cases", "Measured", "Target", "Missed")]
-    for title, (groups, mode, target) in TARGETS.items():
+    summary = [("Over plain PyTorch", "Cases", "Gain")]
+    for title, (groups, mode) in SUMMARY.items():
         own = [x for x in results if FEATURES[x.case.feature].group in groups]
         gains = [x.gain for x in own if mode is None or (x.case.loop and x.case.mode == mode)]
         if gains:
             gain = min(gains) if mode is None else statistics.geometric_mean(gains)
-            below = f"by {sum(x < target for x in gains)}" if mode is None else "yes"
-            summary.append((title, len(gains), f"{gain:.2f}", target, below * (gain < target)))
-    return f"{table(rows, left=7)}\n\n{table(summary, left=1)}"
+            summary.append((title, len(gains), f"{gain:.2f}x"))
+    return f"{table(rows, left=7)}\n\n{table(summary, left=3, markdown=True)}"
 
 
 def main(arguments=None):

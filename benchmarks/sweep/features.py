@@ -378,7 +378,7 @@ def quantized(kind, draw):
 
 class Feature(NamedTuple):
     jobs: Callable
-    group: str  # whose targets it is held to
+    group: str  # selects its rows of the summary
     loops: tuple = (False, True)
     modes: tuple = MODES
     keeps_graph: bool = False  # its jobs share what was prepared beforehand

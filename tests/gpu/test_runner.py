@@ -96,7 +96,7 @@ def test_a_result_is_reported_though_its_step_never_ends(run, tmp_path):
     path, text = tmp_path / "new/headline.json", json.dumps({"microseconds": [step]})
     saving = python(f"import time; open({str(path)!r}, 'w').write({text!r}); time.sleep(60)")
     assert run("--minutes", "0.04", headline=saving) == (1, ["passed", "TIMED OUT"])
-    assert "0.90, and the target of 0.85 is met" in (tmp_path / "new/targets.txt").read_text()
+    assert "copy rate: 0.90" in (tmp_path / "new/targets.txt").read_text()
 
 
 def test_without_a_gpu_it_fails(monkeypatch, tmp_path, capsys):
@@ -128,12 +128,12 @@ def test_an_error_in_a_row_of_the_profile_fails_its_step(run, tmp_path, capsys, 
     assert (f"length 50, {mode}_error: no graph" in capsys.readouterr().out) == bool(mode)
 
 
-def test_each_target_is_set_beside_its_figure(tmp_path):
+def test_the_headline_ratios_come_from_the_saved_timings(tmp_path):
     def entry(contender, seconds):
         group, info = "RNNsearch, 400 tokens, float32", {"contender": contender}
         return {"group": group, "extra_info": info, "stats": {"median": seconds}}
 
     timed = [entry("fused", 1), entry("eager", 9), entry("reduce-overhead", 1.5)]
     (tmp_path / "translator.json").write_text(json.dumps({"benchmarks": timed}))
-    verdicts = [x.split()[-1] for x in gpu_targets.report(tmp_path).splitlines()]
-    assert verdicts == ["measured", "measured", "met", "MISSED", "measured", "measured"]
+    ratios = [x.split()[-1] for x in gpu_targets.report(tmp_path).splitlines()]
+    assert ratios == ["measured", "measured", "9.00", "1.50", "measured", "measured"]
