@@ -2,7 +2,7 @@
 
 ATTNFAST_STRICT=1 turns warnings into errors and a failed build into a failed install. Otherwise
 the package installs without the modules and says why when it falls back to another backend.
-docs/internals/cuda.md describes ATTNFAST_CUDA (auto, on or off) and ATTNFAST_CUDA_ARCHITECTURES.
+docs/install.md describes ATTNFAST_CUDA (auto, on or off) and ATTNFAST_CUDA_ARCHITECTURES.
 """
 
 import os

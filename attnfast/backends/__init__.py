@@ -16,7 +16,7 @@ from attnfast.core.torch_internals import constant_when_compiled
 
 NAMES = ("reference", "cpu", "triton", "cuda")
 
-# Device type -> the order of preference. For the order on GPUs, see docs/internals/architecture.md.
+# Device type -> the order of preference. For the order on GPUs, see docs/internals/gpu.md.
 PREFERENCE = {"cpu": ("cpu",), "cuda": ("cuda", "triton")}
 
 loaded: dict[str, Backend] = {}

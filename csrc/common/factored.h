@@ -1,4 +1,4 @@
-// When tanh(q + k) may be computed from exp(2q) and exp(2k). docs/numerics.md has the reasons.
+// When tanh(q + k) may be computed from exp(2q) and exp(2k). See docs/internals/numerics.md.
 #pragma once
 
 #include "common/problem.h"

@@ -48,6 +48,7 @@ def test_every_snippet_has_a_test():
         "GNMT": 1,
         "ESPnet": 4,
         "Keras": 1,
+        "Any other layer": 0,
     }
 
 
