@@ -2,10 +2,11 @@
 
 A page marks a table with `<!-- benchmarks: PATTERN; COLUMN; ... -->` and `<!-- end -->`. The table
 has the workloads whose names match the pattern, and is left as it is if the results have none of
-them. Without columns it has all.
+them. Without columns it has all. `<!-- gain: WORKLOAD; over CONTENDER -->` and `<!-- end -->` mark
+a single ratio within a line.
 
 Ratios differ severalfold between makers of CPUs, so each has a file of results and a table of its
-own. The README and the plots show each workload where it gains least.
+own. A single ratio and the plots show each workload where it gains least.
 """
 
 import argparse
@@ -13,12 +14,14 @@ import json
 import re
 from pathlib import Path
 
+from attnfast.support import tables
 from attnfast.support.saving import write_file
 from benchmarks import plots, ratios
 
 DOCS = Path(__file__).parents[1] / "docs"
 PUBLISHED = Path(__file__).with_name("results")
 MARKED = re.compile(r"(<!-- benchmarks: (.+?) -->\n).*?(<!-- end -->)", re.DOTALL)
+GAIN = re.compile(r"(<!-- gain: (.+?); over (\S+) -->).*?(<!-- end -->)")
 
 
 def read(path):
@@ -59,9 +62,7 @@ def lowest(results):
     return machines[0] | {"device": "the lower of " * (len(machines) > 1) + devices}, rows
 
 
-def fill_tables(page, text, results):
-    results = [lowest(results)] if page.name == "README.md" else results
-
+def fill_tables(text, results):
     def fill(match):
         opening, request, closing = match.groups()
         pattern, *columns = request.split("; ")
@@ -75,6 +76,20 @@ def fill_tables(page, text, results):
         return opening + "\n\n".join(parts) + f"\n{closing}" if parts else match[0]
 
     return MARKED.sub(fill, text)
+
+
+def fill_gains(text, results):
+    def fill(match):
+        opening, workload, contender, closing = match.groups()
+        timed = [rows[workload].seconds for _, rows in results if workload in rows]
+        gains = [x[contender] / x["fused"] for x in timed if {contender, "fused"} <= x.keys()]
+        return opening + tables.times(min(gains)) + closing if gains else match[0]
+
+    return GAIN.sub(fill, text)
+
+
+def filled(text, results):
+    return fill_gains(fill_tables(text, results), results)
 
 
 def main(arguments=None):
@@ -96,8 +111,8 @@ def main(arguments=None):
     results = list(by_maker.values())
     for page in pages(options.docs):
         text = page.read_text(encoding="utf-8")
-        if (filled := fill_tables(page, text, results)) != text:
-            page.write_text(filled, encoding="utf-8")
+        if (rewritten := filled(text, results)) != text:
+            page.write_text(rewritten, encoding="utf-8")
     machine, rows = lowest(results)
     plots.time_by_length(rows, machine, options.docs / "images" / "time_by_length.png")
     plots.gain_by_decoder(rows, machine, options.docs / "images" / "gain_by_decoder.png")

@@ -42,16 +42,18 @@ def test_results_become_tables_and_a_plot(tmp_path):
 @pytest.mark.parametrize("page", report.pages(report.DOCS), ids=lambda page: page.name)
 def test_the_manual_shows_the_published_results(page):
     text, results = page.read_text(encoding="utf-8"), list(report.published().values())
-    assert report.fill_tables(page, report.MARKED.sub(r"\1\3", text), results) == text
+    emptied = report.GAIN.sub(r"\1\4", report.MARKED.sub(r"\1\3", text))
+    assert report.filled(emptied, results) == text
 
 
-def test_each_maker_has_a_file_and_a_table_and_the_readme_has_the_lower(tmp_path, monkeypatch):
+def test_each_maker_has_a_file_and_a_table_and_a_single_gain_is_the_lower(tmp_path, monkeypatch):
     monkeypatch.setattr(report, "PUBLISHED", tmp_path / "results")
     report.PUBLISHED.mkdir()
     (docs := tmp_path / "docs").mkdir()
     readme, page = tmp_path / "README.md", docs / "page.md"
-    for path in (readme, page):
-        path.write_text("<!-- benchmarks: step|beam; Over eager -->\n<!-- end -->\n")
+    page.write_text("<!-- benchmarks: step|beam; Over eager -->\n<!-- end -->\n")
+    asked = "step; over eager", "beam; over eager", "train; over eager", "step; over compile"
+    readme.write_text(" | ".join(f"<!-- gain: {x} -->7.0x<!-- end -->" for x in asked))
     for maker, gains in {"AMD": (9, 2), "Intel": (3, 5)}.items():
         timed = [
             entry(group, *x)
@@ -68,7 +70,7 @@ def test_each_maker_has_a_file_and_a_table_and_the_readme_has_the_lower(tmp_path
         *("AMD CPU", "9.0x", "2.0x"),
         *("Intel CPU", "3.0x", "5.0x"),
     ]
-    assert re.findall(r"\d\.0x", readme.read_text()) == ["3.0x", "2.0x"]
+    assert re.findall(r"\d\.0x", readme.read_text()) == ["3.0x", "2.0x", "7.0x", "7.0x"]
 
 
 def test_eager_alone_is_no_best_peer():
