@@ -1,4 +1,4 @@
-"""The file of an exported decoder. docs/export.md describes its format.
+"""The file of an exported decoder. docs/internals/export.md describes its format.
 
 It is a safetensors file. Its metadata holds the operations as JSON, and a checksum of everything.
 """
