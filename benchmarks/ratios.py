@@ -88,10 +88,11 @@ def _cells(row, contender):
     captures, calls = row.captures.get(contender, (0, 1))
     saved = (peers.get("eager", own) - own) / calls
     repaid = f"{math.ceil(captures / saved):,}" if saved * calls > own / 20 else "never"
+    megabytes = (f"{x.replace('fused', 'attnfast')} {mb:,.0f}" for x, mb in row.megabytes.items())
     return {
-        "Fused, ms": _milliseconds(own),
+        "attnfast, ms": _milliseconds(own),
         "Over eager": times(peers["eager"] / own) if "eager" in peers else "",
-        "Over best peer": f"{times(peers[best] / own)} ({best})" if best else "",
+        "Over best alternative": f"{times(peers[best] / own)} ({best})" if best else "",
         "Over int8 outside": times(unfused / own) if unfused and "int8" in contender else "",
         "Time over limit": f"{times(own / others[limit])} {LIMITS[limit]}" if limit else "",
         "Over one thread": times(one_thread / own) if one_thread else "",
@@ -99,7 +100,7 @@ def _cells(row, contender):
         "Time added": f"{own / without - 1:+.0%}" if without else "",
         "Captures, s": f"{captures:.1f}" if captures else "",
         "Calls to repay": repaid if captures else "",
-        "Extra MB": ", ".join(f"{name} {size:,.0f}" for name, size in row.megabytes.items()),
+        "Extra MB": ", ".join(megabytes),
     }
 
 

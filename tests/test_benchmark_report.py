@@ -76,7 +76,7 @@ def test_each_maker_has_a_file_and_a_table_and_a_single_gain_is_the_lower(tmp_pa
 def test_eager_alone_is_no_best_peer():
     rows = {"step": ratios.Row({"fused": 0.001, "eager": 0.1234})}
     assert ratios.table(rows, markdown=False).split() == [
-        *("Workload", "Fused,", "ms", "Over", "eager"),
+        *("Workload", "attnfast,", "ms", "Over", "eager"),
         *("step", "1", "120x"),
     ]
 
@@ -84,7 +84,7 @@ def test_eager_alone_is_no_best_peer():
 def test_int8_outside_the_block_is_the_peer_of_int8_inside_it_alone():
     row = ratios.Row({"fused": 0.002, "fused-int8": 0.001, "eager": 0.008, "int8": 0.003})
     assert [x.split() for x in ratios.table({"step": row}, markdown=False).splitlines()] == [
-        ["Workload", "Fused,", "ms", "Over", "eager", "Over", "int8", "outside"],
+        ["Workload", "attnfast,", "ms", "Over", "eager", "Over", "int8", "outside"],
         ["step", "2", "4.0x"],
         ["step,", "int8", "1", "8.0x", "3.0x"],
     ]
