@@ -76,7 +76,7 @@ def searches():
 
 
 def without_replays():
-    return mock.patch.object(recording.Graph, "replay", lambda _: None)
+    return mock.patch.object(recording.Graph, "replay", lambda *_: None)
 
 
 def steps():
