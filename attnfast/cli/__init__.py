@@ -6,14 +6,23 @@ exit status. Only the chosen one is imported, and it imports optional packages o
 
 import argparse
 import atexit
+import contextlib
 import gc
 import importlib
 import os
 import sys
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import attnfast
-from attnfast.support.errors import InputError, flag_of, is_out_of_memory, spelling_arguments
+from attnfast.support.errors import (
+    InputError,
+    InputWarning,
+    flag_of,
+    is_out_of_memory,
+    spelling_arguments,
+)
 from attnfast.support.extras import MissingExtraError
 
 COMMANDS = {
@@ -57,7 +66,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         if sys.stdout is None and options.command != "train":
             raise InputError("standard output is closed")
-        with spelling_arguments(flag_of):
+        with spelling_arguments(flag_of), _notices_as_lines(options.command):
             return int(options.run(options) or 0)
     except KeyboardInterrupt as interrupt:
         message, status = str(interrupt) or "interrupted", 130
@@ -75,6 +84,22 @@ def main(arguments: Sequence[str] | None = None) -> int:
         message, status = "out of memory: use a smaller model, batch or beam", 1
     print(f"attnfast {options.command}: {message}", file=sys.stderr)
     return status
+
+
+@contextlib.contextmanager
+def _notices_as_lines(command: str) -> Iterator[None]:
+    """Print each distinct InputWarning as one line, whatever Python's filters say."""
+    show_others = warnings.showwarning
+
+    def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        if category is InputWarning:
+            print(f"attnfast {command}: {message}", file=sys.stderr)
+        else:
+            show_others(message, category, *place)
+
+    with warnings.catch_warnings(action="default", category=InputWarning):
+        warnings.showwarning = show  # type: ignore[assignment]
+        yield
 
 
 def _start_quickly() -> None:

@@ -12,12 +12,10 @@ from typing import Any
 
 import attnfast
 from attnfast import rnnsearch
-from attnfast.rnnsearch import read_pairs, read_parallel
 from attnfast.rnnsearch.exported import ExportedTranslator, UnusableExportError, has_export
 from attnfast.rnnsearch.folder import MODEL_FILES
-from attnfast.rnnsearch.text import Pair
 from attnfast.rnnsearch.translation import TextTranslator, Unknowns
-from attnfast.support.errors import InputError, argument, flag_of, spelling_arguments
+from attnfast.support.errors import InputError, argument
 from attnfast.support.extras import require
 from attnfast.support.pictures import check_picture
 from attnfast.support.saving import check_writable, is_stream
@@ -88,57 +86,6 @@ def add_search(parser: argparse.ArgumentParser) -> None:
 
 def search_options(options: argparse.Namespace) -> dict[str, Any]:
     return {"beam": options.beam, "length_penalty": options.length_penalty}
-
-
-def add_corpus(parser: argparse.ArgumentParser, title: str, prefix: str = "") -> None:
-    group = parser.add_argument_group(title, "two parallel files, or one file of pairs")
-    for name, meaning in (
-        ("source", "one sentence a line"),
-        ("target", "their translations, line for line"),
-        ("pairs", "source<TAB>target on each line"),
-    ):
-        group.add_argument(f"--{prefix}{name}", type=Path, metavar="FILE", help=meaning)
-    group.add_argument(
-        f"--{prefix}columns",
-        metavar="N,M",
-        help=f"those of the source and the target in --{prefix}pairs, counted from 1"
-        + " (default: --columns)" * bool(prefix),
-    )
-
-
-def check_corpus_options(options: argparse.Namespace) -> None:
-    """Refuse an option that no file would heed."""
-    for name, files in (
-        ("source_encoding", ("source", "valid_source")),
-        ("target_encoding", ("target", "valid_target")),
-        ("vectors_encoding", ("source_vectors", "target_vectors")),
-        ("columns", ("pairs", "valid_pairs")),
-        ("valid_columns", ("valid_pairs",)),
-    ):
-        if vars(options).get(name) and not any(map(vars(options).get, files)):
-            raise InputError(f"{argument(name)} needs {argument(files[0])}")
-
-
-def read_corpus(options: argparse.Namespace, prefix: str = "") -> list[Pair]:
-    """Read the files named by the options of `add_corpus`."""
-    source, target, pairs = corpus_files(options, prefix)
-    if source and target and not pairs:
-        sides = {name: getattr(options, name) for name in ("source_encoding", "target_encoding")}
-        return read_parallel(source, target, options.encoding, **sides)
-    if not pairs or source or target:
-        raise InputError(f"give either --{prefix}source and --{prefix}target, or --{prefix}pairs")
-    flag = f"--{prefix}columns"
-    given = getattr(options, f"{prefix}columns".replace("-", "_")) or options.columns
-    if given is not None and not re.fullmatch(r" *\d{1,9} *, *\d{1,9} *", given):
-        raise InputError(f"{flag} must be two numbers such as 2,3, got {given!r:.60}")
-    columns = None if given is None else tuple(map(int, given.split(",")))
-    with spelling_arguments(lambda name: flag if name == "columns" else flag_of(name)):
-        return read_pairs(pairs, options.encoding, columns=columns)
-
-
-def corpus_files(options: argparse.Namespace, prefix: str = "") -> list[Path | None]:
-    names = (f"{prefix}{name}".replace("-", "_") for name in ("source", "target", "pairs"))
-    return [getattr(options, name) for name in names]
 
 
 def check_outputs(

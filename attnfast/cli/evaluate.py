@@ -1,16 +1,20 @@
 """The `attnfast evaluate` command."""
 
 import argparse
+import itertools
 from pathlib import Path
+from typing import Any
 
-from attnfast.cli import common
+from attnfast.cli import common, corpora
 from attnfast.rnnsearch import evaluate
+from attnfast.rnnsearch.corpus import Corpus
 from attnfast.rnnsearch.evaluation import TOKENIZERS
+from attnfast.support.errors import InputError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("models", type=Path, nargs="+", metavar="DIR", help="model folders")
-    common.add_corpus(parser, "test text")
+    corpora.add_arguments(parser, "test text", "several references")
     parser.add_argument("--json", type=Path, metavar="FILE", help="also write the scores as JSON")
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="draw BLEU against length, as .png or .svg"
@@ -36,8 +40,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    common.check_corpus_options(options)
-    pairs = common.read_corpus(options)
+    corpora.check_options(options)
+    pairs = _with_all_references(corpora.read(options))
     names = [folder.resolve().name for folder in options.models]
     if len(set(names)) < len(names):
         names = [str(folder) for folder in options.models]
@@ -45,7 +49,7 @@ def run(options: argparse.Namespace) -> None:
         name: common.load_translator(folder, options)
         for name, folder in zip(names, options.models, strict=True)
     }
-    common.check_outputs(options, common.corpus_files(options), options.models)
+    common.check_outputs(options, itertools.chain(*corpora.files(options)), options.models)
     report = evaluate(
         translators,
         pairs,
@@ -59,3 +63,18 @@ def run(options: argparse.Namespace) -> None:
         report.save_json(options.json)
     if options.plot:
         report.save_plot(options.plot)
+
+
+def _with_all_references(given: list[Corpus]) -> Corpus:
+    """Each source of the first corpus, followed by its translation in every corpus."""
+    first = given[0]
+    sources = [source for source, _ in first if source]
+    for corpus in given[1:]:
+        if [source for source, _ in corpus if source] != sources:
+            raise InputError(
+                f"{first.files[0][0]} and {corpus.files[0][0]} translate different sources: "
+                "several files are references for one test text, so evaluate each text by itself"
+            )
+    others = [iter([target for source, target in x if source]) for x in given[1:]]
+    rows: Any = ((*pair, *(map(next, others) if pair[0] else ())) for pair in first)
+    return Corpus.like(first, rows)

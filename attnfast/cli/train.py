@@ -6,13 +6,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from attnfast.cli import common
+from attnfast.cli import common, corpora
 from attnfast.rnnsearch import PRESETS, TrainingConfig, train
 from attnfast.rnnsearch.config import ATTENTIONS, CELLS, PRECISIONS
+from attnfast.rnnsearch.corpus import Corpus
 from attnfast.rnnsearch.distributed import is_first_process
 from attnfast.rnnsearch.exporting import export_folder
-from attnfast.rnnsearch.folder import CHECKPOINT, EXPORTED_INT8
+from attnfast.rnnsearch.folder import EXPORTED_INT8
 from attnfast.rnnsearch.vectors import open_vectors
+from attnfast.support.errors import InputError, is_out_of_memory, reason_of
 
 # Each of these is the field of that name in ModelConfig or TrainingConfig.
 _MODEL_OPTIONS = {
@@ -41,8 +43,9 @@ _CHOICES = {"attention": ATTENTIONS, "cell": CELLS, "precision": PRECISIONS}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    common.add_corpus(parser, "training text")
-    common.add_corpus(parser, "validation text (optional; it chooses the best epoch)", "valid-")
+    corpora.add_arguments(parser, "training text", "several corpora")
+    title = "validation text (optional; it chooses the best epoch)"
+    corpora.add_arguments(parser, title, "several corpora", "valid-")
     parser.add_argument("--out", type=Path, required=True, metavar="DIR", help="the model folder")
     existing = parser.add_mutually_exclusive_group()
     existing.add_argument("--resume", action="store_true", help="go on from DIR's checkpoint")
@@ -79,7 +82,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    common.check_corpus_options(options)
+    corpora.check_options(options)
     sizes = _given(options, _MODEL_OPTIONS)
     if options.vocabulary is not None:
         sizes |= dict.fromkeys(("source_vocabulary", "target_vocabulary"), options.vocabulary)
@@ -90,12 +93,12 @@ def run(options: argparse.Namespace) -> None:
         sizes.setdefault("embedding", vectors.size)
     model = replace(PRESETS[options.preset], words=options.words, **sizes)
     settings = TrainingConfig(**_given(options, _TRAINING_OPTIONS))
-    validated = any(common.corpus_files(options, "valid-"))
+    validated = any(corpora.files(options, "valid-"))
     try:
         train(
-            common.read_corpus(options),
+            Corpus.joined(corpora.read(options)),
             options.out,
-            validation=common.read_corpus(options, "valid-") if validated else None,
+            validation=Corpus.joined(corpora.read(options, "valid-")) if validated else None,
             model=model,
             settings=settings,
             source_vectors=source,
@@ -106,11 +109,12 @@ def run(options: argparse.Namespace) -> None:
             save_minutes=options.save_minutes,
             quiet=options.quiet,
         )
-    except KeyboardInterrupt:
-        if not (options.out / CHECKPOINT).exists():
+    except (MemoryError, RuntimeError) as error:
+        if not is_out_of_memory(error):
             raise
-        raise KeyboardInterrupt(
-            "interrupted: the same command with --resume goes on from the last checkpoint"
+        raise InputError(
+            "out of memory: lower --batch-tokens, which may change with --resume, or train a "
+            "smaller model"
         ) from None
     if is_first_process():
         _export(options, int8=False)
@@ -127,8 +131,7 @@ def _export(options: argparse.Namespace, int8: bool) -> None:
         remedy = common.export_command(options.out, int8)
         raise KeyboardInterrupt(f"interrupted: {saved} until you run: {remedy}") from None
     except Exception as error:
-        reason = " ".join(str(error).split()) or type(error).__name__
-        common.say(options, f"{saved}, but its export failed: {reason}")
+        common.say(options, f"{saved}, but its export failed: {reason_of(error)}")
     else:
         if not options.quiet:
             print(f"wrote {path}", file=sys.stderr)

@@ -20,6 +20,7 @@ from attnfast.exported.preparation import Prepared
 from attnfast.exported.storage import Exported
 from attnfast.program import loop_plan
 from attnfast.program.sizes import value_of
+from attnfast.support import lfs
 from attnfast.support.extras import MissingExtraError
 from attnfast.support.native import import_cpu_kernels
 from attnfast.support.saving import FilePath
@@ -41,6 +42,7 @@ def load(path: FilePath) -> "Decoder":
     except (MissingExtraError, MemoryError):
         raise
     except Exception as error:
+        lfs.check_file(path)
         why = str(error) if type(error) is ValueError else repr(error)
         raise ValueError(f"{path} is damaged, or is no exported decoder: {why:.200}") from None
 

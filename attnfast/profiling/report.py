@@ -4,7 +4,7 @@ import base64
 import html
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from attnfast.profiling import plot, table
 from attnfast.profiling.machine import Rates
@@ -12,6 +12,9 @@ from attnfast.profiling.results import EAGER, FUSED, Row, Timing, growth_of
 from attnfast.support import pictures
 from attnfast.support.extras import MissingExtraError
 from attnfast.support.saving import FilePath
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,15 +38,17 @@ class Profile:
     def _repr_html_(self) -> str:
         text = f"<pre>{html.escape(repr(self))}</pre>"
         try:
-            image = base64.b64encode(pictures.render(plot.figure_of(self._rows), "png")).decode()
+            image = base64.b64encode(pictures.render(self._figure, "png")).decode()
         except MissingExtraError as error:
             return f"{text}<p>{html.escape(str(error))}</p>"
         return f'{text}<img src="data:image/png;base64,{image}" alt="Time by length and by part">'
 
     def save_plot(self, path: FilePath) -> None:
         """Draw the time against the length, and the parts stacked, as a .png or an .svg file."""
-        pictures.check_picture(path)
-        pictures.save(plot.figure_of(self._rows), path)
+        pictures.save(self._figure, path)
+
+    def _figure(self) -> "Figure":
+        return plot.figure_of(self._rows)
 
     def to_dict(self) -> dict[str, Any]:
         """Everything that was measured, in what JSON can hold."""

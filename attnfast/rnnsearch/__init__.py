@@ -8,7 +8,7 @@ from attnfast.support.lazy import lazy_names as _lazy_names
 _HOMES = {
     "Alignment": "attnfast.rnnsearch.alignment",
     "BeamResult": "attnfast.rnnsearch.search",
-    "History": "attnfast.rnnsearch.training",
+    "History": "attnfast.rnnsearch.checkpoints",
     "InputError": "attnfast.support.errors",
     "ModelConfig": "attnfast.rnnsearch.config",
     "PRESETS": "attnfast.rnnsearch.config",
@@ -26,6 +26,7 @@ _HOMES = {
 
 if TYPE_CHECKING:
     from attnfast.rnnsearch.alignment import Alignment as Alignment
+    from attnfast.rnnsearch.checkpoints import History as History
     from attnfast.rnnsearch.config import PRESETS as PRESETS
     from attnfast.rnnsearch.config import ModelConfig as ModelConfig
     from attnfast.rnnsearch.config import TrainingConfig as TrainingConfig
@@ -37,7 +38,6 @@ if TYPE_CHECKING:
     from attnfast.rnnsearch.search import beam_search as beam_search
     from attnfast.rnnsearch.text import read_lines as read_lines
     from attnfast.rnnsearch.text import read_parallel as read_parallel
-    from attnfast.rnnsearch.training import History as History
     from attnfast.rnnsearch.training import train as train
     from attnfast.rnnsearch.translator import Translator as Translator
     from attnfast.support.errors import InputError as InputError

@@ -42,7 +42,7 @@ class Alignment:
 
     def save_plot(self, path: FilePath) -> None:
         """Draw the heat map into a .png or .svg file."""
-        pictures.save(plots.heat_map(self.source, self.target, self.weights.tolist()), path)
+        pictures.save(lambda: plots.heat_map(self.source, self.target, self.weights.tolist()), path)
 
 
 def _words(pieces: Sequence[str]) -> tuple[list[str], Tensor]:

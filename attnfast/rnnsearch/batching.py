@@ -4,7 +4,7 @@ import random
 from collections.abc import Iterable, Sequence
 
 from attnfast.rnnsearch.config import PAD
-from attnfast.rnnsearch.text import Pair
+from attnfast.rnnsearch.corpus import Corpus
 from attnfast.rnnsearch.vocabulary import Vocabulary
 from attnfast.support.errors import argument
 
@@ -12,24 +12,24 @@ Example = tuple[list[int], list[int]]
 
 
 def encode_pairs(
-    pairs: Sequence[Pair], source: Vocabulary, target: Vocabulary, max_length: int
+    pairs: Corpus, source: Vocabulary, target: Vocabulary, max_length: int
 ) -> tuple[list[Example], str]:
     """Return the usable pairs as token ids, and a sentence that counts the skipped ones."""
     examples = []
     skipped: dict[str, list[int]] = {}
-    for line, pair in enumerate(pairs, 1):
+    for index, pair in enumerate(pairs):
         example = source.encode(pair[0]), target.encode(pair[1])
         shorter, longer = sorted(len(tokens) - 1 for tokens in example)
         if shorter == 0:
-            skipped.setdefault("with an empty side", []).append(line)
+            skipped.setdefault("with an empty side", []).append(index)
         elif longer > max_length:
             reason = f"longer than {argument('max_length')} {max_length}"
-            skipped.setdefault(reason, []).append(line)
+            skipped.setdefault(reason, []).append(index)
         else:
             examples.append(example)
     counts = [
-        f"skipped {len(lines):,} {reason} (first at line {lines[0]})"
-        for reason, lines in skipped.items()
+        f"skipped {len(indices):,} {reason} (first at {pairs.place(indices[0])})"
+        for reason, indices in skipped.items()
     ]
     return examples, "; ".join([f"{len(examples):,} pairs", *counts])
 
@@ -63,3 +63,18 @@ def bucket(examples: Sequence[Example], budget: int, seed: str = "") -> list[lis
     batches = fill_batches(order, sizes, budget)
     generator.shuffle(batches)
     return [[examples[index] for index in batch] for batch in batches]
+
+
+def rest_of_epoch(
+    examples: Sequence[Example], stages: Sequence[Sequence[int]], seed: str
+) -> list[list[Example]]:
+    """Return the batches that an epoch has yet to train on.
+
+    Args:
+        stages: each budget that the epoch has had, in order, with the batches done under it.
+    """
+    batches: list[list[Example]] = []
+    for budget, done in stages:
+        batches = bucket(examples, budget, seed)[done:]
+        examples = [example for batch in batches for example in batch]
+    return batches

@@ -32,6 +32,14 @@ class Workers:
             dist.all_reduce(value)
         return value.item()
 
+    def highest(self, number: int) -> int:
+        """The largest of all processes' numbers. Each waits here for the others."""
+        if self.count == 1:
+            return number
+        shared = torch.tensor(number, device=self.device)
+        dist.all_reduce(shared, dist.ReduceOp.MAX)
+        return int(shared)
+
 
 def is_first_process() -> bool:
     """Whether this process is the one that saved, also once it has left torchrun's group."""

@@ -1,5 +1,6 @@
 """BLEU and chrF from sacreBLEU, overall and by source length, for several models side by side."""
 
+import itertools
 import json
 import re
 import sys
@@ -9,7 +10,8 @@ from typing import Any
 
 from attnfast.rnnsearch import plots
 from attnfast.rnnsearch.config import check_choice, check_integer
-from attnfast.rnnsearch.text import Pair, as_saved, clean_pairs, count_words
+from attnfast.rnnsearch.corpus import Corpus
+from attnfast.rnnsearch.text import as_saved, clean_sentence, count_words
 from attnfast.rnnsearch.translation import TextTranslator, Unknowns
 from attnfast.support import pictures, tables
 from attnfast.support.errors import InputError, argument
@@ -63,12 +65,12 @@ class Report:
         """Draw BLEU against source length into a .png or .svg file."""
         ranges = {_label(s): (s.min_words + s.max_words) / 2 for s in self.by_length}
         curves = {name: [s.bleu[name] for s in self.by_length] for name in self.overall.bleu}
-        pictures.save(plots.bleu_figure(ranges, curves), path)
+        pictures.save(lambda: plots.bleu_figure(ranges, curves), path)
 
 
 def evaluate(
     translators: Mapping[str, TextTranslator],
-    pairs: Iterable[Pair],
+    pairs: Iterable[Sequence[str]],
     *,
     beam: int = 5,
     length_penalty: float = 1.0,
@@ -79,6 +81,7 @@ def evaluate(
 ) -> Report:
     """Score named translators on (source, reference) pairs, in buckets `bucket_words` wide.
 
+    A source may be followed by several references, as in (source, reference, reference).
     `tokenize` is by default "13a", or "zh" or "char" for references written without spaces.
     """
     if tokenize is not None:
@@ -87,37 +90,36 @@ def evaluate(
     if not isinstance(translators, Mapping) or not translators:
         raise InputError(f"translators must map names to Translators, got {translators!r:.60}")
     sacrebleu = require("sacrebleu")
-    pairs = list(pairs)
-    given = clean_pairs(pairs, "pairs")
-    # sacreBLEU gets the references uncleaned, or its signature would promise other numbers.
-    whole = [(x[0], as_saved(pair[1])) for x, pair in zip(given, pairs, strict=True) if all(x)]
-    whole.sort(key=lambda pair: len(pair[0]))  # like lengths batch well
+    given = _checked(pairs)
+    whole = sorted(filter(all, given), key=lambda pair: len(pair[0]))  # like lengths batch well
     if not whole:
         raise InputError("the test text has no pair with words on both sides")
     sources, references = zip(*whole, strict=True)
-    fitting = _fitting_tokenizer(references)
+    first_references = [own[0] for own in references]
+    fitting = _fitting_tokenizer(first_references)
     tokenize = tokenize or fitting
-    notes = []
-    if fitting != "13a" and tokenize not in (fitting, "char"):
-        notes.append(
-            f"the references have no spaces between words, so BLEU with {tokenize} means little: "
-            f"set {argument('tokenize')} to {fitting}"
-        )
+
+    def say(note: str) -> None:
+        if not quiet:
+            print(note, file=sys.stderr)
+
     for name, translator in translators.items():
-        unknowns = Unknowns(translator)
+        unknowns = Unknowns(translator, Corpus.like(pairs, []).place)
         unknowns.count(source for source, _ in given)
-        notes += [f"{name}: {unknowns}"] if unknowns.total else []
-    if notes and not quiet:
-        print(*notes, sep="\n", file=sys.stderr)
-    bleu = sacrebleu.BLEU(tokenize=tokenize, lowercase=lowercase, force=tokenize == "none")
-    chrf = sacrebleu.CHRF(lowercase=lowercase)
+        if unknowns.total:
+            say(f"{name}: {unknowns}")
     outputs = {
         name: _translate(name, translator, sources, quiet, beam=beam, length_penalty=length_penalty)
         for name, translator in translators.items()
     }
+    for note in _tokenizer_notes(tokenize, fitting, first_references, outputs):
+        say(note)
+    # Unforced, it would warn of tokenised text too, and advise an argument of its own.
+    bleu = sacrebleu.BLEU(tokenize=tokenize, lowercase=lowercase, force=True)
+    chrf = sacrebleu.CHRF(lowercase=lowercase)
 
     def score(min_words: int, max_words: int, lines: Sequence[int]) -> Scores:
-        expected = [[references[line] for line in lines]]
+        expected = list(itertools.zip_longest(*(references[line] for line in lines)))
         chosen = {name: [output[line] for line in lines] for name, output in outputs.items()}
         bleu_scores, chrf_scores = (
             {name: metric.corpus_score(output, expected).score for name, output in chosen.items()}
@@ -130,9 +132,46 @@ def evaluate(
     for line, length in enumerate(lengths):
         buckets.setdefault(length - (length - 1) % bucket_words, []).append(line)
     overall = score(min(lengths), max(lengths), range(len(lengths)))
-    by_length = [score(low, low + bucket_words - 1, buckets[low]) for low in sorted(buckets)]
+    # A signature counts the references of its metric's latest score.
     signatures = {"BLEU": str(bleu.get_signature()), "chrF": str(chrf.get_signature())}
+    by_length = [score(low, low + bucket_words - 1, buckets[low]) for low in sorted(buckets)]
     return Report(overall, by_length, signatures, len(given) - len(whole))
+
+
+def _checked(pairs: Iterable[Sequence[str]]) -> list[tuple[str, list[str]]]:
+    """Each source, cleaned, with those of its references that have words."""
+    checked = []
+    for number, pair in enumerate(pairs):
+        where = f"pairs[{number}]"
+        if not isinstance(pair, tuple | list) or len(pair) < 2:
+            raise InputError(f"{where} must be a source and its references, got {pair!r:.60}")
+        # sacreBLEU gets the references uncleaned, or its signature would promise other numbers.
+        references = [as_saved(x) for x in pair[1:] if clean_sentence(x, where)]
+        checked.append((clean_sentence(pair[0], where), references))
+    return checked
+
+
+def _tokenizer_notes(
+    tokenize: str, fitting: str, references: Sequence[str], outputs: Mapping[str, Sequence[str]]
+) -> list[str]:
+    option = argument("tokenize")
+    if fitting != "13a" and tokenize not in (fitting, "char"):
+        return [
+            f"the references have no spaces between words, so BLEU with {tokenize} means little: "
+            f"set {option} to {fitting}"
+        ]
+    if _is_tokenised(references):
+        return [f"the references look tokenised: set {option} to none"] * (tokenize == "13a")
+    return [
+        f"{name} writes tokenised text, but the references are not, which may lower its scores: "
+        "tokenise them as its training text was"
+        for name, output in outputs.items()
+        if _is_tokenised(output)
+    ]
+
+
+def _is_tokenised(sentences: Sequence[str]) -> bool:
+    return 2 * sum(x.rstrip().endswith(" .") for x in sentences) > len(sentences)
 
 
 def _fitting_tokenizer(references: Sequence[str]) -> str:

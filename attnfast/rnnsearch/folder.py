@@ -7,6 +7,7 @@ checkpoint.safetensors      the latest weights and the optimiser, needed only to
 exported.safetensors        the model compiled to run without torch; optional
 exported-int8.safetensors   the same with int8 weights
 loss.png                    the loss of each epoch
+.attnfast-lock              held by the run that is training
 """
 
 import json
@@ -18,6 +19,7 @@ from typing import Any
 
 from attnfast.rnnsearch.config import ModelConfig
 from attnfast.rnnsearch.vocabulary import Vocabulary
+from attnfast.support import lfs
 from attnfast.support.errors import InputError, argument, spelling_arguments
 
 FORMAT = 1
@@ -59,10 +61,14 @@ class Blueprint:
         }
 
 
+def holds_model(folder: Path) -> bool:
+    return (folder / WEIGHTS).exists() or (folder / CHECKPOINT).exists()
+
+
 def check_vacant(folder: Path, expected: Mapping[str, bytes] | None = None) -> None:
     """Refuse a folder where saving would replace a model, or a file other than those `expected`."""
     remedy = f"set {argument('overwrite')} to replace it, or choose another {argument('out')}"
-    if (folder / WEIGHTS).exists() or (folder / CHECKPOINT).exists():
+    if holds_model(folder):
         raise InputError(
             f"{folder} already holds a model: set {argument('resume')} to go on training it, "
             + remedy
@@ -88,6 +94,7 @@ def reading(path: Path, *errors: type[Exception]) -> Iterator[None]:
     except KeyError as error:
         raise InputError(f"{path} is damaged: it has no entry {error}") from None
     except damage as error:
+        lfs.check_file(path)
         raise InputError(f"{path} is damaged: {error}") from None
 
 

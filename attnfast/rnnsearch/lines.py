@@ -9,7 +9,8 @@ import zlib
 from collections.abc import Iterator
 from typing import Any
 
-from attnfast.support.errors import InputError, argument
+from attnfast.support import lfs
+from attnfast.support.errors import InputError, argument, notify
 from attnfast.support.extras import require
 from attnfast.support.saving import FilePath
 
@@ -28,6 +29,7 @@ _SIGNATURES = {
     "zip": rb"PK(\x03\x04|\x05\x06)",
     "tar": rb"(?s).{257}ustar(\0|  \0)",
 }
+_FASTTEXT_MODEL = b"\xba\x16\x4f\x2f"
 # Imported on use, since Python can be built without the last two.
 _DECOMPRESSORS = {"gzip": "gzip", "bzip2": "bz2", "xz": "lzma"}
 
@@ -44,6 +46,13 @@ def undecodable(where: str, encoding: str, option: str) -> InputError:
     return InputError(
         f"{where} is not {encoding} text: name the file's encoding with {argument(option)}, "
         f"such as cp1252 or utf-16-le{_or_for_all_files(option)}"
+    )
+
+
+def report_returns(where: str) -> None:
+    notify(
+        f"{where} holds a carriage return (CR). Among line feeds, each is read as a space: if they "
+        "end lines, convert them first, as with tr '\\r' '\\n'"
     )
 
 
@@ -67,13 +76,15 @@ def stream_lines(
     *,
     option: str = "encoding",
     strict: bool = True,
+    reports_returns: bool = True,
     interactive: bool = False,
 ) -> Iterator[str]:
     """Yield the lines of a buffered binary stream.
 
     Args:
         option: the argument that an error names for setting the encoding.
-        strict: refuse a line with UNDECODABLE in it.
+        strict: refuse a line with UNDECODABLE in it, or with a NUL past the first line.
+        reports_returns: warn of the first CR that stands between a line's words.
         interactive: never read past a line feed before its line has been yielded.
     """
     encoding = _codec_name(encoding)
@@ -83,20 +94,19 @@ def stream_lines(
         if (kind := _format_of(stream)) in _DECOMPRESSORS:
             module = importlib.import_module(_DECOMPRESSORS[kind])
             stream, damage = module.open(stream), (*damage, getattr(module, "LZMAError", OSError))
-        if archive := _format_of(stream):
-            raise InputError(
-                f"{name} is a {archive} archive, not text: unpack it"
-                + ", or save a spreadsheet as tab-separated text" * (archive == "zip")
-            )
+        _check_is_text(stream, name)
         text = _decode(stream, encoding)
         try:
             for number, line in enumerate(_split(text, interactive), 1):
-                if "\0" in line:
-                    raise _has_nul(name, number, option)
+                if "\0" in line and (strict or number == 1):
+                    raise has_nul(name, number, option)
                 if strict and UNDECODABLE in line:
                     raise undecodable(f"{name}, line {number}", text.encoding, option)
                 if len(line) > MAX_CHARACTERS:
                     check_length(line, f"{name}, line {number}")
+                if reports_returns and "\r" in line and "\r" in line.strip():
+                    report_returns(f"{name}, line {number}")
+                    reports_returns = False
                 yield line
         finally:
             if not stream.closed:
@@ -112,6 +122,18 @@ def stream_lines(
 def _format_of(stream: Any) -> str | None:
     head = stream.peek(512)
     return next((kind for kind, start in _SIGNATURES.items() if re.match(start, head)), None)
+
+
+def _check_is_text(stream: Any, name: str) -> None:
+    if archive := _format_of(stream):
+        raise InputError(
+            f"{name} is a {archive} archive, not text: unpack it"
+            + ", or save a spreadsheet as CSV" * (archive == "zip")
+        )
+    start = stream.peek(512)
+    lfs.check_start(start, name)
+    if start.startswith(_FASTTEXT_MODEL):
+        raise InputError(f"{name} is a binary fastText model, not text: take its .vec file")
 
 
 def _codec_name(encoding: str | None) -> str:
@@ -160,7 +182,7 @@ def _split(text: io.TextIOWrapper, interactive: bool) -> Iterator[str]:
         yield rest.rstrip("\r")
 
 
-def _has_nul(name: str, number: int, option: str) -> InputError:
+def has_nul(name: str, number: int, option: str) -> InputError:
     message = f"{name}, line {number} has a NUL byte, so the file is binary or damaged"
     if number <= 2:  # in a wide encoding, the first line feed has one
         message += (

@@ -1,50 +1,67 @@
-"""Pairs of sentences from a tab-separated file."""
+"""Pairs of sentences from a table: which rows are pairs, and which two columns hold them."""
 
-import csv
 import re
-from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
-from attnfast.rnnsearch.lines import file_lines
-from attnfast.rnnsearch.text import Pair, clean_saved
-from attnfast.support.errors import InputError, argument
+from attnfast.rnnsearch.corpus import Corpus
+from attnfast.rnnsearch.headers import Role, header_rows, role_of
+from attnfast.rnnsearch.rows import Table, read_table
+from attnfast.support.errors import InputError, argument, notify
 from attnfast.support.saving import FilePath
 
-Rows = dict[int, list[str]]  # the cells of each row, by the line that it starts on
-
-_SPREADSHEET = re.compile(r'(?:(?:"(?:[^"]|""){0,50000}+"|[^"\t\n]*+)[\t\n])*+')
 _LETTER = re.compile(r"[^\W\d_]")
 _ID = re.compile(r"(?=.*(\d|_|://))[!-~]+")  # such as doc7-s12, 1e-05, a hash or an address
-_LABEL = re.compile(r"[A-Za-z][!-~]*(?<![.!?])")  # such as en, pt-BR or news
+_LICENCE = re.compile(r"CC[- ]?(BY|0)\b")  # Tatoeba's attribution
+_LABEL_REPEATS = 4  # a column of labels has at most a quarter of the text's variety
+_SAMPLE = 10_000  # rows that decide what a column holds
 
 
 def read_pairs(
     path: FilePath, encoding: str | None = None, *, columns: Sequence[int] | None = None
-) -> list[Pair]:
-    """Read `source<TAB>target` lines. A missing side is empty.
+) -> Corpus:
+    """Read a list of pairs from `source<TAB>target` lines, or from a file named *.csv.
+
+    A header is skipped, with a warning. A missing side is empty.
 
     Args:
-        columns: those of the source and the target, counted from 1. It is needed unless they are
-            plainly the first two, or each follows an id as in Tatoeba's export.
+        columns: those of the source and the target, counted from 1. A table of three or more needs
+            it, unless its header or its contents make plain which two hold the text.
     """
     if columns is not None:
         _check_columns(columns)
-    rows = _read_rows(path, encoding)
-    paired = {line: row for line, row in rows.items() if len(row) > 1 and any(row)}
-    if not paired:
-        raise InputError(
-            f"{path} has no line with a tab: expected source<TAB>target on each line, "
-            "and not commas or semicolons between them"
-        )
-    width = _width(paired, path)
-    source, target = columns or _text_columns(list(paired.values()), width, path)
+    table = read_table(path, encoding)
+    width = table.width()
+    rows = {line: (row + [""] * width)[:width] for line, row in table.rows.items()}
+    full = [line for line, row in rows.items() if sum(map(bool, row)) > 1]
+    # Spread over the whole file, since one that is sorted starts with like rows.
+    sample = [rows[line] for line in full[:2] + full[2 :: len(full) // _SAMPLE + 1]]
+    top = header_rows(sample)
+    header = top[-1] if top else None
+    if top and not (sample := [row for row in sample if row not in top]):
+        raise InputError(f"{path} has a header, but no line with both a source and a target")
+    source, target = columns or _text_columns(header, sample, width, path)
     if max(source, target) > width:
         raise InputError(
             f"{argument('columns')} asks for column {max(source, target)}, but {path} has {width}"
         )
-    return [
-        (_cell(x, source), _cell(x, target)) if x[1:] else (_cell(x, 1), "") for x in rows.values()
-    ]
+
+    corpus, lines = Corpus(), []
+    for index, (line, row) in enumerate(rows.items()):
+        pair = (row[source - 1], row[target - 1]) if table.rows[line][1:] else (row[0], "")
+        if row in top:  # files that were joined repeat theirs
+            corpus.headers[index] = pair
+        else:
+            corpus.append(pair)
+            lines.append(line)
+    corpus.files.append((str(path), lines))
+    _check_mostly_pairs(corpus, lines, table)
+    if header:
+        sides = (f"{at} ({header[at - 1]!r})" for at in (source, target))
+        notify(
+            f"{path}, line {full[len(top) - 1]} is a header, and is skipped: the source is column "
+            + " and the target is column ".join(sides)
+        )
+    return corpus
 
 
 def _check_columns(columns: Sequence[int]) -> None:
@@ -58,93 +75,61 @@ def _check_columns(columns: Sequence[int]) -> None:
         )
 
 
-def _cell(row: list[str], column: int) -> str:
-    return row[column - 1] if column <= len(row) else ""
+def _check_mostly_pairs(corpus: Corpus, lines: list[int], table: Table) -> None:
+    written = {x: pair for x, pair in zip(lines, corpus, strict=True) if any(table.rows[x])}
+    lacking = [line for line, pair in written.items() if not all(pair)]
+    if 2 * len(lacking) > len(written):
+        raise InputError(
+            f"{table.path} lacks a source or a target in {len(lacking):,} of its {len(written):,} "
+            f"lines, first in line {lacking[0]}: expected {table.layout}"
+        )
 
 
-def _read_rows(path: FilePath, encoding: str | None) -> Rows:
-    lines = []
-    for number, line in enumerate(file_lines(path, encoding), 1):
-        if sum("\t" in part for part in line.split("\r")) > 1:
-            raise InputError(
-                f"{path}, line {number} has tabs on both sides of a carriage return, so it may "
-                "hold several pairs: save the file with one kind of line end"
-            )
-        lines.append(line.replace("\r", " ") + "\n")
-    rows = _spreadsheet_rows(lines) or {at: x[:-1].split("\t") for at, x in enumerate(lines, 1)}
-    for row in rows.values():
-        row[:] = map(clean_saved, row)
-    return rows
-
-
-def _spreadsheet_rows(lines: list[str]) -> Rows | None:
-    """A spreadsheet wraps each cell that holds a quote, where Tatoeba writes quotes as they are.
-
-    Two such quotes can look like a wrapped cell that takes in tabs or further pairs. That shows in
-    a row with another number of cells than usual, or in a cell with both a tab and a line end.
-    """
-    text = "".join(lines)
-    if '"' not in text or not _SPREADSHEET.fullmatch(text):
-        return None
-    reader = csv.reader(lines, "excel-tab")
-    rows, start = {}, 0
-    usual_widths, doubtful_widths = [], set()
-    for row in reader:
-        if any("\t" in cell and "\n" in cell for cell in row):
-            return None
-        tabbed_lines = sum("\t" in line for line in lines[start : reader.line_num])
-        if tabbed_lines > 1 or any("\t" in cell for cell in row):
-            doubtful_widths.add(len(row))
-        elif tabbed_lines:
-            usual_widths.append(len(row))
-        rows[start + 1] = row
-        start = reader.line_num
-    return rows if doubtful_widths <= {_commonest(usual_widths or [2])} else None
-
-
-def _commonest(widths: Iterable[int]) -> int:
-    """Of two as common, the smaller."""
-    counts = Counter(widths)
-    return max(sorted(counts), key=counts.__getitem__)
-
-
-def _width(rows: Rows, path: FilePath) -> int:
-    """The usual number of cells. A row with more has a tab in a sentence, or mere padding."""
-    width = _commonest(map(len, rows.values()))
-    longer = {line: row for line, row in rows.items() if len(row) > width}
-    if longer:
-        filled = _commonest(max(at for at, x in enumerate(row, 1) if x) for row in rows.values())
-        for line, row in longer.items():
-            if any(row[min(width, max(filled, 2)) :]):
-                raise InputError(
-                    f"{path}, line {line} has {len(row)} cells where the others have {width}: "
-                    "a sentence must not hold a tab"
-                )
-    return width
-
-
-def _text_columns(rows: list[list[str]], width: int, path: FilePath) -> tuple[int, int]:
-    if not any(any(row[2:]) for row in rows):
-        return 1, 2  # there is no other choice, and a side may well be numbers
-    is_tatoeba = all(len(row) >= 4 and row[0].isdigit() and row[2].isdigit() for row in rows)
-    chosen = (2, 4) if is_tatoeba else (1, 2)
-    later = range(chosen[1] + 1, width + 1)
-    variety = max((len({_cell(row, column) for row in rows}) for column in later), default=0)
-    for column in chosen:
-        if not _is_text([_cell(row, column) for row in rows], variety):
-            raise InputError(
-                f"{path} has {width} columns, and column {column} does not look like text "
-                f"({_cell(rows[-1], column)[:30]!r}): give the numbers of the source's and the "
-                f"target's with {argument('columns')}, such as 2,3"
-            )
-    return chosen
-
-
-def _is_text(cells: list[str], variety: int) -> bool:
-    """Not mostly empty, numbers or ids, nor labels that repeat beside a column of `variety`."""
-    repeats = 2 * len(set(cells)) <= variety
-    others = sum(
-        not _LETTER.search(x) or bool(_ID.fullmatch(x) or (repeats and _LABEL.fullmatch(x)))
-        for x in cells
+def _text_columns(
+    header: list[str] | None, rows: list[list[str]], width: int, path: FilePath
+) -> tuple[int, int]:
+    """The columns of the source and the target, where there is no doubt about them."""
+    cells = {at: [row[at - 1] for row in rows] for at in range(1, width + 1)}
+    roles = {at: role_of(header[at - 1]) if header else Role.UNKNOWN for at in cells}
+    filled = [at for at in cells if any(cells[at])]
+    if filled[-1:] <= [2] and Role.METADATA not in (roles[1], roles[2]):
+        return _in_order([1, 2], roles)  # there is no other choice, and a side may be numbers
+    if width >= 4 and all(row[0].isdigit() and row[2].isdigit() for row in rows):
+        usual = [2, 4]  # Tatoeba's export has an id before each sentence
+    else:
+        usual = [1, 2]
+    texts = _holding_text({at: cells[at] for at in filled if roles[at] is not Role.METADATA})
+    named = [at for at in cells if roles[at] not in (Role.METADATA, Role.UNKNOWN)]
+    if len(named) == 2 and {*named} <= {*texts}:
+        return _in_order(named, roles)
+    if texts == usual or (header and len(texts) == 2):
+        return _in_order(texts, roles)
+    shown = header or rows[-1]
+    raise InputError(
+        f"{path} has {width} columns, and it is not plain which two hold the text ("
+        + ", ".join(f"{at}: {shown[at - 1][:24]!r}" for at in filled[:8])
+        + f"): give the numbers of the source's and the target's with {argument('columns')}, "
+        "such as 2,3"
     )
-    return 2 * others < len(cells)
+
+
+def _in_order(two: list[int], roles: dict[int, Role]) -> tuple[int, int]:
+    first, second = two
+    rank = {Role.SOURCE: -1, Role.TARGET: 1}
+    is_swapped = rank.get(roles[first], 0) > rank.get(roles[second], 0)
+    return (second, first) if is_swapped else (first, second)
+
+
+def _holding_text(columns: dict[int, list[str]]) -> list[int]:
+    """The columns that are not mostly empty, numbers or ids, nor a few labels that repeat."""
+    variety = {
+        at: len(set(cells))
+        for at, cells in columns.items()
+        if 2 * sum(map(_is_wording, cells)) > len(cells)
+    }
+    most = max(variety.values(), default=0)
+    return [at for at, count in variety.items() if _LABEL_REPEATS * count > most]
+
+
+def _is_wording(cell: str) -> bool:
+    return bool(_LETTER.search(cell)) and not (_ID.fullmatch(cell) or _LICENCE.match(cell))

@@ -5,11 +5,10 @@ import unicodedata
 from collections.abc import Iterable
 from typing import Any
 
+from attnfast.rnnsearch.corpus import Corpus, Pair
 from attnfast.rnnsearch.lines import check_length, file_lines
 from attnfast.support.errors import InputError
 from attnfast.support.saving import FilePath
-
-Pair = tuple[str, str]
 
 ZERO_WIDTH_SPACE = "\u200b"  # between the words of Lao, Khmer and Burmese
 # Byte order marks (also left inside files that were concatenated), soft hyphens and the
@@ -72,8 +71,8 @@ def clean_sentence(sentence: str, name: str) -> str:
     return clean(sentence)
 
 
-def clean_pairs(pairs: Iterable[Pair], name: str) -> list[Pair]:
-    cleaned = []
+def clean_pairs(pairs: Iterable[Pair], name: str) -> Corpus:
+    cleaned = Corpus.like(pairs, [])
     for number, pair in enumerate(pairs):
         where = f"{name}[{number}]"
         if not isinstance(pair, tuple | list) or len(pair) != 2:
@@ -94,21 +93,36 @@ def read_parallel(
     *,
     source_encoding: str | None = None,
     target_encoding: str | None = None,
-) -> list[Pair]:
-    """Pair the lines of two files. Empty lines keep their place, except at the end of a file.
+) -> Corpus:
+    """Pair the lines of two files in a list. Empty lines keep their place, except at a file's end.
 
     `encoding` is for a side that is given none of its own.
     """
-    sources, targets = (
-        list(map(clean_saved, file_lines(path, own or encoding, option=option)))
-        for path, own, option in (
-            (source, source_encoding, "source_encoding"),
-            (target, target_encoding, "target_encoding"),
-        )
+    (corpus,) = read_translations(
+        source, [target], source_encoding or encoding, target_encoding or encoding
     )
-    if any(sources[len(targets) :]) or any(targets[len(sources) :]):
-        raise InputError(
-            f"{source} has {len(sources):,} lines but {target} has {len(targets):,}: "
-            "each line needs its translation on the same line of the other file"
-        )
-    return list(zip(sources, targets, strict=False))
+    return corpus
+
+
+def read_translations(
+    source: FilePath,
+    targets: Iterable[FilePath],
+    source_encoding: str | None,
+    target_encoding: str | None,
+) -> list[Corpus]:
+    """Pair the lines of one file with those of each target. It is read once, as a pipe must be."""
+
+    def read(path: FilePath, encoding: str | None, option: str) -> list[str]:
+        return list(map(clean_saved, file_lines(path, encoding, option=option)))
+
+    corpora, sources = [], read(source, source_encoding, "source_encoding")
+    for target in targets:
+        lines = read(target, target_encoding, "target_encoding")
+        if any(sources[len(lines) :]) or any(lines[len(sources) :]):
+            raise InputError(
+                f"{source} has {len(sources):,} lines but {target} has {len(lines):,}: "
+                "each line needs its translation on the same line of the other file"
+            )
+        corpora.append(corpus := Corpus(zip(sources, lines, strict=False)))
+        corpus.files.append((str(target), range(1, len(corpus) + 1)))
+    return corpora

@@ -1,42 +1,34 @@
-"""Train a translator into a model folder: epochs, progress, checkpoints and resuming."""
+"""Train a translator into a model folder: its epochs, its progress, and when it saves and stops."""
 
-import hashlib
-import json
+import contextlib
+import importlib.util
 import math
 import sys
 import time
-from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from attnfast.rnnsearch import folder, plots
-from attnfast.rnnsearch.batching import Example, bucket, encode_pairs
+from attnfast.rnnsearch import checkpoints, folder
+from attnfast.rnnsearch.batching import Example, bucket, encode_pairs, rest_of_epoch
+from attnfast.rnnsearch.checkpoints import History, Texts
 from attnfast.rnnsearch.config import ModelConfig, TrainingConfig, check_number
+from attnfast.rnnsearch.corpus import Corpus, Pair
 from attnfast.rnnsearch.distributed import Workers, join_workers
 from attnfast.rnnsearch.folder import Blueprint
-from attnfast.rnnsearch.text import Pair, clean_pairs, without_zero_width_spaces
+from attnfast.rnnsearch.locking import locked
+from attnfast.rnnsearch.stopping import HeldSignals
+from attnfast.rnnsearch.text import clean_pairs
 from attnfast.rnnsearch.trainer import Trainer, count_tokens
 from attnfast.rnnsearch.vectors import VectorFile, Vectors, open_vectors
 from attnfast.rnnsearch.vocabulary import Vocabulary
-from attnfast.rnnsearch.weights import check_sizes, pack, unpack
-from attnfast.support import pictures
-from attnfast.support.errors import InputError, argument
+from attnfast.rnnsearch.weights import check_sizes, unpack
+from attnfast.support.errors import InputError, argument, notify
 from attnfast.support.extras import require
 from attnfast.support.saving import FilePath, check_writable, write_files
-
-
-@dataclass
-class History:
-    """How far training has come. Losses are cross-entropy per target token, one for each epoch."""
-
-    training_loss: list[float] = field(default_factory=list)
-    validation_loss: list[float] = field(default_factory=list)
-    updates: int = 0
-    best_update: int = 0  # when the weights in the model file were reached
-    epoch_loss: float = 0.0  # summed over the unfinished epoch
 
 
 def train(
@@ -60,11 +52,14 @@ def train(
     `source_vectors` and `target_vectors` are fastText or GloVe files to start the embeddings from;
     they make the vocabularies whole words. `encoding` is for those files, if they are not UTF-8.
 
-    A checkpoint is saved after each epoch and every `save_minutes`. With `resume`, the same call
-    goes on from it to the result of an unbroken run; only the number of epochs may differ.
+    A checkpoint is saved after each epoch, every `save_minutes`, and at the next update after
+    Ctrl-C or SIGTERM. With `resume`, the same call goes on from it to the result of an unbroken
+    run. Only the number of epochs and the size of a batch may differ.
     """
-    for module in ("sentencepiece", "safetensors", "matplotlib", "tqdm"):
+    for module in ("sentencepiece", "safetensors", "tqdm"):
         require(module)
+    if not importlib.util.find_spec("matplotlib"):  # a broken one must not stop the training
+        require("matplotlib")
     check_number("save_minutes", save_minutes)
     if resume and overwrite:
         raise InputError(f"{argument('resume')} and {argument('overwrite')} exclude each other")
@@ -73,21 +68,36 @@ def train(
         model = replace(model, words=True)
     longest = settings.max_length
     model.check_source_length(longest + 1, f"{argument('max_length')} {longest}")
-    with join_workers(device) as workers, torch.random.fork_rng(devices=[]):
+    held_out = None if validation is None else clean_pairs(validation, "validation")
+    texts, out = Texts(clean_pairs(pairs, "pairs"), held_out), Path(out)
+    with (
+        join_workers(device) as workers,
+        _sole_writer(out, workers),
+        torch.random.fork_rng(devices=[]),
+    ):
         run = _TrainingRun(
-            Path(out),
-            clean_pairs(pairs, "pairs"),
-            None if validation is None else clean_pairs(validation, "validation"),
-            model,
-            settings,
-            workers,
-            resume=resume,
-            overwrite=overwrite,
-            quiet=quiet,
+            out, texts, model, settings, workers, resume=resume, overwrite=overwrite, quiet=quiet
         )
         if not run.history.updates:
             run.start_from(open_vectors(source_vectors, target_vectors, encoding))
         return run.finish(save_minutes)
+
+
+@contextlib.contextmanager
+def _sole_writer(out: Path, workers: Workers) -> Iterator[None]:
+    """The leading process locks the folder for all. No process reads it before that."""
+    with contextlib.ExitStack() as stack:
+        is_refused = True
+        try:
+            if workers.leads:
+                check_writable(out / folder.CHECKPOINT)
+                stack.enter_context(locked(out))
+            is_refused = False
+        finally:
+            is_refused = bool(workers.highest(is_refused))
+        if is_refused:
+            raise InputError(f"the first process cannot write to {out}")
+        yield
 
 
 def _learn_blueprint(pairs: list[Pair], config: ModelConfig) -> Blueprint:
@@ -102,21 +112,11 @@ def _learn_blueprint(pairs: list[Pair], config: ModelConfig) -> Blueprint:
     return Blueprint(config, source, target)
 
 
-def _checksum(*texts: list[Pair] | None) -> str:
-    """Format 1 leaves zero-width spaces out of it."""
-    joined = [
-        None if text is None else [list(map(without_zero_width_spaces, pair)) for pair in text]
-        for text in texts
-    ]
-    return hashlib.sha256(json.dumps(joined).encode()).hexdigest()
-
-
 class _TrainingRun:
     def __init__(
         self,
         out: Path,
-        pairs: list[Pair],
-        validation: list[Pair] | None,
+        texts: Texts,
         config: ModelConfig,
         settings: TrainingConfig,
         workers: Workers,
@@ -128,35 +128,39 @@ class _TrainingRun:
         self.out, self.settings, self.workers = out, settings, workers
         self.quiet = quiet or not workers.leads
         self.recipe = asdict(config) | asdict(settings)
-        self.text_checksum = _checksum(pairs, validation)
         self.owns_folder = resume and (out / folder.CHECKPOINT).exists()
         if resume and not self.owns_folder and (out / folder.WEIGHTS).exists():
             raise InputError(f"{out} has no {folder.CHECKPOINT}, so its training cannot be resumed")
         if not (resume or overwrite):
             folder.check_vacant(out)
-        check_writable(out / folder.CHECKPOINT)
         self.overwrite = overwrite
 
         self.blueprint = (
-            Blueprint.load(out) if self.owns_folder else _learn_blueprint(pairs, config)
+            Blueprint.load(out) if self.owns_folder else _learn_blueprint(texts.training, config)
         )
         if resume and not self.owns_folder:
             folder.check_vacant(out, expected=self.blueprint.files())
             self.say(f"{out} has no checkpoint yet: starting from the beginning")
+        # Each size of batch that the unfinished epoch has had, with the updates made at that size.
+        self.stages = [[settings.batch_tokens, 0]]
         if self.owns_folder:
-            self.trainer, self.history = self.restore()
+            self.restore(texts)
         else:
             self.trainer = Trainer(self.blueprint.config, settings, workers)
             self.history = History()
-        self.examples = self.encode(pairs, "training")
-        held_out = [] if validation is None else self.encode(validation, "validation")
-        self.validation = bucket(held_out, settings.batch_tokens)
+            self.take(texts)
+
+    def take(self, texts: Texts) -> None:
+        self.text_checksum = texts.checksum()
+        self.examples = self.encode(texts.training, "training")
+        held_out = [] if texts.validation is None else self.encode(texts.validation, "validation")
+        self.validation = bucket(held_out, self.settings.batch_tokens)
 
     def say(self, message: str) -> None:
         if not self.quiet:
             require("tqdm").tqdm.write(message, file=sys.stderr)
 
-    def encode(self, pairs: list[Pair], role: str) -> list[Example]:
+    def encode(self, pairs: Corpus, role: str) -> list[Example]:
         source, target = self.blueprint.source, self.blueprint.target
         examples, counts = encode_pairs(pairs, source, target, self.settings.max_length)
         if not examples:
@@ -183,27 +187,47 @@ class _TrainingRun:
         parameters = sum(parameter.numel() for parameter in self.trainer.model.parameters())
         shared = f" in {self.workers.count} processes" if self.workers.count > 1 else ""
         self.say(f"{parameters:,} parameters on {self.workers.device}{shared}")
-        if self.owns_folder:
-            self.save()  # the last save may have been cut short between two of its files
-        for epoch in range(len(history.training_loss), epochs):
-            batches = bucket(
-                self.examples, self.settings.batch_tokens, f"{self.settings.seed} {epoch}"
-            )
-            remaining = batches[history.updates % len(batches) :]
-            done = (epoch + 1) * tokens - sum(map(count_tokens, remaining))
-            saved_at = time.monotonic()
-            with self.progress_bar(epoch, done, epochs * tokens) as bar:
-                for batch in remaining:
-                    if time.monotonic() - saved_at >= 60 * save_minutes and history.updates:
-                        self.save()
-                        saved_at = time.monotonic()
-                    steps = epochs * len(batches)
-                    history.epoch_loss += self.trainer.update(batch, history.updates, steps)
-                    history.updates += 1
-                    bar.update(count_tokens(batch))
-                status = bar.format_dict
-            self.end_epoch(tokens, (status["n"] - done) / (status["elapsed"] or 1), epochs)
+        per_epoch = len(bucket(self.examples, self.settings.batch_tokens))
+        with HeldSignals() as signals:
+            if self.owns_folder:
+                self.save()  # the last save may have been cut short between two of its files
+                self.draw()
+            for epoch in range(len(history.training_loss), epochs):
+                batches = rest_of_epoch(self.examples, self.stages, f"{self.settings.seed} {epoch}")
+                done = (epoch + 1) * tokens - sum(map(count_tokens, batches))
+                saved_at = time.monotonic()
+                with self.progress_bar(epoch, done, epochs * tokens) as bar:
+                    for step, batch in enumerate(batches, (epoch + 1) * per_epoch - len(batches)):
+                        self.stop_if_signalled(signals)
+                        if time.monotonic() - saved_at >= 60 * save_minutes and history.updates:
+                            self.save()
+                            saved_at = time.monotonic()
+                        history.epoch_loss += self.trainer.update(batch, step, epochs * per_epoch)
+                        history.updates += 1
+                        self.stages[-1][1] += 1
+                        bar.update(count_tokens(batch))
+                    status = bar.format_dict
+                self.end_epoch(tokens, (status["n"] - done) / (status["elapsed"] or 1), epochs)
+            self.stop_if_signalled(signals)
         return history
+
+    def stop_if_signalled(self, signals: HeldSignals) -> None:
+        """Save, and then obey a signal that any of the processes has got."""
+        if not (number := self.workers.highest(signals.pending)):
+            return
+        if not self.owns_folder and folder.holds_model(self.out):
+            # Whoever stops a run this early may have just seen that it would replace a model.
+            outcome = f"the model that {self.out} held is kept, and nothing is saved"
+        elif self.history.updates and self.save():
+            instead = f" in the place of {argument('overwrite')}" * self.overwrite
+            outcome = f"saved {self.out}, so that {argument('resume')}{instead} goes on from here"
+        else:
+            outcome = "there is nothing new to save"
+        if self.workers.leads:
+            with require("tqdm").tqdm.external_write_mode(sys.stderr):
+                notify(f"stopped after {self.history.updates:,} updates: {outcome}")
+        self.workers.highest(0)  # torchrun would end the leader once another process had left
+        signals.deliver(number)
 
     def progress_bar(self, epoch: int, done: int, total: int) -> Any:
         return require("tqdm").tqdm(
@@ -222,7 +246,7 @@ class _TrainingRun:
     def end_epoch(self, tokens: int, rate: float, epochs: int) -> None:
         history = self.history
         history.training_loss.append(history.epoch_loss / tokens)
-        history.epoch_loss = 0.0
+        history.epoch_loss, self.stages = 0.0, [[self.settings.batch_tokens, 0]]
         epoch = len(history.training_loss)
         report = f"epoch {epoch}/{epochs}: loss {history.training_loss[-1]:.3f}"
         if self.validation:
@@ -234,7 +258,9 @@ class _TrainingRun:
             if loss <= min(history.validation_loss):
                 history.best_update = history.updates
                 report += " (best)"
-        if not self.save() and epoch == epochs:
+        if self.save():
+            self.draw()
+        elif epoch == epochs:
             raise self.trainer.divergence(history.updates)
         if not self.quiet:
             left = require("tqdm").tqdm.format_interval((epochs - epoch) * tokens / rate)
@@ -253,46 +279,33 @@ class _TrainingRun:
         return True
 
     def write(self) -> None:
-        history = self.history
-        tensors, scaler = self.trainer.state()
-        notes = {
-            "recipe": self.recipe,
-            "text": self.text_checksum,
-            "history": asdict(history),
-            "scaler": scaler,
-        }
         files = {} if self.owns_folder else self.blueprint.files()
         if not (self.owns_folder or self.overwrite):
-            folder.check_vacant(self.out, expected=files)  # another run may have taken it since
-        # The checkpoint goes before the weights, because resuming can restore those from it.
-        files[folder.CHECKPOINT] = pack(self.blueprint, tensors, notes)
-        if history.best_update == history.updates:
-            weights = dict(self.trainer.model.named_parameters())
-            files[folder.WEIGHTS] = pack(self.blueprint, weights, {"updates": history.updates})
-        if history.training_loss:
-            figure = plots.loss_figure(history.training_loss, history.validation_loss)
-            files[folder.LOSS_PLOT] = pictures.render(figure, "png")
+            folder.check_vacant(self.out, expected=files)  # files may have been put there since
+        notes = {"recipe": self.recipe, "text": self.text_checksum, "stages": self.stages}
+        files |= checkpoints.checkpoint_files(self.blueprint, self.trainer, self.history, notes)
         stale = () if self.owns_folder else (folder.LOSS_PLOT, folder.CHECKPOINT, folder.WEIGHTS)
         write_files(self.out, files, remove=stale)
 
-    def restore(self) -> tuple[Trainer, History]:
+    def draw(self) -> None:
+        if self.workers.leads and self.history.training_loss:
+            checkpoints.draw_losses(self.out, self.history)
+
+    def restore(self, texts: Texts) -> None:
         path = self.out / folder.CHECKPOINT
         tensors, notes = unpack(self.blueprint, path)
         check_sizes(self.out, self.blueprint.config, tensors)
-        trainer = Trainer(self.blueprint.config, self.settings, self.workers)
+        self.trainer = Trainer(self.blueprint.config, self.settings, self.workers)
         with folder.reading(path):
-            if notes["text"] != self.text_checksum:
-                raise InputError(
-                    f"cannot resume {self.out}: it was trained or validated on other text"
-                )
-            for name, saved in notes["recipe"].items():
-                if name != "epochs" and self.recipe[name] != saved:
-                    raise InputError(
-                        f"cannot resume {self.out}: it was trained with {argument(name)} {saved}, "
-                        f"not {self.recipe[name]}"
-                    )
-            trainer.restore(tensors, notes["scaler"])
-            history = History(**notes["history"])
+            texts = checkpoints.resumable_texts(self.out, notes, texts, self.recipe)
+            self.trainer.restore(tensors, notes["scaler"])
+            self.history = history = History(**notes["history"])
+            budget = notes["recipe"]["batch_tokens"]
         epochs = f"{len(history.training_loss)} of {self.settings.epochs} epochs"
         self.say(f"resuming after {history.updates:,} updates, with {epochs} done")
-        return trainer, history
+        self.take(texts)
+        # Version 0.2.0 saved no stages, since all its epochs had the same batches.
+        stages = notes.get("stages") or [
+            [budget, history.updates % len(bucket(self.examples, budget))]
+        ]
+        self.stages = stages if budget == self.settings.batch_tokens else stages + self.stages

@@ -1,7 +1,7 @@
 """Text in, text out: all of translating but the search itself. It needs no torch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -11,6 +11,7 @@ from attnfast.decoding.hypothesis import Hypothesis
 from attnfast.decoding.seeds import Seeds
 from attnfast.rnnsearch.batching import fill_batches
 from attnfast.rnnsearch.config import ModelConfig
+from attnfast.rnnsearch.corpus import Corpus
 from attnfast.rnnsearch.search_options import TOKENS, check_search, check_seed
 from attnfast.rnnsearch.text import clean, clean_sentence
 from attnfast.rnnsearch.vocabulary import Vocabulary
@@ -23,6 +24,7 @@ Seed: TypeAlias = "int | Seeds | torch.Generator | None"
 
 # These bound a batch's memory: its encoder states, and the scores of its beams' next tokens.
 _BATCH_TOKENS, _BATCH_BEAMS = 4000, 320
+_LOWER_CASE = ": the model knows only lower case, so lower-case the text"
 
 
 class Candidate(NamedTuple):
@@ -97,7 +99,10 @@ class TextTranslator(ABC):
         top_p: float = 1.0,
         seed: Seed = None,
     ) -> list[list[Candidate]]:
-        """As `translate`, with up to n_best translations of each sentence, best first."""
+        """As `translate`, with up to n_best translations of each sentence, best first.
+
+        A search gives each text once. Samples are independent, and may repeat.
+        """
         if isinstance(sentences, str):
             raise InputError(
                 "sentences must be a list of strings, got one string: put it in a list"
@@ -114,6 +119,9 @@ class TextTranslator(ABC):
         }
         check_search(**options)
         self._check_seed(seed)
+        drops_repeats = n_best > 1 and not temperature
+        if drops_repeats:  # other subwords can spell the same text, so keep some in reserve
+            options["n_best"] = beam
         sources = [
             self._encode(clean_sentence(sentence, f"sentences[{number}]"))
             for number, sentence in enumerate(sentences)
@@ -135,7 +143,8 @@ class TextTranslator(ABC):
                 **options,
             )
             for index, hypotheses in zip(batch, searched, strict=True):
-                ranked[index] = [Candidate(self.target.decode(x[0]), *x[1:]) for x in hypotheses]
+                found = [Candidate(self.target.decode(x[0]), *x[1:]) for x in hypotheses]
+                ranked[index] = _distinct(found)[:n_best] if drops_repeats else found
         return ranked
 
     def _check_seed(self, seed: Any) -> None:
@@ -187,7 +196,10 @@ class TextTranslator(ABC):
         if not (text := clean_sentence(text, name)):
             return []
         if unknown := self.target.unknown(text):
-            raise InputError(f"{name} holds {unknown[0][:20]!r}, which this model cannot write")
+            raise InputError(
+                f"{name} holds {unknown[0][:20]!r}, which this model cannot write"
+                + _LOWER_CASE * self.target.needs_lower_case(unknown[0])
+            )
         tokens = self.target.encode(text)[:-1]
         if max_length is not None and len(tokens) > max_length:
             raise InputError(
@@ -202,26 +214,37 @@ class TextTranslator(ABC):
         return tokens
 
 
+def _distinct(ranked: list[Candidate]) -> list[Candidate]:
+    best: dict[str, Candidate] = {}
+    for candidate in ranked:
+        best.setdefault(candidate.text, candidate)
+    return list(best.values())
+
+
 @dataclass
 class Unknowns:
     """A running count of the source text that a model has no token for, and so cannot read."""
 
     translator: TextTranslator
+    place: Callable[[int], str] = Corpus().place  # of a line, by its index
     lines: int = 0
     total: int = 0
     first: str = ""
+    is_cased: bool = False
 
     def count(self, lines: Iterable[str]) -> None:
+        vocabulary = self.translator.source
         for line in lines:
-            self.lines += 1
-            for text in self.translator.source.unknown(clean(line)):
+            for text in vocabulary.unknown(clean(line)):
                 if not self.total:
-                    self.first = f"{text[:20]!r} on line {self.lines}"
+                    self.first, self.is_cased = f"{text[:20]!r} on {self.place(self.lines)}", False
                 self.total += len(text.split() if self.translator.config.words else text)
+                self.is_cased = self.is_cased or vocabulary.needs_lower_case(text)
+            self.lines += 1
 
     def __str__(self) -> str:
         unit = "word" if self.translator.config.words else "character"
         return (
             f"{self.total:,} unknown {unit}{'s' * (self.total > 1)} cannot be translated "
-            f"(first {self.first})"
+            f"(first {self.first}){_LOWER_CASE * self.is_cased}"
         )

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from attnfast.rnnsearch.config import END
-from attnfast.rnnsearch.lines import UNDECODABLE, file_lines, undecodable
+from attnfast.rnnsearch.lines import UNDECODABLE, file_lines, has_nul, undecodable
 from attnfast.rnnsearch.text import clean
 from attnfast.rnnsearch.vocabulary import Vocabulary, written
 from attnfast.support.errors import InputError, argument
@@ -16,6 +16,8 @@ from attnfast.support.saving import FilePath
 
 # A spreadsheet saves the fields with tabs between them, and wraps a word that holds a quote.
 _ENTRY = re.compile(r'"(?P<wrapped>(?:[^"\t]|"")*)"\t|(?P<word>[^ \t]*)')
+_BLANK = " \t\r\ufeff\x1a"
+_BINARY = re.compile(rf"[\0-\x08{UNDECODABLE}]")
 
 
 class VectorFile:
@@ -28,19 +30,31 @@ class VectorFile:
         self.path, self._encoding, self._option = path, encoding or "utf-8", option
         self._vectors: dict[str, Tensor] = {}
         self._cut_lines: list[int] = []
-        lines = enumerate(file_lines(path, encoding, option=option, strict=False), 1)
-        number, first = next(((number, line) for number, line in lines if clean(line)), (0, ""))
+        every = file_lines(path, encoding, option=option, strict=False, reports_returns=False)
+        lines = (x for x in enumerate(every, 1) if x[1].strip(_BLANK))
+        number, first = next(lines, (0, ""))
         fields = clean(first).split()
         if len(fields) == 2 and all(field.isdecimal() and len(field) < 19 for field in fields):
-            self.size = int(fields[1])
-            self._lines: Iterator[tuple[int, str]] = lines
+            self._promised, self.size = map(int, fields)
+            start = list(itertools.islice(lines, 3))
+            self._check_not_binary([line for _, line in start])
+            self._lines: Iterator[tuple[int, str]] = itertools.chain(start, lines)
             return
-        self.size = len(_numbers(fields[1:]))  # GloVe's files have no header
+        self._promised, self.size = 0, len(_numbers(fields[1:]))  # GloVe's files have no header
         self._lines = itertools.chain([(number, first)], lines)
         if not self.size:
             raise InputError(
                 f"{path} is not a fastText or GloVe file: expected the numbers of words and of "
                 f"dimensions on its first line, or a word and its vector, got {first[:40]!r}"
+            )
+
+    def _check_not_binary(self, lines: list[str]) -> None:
+        """Word2vec's binary format has the same first line as its text format."""
+        has_numbers = any(_numbers(line.split()[1:][-self.size :]) for line in lines)
+        if not has_numbers and _BINARY.search("".join(lines)):
+            raise InputError(
+                f"{self.path} is in word2vec's binary format, not text: convert it, as with "
+                "gensim's save_word2vec_format(path, binary=False)"
             )
 
     def check_size(self, embedding: int) -> None:
@@ -54,7 +68,11 @@ class VectorFile:
         """Parse only their words' numbers: the published files have two million lines."""
         words = [word for vocabulary in vocabularies for word in _words(vocabulary).values()]
         wanted = {*words, *map(str.lower, words)}
+        count, number, line = 0, 0, ""
         for number, line in self._lines:
+            count += 1
+            if "\0" in line:
+                raise has_nul(str(self.path), number, self._option)
             entry = _ENTRY.match(line)
             assert entry
             spelled = entry["word"] or (entry["wrapped"] or "").replace('""', '"')
@@ -76,6 +94,16 @@ class VectorFile:
                     f"{self.path}, line {number}: expected a word and {self.size} finite numbers"
                 )
             self._vectors[word] = vector
+        if count < self._promised:
+            raise InputError(
+                f"{self.path} is cut short: it has {count:,} of the {self._promised:,} words that "
+                "its first line promises. Fetch it again or, if you cut it, delete that line"
+            )
+        if count and len(line.split()) < self.size + (not line[0].isspace()):
+            raise InputError(
+                f"{self.path} is cut short in line {number}, which lacks some of its {self.size} "
+                "numbers. Fetch it again, or delete that line"
+            )
 
     def copy_into(self, table: nn.Embedding, vocabulary: Vocabulary) -> str:
         """Copy in the vector of each word, or else of its lower case; say how many were found."""

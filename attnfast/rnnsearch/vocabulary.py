@@ -131,6 +131,16 @@ class Vocabulary:
         pieces = zip(tokens, self.split(sentence), strict=True) if UNKNOWN in tokens else ()
         return [written(piece) for token, piece in pieces if token == UNKNOWN]
 
+    def needs_lower_case(self, unknown: str) -> bool:
+        """Whether a stretch is unknown because this vocabulary was learnt from lower-cased text."""
+        lower = unknown.lower()
+        helps = lower != unknown and len("".join(self.unknown(lower))) < len(lower)
+        return helps and not self._has_upper_case
+
+    @functools.cached_property
+    def _has_upper_case(self) -> bool:
+        return any(x != x.lower() for x in self.pieces(range(END + 1, len(self))))
+
     def pieces(self, tokens: Sequence[int]) -> list[str]:
         return [self._processor.id_to_piece(token) for token in tokens]
 

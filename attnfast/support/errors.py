@@ -1,6 +1,7 @@
-"""The error for what a user can put right, and how its messages name an argument."""
+"""The error and the warning about a user's input, and how their messages name an argument."""
 
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,6 +11,20 @@ _spelling: ContextVar[Callable[[str], str]] = ContextVar("spelling", default=str
 
 class InputError(ValueError):
     """A file or an option cannot be used. The message says why, and needs no traceback."""
+
+
+class InputWarning(UserWarning):
+    """The work goes on, but not quite as the user may expect."""
+
+
+def notify(message: str) -> None:
+    """Warn of something that the user should know. A command prints it as one line."""
+    warnings.warn(message, InputWarning, stacklevel=2)
+
+
+def reason_of(error: BaseException) -> str:
+    """Any error's message, on one line."""
+    return " ".join(str(error).split()) or type(error).__name__
 
 
 def is_out_of_memory(error: BaseException) -> bool:

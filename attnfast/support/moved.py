@@ -23,6 +23,7 @@ MOVED = {
     "layers.dot.PositionMemory": "layers.stored.position_memory",
     "rnnsearch.config.InputError": "support.errors.InputError",
     "rnnsearch.search.Hypothesis": "rnnsearch.search.BeamResult",
+    "rnnsearch.training.History": "rnnsearch.checkpoints.History",
     "rnnsearch.translator.Candidate": "rnnsearch.translation.Candidate",
 }
 # The modules of those names that no longer exist. One that does exist calls `add_moved_names`,

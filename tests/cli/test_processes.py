@@ -1,6 +1,7 @@
 """What only separate processes can show: torchrun, kill -9, closed pipes and missing packages."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ from tests.rnnsearch import toy
 
 pytestmark = pytest.mark.slow
 TRAIN = "train --source text.en --target text.fr --embedding 8 --hidden 8 --maxout 8 --epochs 2"
+TORCHRUN = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
 ENVIRONMENT = os.environ | {
     "PYTHONPATH": str(Path(package.__file__).parents[1]),
     "OMP_NUM_THREADS": "1",
@@ -35,8 +37,7 @@ def test_two_processes_under_torchrun_train_the_model_of_one(attnfast, tmp_path)
     # The long pair is a batch of its own, which leaves one process without a sentence.
     toy.write(tmp_path, [*toy.pairs(20), ("cat " * 25, "chat " * 25)])
     train = f"{TRAIN} --valid-source text.en --valid-target text.fr --dropout 0 --batch-tokens 40"
-    launch = "-m torch.distributed.run --standalone --local-addr 127.0.0.1 --nproc-per-node 2"
-    result = python(*f"{launch} -m attnfast {train} --out two".split())
+    result = python(*f"{TORCHRUN} -m attnfast {train} --out two".split())
     assert result.returncode == 0, result.stderr
     alone = attnfast(*train.split(), "--out", "one")
 
@@ -46,6 +47,23 @@ def test_two_processes_under_torchrun_train_the_model_of_one(attnfast, tmp_path)
     losses = alone.err[alone.err.index("epoch 2/2: loss") :].partition(" (best)")[0]
     assert losses in result.stderr
     assert_same_weights("one", "two", 1e-4)
+
+
+def test_sigterm_to_one_of_torchruns_processes_saves_for_all(attnfast, tmp_path):
+    toy.write(tmp_path, toy.pairs(20))
+    Path("stopped.py").write_text(
+        "import os, signal, pytest\n"
+        "from attnfast.cli import main\n"
+        "from tests.rnnsearch import toy\n"
+        "if os.environ['RANK'] == '1':\n"
+        "    toy.signal_during_update(pytest.MonkeyPatch(), 2, signal.SIGTERM)\n"
+        "raise SystemExit(main())\n"
+    )
+    train = f"{TRAIN} --batch-tokens 40 --out m"
+    result = python(*f"{TORCHRUN} stopped.py {train}".split())
+    assert result.stderr.count("stopped after 2 updates: saved m") == 1
+    assert re.search(r"exitcode *: 143", result.stderr)
+    assert "resuming after 2 updates" in attnfast(*train.split(), "--resume").err
 
 
 def test_after_kill_9_in_the_middle_of_a_save_the_model_loads_and_resumes(

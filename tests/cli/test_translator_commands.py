@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import sys
 import threading
 import unicodedata
@@ -162,19 +163,123 @@ def test_the_same_files_give_sacrebleus_own_numbers(attnfast, files, change):
 
 
 def test_ctrl_c_says_how_to_go_on(attnfast, monkeypatch):
+    toy.signal_during_update(monkeypatch, 2, signal.SIGINT)
+    result = attnfast("train", *PARALLEL, *SMALL, "--batch-tokens", 20, "--out", "m")
+    assert result.status == 130
+    assert "stopped after 2 updates: saved m, so that --resume goes on" in result.err
+    assert attnfast("translate", "m", stdin=b"cat\n").status == 0
+
+
+def test_the_advice_after_running_out_of_memory_can_be_followed(attnfast, monkeypatch):
     update = Trainer.update
 
-    def interrupted(trainer, batch, step, steps):
-        if step == 2:
-            raise KeyboardInterrupt
+    def limited(trainer, batch, step, steps):
+        if step and trainer.settings.batch_tokens > 30:
+            raise MemoryError
         return update(trainer, batch, step, steps)
 
-    monkeypatch.setattr(Trainer, "update", interrupted)
-    options = ["--batch-tokens", 20, "--save-minutes", 0, "--out", "m"]
-    result = attnfast("train", *PARALLEL, *SMALL, *options)
-    assert result.status == 130
-    assert "--resume" in result.err
-    assert attnfast("translate", "m", stdin=b"cat\n").status == 0
+    monkeypatch.setattr(Trainer, "update", limited)
+    train = ["train", *PARALLEL, *SMALL, "--save-minutes", 0, "--out", "m", "--batch-tokens"]
+    assert "lower --batch-tokens, which may change with --resume" in attnfast(*train, 60).err
+    resumed = attnfast(*train, 30, "--resume")
+    assert resumed.status == 0 and "resuming after 1 updates" in resumed.err
+
+
+def test_repeated_options_train_on_every_corpus(attnfast, tmp_path):
+    pairs = toy.pairs(20)
+    toy.write(tmp_path, pairs[:5], "a")
+    toy.write(tmp_path, pairs[5:9], "b")
+    Path("c.csv").write_text("".join(f"{y};{x}\n" for x, y in pairs[9:15]), "utf-8")
+    rows = "".join(f"{x}\t{y}\n" for x, y in pairs[15:])
+    Path("d").write_text(f"en\tfr\n{rows}cat\n", "utf-8")
+    files = (
+        "--source a.en --target a.fr --source b.en --target b.fr "
+        "--pairs c.csv --columns 2,1 --pairs d --columns 1,2 --valid-pairs d --valid-columns 1,2"
+    )
+    result = attnfast("train", *files.split(), *SMALL, "--out", "parts")
+    assert "training: 20 pairs; skipped 1 with an empty side (first at line 7 of d)" in result.err
+    assert "attnfast train: d, line 1 is a header, and is skipped" in result.err
+    attnfast("train", *PARALLEL, "--valid-pairs", "d", *SMALL, "--out", "whole")
+    assert len({Path(x, "model.safetensors").read_bytes() for x in ("parts", "whole")}) == 1
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        "--source text.en --target 1.fr --target 2.fr",
+        "--source text.en --target 1.fr --source text.en --target 2.fr",
+        "--pairs 1.tsv --pairs 2.tsv",
+    ],
+)
+def test_repeated_options_give_evaluate_several_references(attnfast, files):
+    sources, targets = zip(*toy.pairs(20), strict=True)
+    references = [[x.replace(*swap) for x in targets] for swap in (("ch", "x"), ("é", "x"))]
+    references[1][-1] = ""
+    for number, lines in enumerate(references, 1):
+        Path(f"{number}.fr").write_text("".join(f"{x}\n" for x in lines), "utf-8")
+        rows = "".join(map("{}\t{}\n".format, sources, lines))
+        Path(f"{number}.tsv").write_text("\nsource\ttarget\n" * (number == 2) + rows, "utf-8")
+    result = attnfast("evaluate", MODEL, *files.split(), "--json", "scores")
+    references[1][-1] = None
+    overall = json.loads(Path("scores").read_text())["overall"]
+    assert overall["bleu"]["format1"] == sacrebleu.corpus_bleu(targets, references).score
+    assert overall["chrf"]["format1"] == sacrebleu.corpus_chrf(targets, references).score
+    assert overall["sentences"] == 20 and "nrefs:var" in result.out
+
+
+@pytest.mark.parametrize(
+    ("output", "reference", "options", "advice"),
+    [
+        ("un chat .", "un chat .", [], "the references look tokenised: set --tokenize to none\n"),
+        ("un chat .", "un chat .", ["--tokenize", "none"], ""),
+        ("un chat .", "un chat.", [], "format1 writes tokenised text, but the references are not"),
+        ("un chat.", "un chat.", [], ""),
+    ],
+)
+def test_tokenised_text_gets_advice_that_can_be_followed(
+    attnfast, monkeypatch, caplog, output, reference, options, advice
+):
+    monkeypatch.setattr(Translator, "translate", lambda _, lines, **__: [output] * len(lines))
+    Path("pairs").write_text(f"cat\t{reference}\n" * 100)
+    said = attnfast("evaluate", MODEL, "--pairs", "pairs", *options).err
+    assert said.startswith(advice) and said.count("\n") == bool(advice)
+    assert not caplog.records
+
+
+def test_cased_text_through_a_lower_cased_model_is_told_to_be_lower_cased(attnfast):
+    advice = "the model knows only lower case, so lower-case the text"
+    Path("pairs").write_text("猫 cat\tchat\nRed cat\tchat\n")
+    assert advice in attnfast("translate", MODEL, stdin=b"Red cat\n").err
+    assert advice in attnfast("translate", MODEL, "--prefix", "Chat").err
+    assert advice in attnfast("evaluate", MODEL, "--pairs", "pairs").err
+    assert advice in attnfast("align", MODEL, "Red cat").err
+    assert "lower" not in attnfast("translate", MODEL, stdin="Жук cat\n".encode()).err
+
+
+def test_carriage_returns_before_a_line_feed_in_a_pipe_are_named(attnfast):
+    result = attnfast("translate", MODEL, stdin=Trickle(b"cat\rdog\rpupil\n", 1000))
+    assert result.err.startswith("attnfast translate: standard input, line 1 holds a carriage")
+    assert result.err.count("\n") == 1
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        *(f"translate m|m/{x}" for x in ("model.safetensors", "source.spm", "config.json")),
+        "translate m|m/exported.safetensors",
+        "translate m --input text.en|text.en",
+        "train --source text.en --target text.fr --out n|text.fr",
+        "train --pairs a.csv --out n|a.csv",
+        "train --source text.en --target text.fr --source-vectors a.vec --out n|a.vec",
+    ],
+)
+def test_a_git_lfs_pointer_is_called_one(attnfast, arguments):
+    arguments, name = arguments.split("|")
+    shutil.copytree(MODEL, "m")
+    pointer = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'a' * 64}\nsize 12345\n"
+    Path(name).write_text(pointer)
+    said = attnfast(*arguments.split()).err
+    assert f"{name} is a Git LFS pointer" in said and "git lfs pull" in said
 
 
 @pytest.mark.parametrize(
@@ -256,6 +361,9 @@ def test_align_draws_the_words(attnfast):
     [
         ("train --out m", "either --source and --target, or --pairs"),
         ("train --out m --source text.en --pairs text.fr", "either --source"),
+        ("train --out m BOTH --source text.en", "once for each --target: got 2 for 1"),
+        ("train --out m --pairs scored --columns 2,3 --columns 3,2", "once for each --pairs"),
+        ("evaluate MODEL BOTH --pairs scored --columns 2,3", "translate different sources"),
         ("train --out m BOTH --valid-source text.en", "--valid-target"),
         ("train --out m --source nowhere --target text.fr", "cannot read nowhere"),
         ("train --out m --source . --target text.fr", "cannot read ."),

@@ -3,7 +3,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from attnfast.rnnsearch import InputError
-from attnfast.rnnsearch.batching import bucket, encode_pairs
+from attnfast.rnnsearch.batching import bucket, encode_pairs, rest_of_epoch
+from attnfast.rnnsearch.corpus import Corpus
 from attnfast.rnnsearch.vocabulary import Vocabulary
 
 
@@ -20,10 +21,24 @@ def test_batches_hold_every_pair_once_within_the_budget(lengths, budget):
     assert len(bucket(examples, budget, "two")) == len(batches)
 
 
+@given(st.lists(st.tuples(st.integers(1, 40), st.integers(0, 4)), min_size=1, max_size=4))
+def test_an_epoch_sees_each_example_once_however_often_its_budget_changes(changes):
+    examples = [([n] * (1 + n % 7), [n] * (1 + n % 5)) for n in range(30)]
+    seen, stages = [], []
+    for budget, count in changes:
+        stages.append([budget, 0])
+        batches = rest_of_epoch(examples, stages, "seed")
+        assert len(batches) <= len(bucket(examples, budget))  # or the schedule would step back
+        seen += batches[:count]
+        stages[-1][1] = len(batches[:count])
+    seen += rest_of_epoch(examples, stages, "seed")
+    assert sorted(example for batch in seen for example in batch) == examples
+
+
 def test_skipped_pairs_are_counted_by_reason():
     vocabulary = Vocabulary.learn(["a b"], 20)
     pairs = [("a", "b"), ("", "b"), ("a", ""), ("a", "b b b b"), ("a a a", "b")]
-    examples, counts = encode_pairs(pairs, vocabulary, vocabulary, max_length=3)
+    examples, counts = encode_pairs(Corpus(pairs), vocabulary, vocabulary, max_length=3)
     assert len(examples) == 2
     assert counts == (
         "2 pairs; skipped 2 with an empty side (first at line 2); "

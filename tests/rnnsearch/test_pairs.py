@@ -1,5 +1,7 @@
 import csv
+import gzip
 import io
+import pickle
 
 import pytest
 from hypothesis import given, settings
@@ -7,7 +9,9 @@ from hypothesis import strategies as st
 
 from attnfast.rnnsearch import InputError, read_pairs
 from attnfast.rnnsearch.text import clean
+from attnfast.support.errors import InputWarning
 
+pytestmark = pytest.mark.filterwarnings("error")
 PAIRS = [("The bridge is closed.", "Le pont est fermé."), ("It snows.", "Il neige."), ("Go!", "Va")]
 
 
@@ -53,7 +57,7 @@ def test_quotes_that_open_and_close_in_different_cells_merge_nothing(
     ]
     path = tmp_path_factory.getbasetemp() / "quoted"
     path.write_text("".join("\t".join(row) + "\n" for row in rows))
-    assert read_pairs(path) == [tuple(row[:2]) for row in rows]
+    assert read_pairs(path, columns=(1, 2)) == [tuple(row[:2]) for row in rows]
 
 
 def test_a_file_without_tabs_is_not_a_file_of_pairs(save):
@@ -61,7 +65,7 @@ def test_a_file_without_tabs_is_not_a_file_of_pairs(save):
         read_pairs(save("Go,Va\n"))
 
 
-@pytest.mark.parametrize("header", [False, True])
+@pytest.mark.parametrize("copies", [1, 5])
 @pytest.mark.parametrize(
     ("layout", "columns"),
     [
@@ -76,20 +80,166 @@ def test_a_file_without_tabs_is_not_a_file_of_pairs(save):
         ("https://a.example/x\thttps://b.example/y\t{2}\t{1}", (4, 3)),
         ("{0}\teng\t{1}\t{0}\tfra\t{2}", (3, 6)),
         ("{0}\t{0}\t{0}\t{1}\t{2}", (4, 5)),
+        ("Travel notices\t{1}\t{2}", (2, 3)),
+        ("{1}\tSaid by child {0}.\t{2}", (1, 3)),
+        ("{1}\t{2}\tEs schneit {0} Tage.", (1, 2)),
     ],
 )
-def test_text_in_other_columns_needs_them_named(save, layout, columns, header):
-    path = save(table(layout, ("\t".join("abcdef"[: layout.count("\t") + 1]) + "\n") * header))
-    with pytest.raises(InputError, match=r"does not look like text .* with columns, such as"):
+def test_text_in_other_columns_needs_them_named(save, layout, columns, copies):
+    path = save(table(layout) * copies)
+    with pytest.raises(InputError, match=r"not plain which two hold the text .* with columns"):
         read_pairs(path)
     assert read_pairs(path, columns=columns)[-3:] == PAIRS
 
 
-def test_tatoebas_layout_under_a_header_needs_its_columns_named(save):
-    path = save(table("1{0}\t{1}\t2{0}\t{2}", "id\ttext\ttranslation id\ttranslation\n"))
-    with pytest.raises(InputError, match="with columns"):
+@pytest.mark.parametrize("top", ["", "\nOur corpus\n"])
+@pytest.mark.parametrize(
+    ("header", "layout"),
+    [
+        ("English|French", "{1}|{2}"),
+        ("en|fr", "{1}|{2}"),
+        ("EN-us|pt_BR", "{1}|{2}"),
+        ("eng_Latn|fra_Latn", "{1}|{2}"),
+        ("English words/sentences|French words/sentences", "{1}|{2}"),
+        ("sourceText|targetText", "{1}|{2}"),
+        ("Text|Translation", "{1}|{2}"),
+        ("sentence1|sentence2", "{1}|{2}"),
+        ("translation.en|translation.fr", "{1}|{2}"),
+        ("target|source", "{2}|{1}"),
+        ("source|comment|target", "{1}|Said by child {0}.|{2}"),
+        ("tgt|src_lang|src|tgt_lang", "{2}|en|{1}|fr"),
+        ("source|baseline|reference", "{1}|Il pleut {0} fois.|{2}"),
+        ("|en|fr", "{0}|{1}|{2}"),
+        ("id|English|Runyankore", "{0}|{1}|{2}"),
+        ("Nr|Quelle|Ziel", "{0}|{1}|{2}"),
+        ("id|text|translation id|translation", "1{0}|{1}|2{0}|{2}"),
+    ],
+)
+def test_a_header_is_skipped_and_said_to_be_and_chooses_the_columns(save, header, layout, top):
+    path = save(top + 2 * table(layout, header + "\n").replace("|", "\t"))
+    with pytest.warns(InputWarning, match=f"line {top.count(chr(10)) + 1} is a header") as notes:
+        assert list(filter(all, read_pairs(path))) == 2 * PAIRS
+    assert len(notes) == 1
+
+
+def test_a_row_that_groups_the_headers_names_is_skipped_with_them(save):
+    path = save(table("{0},{1},{2}", "Details,Sentence pair,\nid,source,target\n"), "a.csv")
+    with pytest.warns(InputWarning, match="line 2 is a header"):
+        assert read_pairs(path) == PAIRS
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"), [("", "is empty"), ("\n,\n", "is empty"), ("id,en,fr\n1,Go,\n", "lacks")]
+)
+def test_a_table_without_pairs_is_refused_with_the_cause(save, text, cause):
+    with pytest.raises(InputError, match=cause):
+        read_pairs(save(text, "a.csv"), columns=(2, 3))
+    with pytest.raises(InputError, match="has a header, but no line with both"):
+        read_pairs(save("id,en,fr\n", "a.csv"))
+
+
+def test_a_column_named_source_may_be_the_origin_of_the_text(save):
+    rows = "".join(f"ted\tgate {n}\tporte {n}\n" for n in range(4))
+    with pytest.warns(InputWarning, match=r"source is column 2 \('english_sentence'\)"):
+        pairs = read_pairs(save(f"source\tenglish_sentence\thindi_sentence\n{rows}"))
+    assert pairs[0] == ("gate 0", "porte 0")
+
+
+def test_one_known_name_makes_a_header_only_above_sentences(save):
+    with pytest.warns(InputWarning, match="header"):
+        assert read_pairs(save(table("{1} Take care.\t{2}", "English\tRunyankore\n")))[2:]
+    assert read_pairs(save("English\tEngels\ncat\tkat\ndog\thond\n"))[0] == ("English", "Engels")
+
+
+@pytest.mark.parametrize(
+    "first",
+    [
+        "Hi\tSalut",
+        "No\tNe",
+        "he\til",
+        "Notes\tRemarques",
+        "A source\tLa source",
+        "Text.\tUrdu.",
+    ],
+)
+def test_a_short_first_pair_is_no_header(save, first):
+    assert read_pairs(save(table("{1} Take care.\t{2}", first + "\n")))[0] == (*first.split("\t"),)
+
+
+@pytest.mark.parametrize(
+    ("header", "layout", "columns"),
+    [
+        ("en|de|fr", "{1}|Es schneit {0} Tage.|{2}", (1, 3)),
+        ("source|target|reference", "{1}|Il pleut {0} fois.|{2}", (1, 3)),
+        ("text|label", "{1}|{2}", (1, 2)),
+    ],
+)
+def test_a_header_that_leaves_a_doubt_needs_the_columns_named(save, header, layout, columns):
+    path = save(table(layout, header + "\n").replace("|", "\t"))
+    with pytest.raises(InputError, match=f"1: '{header.split('|')[0]}', 2: .* with columns"):
         read_pairs(path)
-    assert read_pairs(path, columns=[2, 4])[1:] == PAIRS
+    with pytest.warns(InputWarning, match="header"):
+        assert read_pairs(path, columns=columns) == PAIRS
+
+
+CELLS = st.lists(st.sampled_from([*'é,;"\n', "word "]), max_size=5).map(lambda x: "".join(x) + "a.")
+
+
+@settings(max_examples=200)
+@given(
+    st.lists(st.tuples(CELLS, CELLS), max_size=4),
+    st.sampled_from(",;\t"),
+    st.sampled_from([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+    st.sampled_from(["a.csv", "A.CSV", "a.csv.gz"]),
+    st.booleans(),
+)
+def test_csv_reads_like_a_file_with_tabs(tmp_path_factory, rows, separator, quoting, name, hint):
+    rows, file = [*rows, *PAIRS], io.StringIO()
+    file.write(f"sep={separator}\r\n" * hint)
+    csv.writer(file, delimiter=separator, quoting=quoting).writerows(rows)
+    contents, path = file.getvalue().encode("utf-8-sig"), tmp_path_factory.getbasetemp() / name
+    path.write_bytes(gzip.compress(contents) if name.endswith("gz") else contents)
+    assert read_pairs(path) == [tuple(map(clean, row)) for row in rows]
+
+
+@pytest.mark.parametrize(
+    ("text", "pair"),
+    [
+        ("Yes, you;Oui, toi\n" * 3, ("Yes, you", "Oui, toi")),
+        ('"Go; run","Va; cours"\n' * 3, ("Go; run", "Va; cours")),
+        ('Go, "Va, cours"\n', ("Go", "Va, cours")),
+        ("note:\tgo,va\nGo,Va\nRun,Cours\n", ("note: go", "va")),
+    ],
+)
+def test_the_separator_of_a_csv_file_is_the_one_that_fits_its_rows(save, text, pair):
+    assert read_pairs(save(text, "pairs.csv"))[0] == pair
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("Yes, you,Oui", "line 4 has 3 cells .* a comma unless it is in double quotes"),
+        ('"Go,Va', "line 4 has a misplaced double quote"),
+        ('"Go" on,Va', "line 4 has a misplaced double quote"),
+        ("a,b\rc,d", "line 4 has commas on both sides of a carriage return"),
+    ],
+)
+def test_a_broken_csv_line_is_an_error_with_its_number(save, line, message):
+    with pytest.raises(InputError, match=message):
+        read_pairs(save(f"{table('{1},{2}')}{line}\n{table('{1},{2}')}", "pairs.csv"))
+
+
+@pytest.mark.parametrize("lacking", ["Go,Va\n", "Go\t\n", "\tVa\n"])
+def test_a_file_whose_lines_are_mostly_skipped_is_refused(save, lacking):
+    assert len(read_pairs(save(table("{1}\t{2}") + lacking * 3 + "\n" * 9))) == 15
+    with pytest.raises(InputError, match=r"in 4 of its 7 lines, first in line 4: .*\*\.csv"):
+        read_pairs(save(table("{1}\t{2}") + lacking * 4))
+
+
+def test_a_pickled_table_is_a_plain_list(save):
+    stored = pickle.dumps(read_pairs(save(table("{1}\t{2}"))))
+    assert pickle.loads(stored) == PAIRS
+    assert b"attnfast" not in stored
 
 
 @pytest.mark.parametrize(
@@ -97,7 +247,8 @@ def test_tatoebas_layout_under_a_header_needs_its_columns_named(save):
     [
         [("12", "twelve"), ("7", "seven")],
         [("12", "twelve", ""), ("7", "seven", "")],
-        [("cat", "chat", "a small animal"), ("dog", "chien", "a larger one")],
+        [("cat", "chat", "a small animal"), ("dog", "chien", ""), ("ox", "bœuf", "")],
+        [(f"gate {n}", f"porte {n}", "Travel notices") for n in range(4)],
         [("Go.", "Va !", "CC-BY #1"), ("Go.", "Marche.", "CC-BY #2"), ("Go.", "Bouge !", "#3")],
         [("我有2只猫。", "猫が2匹います。", "0.9")] * 2,
         [("1999", "1999", "0.9"), ("It is 5.", "Il est 5 h.", "0.8"), ("Go", "Va", "0.7")],

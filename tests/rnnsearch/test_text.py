@@ -7,6 +7,7 @@ import lzma
 import pickle
 import shutil
 import unicodedata
+import warnings
 
 import pytest
 from hypothesis import given, settings
@@ -15,6 +16,7 @@ from hypothesis import strategies as st
 from attnfast.rnnsearch import InputError, read_lines, read_parallel
 from attnfast.rnnsearch.lines import MAX_CHARACTERS, stream_lines
 from attnfast.rnnsearch.text import clean
+from attnfast.support.errors import InputWarning
 from tests.rnnsearch.pipes import Trickle, piped
 
 LINES = ["Un élève naïf.", "", "Le café est fermé !", "Fin"]
@@ -48,11 +50,26 @@ AS_SAVED = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:.*carriage return")
 @pytest.mark.parametrize("form", AS_SAVED)
 def test_text_as_people_save_it_reads_like_a_clean_file(save, form):
     assert read_lines(save(AS_SAVED[form])) == LINES
 
 
+@settings(max_examples=100)
+@given(st.lists(st.sampled_from(["\n", "\r", "\r\n"]), min_size=1, max_size=6), st.booleans())
+def test_any_mix_of_line_ends_gives_a_line_for_each_or_one_warning(ends, interactive):
+    stream = io.BufferedReader(io.BytesIO("".join(f"word{end}" for end in ends).encode()))
+    with warnings.catch_warnings(record=True, action="always") as notes:
+        lines = list(stream_lines(stream, "text", interactive=interactive))
+    assert len(notes) == (len(lines) != len(ends))
+    for note in notes:
+        first = next(number for number, line in enumerate(lines, 1) if "\r" in line)
+        assert note.category is InputWarning
+        assert f"text, line {first} holds a carriage return" in str(note.message)
+
+
+@pytest.mark.filterwarnings("ignore:.*carriage return")
 @settings(max_examples=100)
 @given(
     st.lists(st.lists(st.sampled_from(AWKWARD), max_size=8).map("".join)),

@@ -1,17 +1,33 @@
 import errno
+import fcntl
 import os
 import shutil
+import signal
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
 
 import attnfast
-from attnfast.rnnsearch import InputError, ModelConfig, TrainingConfig, Translator, plots, train
+from attnfast.rnnsearch import (
+    InputError,
+    ModelConfig,
+    TrainingConfig,
+    Translator,
+    checkpoints,
+    plots,
+    read_pairs,
+    stopping,
+    train,
+)
 from attnfast.rnnsearch.batching import bucket, encode_pairs
 from attnfast.rnnsearch.distributed import Workers
+from attnfast.rnnsearch.locking import LOCK, locked
 from attnfast.rnnsearch.trainer import Trainer
 from attnfast.support import pictures
+from attnfast.support.errors import InputWarning
 from tests.rnnsearch import toy
 
 PAIRS, VALIDATION = toy.pairs(24), toy.pairs(5, seed=1)
@@ -24,7 +40,7 @@ def no_drawing():
     """Drawing costs more than these trainings do; the command's tests look at the real plot."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(plots, "loss_figure", lambda *losses: losses)
-        patch.setattr(pictures, "render", lambda losses, kind: repr(losses).encode())
+        patch.setattr(pictures, "render", lambda draw, kind: repr(draw()).encode())
         yield
 
 
@@ -237,3 +253,144 @@ def test_overwriting_replaces_the_model_and_spares_other_files(tmp_path, unbroke
     (out / "notes.txt").write_bytes(b"mine")
     run(out, overwrite=True)
     assert toy.contents(out) == toy.contents(unbroken) | {"notes.txt": b"mine"}
+
+
+@pytest.mark.parametrize("options", [{}, {"overwrite": True}, {"resume": True}], ids=str)
+@pytest.mark.parametrize("update", [1, 6], ids=["before a checkpoint", "after one"])
+def test_a_second_run_on_a_folder_in_use_is_refused(
+    tmp_path, monkeypatch, unbroken, options, update
+):
+    refusals = []
+
+    def second_run():
+        with pytest.raises(InputError) as refusal:
+            run(tmp_path, pairs=PAIRS[:9], **options)
+        refusals.append(refusal)
+
+    toy.during_update(monkeypatch, update, second_run)
+    run(tmp_path)
+    assert refusals[0].match("another run is training into")
+    assert toy.contents(tmp_path) == toy.contents(unbroken)
+
+
+def test_a_lock_that_is_removed_as_it_is_taken_is_taken_again(tmp_path, monkeypatch):
+    flock, paths = fcntl.flock, [tmp_path / LOCK]
+
+    def after_its_holder_left(*arguments):
+        if paths:
+            paths.pop().unlink()
+        flock(*arguments)
+
+    monkeypatch.setattr(fcntl, "flock", after_its_holder_left)
+    with locked(tmp_path), pytest.raises(InputError, match="another run"), locked(tmp_path):
+        pass
+
+
+def test_a_file_system_without_locks_trains_with_a_warning(tmp_path, monkeypatch, unbroken):
+    fail_at(monkeypatch, fcntl, "flock", 1, OSError(errno.ENOSYS, "Function not implemented"))
+    with pytest.warns(InputWarning, match="cannot be locked"):
+        run(tmp_path)
+    assert toy.contents(tmp_path) == toy.contents(unbroken)
+
+
+@pytest.mark.parametrize("update", range(1, 9))
+@pytest.mark.parametrize(
+    ("signals", "error"),
+    [
+        ([signal.SIGINT], KeyboardInterrupt),
+        ([signal.SIGTERM, signal.SIGTERM], SystemExit),
+    ],
+    ids=["Ctrl-C", "SIGTERM twice"],
+)
+def test_a_signal_loses_no_update(tmp_path, monkeypatch, unbroken, signals, error, update):
+    handlers = list(map(signal.getsignal, signals))
+    toy.signal_during_update(monkeypatch, update, *signals)
+    said = f"stopped after {update} updates: saved"
+    with pytest.warns(InputWarning, match=said), pytest.raises(error):
+        run(tmp_path)
+    assert list(map(signal.getsignal, signals)) == handlers
+    fail_at(monkeypatch, Trainer, "update", 9 - update, AssertionError("an update was lost"))
+    assert run(tmp_path, resume=True).updates == 8
+    assert toy.contents(tmp_path) == toy.contents(unbroken)
+
+
+@pytest.mark.parametrize(("seconds", "is_saved"), [(0.4, True), (0.6, False)])
+def test_a_second_ctrl_c_stops_at_once(tmp_path, monkeypatch, recwarn, seconds, is_saved):
+    monkeypatch.setattr(stopping, "time", mock.Mock(monotonic=iter([0, seconds]).__next__))
+    toy.signal_during_update(monkeypatch, 2, signal.SIGINT, signal.SIGINT)
+    with pytest.raises(KeyboardInterrupt):
+        run(tmp_path)
+    assert bool(toy.contents(tmp_path)) == is_saved
+
+
+def test_the_callers_own_handler_runs_once_the_checkpoint_is_saved(tmp_path, monkeypatch, unbroken):
+    seen = []
+    before = signal.signal(signal.SIGTERM, lambda *_: seen.append(toy.contents(tmp_path)))
+    toy.signal_during_update(monkeypatch, 2, signal.SIGTERM)
+    try:
+        with pytest.warns(InputWarning, match="stopped"):
+            run(tmp_path)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert len(seen) == 1 and "checkpoint.safetensors" in seen[0]
+    assert toy.contents(tmp_path) == toy.contents(unbroken)
+
+
+def test_training_works_outside_the_main_thread(tmp_path, unbroken):
+    with ThreadPoolExecutor() as pool:
+        assert pool.submit(run, tmp_path).result().updates == 8
+
+
+def test_stopping_before_a_model_was_overwritten_keeps_it(unbroken, monkeypatch):
+    before = toy.contents(unbroken)
+    toy.signal_during_update(monkeypatch, 2, signal.SIGINT)
+    with pytest.warns(InputWarning, match="held is kept"), pytest.raises(KeyboardInterrupt):
+        run(unbroken, overwrite=True)
+    assert toy.contents(unbroken) == before
+
+
+@pytest.mark.filterwarnings("ignore:stopped after")
+@pytest.mark.parametrize("budgets", [(150, 40), (40, 150), (150, 40, 90, 90)], ids=str)
+def test_the_size_of_a_batch_may_change_on_resuming(tmp_path, monkeypatch, budgets):
+    update, seen, shares = Trainer.update, [], []
+
+    def recorded(trainer, batch, step, steps):
+        assert len(batch) * max(len(x) for pair in batch for x in pair) <= budget
+        seen.extend(batch), shares.append((step + 1) / steps)
+        return update(trainer, batch, step, steps)
+
+    monkeypatch.setattr(Trainer, "update", recorded)
+    for budget in budgets[:-1]:
+        toy.signal_during_update(monkeypatch, 1, signal.SIGINT)
+        with pytest.raises(KeyboardInterrupt):
+            run(tmp_path, settings=replace(toy.BRIEF, batch_tokens=budget), resume=True)
+    budget = budgets[-1]
+    run(tmp_path, settings=replace(toy.BRIEF, batch_tokens=budget), resume=True)
+    translator = Translator.load(tmp_path)
+    examples, _ = encode_pairs(PAIRS, translator.source, translator.target, 200)
+    assert sorted(seen[: len(examples)]) == sorted(seen[len(examples) :]) == sorted(examples)
+    assert min(shares) > 0 and shares[-1] == 1
+
+
+@pytest.mark.filterwarnings("ignore:stopped after", "ignore:.*is a header")
+def test_a_checkpoint_of_version_0_2_0_resumes_with_its_header_and_its_place(
+    tmp_path, monkeypatch, save
+):
+    as_it_read = [("", ""), ("English", "French"), *PAIRS]
+    table = save("".join(f"{source}\t{target}\n" for source, target in as_it_read))
+    run(tmp_path / "whole", as_it_read, validation=as_it_read)
+    with monkeypatch.context() as old, pytest.raises(KeyboardInterrupt):
+        pack = checkpoints.pack
+        old.setattr(checkpoints, "pack", lambda *x: (x[2].pop("stages", 0), pack(*x))[1])
+        toy.signal_during_update(old, 6, signal.SIGINT)
+        run(tmp_path / "old", as_it_read, validation=as_it_read)
+    assert b"stages" not in toy.contents(tmp_path / "old")["checkpoint.safetensors"]
+    run(tmp_path / "old", read_pairs(table), validation=read_pairs(table), resume=True)
+    assert toy.contents(tmp_path / "old") == toy.contents(tmp_path / "whole")
+
+
+def test_a_picture_never_costs_a_model(tmp_path, monkeypatch, unbroken):
+    monkeypatch.setattr(pictures, "render", mock.Mock(side_effect=RuntimeError("no\nlatex")))
+    with pytest.warns(InputWarning, match=r"the model is saved, but not .*loss.png: no latex"):
+        run(tmp_path)
+    assert toy.contents(tmp_path) | {"loss.png": mock.ANY} == toy.contents(unbroken)

@@ -6,6 +6,7 @@ from matplotlib.image import imread
 import attnfast
 from attnfast.rnnsearch import Alignment, InputError, Translator, evaluate
 from attnfast.rnnsearch.config import END
+from attnfast.rnnsearch.search import search
 from tests.rnnsearch import toy
 
 
@@ -138,3 +139,25 @@ def test_aligning_runs_the_model_once(translator):
         steps = len(calls)
         alignment = translator.align("red cat sees old pupil")
     assert len(calls) == 2 * steps and not alignment.weights.is_inference()
+
+
+@pytest.mark.parametrize("n_best", [2, 5, 30])
+def test_a_search_gives_each_text_once_at_its_best_score(translator, monkeypatch, n_best):
+    sentences = [source for source, _ in toy.pairs(5)]
+    # Many lists of tokens then spell one text, as they do in a large vocabulary.
+    decode = translator.target.decode
+    monkeypatch.setattr(translator.target, "decode", lambda tokens: decode(tokens)[:12])
+    sources = list(map(translator.source.encode, sentences))
+    every = search(translator.model, sources, beam=30, n_best=30, min_length=1)
+    ranked = translator.candidates(sentences, n_best=n_best, beam=30)
+    for candidates, hypotheses in zip(ranked, every, strict=True):
+        texts = [translator.target.decode(x.tokens) for x in hypotheses]
+        assert [x.text for x in candidates] == list(dict.fromkeys(texts))[:n_best]
+        best = [hypotheses[texts.index(x.text)].score for x in candidates]
+        assert [x.score for x in candidates] == pytest.approx(best)
+        assert len(set(texts)) < len(texts)
+
+
+def test_samples_may_repeat(translator):
+    (samples,) = translator.candidates(["cat sees dog"], n_best=4, temperature=0.1, seed=0)
+    assert [x.text for x in samples] == ["chat voit chien"] * 4

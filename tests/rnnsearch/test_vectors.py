@@ -1,7 +1,11 @@
 import gzip
+import struct
+from random import Random
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from attnfast.rnnsearch import InputError
 from attnfast.rnnsearch.config import UNKNOWN
@@ -75,7 +79,7 @@ def test_a_bad_file_says_what_is_wrong(load, text, message):
         load(text.encode())
 
 
-@pytest.mark.parametrize("header", [b"", b"4 2\n"])
+@pytest.mark.parametrize("header", [b"", b"3 2\n"])
 @pytest.mark.parametrize("word", ["д".encode()[:1], "cat猫".encode()[:-1], "猫cat".encode()[1:]])
 def test_a_word_with_a_cut_character_is_skipped_and_counted(load, header, word):
     report = load(header + (word + b" 9 9\n") * 2 + b"cat 1 0\n")
@@ -88,3 +92,37 @@ def test_a_word_with_a_cut_character_is_skipped_and_counted(load, header, word):
 def test_a_file_in_another_encoding_is_not_taken_for_cut_words(load):
     with pytest.raises(InputError, match="line 3 is not utf-8 text: name the file's encoding"):
         load("2 2\ncat 1 0\nélève 0 1\n".encode("cp1252"))
+
+
+@pytest.mark.parametrize("header", ["3 2\n", ""])
+def test_a_file_that_is_cut_anywhere_is_refused_if_that_shows(load, header):
+    whole = f"{header}cat 1 0\nbird 9 9\nélan 5 5".encode()
+    for end in range(whole.index(b"bird"), len(whole)):
+        if header or not whole[:end].endswith((b"\n", b"9 9")):
+            with pytest.raises(InputError, match=r"is cut short.*Fetch it again.*delete that line"):
+                load(whole[:end])
+    assert "1 of 3" in load(whole)
+
+
+def test_a_file_that_was_cut_on_purpose_reads_without_its_first_line(load):
+    with pytest.raises(InputError, match="has 1 of the 2,000,000 words"):
+        load(b"2000000 2\ncat 1 0\n")
+    assert "1 of 3" in load(b"cat 1 0\n")
+
+
+@given(st.integers(0, 2**32), st.integers(3, 50), st.sampled_from([b"", b"\n"]))
+def test_binary_word2vec_is_called_that(tmp_path_factory, seed, size, end):
+    random = Random(seed)
+
+    def entry(word):
+        return word + struct.pack(f"<{size}f", *(random.gauss() for _ in range(size))) + end
+
+    path = tmp_path_factory.getbasetemp() / "vectors.bin"
+    path.write_bytes(b"3 %d\n" % size + b"".join(map(entry, [b"</s> ", b"the ", b"cat "])))
+    with pytest.raises(InputError, match="word2vec's binary format, not text: convert it"):
+        VectorFile(path)
+
+
+def test_a_binary_fasttext_model_is_called_that(load):
+    with pytest.raises(InputError, match=r"binary fastText model, not text: take its \.vec file"):
+        load(struct.pack("<3i", 793712314, 12, 300))

@@ -74,3 +74,11 @@ def test_a_pickled_vocabulary_needs_only_what_was_released():
     stored = object.__new__(Vocabulary)
     vars(stored).update({x: vars(vocabulary)[x] for x in ("serialized", "_processor", "_hide")})
     assert stored.encode("ca\u200bt") == vocabulary.encode("cat")
+
+
+@pytest.mark.parametrize("words", [False, True])
+@pytest.mark.parametrize(("text", "is_needed"), [("the cat", True), ("the Cat", False)])
+def test_lower_case_is_advised_only_for_a_lower_cased_vocabulary(words, text, is_needed):
+    vocabulary = Vocabulary.learn([text], 30, words)
+    (unknown,) = vocabulary.unknown("The")
+    assert vocabulary.needs_lower_case(unknown) == is_needed

@@ -4,10 +4,13 @@ The model in `format1/` was trained on `pairs(600)`. It stands for the folders t
 saved, so it must keep loading as it is: never write it again.
 """
 
+import itertools
 import random
+import signal
 from pathlib import Path
 
 from attnfast.rnnsearch import ModelConfig, TrainingConfig
+from attnfast.rnnsearch.trainer import Trainer
 
 FORMAT_1 = Path(__file__).parent / "format1"
 TINY = ModelConfig(40, 40, embedding=8, hidden=8, maxout=8)
@@ -40,6 +43,22 @@ def write(folder, pairs, name="text"):
     for path, lines in zip(paths, zip(*pairs, strict=True), strict=True):
         path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
     return paths
+
+
+def during_update(monkeypatch, number, action):
+    """Call `action` within the update of this number, counted from now."""
+    update, numbers = Trainer.update, itertools.count(1)
+
+    def with_action(*arguments):
+        if next(numbers) == number:
+            action()
+        return update(*arguments)
+
+    monkeypatch.setattr(Trainer, "update", with_action)
+
+
+def signal_during_update(monkeypatch, number, *signals):
+    during_update(monkeypatch, number, lambda: list(map(signal.raise_signal, signals)))
 
 
 def contents(folder):
