@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from attnfast.support.lazy import lazy_names as _lazy_names
 from attnfast.support.moved import add_removed_modules as _add_removed_modules
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # Each name is imported on first use. The imports below repeat this table for type checkers.
 _HOMES = {
