@@ -85,3 +85,11 @@ def test_a_font_serves_as_soon_as_it_is_installed(installed, tmp_path):
     installed += [str(tmp_path / "broken.ttf"), save_font(tmp_path / "triangle.ttf", "大")]
     assert fonts.families_for("a大") == ([fonts.DEFAULT, "Triangle"], [])
     assert pictures.render(heat_map("大"), "png") != boxes
+
+
+def test_a_matplotlibrc_that_stops_matplotlib_is_named(tmp_path):
+    (tmp_path / "matplotlibrc").write_bytes("# réglages".encode("cp1252"))
+    program = "from attnfast.support import pictures; pictures.check_picture('a.png')"
+    environment = os.environ | {"MATPLOTLIBRC": str(tmp_path)}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True)
+    assert done.stderr.endswith(b"cannot read your matplotlibrc: save it as UTF-8\n")

@@ -2,6 +2,7 @@
 
 import argparse
 import re
+from collections.abc import Iterable
 from pathlib import Path
 
 from attnfast.rnnsearch.corpus import Corpus
@@ -85,6 +86,20 @@ def read(options: argparse.Namespace, prefix: str = "") -> list[Corpus]:
         for table, chosen in zip(tables, columns, strict=False):
             corpora.append(read_pairs(table, options.encoding, columns=chosen))
     return corpora
+
+
+def check_directions(corpora: Iterable[Corpus]) -> None:
+    """Refuse two tables whose headers name the same languages in opposite orders."""
+    files: dict[tuple[str, ...], str] = {}
+    for corpus in corpora:
+        for header in corpus.headers.values():
+            names, file = tuple(map(str.lower, header)), corpus.files[0][0]
+            if (other := files.get(names[::-1], file)) != file:
+                raise InputError(
+                    f"{file} would be read from {header[0]} to {header[1]}, but {other} the other "
+                    "way: give --columns for each table, and --valid-columns for validation"
+                )
+            files[names] = file
 
 
 def _parse_columns(given: str | None, flag: str) -> list[int] | None:

@@ -93,12 +93,15 @@ def run(options: argparse.Namespace) -> None:
         sizes.setdefault("embedding", vectors.size)
     model = replace(PRESETS[options.preset], words=options.words, **sizes)
     settings = TrainingConfig(**_given(options, _TRAINING_OPTIONS))
-    validated = any(corpora.files(options, "valid-"))
     try:
+        training = corpora.read(options)
+        is_validated = any(corpora.files(options, "valid-"))
+        validation = corpora.read(options, "valid-") if is_validated else []
+        corpora.check_directions(training + validation)
         train(
-            Corpus.joined(corpora.read(options)),
+            Corpus.joined(training),
             options.out,
-            validation=Corpus.joined(corpora.read(options, "valid-")) if validated else None,
+            validation=Corpus.joined(validation) if validation else None,
             model=model,
             settings=settings,
             source_vectors=source,

@@ -49,9 +49,15 @@ def resumable_texts(
     """Return the texts that a checkpoint was trained on, or raise if this is another run."""
     if notes["text"] != texts.checksum():
         # A run that version 0.2.0 began took each header for a pair, and goes on so.
+        has_header = any(text.headers for text in texts if text)
         texts = Texts(texts.training.with_headers(), texts[1] and texts[1].with_headers())
         if notes["text"] != texts.checksum():
-            raise InputError(f"cannot resume {out}: it was trained or validated on other text")
+            advice = f", or on other columns, which {argument('columns')} names"
+            raise InputError(
+                f"cannot resume {out}: it was trained or validated on other text"
+                + advice * has_header
+            )
+        notify(f"{out} was begun with the header as a pair, so this run keeps it after all")
     for name, saved in notes["recipe"].items():
         if name not in _MAY_CHANGE and recipe[name] != saved:
             raise InputError(

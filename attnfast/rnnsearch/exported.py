@@ -16,6 +16,7 @@ from attnfast.rnnsearch.config import ModelConfig
 from attnfast.rnnsearch.folder import EXPORTED, EXPORTED_INT8, WEIGHTS, Blueprint, reading
 from attnfast.rnnsearch.search_options import search_with
 from attnfast.rnnsearch.translation import TextTranslator
+from attnfast.support import lfs
 from attnfast.support.errors import InputError
 from attnfast.support.native import import_cpu_kernels
 
@@ -36,6 +37,7 @@ def has_export(folder: Path, int8: bool) -> bool:
 def origin(folder: Path, blueprint: Blueprint, int8: bool) -> dict[str, str]:
     """The notes of an export made from this folder now: its precision, and each file's digest."""
     notes = {name: hashlib.sha256(x).hexdigest() for name, x in blueprint.files().items()}
+    lfs.check_file(folder / WEIGHTS)
     # All of it, since neither its date nor the checksum in its header would show an edit.
     with reading(folder / WEIGHTS), open(folder / WEIGHTS, "rb") as weights:
         notes[WEIGHTS] = hashlib.file_digest(weights, "sha256").hexdigest()

@@ -1,11 +1,14 @@
 """Recognise a table's header, and what its names say about their columns."""
 
 import enum
+import itertools
 import locale
 import re
 from collections.abc import Sequence
 
 from attnfast.rnnsearch.text import count_words
+
+SENTENCE_ENDS = (".", "!", "?", "\u3002")
 
 
 class Role(enum.Enum):
@@ -27,8 +30,8 @@ _LANGUAGES = """
     portuguese punjabi romanian russian sanskrit serbian sinhala slovak slovenian somali spanish
     swahili swedish tagalog tamil telugu thai tibetan turkish twi ukrainian urdu uzbek vietnamese
     welsh wolof xhosa yoruba zulu
-    allemand anglais deutsch englisch español français francais französisch inglés italiano
-    nederlands português русский английский 中文 英文 日本語 英語 한국어 영어
+    allemand anglais deutsch englisch espagnol español français francais französisch inglés italiano
+    spanisch     nederlands português русский английский 中文 英文 日本語 英語 한국어 영어
 """
 _CODES = {name[:3] for name in _LANGUAGES.split() if name.isascii()}
 _CODES |= {"ces", "cmn", "ell", "fas", "isl", "jpn", "nld", "ron", "slv", "srp", "zho"}
@@ -40,19 +43,20 @@ _WORD = re.compile(r"[A-Z]?[a-z]+(?=[A-Z])|[^\W\d_]+")  # also those of sourceTe
 _WORDS = {
     Role.METADATA: """id idx index key no number num unnamed lang language locale score label class
         category domain topic genre comment comments note notes context url link date author
-        license licence attribution split doc document title status length""",
-    Role.SOURCE: "source src original input",
-    Role.TARGET: "target tgt trg reference ref output",
+        license licence attribution split doc document title status length description""",
+    Role.SOURCE: "source src original input msgid quelle ausgangstext",
+    Role.TARGET: "target tgt trg reference ref output msgstr cible ziel zieltext",
     Role.LANGUAGE: _LANGUAGES,
-    Role.TEXT: "text texts sentence sentences sent segment phrase word words",
+    Role.TEXT: "text texts sentence sentences sent segment phrase word words texte column",
 }
-_TRANSLATION = {"translation", "translations", "translated"}
+_TRANSLATION = {"translation", "translations", "translated", "traduction", "übersetzung"}
 _KNOWN = _TRANSLATION.union(*map(str.split, _WORDS.values()))
 
 
 def role_of(name: str) -> Role:
     if (code := _CODE.fullmatch(name)) and code[1].lower() in _CODES and name != "id":
         return Role.LANGUAGE
+    name = re.sub(r" *\(.*\)$", "", name)  # as in "French (Canada)"
     words = {word.lower() for word in _WORD.findall(name)}
     if not _is_name(name) or not words & _KNOWN:
         return Role.UNKNOWN
@@ -70,18 +74,30 @@ def role_of(name: str) -> Role:
 
 def header_rows(rows: Sequence[list[str]]) -> list[list[str]]:
     """The rows at the top that are a header. The last of them names the columns."""
-    if rows[1:] and _has_known_names(rows[1]) and all(map(_is_name, rows[0])):
-        return list(rows[:2])  # a spreadsheet may group its columns in a row above
+    # A spreadsheet may group its columns in a row above their names.
+    may_group = rows[1:] and not all(rows[0]) and all(map(_is_name, rows[0]))
+    if may_group and starts_with_names(rows[1:3]):
+        return list(rows[:2])
     return list(rows[:1]) if rows and _is_header(rows[0], rows[1:]) else []
 
 
-def _has_known_names(row: list[str]) -> bool:
-    known = {name.lower() for name in row if role_of(name) is not Role.UNKNOWN}
-    return len(known) > 1 and all(map(_is_name, row))
+def starts_with_names(rows: Sequence[list[str]]) -> bool:
+    """Whether the first row has two known names, each above a cell that is no such name."""
+    below = rows[1] if rows[1:] else []
+    known = {
+        name.lower()
+        for name, cell in itertools.zip_longest(rows[0], below, fillvalue="")
+        if role_of(name) is not Role.UNKNOWN and role_of(cell) is Role.UNKNOWN
+    }
+    return len(known) > 1
 
 
 def _is_header(first: list[str], following: Sequence[list[str]]) -> bool:
-    if _has_known_names(first):
+    is_from_pandas = first == list(map(str, range(len(first))))
+    are_codes = all(_CODE.fullmatch(name.lower()) for name in first)
+    if is_from_pandas or starts_with_names([first, *following[:1]]):
+        return True
+    if are_codes and {"en", "eng"} & set(map(str.lower, first)):  # beside a code that we lack
         return True
     if not all(map(_is_name, first)):
         return False
@@ -98,7 +114,7 @@ def _is_header(first: list[str], following: Sequence[list[str]]) -> bool:
 
 
 def _is_name(cell: str) -> bool:
-    return count_words(cell) <= 4 and len(cell) <= 40 and not cell.endswith((*".!?\u3002",))
+    return count_words(cell) <= 4 and len(cell) <= 40 and not cell.endswith(SENTENCE_ENDS)
 
 
 def _heads_numbers(name: str, column: Sequence[str]) -> bool:

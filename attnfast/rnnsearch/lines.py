@@ -52,7 +52,7 @@ def undecodable(where: str, encoding: str, option: str) -> InputError:
 def report_returns(where: str) -> None:
     notify(
         f"{where} holds a carriage return (CR). Among line feeds, each is read as a space: if they "
-        "end lines, convert them first, as with tr '\\r' '\\n'"
+        "end lines, save the text with one kind of line end"
     )
 
 
@@ -98,7 +98,7 @@ def stream_lines(
         text = _decode(stream, encoding)
         try:
             for number, line in enumerate(_split(text, interactive), 1):
-                if "\0" in line and (strict or number == 1):
+                if "\0" in line and (strict or number == 1 or len(line) > MAX_CHARACTERS):
                     raise has_nul(name, number, option)
                 if strict and UNDECODABLE in line:
                     raise undecodable(f"{name}, line {number}", text.encoding, option)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 
 from attnfast.rnnsearch.corpus import Corpus
-from attnfast.rnnsearch.headers import Role, header_rows, role_of
+from attnfast.rnnsearch.headers import SENTENCE_ENDS, Role, header_rows, role_of, starts_with_names
 from attnfast.rnnsearch.rows import Table, read_table
 from attnfast.support.errors import InputError, argument, notify
 from attnfast.support.saving import FilePath
@@ -30,16 +30,18 @@ def read_pairs(
     if columns is not None:
         _check_columns(columns)
     table = read_table(path, encoding)
-    width = table.width()
+    full = [line for line, row in table.rows.items() if sum(map(bool, row)) > 1]
+    start = [table.rows[line] for line in full[:2]]
+    width = table.width(len(start[0]) if start and starts_with_names(start) else 0)
     rows = {line: (row + [""] * width)[:width] for line, row in table.rows.items()}
-    full = [line for line, row in rows.items() if sum(map(bool, row)) > 1]
     # Spread over the whole file, since one that is sorted starts with like rows.
     sample = [rows[line] for line in full[:2] + full[2 :: len(full) // _SAMPLE + 1]]
     top = header_rows(sample)
     header = top[-1] if top else None
     if top and not (sample := [row for row in sample if row not in top]):
         raise InputError(f"{path} has a header, but no line with both a source and a target")
-    source, target = columns or _text_columns(header, sample, width, path)
+    cells = {at: [row[at - 1] for row in sample] for at in range(1, width + 1)}
+    source, target = columns or _text_columns(header, cells, path)
     if max(source, target) > width:
         raise InputError(
             f"{argument('columns')} asks for column {max(source, target)}, but {path} has {width}"
@@ -56,10 +58,16 @@ def read_pairs(
     corpus.files.append((str(path), lines))
     _check_mostly_pairs(corpus, lines, table)
     if header:
-        sides = (f"{at} ({header[at - 1]!r})" for at in (source, target))
+        names = (f"{at} ({header[at - 1]!r})" for at in (source, target))
         notify(
             f"{path}, line {full[len(top) - 1]} is a header, and is skipped: the source is column "
-            + " and the target is column ".join(sides)
+            + " and the target is column ".join(names)
+        )
+    sides = {at: cells[at] for at in (source, target)}
+    for at in sorted(sides.keys() - _holding_text(sides)) if sample else ():
+        notify(
+            f"{path}: column {at} is read as a side, but looks like numbers, ids or labels "
+            f"({cells[at][-1][:24]!r})"
         )
     return corpus
 
@@ -86,31 +94,40 @@ def _check_mostly_pairs(corpus: Corpus, lines: list[int], table: Table) -> None:
 
 
 def _text_columns(
-    header: list[str] | None, rows: list[list[str]], width: int, path: FilePath
+    header: list[str] | None, cells: dict[int, list[str]], path: FilePath
 ) -> tuple[int, int]:
     """The columns of the source and the target, where there is no doubt about them."""
-    cells = {at: [row[at - 1] for row in rows] for at in range(1, width + 1)}
     roles = {at: role_of(header[at - 1]) if header else Role.UNKNOWN for at in cells}
     filled = [at for at in cells if any(cells[at])]
     if filled[-1:] <= [2] and Role.METADATA not in (roles[1], roles[2]):
         return _in_order([1, 2], roles)  # there is no other choice, and a side may be numbers
-    if width >= 4 and all(row[0].isdigit() and row[2].isdigit() for row in rows):
-        usual = [2, 4]  # Tatoeba's export has an id before each sentence
-    else:
-        usual = [1, 2]
     texts = _holding_text({at: cells[at] for at in filled if roles[at] is not Role.METADATA})
-    named = [at for at in cells if roles[at] not in (Role.METADATA, Role.UNKNOWN)]
-    if len(named) == 2 and {*named} <= {*texts}:
-        return _in_order(named, roles)
-    if texts == usual or (header and len(texts) == 2):
-        return _in_order(texts, roles)
-    shown = header or rows[-1]
+    if header:
+        chosen = _chosen_by_names(header, roles, texts)
+    else:
+        has_ids = len(cells) >= 4 and all(map(str.isdigit, cells[1] + cells[3]))  # as in Tatoeba
+        chosen = texts if texts == ([2, 4] if has_ids else [1, 2]) else []
+    if len(chosen) == 2:
+        return _in_order(chosen, roles)
+    shown = (f"{at}: {(header[at - 1] if header else cells[at][-1])[:24]!r}" for at in filled[:8])
     raise InputError(
-        f"{path} has {width} columns, and it is not plain which two hold the text ("
-        + ", ".join(f"{at}: {shown[at - 1][:24]!r}" for at in filled[:8])
-        + f"): give the numbers of the source's and the target's with {argument('columns')}, "
-        "such as 2,3"
+        f"{path} has {len(cells)} columns, and it is not plain which two hold the text "
+        f"({', '.join(shown)}): give the numbers of the source's and the target's with "
+        f"{argument('columns')}, such as {len(cells) - 1},{len(cells)}"
     )
+
+
+def _chosen_by_names(header: list[str], roles: dict[int, Role], texts: list[int]) -> list[int]:
+    """Of the columns that hold text, those that may be sides. None, if the names mislead."""
+    named = [at for at in roles if roles[at] not in (Role.METADATA, Role.UNKNOWN)]
+    # A column named "source" may well hold the name of a corpus.
+    if any(at not in texts and roles[at] is not Role.SOURCE for at in named):
+        return []
+    named = [at for at in named if at in texts]
+    kinds = {roles[at] for at in named}
+    if len(named) == 2 and (len(kinds) == 1 or kinds == {Role.SOURCE, Role.TARGET}):
+        return named
+    return texts if all(header[at - 1] for at in texts) else []
 
 
 def _in_order(two: list[int], roles: dict[int, Role]) -> tuple[int, int]:
@@ -121,14 +138,16 @@ def _in_order(two: list[int], roles: dict[int, Role]) -> tuple[int, int]:
 
 
 def _holding_text(columns: dict[int, list[str]]) -> list[int]:
-    """The columns that are not mostly empty, numbers or ids, nor a few labels that repeat."""
-    variety = {
-        at: len(set(cells))
-        for at, cells in columns.items()
-        if 2 * sum(map(_is_wording, cells)) > len(cells)
-    }
-    most = max(variety.values(), default=0)
-    return [at for at, count in variety.items() if _LABEL_REPEATS * count > most]
+    """The columns whose filled cells are not mostly numbers or ids, nor labels that repeat."""
+    filled = {at: list(filter(None, cells)) for at, cells in columns.items()}
+    worded = {at: x for at, x in filled.items() if 2 * sum(map(_is_wording, x)) > len(x)}
+    most = max((len(set(cells)) for cells in worded.values()), default=0)
+    return [
+        at
+        for at, cells in worded.items()
+        if _LABEL_REPEATS * len(set(cells)) > min(most, len(cells))
+        or 2 * sum(x.endswith(SENTENCE_ENDS) for x in cells) > len(cells)
+    ]
 
 
 def _is_wording(cell: str) -> bool:

@@ -35,8 +35,8 @@ class Table:
             return f"a source, a {_SEPARATORS[self.separator]} and a target on each line"
         return "source<TAB>target on each line, or commas or semicolons in a file named *.csv"
 
-    def width(self) -> int:
-        """The usual number of cells. Only padding may make a row longer."""
+    def width(self, named: int = 0) -> int:
+        """The usual number of cells, or those `named` by a header. Only padding may come after."""
         rows = {line: row for line, row in self.rows.items() if len(row) > 1 and any(row)}
         if not any(map(any, self.rows.values())):
             raise InputError(f"{self.path} is empty: expected {self.layout}")
@@ -44,6 +44,8 @@ class Table:
             name = _SEPARATORS[self.separator]
             raise InputError(f"{self.path} has no line with a {name}: expected {self.layout}")
         width = _commonest(map(len, rows.values()))
+        if width < named and named >= max(map(len, rows.values())):
+            return named  # most rows leave out their last cells
         if longer := {line: row for line, row in rows.items() if len(row) > width}:
             filled = _commonest(max(at for at, x in enumerate(r, 1) if x) for r in rows.values())
             for line, row in longer.items():

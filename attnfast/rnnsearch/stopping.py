@@ -1,4 +1,4 @@
-"""Hold back Ctrl-C and SIGTERM until training has saved a checkpoint."""
+"""Hold back Ctrl-C, SIGTERM and SIGHUP until training has saved a checkpoint."""
 
 import signal
 import threading
@@ -21,7 +21,7 @@ class HeldSignals:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            for number in (signal.SIGINT, signal.SIGTERM):
+            for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
                 if signal.getsignal(number) not in (signal.SIG_IGN, None):
                     self._handlers[number] = signal.signal(number, self._hold)
         return self

@@ -217,7 +217,10 @@ class _TrainingRun:
             return
         if not self.owns_folder and folder.holds_model(self.out):
             # Whoever stops a run this early may have just seen that it would replace a model.
-            outcome = f"the model that {self.out} held is kept, and nothing is saved"
+            outcome = (
+                f"the model that {self.out} held is kept, so {argument('resume')} would go on with "
+                f"that one: repeat {argument('overwrite')} to start again"
+            )
         elif self.history.updates and self.save():
             instead = f" in the place of {argument('overwrite')}" * self.overwrite
             outcome = f"saved {self.out}, so that {argument('resume')}{instead} goes on from here"

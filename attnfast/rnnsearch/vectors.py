@@ -90,6 +90,9 @@ class VectorFile:
                 continue  # its word holds a space, as no word of a vocabulary does
             vector = torch.tensor(_numbers(fields))
             if len(vector) != self.size or not vector.isfinite().all():
+                is_short = len(fields) < self.size or count < self._promised
+                if is_short and next(self._lines, None) is None:
+                    break  # the file ends within this line
                 raise InputError(
                     f"{self.path}, line {number}: expected a word and {self.size} finite numbers"
                 )

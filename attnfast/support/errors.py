@@ -19,7 +19,10 @@ class InputWarning(UserWarning):
 
 def notify(message: str) -> None:
     """Warn of something that the user should know. A command prints it as one line."""
-    warnings.warn(message, InputWarning, stacklevel=2)
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("attnfast."):
+        frame, level = frame.f_back, level + 1  # up to the user's own line
+    warnings.warn(message, InputWarning, stacklevel=level)
 
 
 def reason_of(error: BaseException) -> str:

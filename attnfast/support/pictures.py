@@ -29,6 +29,8 @@ def import_matplotlib() -> ModuleType:
     backend = None if "matplotlib" in sys.modules else os.environ.pop("MPLBACKEND", None)
     try:
         matplotlib = require("matplotlib")
+    except UnicodeDecodeError:
+        raise InputError("matplotlib cannot read your matplotlibrc: save it as UTF-8") from None
     finally:
         if backend is not None:
             os.environ["MPLBACKEND"] = backend

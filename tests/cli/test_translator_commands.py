@@ -185,6 +185,14 @@ def test_the_advice_after_running_out_of_memory_can_be_followed(attnfast, monkey
     assert resumed.status == 0 and "resuming after 1 updates" in resumed.err
 
 
+@pytest.mark.parametrize("option", ["--pairs", "--valid-pairs"])
+def test_tables_in_opposite_directions_are_refused(attnfast, option):
+    Path("a").write_text("en\tfr\ncat\tchat\n")
+    Path("b").write_text("FR\tEN\nchien\tdog\n")
+    result = attnfast("train", "--pairs", "a", option, "b", "--out", "m")
+    assert result.status == 1 and "b would be read from FR to EN, but a the other way" in result.err
+
+
 def test_repeated_options_train_on_every_corpus(attnfast, tmp_path):
     pairs = toy.pairs(20)
     toy.write(tmp_path, pairs[:5], "a")

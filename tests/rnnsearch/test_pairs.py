@@ -105,13 +105,22 @@ def test_text_in_other_columns_needs_them_named(save, layout, columns, copies):
         ("Text|Translation", "{1}|{2}"),
         ("sentence1|sentence2", "{1}|{2}"),
         ("translation.en|translation.fr", "{1}|{2}"),
+        ("English (US)|French (France)", "{1}|{2}"),
+        ("Eng|Kab", "{1}|{2}"),
+        ("0|1", "{1}|{2}"),
+        ("Column1|Column2", "{1}|{2}"),
+        ("Texte source|Traduction", "{1}|{2}"),
         ("target|source", "{2}|{1}"),
+        ("Target|Source|Reviewed?", "{2}|{1}|yes"),
+        ("Nr.|Englisch|Französisch", "{0}|{1}|{2}"),
+        ("Name|English|French", "Button {0}|{1}|{2}"),
+        ("en|fr|note", "{1}|{2}"),
         ("source|comment|target", "{1}|Said by child {0}.|{2}"),
         ("tgt|src_lang|src|tgt_lang", "{2}|en|{1}|fr"),
         ("source|baseline|reference", "{1}|Il pleut {0} fois.|{2}"),
         ("|en|fr", "{0}|{1}|{2}"),
         ("id|English|Runyankore", "{0}|{1}|{2}"),
-        ("Nr|Quelle|Ziel", "{0}|{1}|{2}"),
+        ("Nr|Bron|Doel", "{0}|{1}|{2}"),
         ("id|text|translation id|translation", "1{0}|{1}|2{0}|{2}"),
     ],
 )
@@ -136,6 +145,29 @@ def test_a_table_without_pairs_is_refused_with_the_cause(save, text, cause):
         read_pairs(save(text, "a.csv"), columns=(2, 3))
     with pytest.raises(InputError, match="has a header, but no line with both"):
         read_pairs(save("id,en,fr\n", "a.csv"))
+
+
+@pytest.mark.parametrize("header", ["", "English\tAbout\tFrench\n"])
+def test_a_comment_never_stands_in_for_a_side_that_is_mostly_empty(save, header):
+    text = "Open\tOpens a file\tOuvrir\nSave\tSaves it\t\nQuit\tEnds it all\t\n"
+    with pytest.raises(InputError, match="lacks a source or a target" if header else "not plain"):
+        read_pairs(save(header + text))
+
+
+@pytest.mark.parametrize(
+    ("layout", "columns", "odd"),
+    [
+        ("{0}\t{1}", None, 1),
+        ("{0}\t{1}\t", None, 1),
+        ("{1} {0}\tpositive", None, 2),
+        ("{1}\t{2}\tCC-BY 2.0 (France)", (2, 3), 3),
+    ],
+)
+def test_a_side_that_is_not_text_is_read_but_said_to_be(save, layout, columns, odd):
+    path = save("".join(layout.format(n + 2, *PAIRS[0]) + "\n" for n in range(4)))
+    with pytest.warns(InputWarning, match=f"column {odd} is read as a side, but looks") as notes:
+        assert len(read_pairs(path, columns=columns)) == 4
+    assert [note.filename for note in notes] == [__file__]
 
 
 def test_a_column_named_source_may_be_the_origin_of_the_text(save):
@@ -172,6 +204,10 @@ def test_a_short_first_pair_is_no_header(save, first):
         ("en|de|fr", "{1}|Es schneit {0} Tage.|{2}", (1, 3)),
         ("source|target|reference", "{1}|Il pleut {0} fois.|{2}", (1, 3)),
         ("text|label", "{1}|{2}", (1, 2)),
+        ("Reference|English|Ewe", "John {0}|{1}|{2}", (2, 3)),
+        ("English|Wolaytta|Source", "{1}|{2}|John {0}", (1, 2)),
+        ("en|id|description", "{1}|{2}|Said by child {0}.", (1, 2)),
+        ("source|target", "{0}|{1}|{2}", (2, 3)),  # R leaves out the name of its row names
     ],
 )
 def test_a_header_that_leaves_a_doubt_needs_the_columns_named(save, header, layout, columns):
@@ -245,9 +281,9 @@ def test_a_pickled_table_is_a_plain_list(save):
 @pytest.mark.parametrize(
     "rows",
     [
-        [("12", "twelve"), ("7", "seven")],
-        [("12", "twelve", ""), ("7", "seven", "")],
-        [("cat", "chat", "a small animal"), ("dog", "chien", ""), ("ox", "bœuf", "")],
+        [("A cat.", f"Chat {n}.") for n in range(5)],
+        [("one", "uno"), ("is", "es"), ("dog", "perro")],
+        [("English", "Anglais"), ("French", "Français")],
         [(f"gate {n}", f"porte {n}", "Travel notices") for n in range(4)],
         [("Go.", "Va !", "CC-BY #1"), ("Go.", "Marche.", "CC-BY #2"), ("Go.", "Bouge !", "#3")],
         [("我有2只猫。", "猫が2匹います。", "0.9")] * 2,

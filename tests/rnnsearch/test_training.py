@@ -293,18 +293,19 @@ def test_a_file_system_without_locks_trains_with_a_warning(tmp_path, monkeypatch
     assert toy.contents(tmp_path) == toy.contents(unbroken)
 
 
-@pytest.mark.parametrize("update", range(1, 9))
+@pytest.mark.parametrize("update", [1, 4, 5, 8])  # the first and the last of each epoch
 @pytest.mark.parametrize(
     ("signals", "error"),
     [
         ([signal.SIGINT], KeyboardInterrupt),
         ([signal.SIGTERM, signal.SIGTERM], SystemExit),
+        ([signal.SIGHUP], SystemExit),
     ],
-    ids=["Ctrl-C", "SIGTERM twice"],
+    ids=["Ctrl-C", "SIGTERM twice", "SIGHUP"],
 )
 def test_a_signal_loses_no_update(tmp_path, monkeypatch, unbroken, signals, error, update):
-    handlers = list(map(signal.getsignal, signals))
     toy.signal_during_update(monkeypatch, update, *signals)
+    handlers = list(map(signal.getsignal, signals))
     said = f"stopped after {update} updates: saved"
     with pytest.warns(InputWarning, match=said), pytest.raises(error):
         run(tmp_path)
@@ -372,7 +373,7 @@ def test_the_size_of_a_batch_may_change_on_resuming(tmp_path, monkeypatch, budge
     assert min(shares) > 0 and shares[-1] == 1
 
 
-@pytest.mark.filterwarnings("ignore:stopped after", "ignore:.*is a header")
+@pytest.mark.filterwarnings("ignore:stopped after", "ignore:.*header")
 def test_a_checkpoint_of_version_0_2_0_resumes_with_its_header_and_its_place(
     tmp_path, monkeypatch, save
 ):

@@ -96,12 +96,14 @@ def test_a_file_in_another_encoding_is_not_taken_for_cut_words(load):
 
 @pytest.mark.parametrize("header", ["3 2\n", ""])
 def test_a_file_that_is_cut_anywhere_is_refused_if_that_shows(load, header):
-    whole = f"{header}cat 1 0\nbird 9 9\nélan 5 5".encode()
-    for end in range(whole.index(b"bird"), len(whole)):
+    whole = f"{header}cat 1 0\ndog 9 9\nélan 5 5".encode()
+    for end in range(whole.index(b"dog"), len(whole)):
         if header or not whole[:end].endswith((b"\n", b"9 9")):
             with pytest.raises(InputError, match=r"is cut short.*Fetch it again.*delete that line"):
                 load(whole[:end])
-    assert "1 of 3" in load(whole)
+    assert "2 of 3" in load(whole)
+    with pytest.raises(InputError, match="NUL byte, so the file is binary or damaged"):
+        load(whole + bytes(100_000))  # a download that was given its space first
 
 
 def test_a_file_that_was_cut_on_purpose_reads_without_its_first_line(load):

@@ -58,6 +58,10 @@ def during_update(monkeypatch, number, action):
 
 
 def signal_during_update(monkeypatch, number, *signals):
+    """Send signals within an update. A background job inherits them ignored, so heed them first."""
+    for x in signals:
+        if signal.getsignal(x) == signal.SIG_IGN:
+            signal.signal(x, signal.default_int_handler if x == signal.SIGINT else signal.SIG_DFL)
     during_update(monkeypatch, number, lambda: list(map(signal.raise_signal, signals)))
 
 
