@@ -47,7 +47,8 @@ _WORDS = {
     Role.SOURCE: "source src original input msgid quelle ausgangstext",
     Role.TARGET: "target tgt trg reference ref output msgstr cible ziel zieltext",
     Role.LANGUAGE: _LANGUAGES,
-    Role.TEXT: "text texts sentence sentences sent segment phrase word words texte column",
+    Role.TEXT: """text texts texte sentence sentences sent segment phrase word words column col
+        question answer prompt completion instruction response""",
 }
 _TRANSLATION = {"translation", "translations", "translated", "traduction", "übersetzung"}
 _KNOWN = _TRANSLATION.union(*map(str.split, _WORDS.values()))

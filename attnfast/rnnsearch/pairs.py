@@ -132,8 +132,7 @@ def _chosen_by_names(header: list[str], roles: dict[int, Role], texts: list[int]
 
 def _in_order(two: list[int], roles: dict[int, Role]) -> tuple[int, int]:
     first, second = two
-    rank = {Role.SOURCE: -1, Role.TARGET: 1}
-    is_swapped = rank.get(roles[first], 0) > rank.get(roles[second], 0)
+    is_swapped = roles[first] is Role.TARGET and roles[second] is not Role.TARGET
     return (second, first) if is_swapped else (first, second)
 
 

@@ -110,6 +110,8 @@ def test_text_in_other_columns_needs_them_named(save, layout, columns, copies):
         ("0|1", "{1}|{2}"),
         ("Column1|Column2", "{1}|{2}"),
         ("Texte source|Traduction", "{1}|{2}"),
+        ("question|answer", "{1}|{2}"),
+        ("Text|Source", "{1}|{2}"),
         ("target|source", "{2}|{1}"),
         ("Target|Source|Reviewed?", "{2}|{1}|yes"),
         ("Nr.|Englisch|Französisch", "{0}|{1}|{2}"),
