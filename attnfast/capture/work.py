@@ -1,18 +1,20 @@
 """Counts the work of a step as it runs, so that a large one is captured sooner than a small one."""
 
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, overrides
 from torch.overrides import TorchFunctionMode
 
 from attnfast import heuristics
-from attnfast.core.torch_internals import storage_of
+from attnfast.core.torch_internals import innermost_function_mode, storage_of
 
 _STATES = {"gru_cell": 1, "gru": 1, "lstm_cell": 2, "lstm": 2}  # that come before their weights
 _WITH_WEIGHTS = {"linear", "conv1d", "conv2d", "convolution", *_STATES}
 _OF_TWO_MATRICES = {"matmul", "__matmul__", "mm", "bmm", "addmm", "baddbmm"}
+_counting = threading.Lock()
 
 
 class WorkCounter(TorchFunctionMode):
@@ -31,6 +33,21 @@ class WorkCounter(TorchFunctionMode):
             if result.is_cpu and _is_computed(name, args, result):
                 self.work += _work_of(name, args, result)
         return returned
+
+
+def _blind_to_the_counter(has_torch_function: Callable[..., bool]) -> Callable[..., bool]:
+    """Torch's Transformer layers ask this, and under a mode take a path that pads otherwise."""
+
+    def answer(tensors: Iterable[Any]) -> bool:
+        if not isinstance(mode := innermost_function_mode(), WorkCounter):
+            return has_torch_function(tensors)
+        mode.__exit__(None, None, None)
+        try:
+            return has_torch_function(tensors)
+        finally:
+            mode.__enter__()
+
+    return answer
 
 
 def _is_computed(name: str, args: Any, result: Tensor) -> bool:
@@ -72,8 +89,16 @@ class StepWeight:
         return size > 4 * self._size or size * 64 < self._size
 
     def counted(self, step: Callable[..., Any], size: int, *arguments: Any) -> Any:
-        with WorkCounter() as counter:
-            returned = step(*arguments)
+        if not _counting.acquire(blocking=False):  # in use by another thread: count a later step
+            return step(*arguments)
+        torchs_own = overrides.has_torch_function
+        try:
+            overrides.has_torch_function = _blind_to_the_counter(torchs_own)
+            with WorkCounter() as counter:
+                returned = step(*arguments)
+        finally:
+            overrides.has_torch_function = torchs_own
+            _counting.release()
         self._operators, self._work, self._size = counter.operators, counter.work, size
         return returned
 

@@ -267,6 +267,11 @@ _count_function_modes = _find("_C._len_torch_function_stack")
 _function_mode_at = _find("_C._get_function_stack_at")
 
 
+def innermost_function_mode() -> object:
+    count = _count_function_modes()
+    return _function_mode_at(count - 1) if count else None
+
+
 def function_mode_name() -> str | None:
     """Names an active TorchFunctionMode, other than the one that sets the default device."""
     for index in range(_count_function_modes()):

@@ -1,5 +1,7 @@
 """`generate(compile=...)`, with the thresholds that ship."""
 
+from unittest import mock
+
 import pytest
 import torch
 from torch import nn
@@ -133,6 +135,26 @@ def test_a_step_is_counted_seldom(monkeypatch):
     for keys in (9, 4, 12, 7, 100):
         search(decoder.step, decoder.first_state(toy.sources(2, keys)), decoder.output)
     assert len(counters) == 2
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_torchs_encoder_pads_with_zeros_in_a_step_that_is_counted_or_due(monkeypatch):
+    """It leaves numbers there if it finds a function mode, or hears that it is being compiled."""
+    layer = nn.TransformerEncoderLayer(8, 2, 8, batch_first=True)
+    encoder, torchs_own = nn.TransformerEncoder(layer, 1).eval(), torch.overrides.has_torch_function
+
+    def step(tokens, state):
+        encoded = encoder(state[0].flatten(0, 1), src_key_padding_mask=state[1].flatten(0, 1))
+        return encoded.mean(1).unflatten(0, tokens.shape), state
+
+    state = torch.randn(2, 5, 8), torch.arange(5) >= torch.tensor([[5], [2]])
+    with as_written(), mock.patch.object(work, "can_count", lambda: False):
+        expected = search(step, state, nn.Identity())
+    monkeypatch.setattr(heuristics, "STEPS_BEFORE_FIRST_CAPTURE", 5)
+    toy.assert_same(search(step, state, nn.Identity()), expected)
+    captures = cache.captures_of(step)
+    assert captures.attempts and captures.weight._operators
+    assert torch.overrides.has_torch_function is torchs_own
 
 
 def test_counting_does_not_make_torch_compile_again():
