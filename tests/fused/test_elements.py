@@ -9,6 +9,7 @@ from torch import nn
 import attnfast
 from attnfast import backends
 from attnfast.capture import cache
+from attnfast.program.ir import views_in, written_by
 from attnfast.runtime import once_cache
 from tests.engine.common import check_search, native_steps, program_of
 from tests.fused.small import WIDTH, Decoder, check_same, new_keys
@@ -93,6 +94,20 @@ def test_an_edit_leaves_other_rows_to_other_threads(cpu, monkeypatch, name):
         monkeypatch.setattr(backend, "run_program", with_another_writer)
         model.write(state, keys, buffer, 6)
     assert calls and (buffer[0] == len(calls)).all()
+
+
+@pytest.mark.parametrize("name", ["assign", "by an index"])
+@torch.no_grad()
+def test_an_edit_of_a_row_makes_no_copy_of_the_buffer(cpu, name):
+    model, buffer, keys = writer([EDITS[name]])(), torch.zeros(9, 3, WIDTH), new_keys()
+    with attnfast.fused(model):
+        for t in range(2, 8):
+            model.write(keys[:, 0], keys, buffer, t)
+    (capture,) = cache.captures_of(model.write, in_search=False).kept
+    program = capture.runner.executable.program
+    whole = program.inputs[-1]
+    assert len(whole.shape) == 3 and whole.buffer in written_by(program.step)
+    assert all(x == whole for x in views_in(program.operations) if x.extent == whole.extent)
 
 
 @pytest.mark.parametrize("spelling", ["item", "slice", "add"])
