@@ -13,7 +13,7 @@ from attnfast.core import signatures
 from attnfast.core.deferred import weights as deferred_weights
 from attnfast.decoding.graph_loop import GraphLoop
 from attnfast.runtime.gpu import buckets
-from tests.fused.generated import let_small_problems_count
+from tests.fused.common import let_small_problems_count
 
 pytest.register_assert_rewrite("tests.targets")
 

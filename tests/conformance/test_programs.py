@@ -15,7 +15,7 @@ from attnfast.runtime import definitions
 from attnfast.runtime.refusal import StepFailed
 from tests.engine.common import check_search, native_steps
 from tests.engine.operations import check_operator, run_natively
-from tests.engine.spellings import Decoder
+from tests.spellings import Spelling, TokenDecoder
 from tests.targets import cpu
 from tests.targets.base import fixture_over
 from tests.targets.remote import Remote
@@ -152,7 +152,8 @@ def test_a_whole_search(target, captures_at_once, monkeypatch, options):
     for captures in _CAPTURES.values():
         for capture in captures[True].kept:
             capture.derived.clear()
-    decoder = Decoder(width=80, words=300, third="coverage", then="renormalised", cell="LSTMCell")
+    spelling = Spelling(term="coverage, no bias", then="renormalised", total="bmm", cell="LSTMCell")
+    decoder = TokenDecoder(spelling, width=80, words=300)
     check_search(decoder.step, decoder.first_state(3, 21), decoder.output, **options)
     is_remote = "program" in target.kernels_run
     assert is_remote == isinstance(backends.loaded["cpu"].module, Remote)

@@ -11,36 +11,40 @@ from attnfast.program.kernel_calls import calls_for
 from attnfast.rnnsearch import beam_search
 from attnfast.rnnsearch.config import ATTENTIONS
 from tests.engine.common import as_written, check_search, kinds, native_steps, program_of
-from tests.engine.spellings import PARTS, Decoder
 from tests.rnnsearch.test_search import assert_same, make_model
+from tests.spellings import TokenDecoder, covering
 
 pytestmark = pytest.mark.usefixtures("captures_at_once")
 
-# Together they have each way of spelling each part. A half of a cat leaves no choice of query.
-SPELLINGS = [
-    {
-        part: ways[(at + 2 * (at == 5 and part == "query")) % len(ways)]
-        for part, ways in PARTS.items()
-    }
-    for at in range(max(map(len, PARTS.values())))
-]
+# A joined projection leaves no choice of query or join.
+COVERING = covering(
+    projection=["linear", "conv 1", "conv 3", "joined", "once", "float"],
+    query=["unsqueeze", "expand with -1", "repeat", "repeat", "unsqueeze", "expand"],
+    join=["key first"] * 5 + ["flat view"],
+    term=[None, "coverage, no bias", "location"],
+    activation=["torch.tanh", "relu"],
+    score=["Linear", "Linear, no bias", "convolution", "bmm", "matmul"],
+    then=["softmax", "scaled", "masked", "renormalised", "clipped"],
+    total=["bmm", "matmul", "product", "a unit axis"],
+    cell=["GRUCell", "LSTMCell", "GRU 1", "LSTM 2"],
+)
 
 
-@pytest.mark.parametrize("spelling", SPELLINGS, ids=lambda x: ", ".join(map(str, x.values())))
+@pytest.mark.parametrize("spelling", COVERING, ids=lambda x: x.projection)
 @pytest.mark.parametrize(("count", "beam"), [(2, 3), pytest.param(1, 1, marks=pytest.mark.slow)])
 def test_every_spelling(cpu, spelling, count, beam):
-    decoder = Decoder(**spelling)
+    decoder = TokenDecoder(spelling)
     check_search(decoder.step, decoder.first_state(count, 6), decoder.output, beam=beam, n_best=1)
     program = program_of(decoder.step)
     (scores,) = [x.arguments for x in program.step if x.kind == "scores"]
     assert not any(scores["key"].buffer in x.writes for x in program.step)
-    assert (scores["key_features"] is None) == (spelling["third"] is None)
+    assert (scores["key_features"] is None) == (spelling.term is None)
     # Nothing as large as the keys is made at each step, and beams share the keys and values.
     keys = scores["key"].shape[1]
     assert not any({keys, 8} <= set(x.shape) for x in views_in([x.results for x in program.step]))
     (total,) = [x.arguments for x in program.step if x.kind == "bmm"]
     assert total["mat2"].shape[0] == program.given[0].shape[0]
-    if not spelling["keys"].startswith("conv"):
+    if not spelling.projection.startswith("conv"):
         assert scores["key"].shape[0] == program.given[0].shape[0]
     in_torch = {x.kind for x in program.step if not calls_for(x)}
     assert not in_torch and "cell" in kinds(program.step)

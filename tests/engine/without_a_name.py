@@ -60,7 +60,7 @@ def use_attnfast():
     import attnfast
     from attnfast import heuristics
     from tests.engine.common import check_search
-    from tests.fused.generated import let_small_problems_count
+    from tests.fused.common import let_small_problems_count
     from tests.fused.small import Decoder, check_same, new_keys
 
     let_small_problems_count(setattr)

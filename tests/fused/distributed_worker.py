@@ -10,8 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 import attnfast
 from attnfast import heuristics
 from attnfast.core.deferred import weights as deferred_weights
-from tests.fused.generated import Decoder, Spelling, let_small_problems_count, loss_of
+from tests.fused.common import let_small_problems_count, loss_of
 from tests.pytorch.common import agree_and_exit
+from tests.spellings import Decoder, Spelling
 
 
 def shard(model, *parts):

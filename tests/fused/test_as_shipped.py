@@ -9,8 +9,9 @@ from torch import nn
 import attnfast
 from attnfast import heuristics
 from attnfast.capture import site
-from tests.fused.generated import Decoder, infer
+from tests.fused.common import infer
 from tests.integrations import batched_decoders, decoders, models
+from tests.spellings import Decoder
 
 
 @pytest.fixture
@@ -130,14 +131,10 @@ def counts(decoder, place, x):
         (lambda x, at, y: counts(x, at, y) if at == "state" else y, "`len(self.kept)` keeps"),
     ],
 )
-def test_a_step_that_cannot_be_captured_leaves_it_to_its_callees(
-    captured, monkeypatch, interfere, reason
-):
-    monkeypatch.setattr("tests.fused.generated.WIDTH", 512)
-
+def test_a_step_that_cannot_be_captured_leaves_it_to_its_callees(captured, interfere, reason):
     class Unsteady(Decoder):
         def step(self, state, values, keys, history):
-            context, weights = self.attention(state, values, keys, history, lambda _, x: x)
+            context, weights = self.attention(state, values, keys, history)
             return interfere(self, "state", self.update(context, state)), weights
 
         def forward(self):
@@ -146,7 +143,7 @@ def test_a_step_that_cannot_be_captured_leaves_it_to_its_callees(
                 state, _ = self.step(state, self.encoded.permute(1, 0, 2), None, None)
             return state
 
-    model = Unsteady()
+    model = Unsteady(width=512)
     expected = infer(model)
     with attnfast.fused(model) as report:
         torch.testing.assert_close(infer(model), expected)

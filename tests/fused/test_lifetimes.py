@@ -13,7 +13,8 @@ from torch import nn
 
 import attnfast
 from attnfast.runtime import once_cache
-from tests.fused.generated import Decoder, Spelling, infer, loss_of
+from tests.fused.common import infer, loss_of
+from tests.spellings import Decoder, Spelling
 
 pytestmark = pytest.mark.usefixtures("small_problems_count")
 

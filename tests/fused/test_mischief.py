@@ -12,17 +12,8 @@ from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
 import attnfast
-from tests.fused.generated import (
-    PLACES,
-    STEPS,
-    Decoder,
-    assert_as_eager,
-    in_a_thread,
-    infer,
-    infer_strictly,
-    spellings,
-    train,
-)
+from tests.fused.common import assert_as_eager, in_a_thread, infer, infer_strictly, train
+from tests.spellings import PLACES, STEPS, Decoder, decoder_spellings
 
 pytestmark = [
     pytest.mark.usefixtures("small_problems_count"),
@@ -198,7 +189,7 @@ def test_each_mischief_inside_a_step(name):
 
 
 @settings(max_examples=4, phases=[Phase.generate])  # each takes captures, so none is shrunk
-@given(spellings, st.sampled_from(list(MISCHIEF)), st.sampled_from(PLACES), st.data())
+@given(decoder_spellings, st.sampled_from(list(MISCHIEF)), st.sampled_from(PLACES), st.data())
 def test_any_mischief_inside_any_step(spelling, name, place, data):
     model = Decoder(spelling)
     model.interfere = interfering(name, place)

@@ -12,20 +12,17 @@ from torch.utils.checkpoint import checkpoint
 
 import attnfast
 from attnfast.core.deferred import matrices
-from tests.fused.generated import (
-    STEPS,
-    Decoder,
-    Spelling,
+from tests.fused.common import (
     assert_as_eager,
     gradients,
     in_a_thread,
     infer,
     infer_strictly,
     loss_of,
-    nothing,
     train,
 )
 from tests.pytorch.common import assert_two_processes_agree
+from tests.spellings import STEPS, Decoder, Spelling, nothing
 
 pytestmark = pytest.mark.usefixtures("small_problems_count")
 

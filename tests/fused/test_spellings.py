@@ -10,29 +10,33 @@ from torch import nn
 
 import attnfast
 from attnfast import backends, heuristics
-from tests.fused.generated import (
+from tests.fused.common import assert_as_eager, infer, infer_strictly, loss_of, train
+from tests.spellings import (
     BATCH,
-    CHOICES,
     KEYS,
     VALUES,
     WIDTH,
     Decoder,
     Spelling,
-    assert_as_eager,
-    infer,
-    infer_strictly,
-    loss_of,
-    spellings,
-    train,
+    covering,
+    decoder_spellings,
 )
 
 pytestmark = pytest.mark.usefixtures("small_problems_count")
 
-# Between them they have every choice.
-COVERING = [
-    Spelling(**{name: x[(at + turn) % len(x)] for turn, (name, x) in enumerate(CHOICES.items())})
-    for at in range(6)
-]
+# A joined projection leaves no choice of query or join.
+COVERING = covering(
+    projection=["linear", "once", "joined", "1x1", "3x3"],
+    again=["permuted", "copied", "shrinking", "beams", "gathered", "same"],
+    query=["unsqueeze", "expand", "repeat", "unsqueeze", "unsqueeze", "repeat"],
+    join=["in place", "flat view", "plus", "plus", "expand_as", "plus"],
+    term=["dense", None, "coverage", "location"],
+    activation=["ReLU in place", "idle Dropout", "tanh", "relu", "leaky_relu", "tanh in place"],
+    score=["normalised", "Linear", "convolution", "bmm, expanded", "matmul", "sum"],
+    then=["renormalised", "clipped", "halved", "masked"],
+    total=["product", "two axes", "einsum", "bmm", "matmul"],
+    cell=["GRUCell", "LSTMCell", "GRU 2", "LSTM 2"],
+)
 runs = st.sampled_from([train, infer, infer_strictly])
 
 
@@ -54,7 +58,7 @@ def test_each_spelling_is_found(cpu, spelling, run):
 
 @pytest.mark.slow
 @settings(max_examples=12, phases=[Phase.generate])  # each takes a capture, so none is shrunk
-@given(spellings, runs, st.integers(0, 99))
+@given(decoder_spellings, runs, st.integers(0, 99))
 def test_any_mixture_of_spellings(spelling, run, seed):
     assert " scores" in assert_as_eager(Decoder(spelling, seed), run)
 
@@ -62,7 +66,7 @@ def test_any_mixture_of_spellings(spelling, run, seed):
 @pytest.mark.parametrize("change", [{"term": "coverage"}, {"projection": "joined"}])
 def test_large_tensors_are_made_once_and_not_at_every_step(change, monkeypatch):
     def count(steps):
-        monkeypatch.setattr("tests.fused.generated.STEPS", steps)
+        monkeypatch.setattr("tests.spellings.STEPS", steps)
         with attnfast.fused(model), torch.profiler.profile(profile_memory=True) as profile:
             train(model)
         sizes = {4 * BATCH * KEYS * x for x in (WIDTH, VALUES)}
@@ -79,8 +83,8 @@ def test_large_tensors_are_made_once_and_not_at_every_step(change, monkeypatch):
     [
         (torch.bfloat16, True, {}),
         (torch.float16, False, {}),
-        (torch.bfloat16, False, {"projection": "joined", "total": "bmm", "cell": "GRU"}),
-        (torch.float16, True, {"projection": "joined", "total": "bmm", "cell": "GRU"}),
+        (torch.bfloat16, False, {"projection": "joined", "total": "bmm", "cell": "GRU 2"}),
+        (torch.float16, True, {"projection": "joined", "total": "bmm", "cell": "GRU 2"}),
     ],
 )
 def test_half_precision(cpu, dtype, autocast, change):
@@ -186,12 +190,10 @@ def test_a_quantized_network_is_served_with_gradients_on(cpu, read):
 def test_a_problem_that_grows_is_captured_anew(monkeypatch):
     monkeypatch.setattr(heuristics, "SMALLEST_FUSED_IN_TRAINING", BATCH * KEYS * WIDTH)
     model = Decoder(Spelling(projection="once"))
-    with monkeypatch.context() as small, attnfast.fused(model) as report:
-        small.setattr("tests.fused.generated.KEYS", 4)
+    with attnfast.fused(model) as report:
         model.encoded.data, whole = model.encoded.data[:4], model.encoded.data
         model()
         assert "too small to gain in training" in str(report) and "fused:" not in str(report)
-        small.undo()
         model.encoded.data = whole
         model()
     assert "tanh scores (3x)" in str(report)

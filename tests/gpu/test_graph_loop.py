@@ -22,8 +22,8 @@ from tests.decoding import chains, toy
 from tests.decoding.chains import assert_equal
 from tests.decoding.test_generate import searches, seeds
 from tests.decoding.toy import assert_same
-from tests.engine import spellings
 from tests.engine.common import search
+from tests.spellings import Spelling, TokenDecoder
 from tests.targets import triton
 from tests.targets.base import fixture_over
 
@@ -121,7 +121,7 @@ def test_a_short_job_makes_a_graph_only_if_asked(graph_tokens, monkeypatch):
 
 
 def test_each_search_brings_its_own_keys_to_a_kept_graph(graph_tokens):
-    decoder = spellings.Decoder(third="coverage", then="masked_fill").cuda()
+    decoder = TokenDecoder(Spelling(term="coverage, no bias", then="masked")).cuda()
     for _ in range(2):
         with torch.device("cuda"):
             first = decoder.first_state(3, 5)

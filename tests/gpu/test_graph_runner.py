@@ -13,9 +13,10 @@ import attnfast
 from attnfast import heuristics
 from attnfast.runtime.gpu import buckets
 from tests.fused import test_mischief as mischief
-from tests.fused.generated import STEPS, Decoder, Spelling, assert_as_eager, infer, spellings
+from tests.fused.common import assert_as_eager, infer
 from tests.fused.test_results import RESTS, WRITES, Step, results_of
 from tests.fused.test_spellings import runs
+from tests.spellings import STEPS, Decoder, Spelling, decoder_spellings
 from tests.targets import triton
 from tests.targets.base import fixture_over
 
@@ -30,7 +31,7 @@ def _calls_of_any_size_are_served(monkeypatch, any_gpu, small_problems_count):
 
 
 @settings(max_examples=4, phases=[Phase.generate])  # each takes a capture, so none is shrunk
-@given(spellings, runs, st.integers(0, 99))
+@given(decoder_spellings, runs, st.integers(0, 99))
 def test_any_mixture_of_spellings(spelling, run, seed):
     assert " scores" in assert_as_eager(Decoder(spelling, seed).cuda(), run, calls=1)
 
@@ -90,7 +91,7 @@ def test_a_step_sees_the_true_shapes_of_a_networks_state(kind, options):
 
 
 def test_a_step_on_the_kernels(target):
-    model = Decoder(Spelling(term="coverage", cell="LSTM")).cuda()
+    model = Decoder(Spelling(term="coverage", cell="LSTM 2")).cuda()
     with torch.no_grad():
         with attnfast.use_backend("reference"):
             expected = infer(model)
