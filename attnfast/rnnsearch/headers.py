@@ -31,7 +31,7 @@ _LANGUAGES = """
     swahili swedish tagalog tamil telugu thai tibetan turkish twi ukrainian urdu uzbek vietnamese
     welsh wolof xhosa yoruba zulu
     allemand anglais deutsch englisch espagnol español français francais französisch inglés italiano
-    spanisch     nederlands português русский английский 中文 英文 日本語 英語 한국어 영어
+    spanisch nederlands português русский английский 中文 英文 日本語 英語 한국어 영어
 """
 _CODES = {name[:3] for name in _LANGUAGES.split() if name.isascii()}
 _CODES |= {"ces", "cmn", "ell", "fas", "isl", "jpn", "nld", "ron", "slv", "srp", "zho"}
@@ -47,11 +47,11 @@ _WORDS = {
     Role.SOURCE: "source src original input msgid quelle ausgangstext",
     Role.TARGET: "target tgt trg reference ref output msgstr cible ziel zieltext",
     Role.LANGUAGE: _LANGUAGES,
-    Role.TEXT: """text texts texte sentence sentences sent segment phrase word words column col
-        question answer prompt completion instruction response""",
 }
+_TEXT = """text texts texte sentence sentences sent segment phrase word words column col question
+    answer prompt completion instruction response"""
 _TRANSLATION = {"translation", "translations", "translated", "traduction", "übersetzung"}
-_KNOWN = _TRANSLATION.union(*map(str.split, _WORDS.values()))
+_KNOWN = _TRANSLATION.union(_TEXT.split(), *map(str.split, _WORDS.values()))
 
 
 def role_of(name: str) -> Role:
@@ -62,15 +62,14 @@ def role_of(name: str) -> Role:
     if not _is_name(name) or not words & _KNOWN:
         return Role.UNKNOWN
     codes = words - _KNOWN
-    # Beside a word that is not ours, as in "the input" or "no dogs", only a joined name counts.
-    if " " in name and not codes <= _CODES:
+    if " " in name and not codes <= _CODES:  # a phrase, such as "the input" or "no dogs"
         return Role.UNKNOWN
-    role = next((role for role, own in _WORDS.items() if words & {*own.split()}), Role.TARGET)
-    if role is Role.TEXT and words & _TRANSLATION:
-        role = Role.TARGET
-    # "translation.en" and "sentence_fra" are named by their language.
-    is_generic = role is Role.TEXT or bool(words & _TRANSLATION and role is Role.TARGET)
-    return Role.LANGUAGE if is_generic and codes & _CODES else role
+    for role, own in _WORDS.items():
+        if words & set(own.split()):
+            return role
+    if codes & _CODES:  # such as "translation.en" or "sentence_fra"
+        return Role.LANGUAGE
+    return Role.TARGET if words & _TRANSLATION else Role.TEXT
 
 
 def header_rows(rows: Sequence[list[str]]) -> list[list[str]]:

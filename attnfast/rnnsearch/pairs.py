@@ -118,7 +118,7 @@ def _text_columns(
 
 
 def _chosen_by_names(header: list[str], roles: dict[int, Role], texts: list[int]) -> list[int]:
-    """Of the columns that hold text, those that may be sides. None, if the names mislead."""
+    """The columns of text that may be sides, or an empty list if the names mislead."""
     named = [at for at in roles if roles[at] not in (Role.METADATA, Role.UNKNOWN)]
     # A column named "source" may well hold the name of a corpus.
     if any(at not in texts and roles[at] is not Role.SOURCE for at in named):
