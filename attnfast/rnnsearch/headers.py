@@ -55,7 +55,7 @@ _KNOWN = _TRANSLATION.union(_TEXT.split(), *map(str.split, _WORDS.values()))
 
 
 def role_of(name: str) -> Role:
-    if (code := _CODE.fullmatch(name)) and code[1].lower() in _CODES and name != "id":
+    if (code := _CODE.fullmatch(name)) and code[1].lower() in _CODES and name.lower() != "id":
         return Role.LANGUAGE
     name = re.sub(r" *\(.*\)$", "", name)  # as in "French (Canada)"
     words = {word.lower() for word in _WORD.findall(name)}

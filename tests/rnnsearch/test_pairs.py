@@ -121,6 +121,7 @@ def test_text_in_other_columns_needs_them_named(save, layout, columns, copies):
         ("tgt|src_lang|src|tgt_lang", "{2}|en|{1}|fr"),
         ("source|baseline|reference", "{1}|Il pleut {0} fois.|{2}"),
         ("|en|fr", "{0}|{1}|{2}"),
+        ("ID|SOURCE|COMMENT|TARGET", "{0}|{1}|Said by child {0}.|{2}"),
         ("id|English|Runyankore", "{0}|{1}|{2}"),
         ("Nr|Bron|Doel", "{0}|{1}|{2}"),
         ("id|text|translation id|translation", "1{0}|{1}|2{0}|{2}"),
