@@ -1,3 +1,4 @@
+import functools
 import gc
 import logging
 import weakref
@@ -39,6 +40,21 @@ def pytest_collection_finish():
     """Tracing makes many objects, and each collection would walk all of torch and all tests."""
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
+
+
+def _call_in_large_frame(function):
+    return function()
+
+
+_call_in_large_frame.__code__ = _call_in_large_frame.__code__.replace(co_stacksize=1 << 17)
+
+
+def pytest_runtest_setup(item):
+    """Run the test above a frame so large that CPython maps one block for all later frames.
+
+    It otherwise maps and unmaps 16 KB whenever a call crosses a block's end, as tracing often does.
+    """
+    item.runtest = functools.partial(_call_in_large_frame, item.runtest)
 
 
 @pytest.hookimpl(wrapper=True, trylast=True)
