@@ -30,7 +30,8 @@ rehearse-gpu: cuda-mock .venv-oldest/.installed
 	rm -rf build/bare && mkdir -p build/bare/build
 	git ls-files -z | xargs -0 cp -P --parents -t build/bare
 	ln -s ../../cuda-mock build/bare/build/cuda-mock
-	cd build/bare && $(COMPUTING) -m benchmarks.on_gpu --rehearse --out ../rehearsal
+	cd build/bare && CMAKE_TOOLCHAIN_FILE=$$PWD/tests/native/unoptimised.cmake \
+		$(COMPUTING) -m benchmarks.on_gpu --rehearse --out ../rehearsal
 
 bench-mock: cuda-mock
 	$(PYTHON) $(ON_MOCK) -m benchmarks.on_mock

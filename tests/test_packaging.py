@@ -63,7 +63,8 @@ def install_and_use(source, folder, **variables):
 def test_a_wheel_from_the_sdist_with_cuda_off(repository, tmp_path):
     run(sys.executable, "-m", "build", "--sdist", "--no-isolation", "-o", tmp_path, cwd=repository)
     (sdist,) = tmp_path.glob("*.tar.gz")
-    report = install_and_use(sdist, tmp_path, ATTNFAST_CUDA="off")
+    quickly = {"CMAKE_TOOLCHAIN_FILE": str(ROOT / "tests/native/unoptimised.cmake")}
+    report = install_and_use(sdist, tmp_path, ATTNFAST_CUDA="off", **quickly)
     assert "'cpu': None" in report and "ATTNFAST_CUDA" in report and report.endswith(" []\n")
 
     # Inside the checkout, whose sources hide the installed copy.

@@ -14,7 +14,8 @@ from tests.exported.common import Case, as_arrays
 from tests.exported.decoders import DECODERS
 from tests.exported.models import MODELS
 from tests.prerequisites import missing
-from tests.targets.remote import ROOT, build
+from tests.targets.cpu import build_sanitised
+from tests.targets.remote import ROOT
 
 pytestmark = pytest.mark.slow
 
@@ -31,7 +32,7 @@ def sanitised():
     except ImportError:
         missing("pybind11 is not installed")
     python = f"-DPython_EXECUTABLE={sys.executable}", f"-Dpybind11_DIR={pybind11.get_cmake_dir()}"
-    (module,) = build("native", "cpu-sanitised", "-DSANITISE=ON", *python).glob("_cpu.*so")
+    (module,) = build_sanitised(*python).glob("_cpu.*so")
     linked = subprocess.run(["ldd", module], capture_output=True, text=True, check=True).stdout
     paths = [x for name in ("libasan", "libstdc++") for x in linked.split() if f"/{name}" in x]
     # The kernels refuse most sizes only after a buffer is reserved, but before it is touched.

@@ -37,9 +37,18 @@ def _require(*programs):
             missing(f"{program} is not installed")
 
 
+def build_sanitised(*options):
+    """The folder of a sanitised build, with kernels only for the instruction set in use."""
+    builds = ["baseline", "avx2", "avx512"] if ON_X86 else ["baseline"]
+    used = _installed().instruction_set
+    builds.remove({"sse2": "baseline", "neon": "baseline", "avx2": "avx2"}.get(used, "avx512"))
+    left_out = f"-DLEFT_OUT={';'.join(builds)}"
+    return build("native", "cpu-sanitised", "-DSANITISE=ON", left_out, *options)
+
+
 @functools.cache
 def _sanitised():
-    return Remote(build("native", "cpu-sanitised", "-DSANITISE=ON") / "cpu_server")
+    return Remote(build_sanitised() / "cpu_server")
 
 
 @functools.cache
