@@ -24,13 +24,14 @@ from attnfast.runtime.gpu import cuda_runtime as runtime
 from tests.pytorch.common import needs_jit
 
 ROOT = Path(__file__).parents[2]
-# Of NamedTuple and argparse.
+# Of NamedTuple, argparse and sys.
 NOT_PRIVATE = {
     "_replace",
     "_make",
     "_asdict",
     "_fields",
     "_ArgumentGroup",
+    "_getframe",
 }
 
 
@@ -368,9 +369,11 @@ def test_function_modes():
     class Mode(TorchFunctionMode):
         pass
 
+    assert internals.innermost_function_mode() is None
     with torch.device("cpu"):
         assert internals.function_mode_name() is None
-        with Mode():
+        with Mode() as mode:
+            assert internals.innermost_function_mode() is mode
             assert internals.function_mode_name() == "Mode"
 
 
