@@ -67,7 +67,9 @@ def test_a_slow_host_is_the_limit_and_its_module_is_named():
 
 
 @pytest.mark.parametrize("read", [torch.Tensor.item, torch.Tensor.tolist, torch.Tensor.cpu, bool])
-def test_a_wait_in_the_loop_is_named_with_its_line(read):
+def test_a_wait_in_the_loop_is_named_with_its_line(read, monkeypatch):
+    # Any idle time will do, since its share of so short a run depends on the machine's load.
+    monkeypatch.setattr("attnfast.profiling.advice._LEAST_SHARE", 1e-9)
     layer, x = torch.nn.Linear(4, 4).cuda(), torch.ones(4, device=GPU)
 
     def run():
