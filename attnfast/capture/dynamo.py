@@ -71,6 +71,8 @@ _SETTINGS = {
     "prepare_freezing": False,
     "log_compilation_metrics": False,
     "record_runtime_overhead": False,
+    # With symbolic sizes its entries die with the trace, and making them costs more than they save.
+    "fake_tensor_cache_enabled": False,
 }
 _SHAPE_SETTINGS = {"use_duck_shape": False, "backed_size_oblivious": False}
 SET_GRAD_MODE = torch._C._set_grad_enabled
