@@ -11,7 +11,7 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from benchmarks import gpu_targets
+from benchmarks import gpu_ratios
 
 ROOT = Path(__file__).resolve().parents[1]
 PYTHON = [sys.executable, "-m"]
@@ -208,7 +208,7 @@ def main(arguments=None):
             step, lines = run_step(getattr(steps, name)(), log, deadline)
             outcomes[name] = step
             (out / "summary.json").write_text(json.dumps(summary, indent=1))
-            (out / "targets.txt").write_text(targets := gpu_targets.report(out))
+            (out / "ratios.txt").write_text(ratios := gpu_ratios.report(out))
             passed = step["outcome"] == "passed"
             ending = "".join(lines[-3 if name == "build" and passed else -25 :])
             ending += f"\n== {name}: {step['outcome']} in {step['seconds']} s\n"

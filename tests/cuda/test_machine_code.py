@@ -8,7 +8,7 @@ from tests.prerequisites import missing
 
 
 @pytest.mark.slow
-def test_the_machine_code_meets_its_targets():
+def test_the_machine_code_keeps_within_its_limits():
     if isinstance(reason := import_native("_cuda"), str):
         missing(reason)
     assert cuda.report() + launches.report("cuda") == []

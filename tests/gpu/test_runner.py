@@ -11,7 +11,7 @@ import pytest
 
 from attnfast.profiling.report import Profile
 from attnfast.profiling.results import EAGER, FUSED, Row, Timing
-from benchmarks import gpu_targets, on_gpu
+from benchmarks import gpu_ratios, on_gpu
 
 CARD = json.dumps({"card": "H", "torch": "2", "architectures": "90"})
 # A grandchild of the runner, which holds a lock for as long as it lives.
@@ -96,7 +96,7 @@ def test_a_result_is_reported_though_its_step_never_ends(run, tmp_path):
     path, text = tmp_path / "new/headline.json", json.dumps({"microseconds": [step]})
     saving = python(f"import time; open({str(path)!r}, 'w').write({text!r}); time.sleep(60)")
     assert run("--minutes", "0.04", headline=saving) == (1, ["passed", "TIMED OUT"])
-    assert "copy rate: 0.90" in (tmp_path / "new/targets.txt").read_text()
+    assert "copy rate: 0.90" in (tmp_path / "new/ratios.txt").read_text()
 
 
 def test_without_a_gpu_it_fails(monkeypatch, tmp_path, capsys):
@@ -135,5 +135,5 @@ def test_the_headline_ratios_come_from_the_saved_timings(tmp_path):
 
     timed = [entry("fused", 1), entry("eager", 9), entry("reduce-overhead", 1.5)]
     (tmp_path / "translator.json").write_text(json.dumps({"benchmarks": timed}))
-    ratios = [x.split()[-1] for x in gpu_targets.report(tmp_path).splitlines()]
+    ratios = [x.split()[-1] for x in gpu_ratios.report(tmp_path).splitlines()]
     assert ratios == ["measured", "measured", "9.00", "1.50", "measured", "measured"]

@@ -68,7 +68,7 @@ def uses_tf32(code):
 
 
 @pytest.mark.slow
-def test_the_machine_code_meets_its_targets(offline):
+def test_the_machine_code_keeps_within_its_limits(offline):
     from benchmarks.machine_code import launches
     from benchmarks.machine_code.triton import report
 
