@@ -216,7 +216,7 @@ def main(arguments=None):
             if not passed:
                 failures.append(ending)
     # Failures come again at the end, which is all that some logs keep.
-    print(targets, *failures, sep="\n")
+    print(ratios, *failures, sep="\n")
     return int(bool(failures))
 
 
