@@ -33,7 +33,10 @@ def read_pairs(
     full = [line for line, row in table.rows.items() if sum(map(bool, row)) > 1]
     start = [table.rows[line] for line in full[:2]]
     width = table.width(len(start[0]) if start and starts_with_names(start) else 0)
-    rows = {line: (row + [""] * width)[:width] for line, row in table.rows.items()}
+    rows = {
+        line: row if len(row) == width else (row + [""] * width)[:width]
+        for line, row in table.rows.items()
+    }
     # Spread over the whole file, since one that is sorted starts with like rows.
     sample = [rows[line] for line in full[:2] + full[2 :: len(full) // _SAMPLE + 1]]
     top = header_rows(sample)

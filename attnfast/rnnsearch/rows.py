@@ -73,8 +73,9 @@ def read_table(path: FilePath, encoding: str | None) -> Table:
         rows = _spreadsheet_rows(lines) or {at: x[:-1].split("\t") for at, x in enumerate(lines, 1)}
     else:
         rows = _csv_rows(lines, separator, path, skipped)
-    cleaned = {line + skipped: list(map(clean_saved, row)) for line, row in rows.items()}
-    return Table(path, separator, cleaned)
+    for row in rows.values():
+        row[:] = map(clean_saved, row)
+    return Table(path, separator, {line + skipped: row for line, row in rows.items()})
 
 
 def _is_csv(path: FilePath) -> bool:
